@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         randomize,
     )
     from labeldp_jax.randomness import secret_key
+    from labeldp_jax.training.process import setup
 
 _HOMES = {
     "Guarantee": "accounting",
@@ -48,6 +49,7 @@ _HOMES = {
     "posterior": "mechanisms",
     "posterior_loss": "mechanisms",
     "secret_key": "randomness",
+    "setup": "training.process",
 }
 
 __all__ = [
@@ -73,6 +75,7 @@ __all__ = [
     "posterior_loss",
     "randomize",
     "secret_key",
+    "setup",
     "training",
 ]
 

@@ -135,6 +135,7 @@ def alibi(
     ema_decay: float = 0.0,
     augment: Augment | None = None,
     mix: Mix | None = None,
+    bfloat16: bool = False,
 ) -> Alibi:
     """Returns ALIBI (Malek et al., 2021) for a module, an optimiser and a randomizer.
 
@@ -154,5 +155,8 @@ def alibi(
     check_randomizer(mechanism)
     loss = release_loss(mechanism, post_processing)
     return Alibi(
-        training.Trainer(model, optimizer, loss, ema_decay, augment, mix), mechanism
+        training.Trainer(
+            model, optimizer, loss, ema_decay, augment, mix, bfloat16=bfloat16
+        ),
+        mechanism,
     )

@@ -1,10 +1,15 @@
 """Layers whose fastest form depends on the backend."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.models import pooled, winograd
+from labeldp_jax.runtime import devices
 
 _CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
 
@@ -22,6 +27,44 @@ def with_channels(images: jax.Array) -> jax.Array:
             "Move them last, with numpy.moveaxis(x, 1, -1)."
         )
     return images if images.ndim == 4 else images[..., None]
+
+
+def conv_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Returns a convolution, padded by half its kernel, as one matrix product."""
+    size, (_, height, width, _) = len(kernel), x.shape
+    x = jnp.pad(x, ((0, 0), *[(size // 2, size // 2)] * 2, (0, 0)))
+    shifted = [
+        jax.lax.slice(
+            x,
+            (0, i, j, 0),
+            (len(x), i + height, j + width, x.shape[3]),
+            (1, stride, stride, 1),
+        )
+        for i in range(size)
+        for j in range(size)
+    ]
+    patches = jnp.concatenate(shifted, -1)
+    y = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return y.reshape(*patches.shape[:3], -1)
+
+
+def convolve(
+    x: jax.Array, kernel: jax.Array, strides: Any, *rest: Any, **options: Any
+) -> jax.Array:
+    """Takes the place of `lax.conv_general_dilated` in a square, half-padded `nn.Conv`.
+
+    On the CPU, XLA's gradient of a convolution is up to 20 times slower than these forms.
+    """
+    if jax.default_backend() != "cpu" or x.dtype != jnp.float32:
+        return jax.lax.conv_general_dilated(x, kernel, strides, *rest, **options)
+    if (
+        len(kernel) == 3
+        and strides[0] == 1
+        and min(x.shape[1:3]) >= 4
+        and x.shape[3] >= 16
+    ):
+        return devices.on_own_rows(winograd.convolve, x, kernel, axis=0)
+    return conv_by_patches(x, kernel, strides[0])
 
 
 def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -61,17 +104,45 @@ def conv_pool_by_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return _larger(_larger(a, b), _larger(c, d)).reshape(batch, rows, columns, -1)
 
 
+def wants_batch_last(images: jax.Array) -> bool:
+    """Tells whether `ConvPool` is faster on [channels, height, width, batch]."""
+    is_plain = images.dtype != jnp.bfloat16
+    return jax.default_backend() == "cpu" and is_plain and len(images) >= 16
+
+
 class ConvPool(nn.Module):
     """A 3x3 convolution and a 2x2 max pool."""
 
     features: int
+    batch_last: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (3, 3, x.shape[-1], self.features)
+        channels = x.shape[0 if self.batch_last else -1]
+        shape = (3, 3, channels, self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        x = x.astype(kernel.dtype)
+        if self.batch_last:
+            y = devices.on_own_rows(pooled.conv_pool, x, kernel, axis=3)
+            return y + bias[:, None, None, None]
         # XLA's CPU convolution is slow when the input has few channels.
-        thin = jax.default_backend() == "cpu" and x.shape[-1] <= 3
+        thin = jax.default_backend() == "cpu" and channels <= 3
         form = conv_pool_by_patches if thin else conv_pool_by_convolution
-        return form(x.astype(kernel.dtype), kernel) + bias
+        return form(x, kernel) + bias
+
+
+class Dropout(nn.Module):
+    """Dropout of a matrix, from one random byte a value, where flax's draws four."""
+
+    rate: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        if not train or not (dropped := min(round(256 * self.rate), 255)):
+            return x
+        shape = (-(-len(x) // 4), x.shape[1])
+        words = jax.random.bits(self.make_rng("dropout"), shape, jnp.uint32)
+        draws = words >> np.uint32([0, 8, 16, 24])[:, None, None] & 255
+        is_kept = draws.reshape(-1, x.shape[1])[: len(x)] >= dropped
+        return jnp.where(is_kept, x * (256 / (256 - dropped)), 0)

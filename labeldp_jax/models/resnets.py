@@ -7,14 +7,20 @@ import flax.linen as nn
 import jax
 
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.models.layers import with_channels
+from labeldp_jax.models.layers import convolve, with_channels
 
 _INIT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 
 def _conv(x: jax.Array, width: int, size: int, stride: int = 1) -> jax.Array:
     return nn.Conv(
-        width, (size, size), stride, size // 2, use_bias=False, kernel_init=_INIT
+        width,
+        (size, size),
+        stride,
+        size // 2,
+        use_bias=False,
+        kernel_init=_INIT,
+        conv_general_dilated=convolve,
     )(x)
 
 

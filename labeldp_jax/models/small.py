@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from labeldp_jax.models.layers import ConvPool, with_channels
+from labeldp_jax.models.layers import ConvPool, Dropout, wants_batch_last, with_channels
 
 
 class Linear(nn.Module):
@@ -29,7 +29,7 @@ class MLP(nn.Module):
         x = x.reshape(len(x), -1)
         for width in self.widths:
             x = nn.relu(nn.Dense(width)(x))
-            x = nn.Dropout(self.dropout, deterministic=not train)(x)
+            x = Dropout(self.dropout)(x, train)
         return nn.Dense(self.num_classes)(x)
 
 
@@ -44,8 +44,14 @@ class CNN(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         x = with_channels(x)
+        batch_last = wants_batch_last(x)
+        x = x.swapaxes(0, 3) if batch_last else x
         for width in self.widths:
             if min(x.shape[1:3]) >= 2:
-                x = nn.relu(ConvPool(width)(x))
-        x = nn.Dropout(self.dropout, deterministic=not train)(x.reshape(len(x), -1))
+                x = nn.relu(ConvPool(width, batch_last)(x))
+        drop = Dropout(self.dropout)
+        if batch_last:  # Transposed last of all, which the dense layer does for free.
+            x = drop(x.transpose(1, 2, 0, 3).reshape(-1, x.shape[3]), train).T
+        else:
+            x = drop(x.reshape(len(x), -1), train)
         return nn.Dense(self.num_classes)(nn.relu(nn.Dense(self.hidden)(x)))

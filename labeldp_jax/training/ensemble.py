@@ -1,22 +1,24 @@
-"""Trains many small models at once, over all devices, and returns their outputs.
+"""Trains many small models at once, over all devices and hosts, and returns their outputs.
 
 A member's functions see that member's data alone. They are vmapped within a device
 and pmapped across devices, and neither lets one member touch another.
 """
 
+import contextlib
 import math
+import threading
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import numpy as np
 
 from labeldp_jax import storage
+from labeldp_jax.runtime import devices as runtime_devices
+from labeldp_jax.runtime import hosts
+from labeldp_jax.training import forward, layout
 from labeldp_jax.training.progress import Progress
-
-_CPU_BYTES = 2**27  # For a chunk's values on one device. More gains no speed.
-_VALUES_PER_BATCH = 2**18
 
 
 class Member(NamedTuple):
@@ -35,57 +37,71 @@ class Member(NamedTuple):
     steps: int = 0
 
 
-def _equations(jaxpr: Any) -> list[Any]:
-    nested = [
-        e for inner in jax.extend.core.subjaxprs(jaxpr) for e in _equations(inner)
-    ]
-    return [*jaxpr.eqns, *nested]
+def _trainer(
+    member: Member,
+    key: jax.Array,
+    own: Any,
+    shared: Any,
+    x: np.ndarray,
+    size: int,
+    laid: layout.Layout,
+    advance: Callable[[], None],
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns what maps one thread's indices to those members' outputs."""
 
+    def start(index: jax.Array, own: Any, words: jax.Array, shared: Any) -> Any:
+        root = jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+        return member.init(jax.random.fold_in(root, index), own, shared)
 
-def _width(member: Member, own: Any, shared: Any, x: Any, device: Any) -> int:
-    """Returns how many members one device should take at once."""
+    def stretch(state: Any, first: Any, end: Any, own: Any, shared: Any) -> Any:
+        def one(number: jax.Array, state: Any) -> Any:
+            return member.step(state, number, own, shared)[0]  # type: ignore[misc]
 
-    def life(own: Any, shared: Any, x: Any) -> Any:
-        state = member.init(jax.random.key(0), own, shared)
-        if member.step is not None:
-            state = member.step(state, np.int32(0), own, shared)[0]  # type: ignore[arg-type]
-        return member.output(state, x)
-
-    # In a trace of seven members, their own values are those with an axis of seven.
-    seven = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(
-            (7, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype)
-        ),
-        own,
-    )
-    traced = jax.make_jaxpr(jax.vmap(life, (0, None, None)))(seven, shared, x)
-    equations = _equations(traced.jaxpr)
-    on_cpu = device.platform == "cpu"
-    if on_cpu and any(e.primitive.name == "conv_general_dilated" for e in equations):
-        return 1  # XLA's CPU convolution is several times slower under vmap.
-    values = [*traced.jaxpr.invars, *(v for e in equations for v in e.outvars)]
-    shapes = [getattr(value.aval, "shape", ()) for value in values]
-    each = 4 * sum(math.prod(shape) for shape in shapes if 7 in shape) // 7
-    limit = (device.memory_stats() or {}).get("bytes_limit")
-    return max(1, (_CPU_BYTES if on_cpu or not limit else limit // 2) // max(each, 1))
-
-
-def _spread(
-    function: Callable[..., Any],
-    axes: tuple[int | None, ...],
-    width: int,
-    **options: Any,
-) -> Callable[..., Any]:
-    """Maps over [devices, width]; arguments whose axis is None have only [devices]."""
-
-    def alone(*arguments: Any) -> Any:
-        pairs = zip(arguments, axes, strict=True)
-        given = (
-            a if axis is None else jax.tree.map(lambda v: v[0], a) for a, axis in pairs
+        return (
+            one(first, state)
+            if laid.stretch == 1
+            else jax.lax.fori_loop(first, end, one, state)
         )
-        return jax.tree.map(lambda v: v[None], function(*given))
 
-    return jax.pmap(alone if width == 1 else jax.vmap(function, axes), **options)
+    init = laid.spread(start, (0, 0, None, None))
+    steps = laid.spread(stretch, (0, None, None, 0, None), donate_argnums=0)
+    output = laid.spread(member.output, (0, None))
+    words, shared = laid.placed(laid.copied((jax.random.key_data(key), shared)))
+
+    def train(indices: np.ndarray) -> np.ndarray:
+        theirs = laid.placed(
+            jax.tree.map(lambda a: a[indices.reshape(laid.shape)], own)
+        )
+        state = init(indices.reshape(laid.shape), theirs, words, shared)
+        for first in range(0, member.steps, laid.stretch):
+            span = np.int32(first), np.int32(min(first + laid.stretch, member.steps))
+            state = steps(
+                jax.block_until_ready(state), *laid.copied(span), theirs, shared
+            )
+            advance()
+        outputs = [
+            output(state, laid.copied(b)) for b in forward.padded_batches(x, size)
+        ]
+        joined = np.concatenate(outputs, len(laid.shape))
+        advance()
+        return joined.reshape(len(indices), *joined.shape[len(laid.shape) :])[
+            :, : len(x)
+        ]
+
+    return train
+
+
+def _lay_out(
+    member: Member, own: Any, shared: Any, batch: np.ndarray, devices: list[Any]
+) -> layout.Layout:
+    def life(own: Any, others: Any) -> Any:
+        state = member.init(jax.random.key(0), own, others[0])
+        if member.step is not None:
+            state = member.step(state, np.int32(0), own, others[0])[0]  # type: ignore[arg-type]
+        return member.output(state, others[1])
+
+    chosen = layout.choose(life, own, (shared, batch), devices)
+    return layout.Layout(devices, *map(int, hosts.leaders(chosen[1:])))
 
 
 def train_ensemble(
@@ -109,7 +125,8 @@ def train_ensemble(
       own: A pytree of arrays whose first axis is the members.
       x: The rows to give outputs for.
       shared: A pytree that every member sees.
-      devices: By default, all of this process's.
+      devices: This host's share; by default, all that it has. Under `jax.distributed`
+        each host trains its part of a chunk, and all get the outputs.
       width: Members on a device at once; by default, as many as fit its memory.
       workspace: Where finished members' outputs are kept, so that they survive a
         kill. A resume may have other devices.
@@ -127,47 +144,47 @@ def train_ensemble(
     if done:
         progress.say(f"resuming after {done} of {count} {name}")
 
-    devices = list(devices or jax.local_devices())[:count]
-    size = int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, len(x)))
-    width = width or _width(member, own, shared, x[:size], devices[0])
-    width = math.ceil(count / len(devices) / math.ceil(count / len(devices) / width))
-    chunk = len(devices) * width
-
-    def start(index: jax.Array, own: Any, key_and_shared: Any) -> Any:
-        return member.init(
-            jax.random.fold_in(key_and_shared[0], index), own, key_and_shared[1]
-        )
-
-    init = _spread(start, (0, 0, None), width, devices=devices)
-    output = _spread(member.output, (0, None), width, devices=devices)
-    step: Any = member.step and _spread(
-        member.step, (0, None, 0, None), width, devices=devices, donate_argnums=0
+    devices = list(devices or runtime_devices.local())[:count]
+    hosts.check_same({"members": count, "devices": len(devices)})
+    size = min(forward.rows_per_batch(x), len(x))
+    size = math.ceil(len(x) / math.ceil(len(x) / size))
+    laid = _lay_out(member, own, shared, x[:size], devices)
+    places = jax.process_count() * len(devices)
+    threads = min(laid.threads, math.ceil((count - done) / places))
+    each = (count - done) / (places * threads)
+    laid = laid._replace(
+        width=math.ceil(each / math.ceil(each / (width or laid.width)))
     )
-    place = jax.pmap(lambda tree: tree, devices=devices)
+    chunk, stopped = places * threads * laid.width, threading.Event()
 
-    def copied(array: Any) -> np.ndarray:
-        return np.broadcast_to(array, (len(devices), *np.shape(array)))
+    calls = threads * (math.ceil(member.steps / laid.stretch) + 1)
+    with (
+        progress.bar(name, math.ceil((count - done) / chunk) * calls) as advance,
+        futures.ThreadPoolExecutor(threads) as pool,
+        contextlib.ExitStack() as leaving,
+    ):
 
-    keys = place(jax.numpy.broadcast_to(key, (len(devices),)))
-    shared = None if shared is None else place(jax.tree.map(copied, shared))
-    batches = np.arange(math.ceil(len(x) / size) * size).reshape(-1, size) % len(x)
+        def go_on() -> None:
+            if stopped.is_set():
+                raise futures.CancelledError
+            advance()
 
-    total = math.ceil((count - done) / chunk) * (member.steps + 1)
-    with progress.bar(name, total) as advance:
+        leaving.callback(
+            stopped.set
+        )  # An interrupt need not wait for the threads' members.
+        train = _trainer(member, key, own, shared, x, size, laid, go_on)
         for first in range(done, count, chunk):
             # The last chunk is filled with copies, whose outputs are dropped.
-            indices = np.minimum(np.arange(first, first + chunk), count - 1)
-            indices = indices.reshape(len(devices), width).astype(np.int32)
-            theirs = place(jax.tree.map(lambda a, indices=indices: a[indices], own))
-            state = init(indices, theirs, (keys, shared))
-            for number in range(member.steps):
-                state, _ = step(state, copied(np.int32(number)), theirs, shared)
-                advance()
-            outputs = [np.asarray(output(state, copied(x[rows]))) for rows in batches]
-            joined = np.concatenate(outputs, 2)[:, :, : len(x)]
-            parts.append(joined.reshape(chunk, *joined.shape[2:])[: count - first])
+            indices = np.minimum(
+                np.arange(first, first + chunk, dtype=np.int32), count - 1
+            )
+            mine = indices.reshape(jax.process_count(), threads, -1)[
+                jax.process_index()
+            ]
+            found = np.concatenate([*(pool.map if threads > 1 else map)(train, mine)])
+            outputs = np.concatenate(hosts.gather(found))
+            parts.append(outputs[: count - first])
             workspace.put(f"{name}-{first}", {"outputs": parts[-1]})
-            advance()
             finished = first + len(parts[-1])
             if member.steps and 10 * finished // count > 10 * first // count:
                 progress.say(f"{finished} of {count} {name} trained")

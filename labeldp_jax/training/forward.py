@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Variables = dict[str, Any]
@@ -43,11 +44,27 @@ def abstract_variables(model: nn.Module, x: Any) -> tuple[Variables, Any]:
     )
 
 
+def _halved(value: jax.Array) -> jax.Array:
+    return value.astype(jnp.bfloat16) if value.dtype == jnp.float32 else value
+
+
 def train_logits(
-    model: nn.Module, variables: Variables, key: jax.Array, x: jax.Array
+    model: nn.Module,
+    variables: Variables,
+    key: jax.Array,
+    x: jax.Array,
+    *,
+    bfloat16: bool = False,
 ) -> tuple[jax.Array, Variables]:
-    """Returns the logits in training mode, and the collections that it updated."""
-    return model.apply(  # type: ignore[return-value]
+    """Returns the logits in training mode, and the collections that it updated.
+
+    With `bfloat16` the model sees its parameters and inputs in that type. Their
+    gradients, the logits and the batch statistics stay in float32.
+    """
+    if bfloat16:
+        params, x = jax.tree.map(_halved, (variables["params"], x))
+        variables = {**variables, "params": params}
+    logits, updated = model.apply(
         variables,
         x,
         # Flax serves every stream that has no key of its own from "params".
@@ -55,6 +72,7 @@ def train_logits(
         mutable=[name for name in variables if name != "params"],
         **_mode(model, True),
     )
+    return logits.astype(jnp.float32) if bfloat16 else logits, dict(updated)
 
 
 def eval_logits(model: nn.Module, variables: Variables, x: jax.Array) -> jax.Array:
@@ -73,13 +91,20 @@ def _compiled(model: nn.Module) -> Callable[[Variables, Any], jax.Array]:
     return functools.partial(_shared_eval_logits, model)
 
 
+def rows_per_batch(x: Any) -> int:
+    """Returns how many rows of `x` to predict at once."""
+    return int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, 4096))
+
+
+def padded_batches(x: Any, size: int) -> Iterator[np.ndarray]:
+    """Yields `x` in batches of one size; the last is filled with copies of its last row."""
+    for start in range(0, len(x), size):
+        yield x[np.minimum(np.arange(start, start + size), len(x) - 1)]
+
+
 def predict_logits(model: nn.Module, variables: Variables, x: np.ndarray) -> np.ndarray:
     """Returns `eval_logits` for any number of rows, in batches of one size."""
     apply, variables = _compiled(model), jax.device_put(variables)
-    size = int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, 4096))
-    size = min(size, 1 << (len(x) - 1).bit_length())
-    parts = []
-    for start in range(0, len(x), size):
-        rows = np.minimum(np.arange(start, start + size), len(x) - 1)
-        parts.append(np.asarray(apply(variables, x[rows])))
+    size = min(rows_per_batch(x), 1 << (len(x) - 1).bit_length())
+    parts = [np.asarray(apply(variables, batch)) for batch in padded_batches(x, size)]
     return np.concatenate(parts)[: len(x)]

@@ -63,6 +63,7 @@ class Trainer:
       ema_decay: The decay of the moving average. With 0 it is the latest value.
       warm_ema: Whether the decay starts low, so that the first weights fade sooner.
       average_statistics: Whether batch statistics are averaged too, or copied.
+      bfloat16: Whether the model computes in that type while it trains.
     """
 
     model: nn.Module
@@ -73,6 +74,7 @@ class Trainer:
     mix: Mix | None = None
     warm_ema: bool = True
     average_statistics: bool = True
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         errors.fraction("ema_decay", self.ema_decay)
@@ -100,7 +102,9 @@ class Trainer:
 
         def objective(params: Any) -> tuple[jax.Array, Variables]:
             variables = {**state.variables, "params": params}
-            logits, updated = forward.train_logits(self.model, variables, model_key, x)
+            logits, updated = forward.train_logits(
+                self.model, variables, model_key, x, bfloat16=self.bfloat16
+            )
             losses = self.loss(logits, targets)
             if share is not None:
                 partners = jax.tree.map(lambda t: jnp.roll(t, 1, axis=0), targets)

@@ -1,0 +1,1 @@
+"""The workloads of `benchmark.py`: their data, our side and the peers' side."""

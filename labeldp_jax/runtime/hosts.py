@@ -1,0 +1,146 @@
+"""What the processes of one `jax.distributed` run tell each other.
+
+All of them make the same calls in the same order. Process 0 leads: it alone writes files,
+and its values are the ones that count. In a single process nothing is sent.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from jax.experimental import multihost_utils
+
+from labeldp_jax import errors
+
+Arrays = dict[str, np.ndarray]
+
+_PIECE_BYTES = 2**16, 2**24  # Each size of message is compiled, so there are two.
+_ARRAYS, _NOTHING, _ERROR = range(3)
+
+
+def are_many() -> bool:
+    """Tells whether this process is one of several."""
+    return jax.process_count() > 1
+
+
+def is_leader() -> bool:
+    """Tells whether this is process 0."""
+    return jax.process_index() == 0
+
+
+def are_apart() -> bool:
+    """Tells whether a scheduler started several copies of this process, which have not joined."""
+    counts = [
+        os.environ.get(n, "1") for n in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+    ]
+    is_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return not are_many() and (is_pod or counts != ["1", "1"])
+
+
+def join(coordinator: str, count: int | None, index: int | None) -> None:
+    """Starts `jax.distributed`: at HOST:PORT, or with "auto" as the scheduler says."""
+    if coordinator == "auto":
+        if (count, index) != (None, None):
+            raise errors.SettingsError(
+                "With --coordinator auto, leave out --hosts and --host."
+            )
+        options: dict[str, Any] = {}
+    else:
+        name, _, port = coordinator.rpartition(":")
+        if not (name and port.isdigit()) or count is None or index is None:
+            raise errors.SettingsError(
+                "Give --coordinator auto; or --coordinator HOST:PORT with --hosts and --host."
+            )
+        options = {
+            "coordinator_address": coordinator,
+            "coordinator_bind_address": coordinator,  # The default is every interface.
+            "num_processes": errors.integer("hosts", count, 1),
+            "process_id": errors.integer("host", index, 0, count - 1),
+            "cluster_detection_method": "deactivate",
+        }
+    try:
+        jax.distributed.initialize(**options)
+    except (ValueError, RuntimeError) as error:
+        raise errors.SettingsError(f"Cannot join the other hosts: {error}") from error
+
+
+def gather(array: np.ndarray) -> np.ndarray:
+    """Returns [hosts, ...] of each one's array, whose type has at most 32 bits."""
+    return (
+        np.asarray(multihost_utils.process_allgather(array))
+        if are_many()
+        else array[None]
+    )
+
+
+def _broadcast(kind: int, content: bytes) -> tuple[int, bytes]:
+    header = np.array([kind, len(content)], np.uint64).view(np.uint32)
+    kind, length = gather(header)[0].view(np.uint64).tolist()
+    size, pieces = _PIECE_BYTES[length > 16 * _PIECE_BYTES[0]], []
+    for start in range(0, length, size):
+        words = np.frombuffer(
+            content[start : start + size].ljust(size, b"\0"), np.uint32
+        )
+        pieces.append(np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes())
+    return kind, b"".join(pieces)[:length]
+
+
+def by_leader(action: Callable[[], Mapping[str, Any] | None]) -> Arrays | None:
+    """Calls `action` on the leader alone. Every host gets its arrays, or raises its error."""
+    if not are_many():
+        return action()  # type: ignore[return-value]
+    kind, content = _NOTHING, b""
+    if is_leader():
+        try:
+            if (arrays := action()) is not None:
+                plain = {name: np.asarray(a, order="C") for name, a in arrays.items()}
+                kind, content = _ARRAYS, safetensors.numpy.save(plain)
+        except Exception as error:
+            _broadcast(_ERROR, json.dumps([type(error).__name__, str(error)]).encode())
+            raise
+    kind, content = _broadcast(kind, content)
+    if kind == _ERROR:
+        name, message = json.loads(content)
+        raise getattr(errors, name, RuntimeError)(message)
+    return safetensors.numpy.load(content) if kind == _ARRAYS else None
+
+
+def leaders(tree: Any) -> Any:
+    """Returns the leader's arrays in place of those of `tree`."""
+    if not are_many():
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    arrays: Any = by_leader(lambda: {str(i): leaf for i, leaf in enumerate(leaves)})
+    return structure.unflatten(arrays[str(i)] for i in range(len(leaves)))
+
+
+def leaders_key(key: jax.Array) -> jax.Array:
+    """Returns the leader's key. Call it only after `check_same` on all that the key will touch."""
+    if not are_many():
+        return key
+    words = leaders(jax.random.key_data(key))
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+def check_same(described: Mapping[str, Any]) -> None:
+    """Raises on every host unless all have the same JSON."""
+    if not are_many():
+        return
+    ours = {
+        name: json.dumps(value, sort_keys=True) for name, value in described.items()
+    }
+    first = json.loads(
+        leaders(np.frombuffer(json.dumps(ours).encode(), np.uint8)).tobytes()
+    )
+    changed = sorted(
+        n for n in ours.keys() | first.keys() if ours.get(n) != first.get(n)
+    )
+    if gather(np.int32([len(changed)])).any():
+        raise errors.SettingsError(
+            f"The hosts differ in their {', '.join(changed) or 'data or settings'}. "
+            "Give each the same command and all of the data."
+        )
