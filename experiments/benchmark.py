@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -162,20 +163,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:  # Both sides compile afresh.
         os.environ["LABELDP_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         with Contender("product", "ours", tuned) as product:
-            peak = 2 * _SIZE**3 / min(product.time() for _ in range(20))
-        print(
-            f"Matrix products: {peak / 1e9:.0f} GFLOP/s. Pairs are ours, then theirs.\n"
-        )
-        print(
-            "| Work | Peer | Times as fast | Target | Seconds | Compiling, s | Peak "
-            "GB | Share of that rate |"
-        )
-        print("|-" * 8 + "|")
-        for name in options.work:
-            forms = [form for form in PEERS[name] if form not in options.skip]
-            for line in compare(name, forms, options.repeats, tuned):
-                print(_row(line, peak), flush=True)
-                lines.append(line)
+            fastest = product.first
+            for name in options.work:
+                # A shared machine's rate varies, so it is measured again and again.
+                fastest = min(fastest, *(product.time() for _ in range(10)))
+                forms = [form for form in PEERS[name] if form not in options.skip]
+                print(f"timing {name}", file=sys.stderr, flush=True)
+                lines += compare(name, forms, options.repeats, tuned)
+    peak = 2 * _SIZE**3 / fastest
+    print(f"Matrix products: {peak / 1e9:.0f} GFLOP/s. Pairs are ours, then theirs.\n")
+    print(
+        "| Work | Peer | Times as fast | Target | Seconds | Compiling, s | Peak GB | "
+        "Share of that rate |"
+    )
+    print("|-" * 8 + "|", *(_row(line, peak) for line in lines), sep="\n")
     if options.json:
         options.json.write_text(
             json.dumps({"peak_flops": peak, "lines": lines}, indent=1)

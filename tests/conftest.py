@@ -8,6 +8,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 # The tests are small, so compiling them takes longer than running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
+# One device is quicker. The tests of several ask for them.
+jax.config.update("jax_default_device", jax.devices()[0])
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None
 )

@@ -23,7 +23,7 @@ def alibi(work: Work, model):
     def run():
         nonlocal state
         for rows in rng.permutation(len(x)).astype(np.int32).reshape(work.steps, -1):
-            state, info = step(state, x[rows], rows)
+            state, _ = step(state, x[rows], rows)
         jax.block_until_ready(state)
 
     return run

@@ -76,7 +76,7 @@ WORK = {
         1000,
     ),
     "cnn-teachers": Work(
-        "50 CNN teachers", _GREY, 240, 32, 30, {"best": 1.5}, _CNN, 50, 200
+        "50 CNN teachers", _GREY, 240, 32, 60, {"best": 1.5}, _CNN, 50, 200
     ),
     "views": Work("Weak and strong views", _RGB, 4480, 448, 10, {"best": 3}),
     "loss": Work(

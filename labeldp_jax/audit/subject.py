@@ -11,6 +11,7 @@ import numpy as np
 from labeldp_jax import accounting, errors, storage, training
 from labeldp_jax.methods import folders, inputs, many, reading, registry
 from labeldp_jax.methods.settings import settings_from
+from labeldp_jax.runtime import hosts
 
 PRIVATE = (
     "An audit trains on the true labels again, so its models and scores "
@@ -153,6 +154,8 @@ class Subject:
 
     def file(self, kind: str, found: Any) -> None:
         """Writes the findings to the private folder, and to `out` only where they are."""
+        if not hosts.is_leader():
+            return
         if self.private is not None:
             storage.write_json(
                 self.private / f"{kind}.json", "audit", found.summary(), private=True

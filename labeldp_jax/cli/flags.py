@@ -66,6 +66,18 @@ def add_ledger(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    """Declares the flags that `main` joins other hosts by."""
+    add = parser.add_argument_group("several hosts").add_argument
+    add(
+        "--coordinator",
+        metavar="auto|HOST:PORT",
+        help="auto under SLURM or on a TPU pod; else host 0's address",
+    )
+    add("--hosts", type=int, metavar="N", help="the number of processes")
+    add("--host", type=int, metavar="I", help="this one's number, from 0")
+
+
 def with_budget(options: dict[str, Any]) -> dict[str, Any]:
     """Returns `options` with both budget flags as one argument."""
     options = dict(options)

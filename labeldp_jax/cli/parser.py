@@ -1,11 +1,15 @@
 """Parses the command line, runs the command, and reports errors."""
 
 import argparse
+import contextlib
+import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import labeldp_jax as ldp
 from labeldp_jax._version import __version__
 from labeldp_jax.cli import account, audit, generate, predict, randomize, train
 from labeldp_jax.errors import LabelDPError
@@ -37,6 +41,21 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"labeldp: warning: {message}", file=sys.stderr)
 
 
+def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Sets the process up, and silences the results of all hosts but the first."""
+    from labeldp_jax.runtime import hosts
+
+    ldp.setup()
+    place = [arguments.pop(name, None) for name in ("coordinator", "hosts", "host")]
+    if place == [None] * 3:
+        return contextlib.nullcontext()
+    hosts.join(place[0] or "", *place[1:])
+    # The collectives' library greets on standard output, which must hold results alone.
+    results = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
+    os.dup2(2, 1)
+    return contextlib.redirect_stdout(results if hosts.is_leader() else io.StringIO())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0; 1 for a failed audit, 2 for bad input, 130 if interrupted."""
     arguments = vars(_parser().parse_args(argv))
@@ -44,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status = arguments.pop("run")(**arguments)
+            with _started(arguments):
+                status = arguments.pop("run")(**arguments)
     except LabelDPError as error:
         print(f"labeldp: error: {error}", file=sys.stderr)
         return 2

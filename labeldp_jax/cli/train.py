@@ -88,6 +88,11 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     add("--ema-decay", type=float, metavar="X")
     add("--flip", action=argparse.BooleanOptionalAction, help="mirror images at random")
     add("--crop", type=int, metavar="PIXELS", help="shift images at random")
+    add(
+        "--bfloat16",
+        action=argparse.BooleanOptionalAction,
+        help="default: for convolutions on an accelerator",
+    )
     add("--mixup", type=float, metavar="ALPHA")
     add("--validation-fraction", type=float, metavar="X", help="share of rows held out")
     add(
@@ -158,6 +163,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     )
 
     flags.add_ledger(parser)
+    flags.add_hosts(parser)
     add = parser.add_argument_group("output").add_argument
     add(
         "--out",

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from labeldp_jax import storage
 from labeldp_jax.errors import DataError
 
 
@@ -22,7 +23,10 @@ def _reshaped(x: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
 def check_features(
     x: Any, *, shape: tuple[int, ...] | None = None, name: str = "features"
 ) -> np.ndarray:
-    """Returns [rows, *shape] as integers or finite float32; a vector is a column."""
+    """Returns [rows, *shape] as integers or finite float32; a vector is a column.
+
+    Many rows come back as `storage.Rows`, which copies none of them.
+    """
     try:
         x = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
         if x.dtype.kind == "O":
@@ -37,17 +41,20 @@ def check_features(
         raise DataError(f"The {name} have no columns.")
     if x.ndim == 1:
         x = x[:, None]
+    rows: Any = storage.Rows.of(x) if 4 * x.size > storage.most_bytes() else x
     if shape is not None:
-        x = _reshaped(x, shape, name)
+        rows = _reshaped(rows, shape, name)
     # JAX would wrap integers past 32 bits around.
     if x.dtype.kind in "iu" and x.min() >= -(2**31) and x.max() < 2**31:
-        return x if x.dtype == np.uint8 else x.astype(np.int32, copy=False)
+        return rows if x.dtype == np.uint8 else rows.astype(np.int32, copy=False)
     with np.errstate(over="ignore"):
-        x = x.astype(np.float32, copy=False)
-    if not (np.isfinite(x.min()) and np.isfinite(x.max())):
-        row = int(np.argmin(np.isfinite(x).reshape(len(x), -1).all(1)))
-        raise DataError(
-            f"The {name} hold NaN, infinity or a value beyond float32 in row {row} "
-            "(counting from 0). Fill it in or drop the row."
-        )
-    return x
+        rows, start = rows.astype(np.float32, copy=False), 0
+        for chunk in storage.chunks(rows):
+            if not (is_finite := np.isfinite(chunk)).all():
+                row = start + int(np.argmin(is_finite.reshape(len(chunk), -1).all(1)))
+                raise DataError(
+                    f"The {name} hold NaN, infinity or a value beyond float32 in row {row} "
+                    "(counting from 0). Fill it in or drop the row."
+                )
+            start += len(chunk)
+    return rows

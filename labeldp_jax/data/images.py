@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from labeldp_jax import errors
+from labeldp_jax.data import scratch
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.errors import DataError
 
 MAX_SIDE = 512
-MAX_BYTES = 2**33
 _SUFFIXES = (".png", ".jpg", ".jpeg")
 _USUAL_SIDE, _LARGEST_KEPT = 32, 64
 
@@ -75,14 +75,9 @@ class Images:
         """Returns uint8[images, *shape]."""
         if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
             raise DataError(f"The model takes rows of shape {shape}, not images.")
-        if len(self) * np.prod(shape) > MAX_BYTES:
-            raise DataError(
-                f"{len(self):,} images of {shape} pass 8 GiB. Give a smaller --image-size."
-            )
-        x = np.empty((len(self), *shape), np.uint8)
-        for row, path in enumerate(self.paths):
-            x[row] = resized(_open(path, shape), shape)
-        return x
+        return scratch.join_arrays(
+            resized(_open(p, shape), shape)[None] for p in self.paths
+        )
 
 
 def _split(folder: Path) -> Split:

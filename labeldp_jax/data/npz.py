@@ -1,21 +1,70 @@
 """Reads NumPy's .npz archives."""
 
+import math
+import struct
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from labeldp_jax import storage
+from labeldp_jax.data import scratch
 from labeldp_jax.data.dataset import Dataset, Split
-from labeldp_jax.errors import DataError
+from labeldp_jax.errors import DataError, StorageError
 
 _NAMES = ("x", "y", "x_train", "y_train", "x_test", "y_test", "classes")
+
+
+def _large(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    """Maps an array where it lies, or unzips it to disk. Reading it through checks its CRC."""
+    with archive.open(entry) as file:
+        is_first = np.lib.format.read_magic(file) == (1, 0)
+        header = (
+            np.lib.format.read_array_header_1_0
+            if is_first
+            else np.lib.format.read_array_header_2_0
+        )
+        (shape, is_fortran, dtype), start = header(file), file.tell()
+        if dtype.hasobject:
+            raise ValueError("allow_pickle")
+        if start + dtype.itemsize * math.prod(shape) != entry.file_size:
+            raise ValueError("wrong size")
+        blocks = (
+            np.frombuffer(b, np.uint8) for b in iter(lambda: file.read(2**24), b"")
+        )
+        if entry.compress_type != zipfile.ZIP_STORED:
+            content = scratch.join_arrays(blocks)
+        else:
+            size, whole = sum(map(len, blocks)), np.memmap(path, np.uint8, "r")
+            # The entry's own header has 30 bytes, which end in the lengths of two fields.
+            start += entry.header_offset + 30
+            start += sum(
+                struct.unpack_from("<HH", whole.data, entry.header_offset + 26)
+            )
+            content = whole[start : start + size]
+    return content.view(dtype).reshape(shape, order="F" if is_fortran else "C")
+
+
+def _array(path: Path, archive: Any, name: str) -> np.ndarray:
+    entry = archive.zip.NameToInfo.get(f"{name}.npy")
+    is_features = entry is not None and name.lower().startswith("x")
+    if is_features and entry.file_size > max(storage.most_bytes(), 2**10):
+        return _large(path, archive.zip, entry)
+    return archive[name]
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {n.lower(): archive[n] for n in archive.files if n.lower() in _NAMES}
+            return {
+                n.lower(): _array(path, archive, n)
+                for n in archive.files
+                if n.lower() in _NAMES
+            }
+    except StorageError:
+        raise
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

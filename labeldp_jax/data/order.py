@@ -7,9 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from labeldp_jax import storage
+
 
 def _hashes(x: np.ndarray) -> np.ndarray:
-    rows: Any = np.ascontiguousarray(x).reshape(len(x), -1)
+    rows: Any = (
+        row
+        for chunk in storage.chunks(x)
+        for row in np.ascontiguousarray(chunk).reshape(len(chunk), -1)
+    )
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(x))
 
 

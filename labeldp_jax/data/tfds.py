@@ -1,12 +1,15 @@
 """Reads classification data sets of TensorFlow Datasets, without TensorFlow."""
 
 import importlib.util
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from labeldp_jax.data import scratch
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.errors import DataError
 
@@ -59,16 +62,19 @@ def _keys(info: Any, name: str) -> tuple[str, str]:
     return keys[0], keys[1]
 
 
-def _inputs(rows: list[Any], feature: Any, name: str) -> Any:
-    if isinstance(rows[0], dict):
+def _inputs(rows: Iterator[Any], feature: Any, name: str) -> Any:
+    rows = itertools.chain([first := next(rows)], rows)
+    if isinstance(first, dict):
         import pyarrow as pa
 
-        return pa.table(
-            {key: [np.asarray(row[key]).item() for row in rows] for key in rows[0]}
+        return pa.Table.from_pylist(
+            [{k: np.asarray(v).item() for k, v in row.items()} for row in rows]
         )
     if None in feature.shape and len(feature.shape) != 3:
         raise DataError(f"The inputs of tfds:{name} vary in shape, and are not images.")
-    return np.stack(rows)
+    if np.asarray(first).dtype.kind not in "biuf":
+        raise DataError(f"The inputs of tfds:{name} are not numbers.")
+    return scratch.join_arrays(np.asarray(row)[None] for row in rows)
 
 
 def _small(row: Any, feature: Any) -> Any:
@@ -94,15 +100,16 @@ def read(name: str) -> Dataset:
     inputs, label = _keys(info, name)
 
     def split(source: Any) -> Split | None:
-        pairs = [
-            (_small(row[inputs], info.features[inputs]), row[label]) for row in source
-        ]
-        rows, labels = map(list, zip(*pairs, strict=True))
-        y = np.array(labels)
+        labels = []
+
+        def rows() -> Iterator[Any]:
+            for row in source:
+                labels.append(row[label])
+                yield _small(row[inputs], info.features[inputs])
+
+        x, y = _inputs(rows(), info.features[inputs], name), np.array(labels)
         # TFDS gives -1 for the labels that a competition withholds.
-        return Split(
-            _inputs(rows, info.features[inputs], name), y if y.min() >= 0 else None
-        )
+        return Split(x, y if y.min() >= 0 else None)
 
     train: Any = split(sources["train"])
     test = sources.get("test", sources.get("validation"))

@@ -60,9 +60,11 @@ class Encoder:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     def __call__(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
-        """Encodes `x`; with `cache`, through the disk cache."""
+        """Encodes `x`; with `cache`, through the disk cache. A mere scaling of `Rows` is lazy."""
         if self.kind == "none":
             return x
+        if isinstance(x, storage.Rows) and self.kind in ("standardize", "bytes"):
+            return x.map(self)
         if cache:
             return _cached(
                 self.kind,

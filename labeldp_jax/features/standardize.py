@@ -1,15 +1,26 @@
 """Zero mean and unit variance: per channel for images, per column otherwise."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
+
+from labeldp_jax import storage
 
 
 def fit(x: np.ndarray) -> dict[str, np.ndarray]:
     """Returns the mean and scale. A constant column keeps the scale 1."""
-    columns = x.reshape(-1, x.shape[-1] if x.ndim in (2, 4) else 1)
-    chunks = np.array_split(columns, -(-columns.size // 2**22))
-    mean = sum(chunk.sum(0, dtype=np.float64) for chunk in chunks) / len(columns)
-    variance = sum(np.square(chunk - mean).sum(0) for chunk in chunks) / len(columns)
+    width = x.shape[-1] if x.ndim in (2, 4) else 1
+
+    def mean_of(values: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        sums = (
+            values(c.reshape(-1, width)).sum(0, dtype=np.float64)
+            for c in storage.chunks(x)
+        )
+        return sum(sums) / (x.size // width)  # type: ignore[return-value]
+
+    mean = mean_of(lambda chunk: chunk)
+    variance = mean_of(lambda chunk: np.square(chunk - mean))
     scale = np.sqrt(variance).astype(np.float32)
     return {"mean": np.float32(mean), "scale": np.where(scale > 1e-30, scale, 1)}  # type: ignore[dict-item]
 

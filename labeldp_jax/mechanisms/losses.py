@@ -1,12 +1,12 @@
 """Learning and measuring from a release alone. Each costs O(classes) a row."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.typing import ArrayLike
 
 
@@ -16,13 +16,43 @@ def posterior(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
     return jax.nn.softmax(logits + log_likelihood)
 
 
+def _softmax_parts(logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    powers = jnp.exp(logits - top)
+    return powers, powers.sum(-1, keepdims=True), top
+
+
+def _loss_and_slopes(
+    logits: jax.Array, log_likelihood: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Takes each exponential once, where differentiating the plain form takes it twice."""
+    chex.assert_equal_shape([logits, log_likelihood])
+    powers, total, top = _softmax_parts(logits)
+    weights, weight, _ = _softmax_parts(jax.lax.stop_gradient(logits + log_likelihood))
+    gap = (weights * (top - logits)).sum(-1, keepdims=True) / weight
+    return (jnp.log(total) + gap)[..., 0], powers * (1 / total) - weights * (1 / weight)
+
+
+@jax.custom_jvp
+def _posterior_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
+    return _loss_and_slopes(logits, log_likelihood)[0]
+
+
+@_posterior_loss.defjvp
+def _posterior_loss_jvp(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
+    loss, slopes = _loss_and_slopes(*inputs)
+    return loss, (slopes * changes[0]).sum(-1)
+
+
 def posterior_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
     """Returns ALIBI's loss for each row: cross-entropy against the fixed posterior.
 
     Its gradient is that of `marginal_loss`.
+
+    >>> float(posterior_loss(jnp.zeros((1, 2)), jnp.array([[0.0, 1.0]]))[0]) # log(2)
+    0.693...
     """
-    targets = jax.lax.stop_gradient(posterior(logits, log_likelihood))
-    return optax.softmax_cross_entropy(logits, targets)
+    return _posterior_loss(logits, log_likelihood)
 
 
 def marginal_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:

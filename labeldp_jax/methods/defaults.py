@@ -2,6 +2,8 @@
 
 import math
 
+import jax
+
 from labeldp_jax import mechanisms, training
 from labeldp_jax.mechanisms.counts import noise_variance
 from labeldp_jax.methods.job import Facts
@@ -32,6 +34,7 @@ def recipe(kind: str, facts: Facts, effort: int) -> training.Recipe:
         batch_size=batch_size,
         learning_rate=3e-3 if kind in ("linear", "cnn") else 1e-3,
         validation_fraction=0.05 if facts.rows >= 40_000 else 0.1,
+        bfloat16=kind in ("cnn", "resnet18", "wrn") and jax.default_backend() != "cpu",
     )
 
 

@@ -28,6 +28,7 @@ from labeldp_jax.methods import (
 from labeldp_jax.methods.job import Job, Plan
 from labeldp_jax.methods.settings import Settings, settings_from
 from labeldp_jax.randomness import named_key
+from labeldp_jax.runtime import hosts
 
 
 def _job(
@@ -38,7 +39,8 @@ def _job(
     progress: training.Progress,
 ) -> Job:
     key = jax.random.key(settings.seed)
-    noise_key = job.noise_key(settings.noise_seed)
+    # The workspace has checked that all hosts have the same data and settings.
+    noise_key = hosts.leaders_key(job.noise_key(settings.noise_seed))
     if settings.method == "none" and settings.noise_seed is None:
         noise_key = job.noise_key(settings.seed)
 
@@ -52,7 +54,7 @@ def _job(
         ]
 
     order = workspace.once("order", ordered)
-    x = given.x[order]
+    x = storage.take(given.x, order)
     pool = x if given.public is None else given.public
     return Job(
         x,
@@ -64,6 +66,31 @@ def _job(
         plan.releases,
         pool,
         order,
+    )
+
+
+def _result(
+    settings: Settings,
+    plan: Plan,
+    given: inputs.Inputs,
+    outcome: job.Outcome,
+    private: Path | None,
+    start: float,
+) -> result.Result:
+    spent = dataclasses.replace(
+        outcome.guarantee, secret_noise=plan.guarantee.secret_noise
+    )
+    if spent != plan.guarantee:
+        raise RuntimeError(f"The run spent {outcome.guarantee}, not what it planned.")
+    return result.Result(
+        outcome.guarantee,
+        given.classes,
+        given.x.shape[1:],
+        reporting.build(settings, given, plan, outcome, start),
+        given.x.dtype.name,
+        outcome.network,
+        given.schema,
+        private and private.resolve(),
     )
 
 
@@ -164,87 +191,81 @@ def fit(
         noise is drawn or file written.
     """
     start = time.perf_counter()
-    settings = settings_from(
-        options,
-        method=method,
-        epsilon=epsilon,
-        delta=delta,
-        mechanism=mechanism,
-        post_processing=post_processing,
-        model=model,
-        encoder=encoder,
-        effort=effort,
-        stages=stages,
-        seed=seed,
-        noise_seed=noise_seed,
-        max_rows_per_group=groups.check_cap(group, max_rows_per_group),
-    )
-    book = spending.LedgerFile.at(ledger, budget)
-    how = reading.Reading(
-        ignore=ignore,
-        categorical=categorical,
-        id=id,
-        group=group,
-        allow_unlabelled=allow_unlabelled,
-        image_size=image_size,
-        private_features=registry.hides_features(settings),
-    )
-    given = inputs.check(
-        x, y, classes, how, test=test, public=public, votes=votes, manifest=manifest
-    )
-    pa.default_memory_pool().release_unused()  # A large table is no longer needed.
-    facts = given.facts(settings.max_rows_per_group)
-    plan = groups.plan(settings, facts)
-    private = folders.private_folder(out, private_dir)
-    if given.manifest is not None:
-        book = None  # Training on a release spends nothing.
-    cost = dataclasses.replace(plan.guarantee, secret_noise=noise_seed is None)
-    about = {
-        "command": "train",
-        "method": method,
-        "group": column_key(group) if isinstance(group, str) else None,
-    }
-    if book is not None and not (private and (private / "run.json").exists()):
-        book.priced("this run", cost, about)
-    given.warn(plan.guarantee, settings.delta)
+    with hosts.all_or_none():
+        settings = settings_from(
+            options,
+            method=method,
+            epsilon=epsilon,
+            delta=delta,
+            mechanism=mechanism,
+            post_processing=post_processing,
+            model=model,
+            encoder=encoder,
+            effort=effort,
+            stages=stages,
+            seed=seed,
+            noise_seed=noise_seed,
+            max_rows_per_group=groups.check_cap(group, max_rows_per_group),
+        )
+        book = spending.LedgerFile.at(ledger, budget)
+        how = reading.Reading(
+            ignore=ignore,
+            categorical=categorical,
+            id=id,
+            group=group,
+            allow_unlabelled=allow_unlabelled,
+            image_size=image_size,
+            private_features=registry.hides_features(settings),
+        )
+        given = inputs.check(
+            x, y, classes, how, test=test, public=public, votes=votes, manifest=manifest
+        )
+        pa.default_memory_pool().release_unused()  # A large table is no longer needed.
+        plan = groups.plan(settings, given.facts(settings.max_rows_per_group))
+        private = folders.private_folder(out, private_dir)
+        if given.manifest is not None:
+            book = None  # Training on a release spends nothing.
+        cost = dataclasses.replace(plan.guarantee, secret_noise=noise_seed is None)
+        about = {
+            "command": "train",
+            "method": method,
+            "group": column_key(group) if isinstance(group, str) else None,
+        }
+        is_resume = private is not None and (private / "run.json").exists()
+        if book is not None and not is_resume and hosts.is_leader():
+            book.priced("this run", cost, about)
+        given.warn(plan.guarantee, settings.delta)
 
     identity = settings.describe() | {"classes": given.classes.tolist()}
     identity["releases"] = plan.releases
-    if private is not None:
+    if private is not None or hosts.are_many():
         identity |= given.digests()
+    hosts.check_same(
+        {
+            "ledger": book is None,
+            "out": out is None,
+            "guarantee": dataclasses.asdict(cost),
+        }
+    )
     with storage.open_workspace(private, identity) as workspace:
+        reporter = training.Progress(progress)
         if book is not None:  # A resume has the same name, and is not charged again.
             name = workspace.once(
                 "name", lambda: np.frombuffer(secrets.token_bytes(8), np.uint8)
             )
-            training.Progress(progress).say(
-                f"ledger: {book.charge(name.tobytes().hex(), cost, about)}"
+            hosts.by_leader(
+                lambda: reporter.say(
+                    f"ledger: {book.charge(name.tobytes().hex(), cost, about)}"
+                )
             )
-        outcome = plan.run(
-            _job(settings, plan, given, workspace, training.Progress(progress))
-        )
-        if (
-            dataclasses.replace(
-                outcome.guarantee, secret_noise=plan.guarantee.secret_noise
-            )
-            != plan.guarantee
-        ):
-            raise RuntimeError(
-                f"The run spent {outcome.guarantee}, not what it planned."
-            )
-        report = reporting.build(settings, given, plan, outcome, start)
-        fitted = result.Result(
-            outcome.guarantee,
-            given.classes,
-            facts.shape,
-            report,
-            facts.dtype,
-            outcome.network,
-            given.schema,
-            private and private.resolve(),
-        )
-        if out is not None:
+        outcome = plan.run(_job(settings, plan, given, workspace, reporter))
+        fitted = _result(settings, plan, given, outcome, private, start)
+
+        def save(folder: Path) -> None:
             # Checked again: another run may have finished there in the meantime.
-            folders.check_out(Path(out), may_resume=workspace.resumed)
-            result.write(fitted, Path(out))
+            folders.check_out(folder, may_resume=workspace.resumed)
+            result.write(fitted, folder)
+
+        if out is not None:
+            hosts.by_leader(lambda: save(Path(out)))
     return fitted

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labeldp_jax import accounting, mechanisms
+from labeldp_jax import accounting, mechanisms, storage
 from labeldp_jax.methods import defaults, learner
 from labeldp_jax.methods.job import Facts, Job
 from labeldp_jax.methods.network import Network
@@ -46,7 +46,7 @@ class HeldOut(NamedTuple):
         """Releases `rows`, and returns the report's `validation` of `network`."""
         validation, ledgers = self.release(job, rows, empty)
         return validation and validation.report(
-            network.logits(job.x[rows], cache=True)
+            network.logits(storage.take(job.x, rows), cache=True)
         ), ledgers
 
 

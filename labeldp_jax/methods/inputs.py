@@ -14,6 +14,7 @@ from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.methods import reading
 from labeldp_jax.methods.handover.manifest import Manifest
 from labeldp_jax.methods.job import Facts
+from labeldp_jax.runtime import hosts
 
 
 class Inputs(NamedTuple):
@@ -77,6 +78,12 @@ class Inputs(NamedTuple):
             concerns.append(
                 "Many rows are both private and in the public pool. The pool is not "
                 "protected, so neither are their features."
+            )
+        if hosts.are_apart():
+            concerns.append(
+                "Several copies of this process were started, and each makes a "
+                "release of its own. For one run, give --coordinator auto, or call "
+                "jax.distributed.initialize."
             )
         for concern in concerns:
             warnings.warn(concern, errors.PrivacyWarning, stacklevel=3)

@@ -111,7 +111,11 @@ class Job:
         self, encoder: features.Encoder, pool: np.ndarray, rows: np.ndarray
     ) -> np.ndarray:
         """Returns `rows` of `x` under an encoder that maps the job's pool to `pool`."""
-        return pool[rows] if self.pool is self.x else encoder(self.x[rows])
+        return (
+            pool[rows]
+            if self.pool is self.x
+            else np.asarray(encoder(storage.take(self.x, rows)))
+        )
 
     def public_key(self, name: str) -> jax.Array:
         """Returns the public key for the use `name`."""

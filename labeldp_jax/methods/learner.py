@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import features, mechanisms, models, training
+from labeldp_jax import features, mechanisms, models, storage, training
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.methods import defaults, head
 from labeldp_jax.methods.alibi_step import check_logits
@@ -106,7 +106,8 @@ class Learner:
         x, loss, targets, rows, validation = task
 
         def logits(variables: dict[str, Any], validation: Validation) -> np.ndarray:
-            return training.predict_logits(self.model, variables, x[validation.rows])
+            held_out = storage.take(x, validation.rows)
+            return training.predict_logits(self.model, variables, held_out)
 
         trained = training.train(
             self.recipe.trainer(self.model, loss, len(rows)),

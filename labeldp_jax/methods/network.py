@@ -13,6 +13,7 @@ from scipy import special
 from labeldp_jax import features, models, storage, training
 
 _ROWS_PER_CHUNK = 16_384
+_VALUES_PER_CHUNK = 2**25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,11 +26,12 @@ class Network:
 
     def logits(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
         """Returns [rows, classes]."""
+        size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
         parts = [
             training.predict_logits(
                 self.model, self.variables, self.encoder(chunk, cache=cache)
             )
-            for chunk in np.split(x, range(_ROWS_PER_CHUNK, len(x), _ROWS_PER_CHUNK))
+            for chunk in (x[start : start + size] for start in range(0, len(x), size))
         ]
         return np.concatenate(parts)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import data, errors
+from labeldp_jax import data, errors, storage
 from labeldp_jax.data.images import MAX_SIDE, Images
 from labeldp_jax.data.tables import files, labels
 from labeldp_jax.data.tables.columns import Column
@@ -48,7 +48,9 @@ class Labelled(NamedTuple):
 
     def of(self, array: np.ndarray) -> np.ndarray:
         """Returns the rows of `array` that have a label."""
-        return array if self.rows is None or self.rows.all() else array[self.rows]
+        if self.rows is None or self.rows.all():
+            return array
+        return storage.take(array, np.flatnonzero(self.rows))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from scipy import special
 
-from labeldp_jax import accounting, mechanisms, training
+from labeldp_jax import accounting, mechanisms, storage, training
 from labeldp_jax.errors import DataError
 from labeldp_jax.methods import cluster_release, defaults, held_out, learner
 from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, label_ledger, stated
@@ -54,7 +54,9 @@ def lp_mst(settings: Settings, facts: Facts) -> Plan:
             job.progress.say(f"stage {stage} of {stages}")
             if fits:
                 part, best = rows[ends[stage - 2] : end], fits[int(np.argmin(losses))]
-                logits = training.predict_logits(planned.model, best.variables, x[part])
+                logits = training.predict_logits(
+                    planned.model, best.variables, storage.take(x, part)
+                )
                 prior = special.softmax(logits, axis=-1)
                 release, ledger = job.release(
                     mechanism, empty, rows=part, name=f"stage-{stage}", prior=prior

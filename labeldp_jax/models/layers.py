@@ -143,6 +143,6 @@ class Dropout(nn.Module):
             return x
         shape = (-(-len(x) // 4), x.shape[1])
         words = jax.random.bits(self.make_rng("dropout"), shape, jnp.uint32)
-        draws = words >> np.uint32([0, 8, 16, 24])[:, None, None] & 255
+        draws = words >> np.arange(0, 32, 8, dtype=np.uint32)[:, None, None] & 255
         is_kept = draws.reshape(-1, x.shape[1])[: len(x)] >= dropped
         return jnp.where(is_kept, x * (256 / (256 - dropped)), 0)

@@ -14,7 +14,7 @@ import numpy as np
 
 # Winograd's F(2x2, 3x3): 16 products in place of 36 (Lavin and Gray, 2016).
 _INPUT, _KERNEL, _OUTPUT = (
-    np.kron(matrix, matrix).astype(np.float32)
+    np.kron(np.array(matrix), np.array(matrix)).astype(np.float32)
     for matrix in (
         [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
         [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]],

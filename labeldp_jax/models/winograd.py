@@ -35,11 +35,12 @@ _TILES_PER_GROUP = 256  # So that a group's values stay in the processor's cache
 def _along(x: jax.Array, axis: int) -> jax.Array:
     """Maps each run of six cells, four apart, and puts the six results first."""
     last = x.shape[axis] - 5
-    return sum(  # type: ignore[return-value]
+    terms: Any = (
         _INPUT[:, r].reshape(6, *[1] * x.ndim)
         * jax.lax.slice_in_dim(x, r, r + last, 4, axis)
         for r in range(6)
     )
+    return sum(terms, next(terms))
 
 
 def _tiles(x: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ _Tree = TypeVar("_Tree")
 
 def local() -> list[Any]:
     """Returns this host's devices; or under `jax.default_device`, that one alone."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     if chosen is None or jax.process_count() > 1:
         return jax.local_devices()
     return jax.local_devices(backend=chosen) if isinstance(chosen, str) else [chosen]
@@ -39,12 +39,14 @@ class Team:
         return jax.sharding.Mesh(np.array(self.devices), (_ROWS,))
 
     def _place(self, tree: _Tree, may_split: bool) -> _Tree:
-        if len(self.devices) == 1:
+        if len(self.devices) <= 1:
             return jax.device_put(tree)
         mesh = self._mesh
 
         def place(leaf: Any) -> jax.Array:
-            if jax.dtypes.issubdtype(jax.dtypes.result_type(leaf), jax.dtypes.prng_key):
+            if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
+                leaf.dtype, jax.dtypes.prng_key
+            ):
                 words = place(jax.random.key_data(leaf))
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
             array = np.asarray(leaf)
@@ -66,7 +68,7 @@ class Team:
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """Compiles `function`, in which `by_rows` then acts. Each device gets the results."""
-        if len(self.devices) == 1:
+        if len(self.devices) <= 1:
             return jax.jit(function, **options)
         mesh = self._mesh
 
@@ -76,6 +78,10 @@ class Team:
 
         whole = NamedSharding(mesh, PartitionSpec())
         return jax.jit(within, out_shardings=whole, **options)
+
+
+ALONE = Team(())
+"""No team: JAX's default device."""
 
 
 def _team_size() -> int:

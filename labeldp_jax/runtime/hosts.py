@@ -4,9 +4,10 @@ All of them make the same calls in the same order. Process 0 leads: it alone wri
 and its values are the ones that count. In a single process nothing is sent.
 """
 
+import contextlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -77,6 +78,11 @@ def gather(array: np.ndarray) -> np.ndarray:
     )
 
 
+def poll(answer: bool) -> np.ndarray:
+    """Returns each host's answer."""
+    return gather(np.array([answer], np.int32))[:, 0] > 0
+
+
 def _broadcast(kind: int, content: bytes) -> tuple[int, bytes]:
     header = np.array([kind, len(content)], np.uint64).view(np.uint32)
     kind, length = gather(header)[0].view(np.uint64).tolist()
@@ -115,7 +121,7 @@ def leaders(tree: Any) -> Any:
         return tree
     leaves, structure = jax.tree.flatten(tree)
     arrays: Any = by_leader(lambda: {str(i): leaf for i, leaf in enumerate(leaves)})
-    return structure.unflatten(arrays[str(i)] for i in range(len(leaves)))
+    return jax.tree.unflatten(structure, [arrays[str(i)] for i in range(len(leaves))])
 
 
 def leaders_key(key: jax.Array) -> jax.Array:
@@ -124,6 +130,20 @@ def leaders_key(key: jax.Array) -> jax.Array:
         return key
     words = leaders(jax.random.key_data(key))
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+@contextlib.contextmanager
+def all_or_none() -> Iterator[None]:
+    """Raises on every host if the block, which sends nothing, raises on any."""
+    try:
+        yield
+    except Exception:
+        poll(True)
+        raise
+    if (failed := poll(False)).any():
+        raise errors.SettingsError(
+            f"Host {failed.argmax()} cannot start; see its message."
+        )
 
 
 def check_same(described: Mapping[str, Any]) -> None:
@@ -139,7 +159,7 @@ def check_same(described: Mapping[str, Any]) -> None:
     changed = sorted(
         n for n in ours.keys() | first.keys() if ours.get(n) != first.get(n)
     )
-    if gather(np.int32([len(changed)])).any():
+    if poll(bool(changed)).any():
         raise errors.SettingsError(
             f"The hosts differ in their {', '.join(changed) or 'data or settings'}. "
             "Give each the same command and all of the data."

@@ -13,21 +13,27 @@ from labeldp_jax.storage.files import (
     write_figure,
     write_json,
 )
+from labeldp_jax.storage.rows import Rows, chunks, most_bytes, prefetched, take
 from labeldp_jax.storage.trees import flatten, under, unflatten
 from labeldp_jax.storage.workspace import Workspace, open_workspace
 
 __all__ = [
+    "Rows",
     "Workspace",
     "cache_dir",
     "cached",
     "checksum",
+    "chunks",
     "digest",
     "drafted",
     "flatten",
     "header",
+    "most_bytes",
     "open_workspace",
+    "prefetched",
     "read_arrays",
     "read_json",
+    "take",
     "under",
     "unflatten",
     "write_arrays",

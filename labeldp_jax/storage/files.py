@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from labeldp_jax.errors import StorageError
+from labeldp_jax.storage.rows import chunks
 
 VERSIONS = {
     "model": 1,
@@ -37,7 +38,8 @@ def digest(*arrays: np.ndarray) -> str:
     state = hashlib.sha256()
     for array in arrays:
         state.update(f"{array.dtype.str}{array.shape}".encode())
-        state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        for chunk in chunks(array) if array.ndim else [array]:
+            state.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
     return state.hexdigest()
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import filelock
 import numpy as np
 
 from labeldp_jax.errors import StorageError
+from labeldp_jax.runtime import hosts
 from labeldp_jax.storage import files
 
 _RUN, _LOCK = "run.json", "lock"
@@ -18,6 +18,8 @@ _RUN, _LOCK = "run.json", "lock"
 
 class Workspace:
     """Named sets of arrays in a private folder. Without a folder it keeps nothing.
+
+    Of several hosts only the leader has the folder, and all get what it has.
 
     Attributes:
       folder: Where it keeps them.
@@ -28,40 +30,57 @@ class Workspace:
         self.folder = folder
         self.resumed = resumed
 
-    def get(self, name: str) -> files.Arrays | None:
-        """Returns the arrays last stored under `name`, if any."""
+    def _read(self, name: str) -> files.Arrays | None:
         if self.folder is None:
             return None
         path = self.folder / f"{name}.safetensors"
         return files.read_arrays(path) if path.exists() else None
 
+    def _write(self, name: str, arrays: Mapping[str, Any]) -> None:
+        if self.folder is not None:
+            files.write_arrays(
+                self.folder / f"{name}.safetensors", arrays, private=True
+            )
+
+    def get(self, name: str) -> files.Arrays | None:
+        """Returns the arrays last stored under `name`, if any."""
+        return hosts.by_leader(lambda: self._read(name))
+
     def put(self, name: str, arrays: Mapping[str, Any]) -> None:
         """Stores `arrays` under `name`."""
-        if self.folder is not None:
-            path = self.folder / f"{name}.safetensors"
-            files.write_arrays(path, arrays, private=True)
+        hosts.by_leader(lambda: self._write(name, arrays))
+
+    def _listed(self, name: str, stored: files.Arrays | None) -> files.Arrays | None:
+        """Notes in the run's file that `stored` was drawn, or checks that nothing was."""
+        if self.folder is None:
+            return stored
+        run = files.read_json(self.folder / _RUN, "run")
+        if stored is None and name in run["drawn"]:
+            raise StorageError(
+                f"{self.folder} has lost {name}.safetensors. Restore it, or "
+                "start a new run, which spends epsilon again."
+            )
+        if stored is not None and name not in run["drawn"]:
+            run["drawn"].append(name)
+            files.write_json(self.folder / _RUN, "run", run, private=True)
+        return stored
 
     def once(self, name: str, draw: Callable[[], Any]) -> np.ndarray:
         """Returns the array stored under `name`, calling `draw` only the first time.
 
         The array is on disk, and listed in the run's file, before anything can use
-        it. If it later goes missing the run stops, and does not draw it again.
+        it. If it later goes missing the run stops, and does not draw it again. Every host
+        calls `draw`, which may need them all, but only the leader's array is kept or used.
         """
-        if self.folder is None:
-            return np.asarray(draw())
-        run = files.read_json(self.folder / _RUN, "run")
-        stored = self.get(name)
+        stored: Any = hosts.by_leader(lambda: self._listed(name, self._read(name)))
         if stored is None:
-            if name in run["drawn"]:
-                raise StorageError(
-                    f"{self.folder} has lost {name}.safetensors. Restore it, or "
-                    "start a new run, which spends epsilon again."
-                )
-            stored = {"value": np.asarray(draw())}
-            self.put(name, stored)
-        if name not in run["drawn"]:
-            run["drawn"].append(name)
-            files.write_json(self.folder / _RUN, "run", run, private=True)
+            drawn = {"value": np.asarray(draw())}
+
+            def keep() -> files.Arrays | None:
+                self._write(name, drawn)
+                return self._listed(name, drawn)
+
+            stored = hosts.by_leader(keep)
         return stored["value"]
 
 
@@ -86,39 +105,50 @@ def _claim(folder: Path) -> filelock.BaseFileLock:
     return lock
 
 
+def _begin(folder: Path, identity: Mapping[str, Any]) -> bool:
+    """Checks or writes the run's file. Returns whether it was there."""
+    if resumed := (folder / _RUN).exists():
+        before = files.read_json(folder / _RUN, "run")["identity"]
+        # A setting that a later version adds is None unless the user sets it.
+        names = before.keys() | identity.keys()
+        if changed := sorted(n for n in names if before.get(n) != identity.get(n)):
+            raise StorageError(
+                f"{folder} belongs to a run with other {', '.join(changed)}. Repeat "
+                "that run's data and settings, or choose a new folder, which "
+                "spends epsilon again."
+            )
+    else:
+        run = {"identity": identity, "drawn": []}
+        files.write_json(folder / _RUN, "run", run, private=True)
+    for draft in folder.glob(".*.draft"):
+        draft.unlink()
+    return resumed
+
+
 @contextlib.contextmanager
 def open_workspace(
-    folder: str | os.PathLike[str] | None, identity: Mapping[str, Any]
+    folder: Path | None, identity: Mapping[str, Any]
 ) -> Iterator[Workspace]:
-    """Opens the private folder of the run that `identity` describes.
+    """Opens the private folder of the run that `identity` describes, on all its hosts.
 
     Raises:
       StorageError: if the folder belongs to a run with other data or settings.
     """
+    hosts.check_same({**identity, "private folder": folder is None})
     if folder is None:
         yield Workspace()
         return
-    folder = Path(folder)
-    identity = json.loads(json.dumps(identity))
-    lock = _claim(folder)
-    try:
-        resumed = (folder / _RUN).exists()
-        if resumed:
-            before = files.read_json(folder / _RUN, "run")["identity"]
-            # A setting that a later version adds is None unless the user sets it.
-            names = before.keys() | identity.keys()
-            changed = sorted(n for n in names if before.get(n) != identity.get(n))
-            if changed:
-                raise StorageError(
-                    f"{folder} belongs to a run with other {', '.join(changed)}. Repeat "
-                    "that run's data and settings, or choose a new folder, which "
-                    "spends epsilon again."
-                )
-        else:
-            run = {"identity": identity, "drawn": []}
-            files.write_json(folder / _RUN, "run", run, private=True)
-        for draft in folder.glob(".*.draft"):
-            draft.unlink()
-        yield Workspace(folder, resumed=resumed)
-    finally:
-        lock.release()
+    begun = hosts.poll((folder / _RUN).exists())
+    if begun.any() and not begun[0]:
+        raise StorageError(
+            f"{folder} is on host {begun.argmax()}, and host 0 would draw the noise "
+            "again. Move the folder to host 0."
+        )
+    with contextlib.ExitStack() as held:
+        with hosts.all_or_none():
+            workspace = Workspace(resumed=bool(begun[0]))
+            if hosts.is_leader():
+                held.callback(_claim(folder).release)
+                resumed = _begin(folder, json.loads(json.dumps(identity)))
+                workspace = Workspace(folder, resumed=resumed)
+        yield workspace

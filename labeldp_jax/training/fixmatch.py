@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from labeldp_jax import errors
+from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 from labeldp_jax.training.forward import Variables
 from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState, decayed
@@ -42,6 +43,7 @@ class FixMatch:
       threshold: The confidence from which a guess serves as a label.
       ema_decay: The decay of the average that predicts.
       warm_ema: Whether that decay starts low, as a short run needs.
+      bfloat16: See `Trainer`.
     """
 
     steps: int
@@ -52,6 +54,7 @@ class FixMatch:
     threshold: float = 0.95
     ema_decay: float = 0.999
     warm_ema: bool = False
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         errors.integer("steps", self.steps, 1)
@@ -80,6 +83,7 @@ class FixMatch:
             self.ema_decay,
             warm_ema=self.warm_ema,
             average_statistics=False,
+            bfloat16=self.bfloat16,
         )
 
     def step(
@@ -89,17 +93,22 @@ class FixMatch:
         keys = jax.random.split(trainer.step_key(state), 3)
 
         def logits(variables: Variables) -> tuple[list[Any], Variables]:
-            if len(variables) > 1:  # Batch statistics are taken over all three views.
-                joined, updated = forward.train_logits(
-                    trainer.model, variables, keys[0], jnp.concatenate(views)
+            def apply(key: jax.Array, x: jax.Array) -> tuple[jax.Array, Variables]:
+                return forward.train_logits(
+                    trainer.model,
+                    variables,
+                    key,
+                    devices.by_rows(x),
+                    bfloat16=trainer.bfloat16,
                 )
+
+            if len(variables) > 1:  # Batch statistics are taken over all three views.
+                joined, updated = apply(keys[0], jnp.concatenate(views))
                 first = len(views.labelled)
                 return jnp.split(joined, [first, first + len(views.weak)]), updated
             # Apart, the weak view needs no backward pass, and teachers can share it.
             return [
-                forward.train_logits(trainer.model, variables, key, view)[0]
-                if len(view)
-                else None
+                apply(key, view)[0] if len(view) else None
                 for key, view in zip(keys, views, strict=True)
             ], {}
 

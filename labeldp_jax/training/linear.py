@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 
+from labeldp_jax.runtime import devices
 from labeldp_jax.training.forward import Variables
 
 _BIAS_SCALE = 2.0
@@ -27,7 +27,8 @@ class LinearSolver:
     """Minimises `sum(loss(logits, targets))` plus a Gaussian prior on the weights.
 
     It converges in tens of passes when the columns of `x` are uncorrelated, since
-    it scales each weight by its expected curvature.
+    it scales each weight by its expected curvature. The rows are spread over this
+    host's devices.
     """
 
     def __init__(
@@ -36,16 +37,19 @@ class LinearSolver:
         num_classes: int,
         loss: Callable[[jax.Array, Any], jax.Array],
     ) -> None:
-        self._x = {x.shape[1]: jnp.asarray(x)}  # By the number of leading columns.
+        self._team = devices.Team(devices.local())
+        self._x: Any = {
+            x.shape[1]: self._team.deal(x)
+        }  # By the number of leading columns.
         self._width, self._num_classes = x.shape[1], num_classes
         self._squares = np.append(np.square(x[:: len(x) // 10_000 + 1]).mean(0), 1.0)
 
         def total(weights: jax.Array, x: jax.Array, targets: Any) -> Any:
-            losses = loss(linear_logits(weights, x), targets)
+            losses = loss(linear_logits(weights, devices.by_rows(x)), targets)
             return losses.sum(), losses
 
-        self._total = jax.jit(total)
-        self._gradient = jax.jit(jax.grad(total, has_aux=True))
+        self._total = self._team.jit(total)
+        self._gradient = self._team.jit(jax.grad(total, has_aux=True))
 
     def _columns(self, count: int) -> jax.Array:
         if count not in self._x:
@@ -85,7 +89,7 @@ class LinearSolver:
         )
         precision[-1] = _BIAS_SCALE**-2
         units = ((curvature * self._squares)[used, None] + precision) ** -0.5
-        targets = jax.device_put(targets)
+        targets = self._team.copy(targets)
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = flat.reshape(shape) * units

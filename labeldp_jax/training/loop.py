@@ -10,6 +10,7 @@ import numpy as np
 
 from labeldp_jax import storage
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.runtime import devices, hosts
 from labeldp_jax.training.forward import Variables
 from labeldp_jax.training.progress import Progress
 from labeldp_jax.training.recipe import Recipe
@@ -45,7 +46,7 @@ def _restore(
     history = json.loads(arrays.pop("history").tobytes())
     tree: Any = storage.unflatten({"state": like, "best": like.average}, arrays)
     best = Trained(tree["best"], _best_epoch(history), history)
-    return jax.device_put(tree["state"]), best
+    return tree["state"], best
 
 
 def _line(entry: dict[str, Any], epochs: int) -> str:
@@ -74,6 +75,8 @@ def train(
 ) -> Trained:
     """Trains on `rows` of `x` and `targets`, and returns the best epoch's average.
 
+    Each batch is spread over all devices, on all hosts.
+
     Args:
       trainer: What takes the steps.
       recipe: Gives the epochs, the batch size and the patience.
@@ -92,12 +95,20 @@ def train(
     init_key, order_key = jax.random.split(key)
     order_seed = np.asarray(jax.random.bits(order_key, (2,))).tolist()
     state = jax.jit(trainer.init)(init_key, x[:2])
-    so_far = Trained(state.average, 0, [])
+    so_far = Trained({}, 0, [])
     if (arrays := workspace.get(name)) is not None:
         state, so_far = _restore(arrays, state)
         progress.say(f"resuming after epoch {len(so_far.history)}")
 
-    step = jax.jit(trainer.step, donate_argnums=0)
+    def load(batch: np.ndarray) -> tuple[np.ndarray, Any]:
+        return x[batch], jax.tree.map(lambda array: array[batch], targets)
+
+    team = devices.Team.of_all()
+    step, state = (
+        team.jit(trainer.step, donate_argnums=0),
+        team.copy(hosts.leaders(state)),
+    )
+    loaded: Any = storage.prefetched if isinstance(x, storage.Rows) else map
     steps = recipe.steps_per_epoch(len(rows))
     done = len(so_far.history)
     with progress.bar("training", recipe.epochs * steps, done * steps) as advance:
@@ -106,9 +117,10 @@ def train(
                 break
             order = np.random.default_rng([*order_seed, epoch]).permutation(rows)
             losses = []
-            for batch in order[: steps * recipe.batch_size].reshape(steps, -1):
-                picked = jax.tree.map(lambda array, batch=batch: array[batch], targets)
-                state, info = step(state, x[batch], picked)
+            for batch in loaded(
+                load, order[: steps * recipe.batch_size].reshape(steps, -1)
+            ):
+                state, info = step(state, *team.deal(batch))
                 losses.append(info.loss)
                 advance()
 
@@ -116,7 +128,12 @@ def train(
                 "epoch": epoch,
                 "train_loss": float(np.mean(jax.device_get(losses))),
             }
-            entry |= validate(state.average) if validate else {}
+            average = jax.tree.map(np.array, state.average)
+            # Hosts may differ in rounding, and must all stop at the same epoch.
+            scores = validate(average) if validate else {}
+            entry |= zip(
+                scores, map(float, hosts.leaders([*scores.values()])), strict=True
+            )
             if not all(map(math.isfinite, entry.values())):
                 if not so_far.history:
                     raise SettingsError(
@@ -125,10 +142,7 @@ def train(
                 progress.say(f"epoch {epoch} diverged; keeping epoch {so_far.epoch}")
                 break
             history = [*so_far.history, entry]
-            is_best = _best_epoch(history) == epoch
-            best = (
-                jax.tree.map(np.array, state.average) if is_best else so_far.variables
-            )
+            best = average if _best_epoch(history) == epoch else so_far.variables
             so_far = Trained(best, _best_epoch(history), history)
             _save(workspace, name, state, so_far)
             progress.say(_line(entry, recipe.epochs))

@@ -14,7 +14,7 @@ _MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}
 
 
 def _keep_compiled() -> None:
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     folder = storage.cache_dir() / "compiled"
     with contextlib.suppress(OSError):

@@ -5,6 +5,8 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 
+from labeldp_jax.runtime import hosts
+
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -14,7 +16,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         """Prints a line."""
-        if self.enabled:
+        if self.enabled and hosts.is_leader():
             print(text, file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
@@ -22,7 +24,7 @@ class Progress:
         self, title: str, total: int, done: int = 0
     ) -> Iterator[Callable[[], None]]:
         """Shows a bar, and yields the function that advances it by one."""
-        if not (self.enabled and sys.stderr.isatty()):
+        if not (self.enabled and hosts.is_leader() and sys.stderr.isatty()):
             yield lambda: None
             return
         from rich import console, progress

@@ -26,6 +26,7 @@ class Recipe:
       mixup: Mixup's alpha; 0 turns it off.
       validation_fraction: The share of rows held out to choose the epoch.
       patience: Stop after this many epochs without a new best; 0 never stops.
+      bfloat16: See `Trainer`.
     """
 
     epochs: int
@@ -38,6 +39,7 @@ class Recipe:
     mixup: float = 0.0
     validation_fraction: float = 0.1
     patience: int = 0
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         checked = {
@@ -46,6 +48,7 @@ class Recipe:
             "learning_rate": errors.positive("learning_rate", self.learning_rate),
             "weight_decay": errors.non_negative("weight_decay", self.weight_decay),
             "ema_decay": errors.fraction("ema_decay", self.ema_decay),
+            "bfloat16": bool(self.bfloat16),
             "flip": bool(self.flip),
             "crop": errors.integer("crop", self.crop, 0),
             "mixup": errors.non_negative("mixup", self.mixup),
@@ -77,4 +80,12 @@ class Recipe:
         )
         optimizer = optax.adamw(rate, weight_decay=self.weight_decay, mask=decayed)
         mix = functools.partial(augment.mixup, alpha=self.mixup) if self.mixup else None
-        return Trainer(model, optimizer, loss, self.ema_decay, self._augment, mix)
+        return Trainer(
+            model,
+            optimizer,
+            loss,
+            self.ema_decay,
+            self._augment,
+            mix,
+            bfloat16=self.bfloat16,
+        )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from labeldp_jax import storage
+from labeldp_jax.runtime import devices, hosts
 from labeldp_jax.training.progress import Progress
 
 _State = TypeVar("_State")
@@ -20,11 +21,14 @@ def run_steps(
     state: _State,
     steps: int,
     *,
+    team: devices.Team,
     workspace: storage.Workspace | None = None,
     name: str = "checkpoint",
     progress: Progress | None = None,
 ) -> tuple[_State, dict[int, float]]:
     """Calls `step(state, number)` for each number, going on from any checkpoint.
+
+    The state is kept on the devices of `team`, for which `step` is compiled.
 
     Returns:
       The last state; and for each checkpoint's step, the mean of what `step` has
@@ -35,8 +39,9 @@ def run_steps(
     means: list[float] = []
     if (arrays := workspace.get(name)) is not None:
         means = arrays["means"].tolist()
-        state = jax.device_put(storage.unflatten(state, storage.under(arrays, "state")))
+        state = storage.unflatten(state, storage.under(arrays, "state"))
         progress.say(f"resuming after step {ends[len(means) - 1]}")
+    state = team.copy(hosts.leaders(state))
     bounds = [0, *ends][len(means) :]
     with progress.bar("training", steps, bounds[0]) as advance:
         for start, end in itertools.pairwise(bounds):
@@ -51,4 +56,4 @@ def run_steps(
             )
             if len(means) % 4 == 0:
                 progress.say(f"step {end}/{steps}")
-    return state, dict(zip(ends, means, strict=True))
+    return jax.device_get(state), dict(zip(ends, means, strict=True))

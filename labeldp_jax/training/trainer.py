@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from labeldp_jax import errors
+from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 from labeldp_jax.training.forward import Variables
 
@@ -96,6 +97,7 @@ class Trainer:
     ) -> tuple[TrainState, StepInfo]:
         """Takes one optimiser step on a batch."""
         model_key, augment_key, mix_key = jax.random.split(self.step_key(state), 3)
+        x = devices.by_rows(x)
         if self.augment is not None:
             x = self.augment(augment_key, x)
         x, share = (x, None) if self.mix is None else self.mix(mix_key, x)

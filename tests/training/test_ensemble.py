@@ -13,6 +13,7 @@ from labeldp_jax.training import fixmatch, members
 
 X, Y = blobs(7 * 12)
 OWN = (X.reshape(7, 12, -1), Y.reshape(7, 12))
+CPUS = jax.devices("cpu")
 KEY = jax.random.key(0)
 
 
@@ -28,14 +29,12 @@ MLP = sgd(models.MLP(3, widths=(8,)))
 
 @pytest.fixture(scope="module")
 def logits():
-    return training.train_ensemble(MLP, KEY, OWN, X)
+    return training.train_ensemble(MLP, KEY, OWN, X, devices=CPUS)
 
 
 def test_four_devices_give_what_one_gives_for_each_member_alone(logits):
-    assert jax.device_count() == 4 and logits.shape == (7, 84, 3)
-    alone = training.train_ensemble(
-        MLP, KEY, OWN, X, devices=jax.devices()[:1], width=1
-    )
+    assert len(CPUS) == 4 and logits.shape == (7, 84, 3)
+    alone = training.train_ensemble(MLP, KEY, OWN, X, devices=CPUS[:1], width=1)
     np.testing.assert_allclose(logits, alone, atol=1e-4)
     assert np.mean(logits.argmax(-1) == Y) > 0.9
 
@@ -43,7 +42,7 @@ def test_four_devices_give_what_one_gives_for_each_member_alone(logits):
 def test_a_changed_or_broken_shard_leaves_the_others_bit_identical(logits):
     x, y = OWN[0].copy(), OWN[1].copy()
     y[2, 0], x[5] = (y[2, 0] + 1) % 3, np.nan
-    changed = training.train_ensemble(MLP, KEY, (x, y), X)
+    changed = training.train_ensemble(MLP, KEY, (x, y), X, devices=CPUS)
     assert [i for i in range(7) if changed[i].tobytes() != logits[i].tobytes()] == [
         2,
         5,
@@ -75,7 +74,7 @@ def test_finished_members_survive_a_kill_and_a_change_of_devices(tmp_path, monke
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(storage.Workspace, "put", put_and_die)
         training.train_ensemble(
-            member, KEY, OWN, X, workspace=workspace, devices=jax.devices()[:3], width=1
+            member, KEY, OWN, X, workspace=workspace, devices=CPUS[:3], width=1
         )
     blank = (0 * OWN[0], OWN[1])  # Shows which members are trained again.
     resumed = training.train_ensemble(member, KEY, blank, X, workspace=workspace)

@@ -21,12 +21,18 @@ class Column:
       name: For messages.
       values: Its cells.
       delimiter: That of its file, which says something about decimal commas.
+      first_row: The number of its first cell, for messages.
     """
 
     def __init__(
-        self, name: str, values: pa.ChunkedArray, delimiter: str = ","
+        self,
+        name: str,
+        values: pa.ChunkedArray,
+        delimiter: str = ",",
+        first_row: int = 1,
     ) -> None:
         self.name, self._values, self._delimiter = name.strip(), values, delimiter
+        self.first_row = first_row
         self._readings: dict[tuple[str, str], np.ndarray] = {}
         kind = values.type
         self._typed = None
@@ -109,7 +115,8 @@ class Column:
     def _error(self, is_wrong: np.ndarray, cause: str) -> DataError:
         row = int(np.argmax(is_wrong[self._coded[1]]))
         return DataError(
-            f"{self._values[row].as_py()!r} in row {row + 1} of the column {self.name!r} {cause}"
+            f"{self._values[row].as_py()!r} in row {row + self.first_row} of the "
+            f"column {self.name!r} {cause}"
         )
 
     def read(self, kind: str, style: str | None) -> np.ndarray:

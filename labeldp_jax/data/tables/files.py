@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from labeldp_jax.data import scratch
 from labeldp_jax.data.tables import dialect
 from labeldp_jax.errors import DataError
 
@@ -187,7 +188,7 @@ def _parquet_batches(path: Path) -> Iterator[pa.Table]:
 
     with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         check_names(file.schema_arrow.names)
-        for batch in file.iter_batches(2**17):
+        for batch in file.iter_batches(min(2**17, 2**23 // max(len(file.schema), 1))):
             yield _plain(pa.Table.from_batches([batch]))
 
 
@@ -244,5 +245,10 @@ def batches(source: Any) -> Iterator[pa.Table]:
 
 
 def read(source: Any) -> pa.Table:
-    """Returns all of `batches`."""
-    return pa.concat_tables(batches(source))
+    """Returns all of `batches`; of a large file, from a copy on disk."""
+    parts = batches(source)
+    return (
+        scratch.join_tables(parts)
+        if isinstance(source, str | os.PathLike)
+        else pa.concat_tables(parts)
+    )

@@ -1,20 +1,22 @@
 """Turns a table into a matrix of features, in a way that is saved with the model."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from labeldp_jax import storage
+from labeldp_jax.data import scratch
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.errors import DataError
 
 MAX_CATEGORIES = 100_000
 KEPT_CATEGORIES = 200
-MAX_VALUES = 2**31
+_VALUES_PER_BATCH = 2**23
 _DAY = 86_400
 
 
@@ -59,7 +61,8 @@ class Field:
         values = np.where(is_missing, self.fill, values)
         if (is_huge := np.abs(values) > 1e37).any():
             raise DataError(
-                f"Row {is_huge.argmax() + 1} of the column {column.name!r} is infinite or "
+                f"Row {is_huge.argmax() + column.first_row} of the column "
+                f"{column.name!r} is infinite or "
                 "beyond 1e37. Correct or empty the cell."
             )
         if self.kind == "date":
@@ -72,14 +75,19 @@ class Field:
             out[:, -1] = is_missing
 
 
-def _columns(table: pa.Table, names: Sequence[str]) -> Iterator[Column]:
+def _columns(
+    table: pa.Table, names: Sequence[str], first_row: int = 1
+) -> Iterator[Column]:
     delimiter = files.delimiter(table.schema)
     places = {files.key(name): place for place, name in enumerate(table.column_names)}
     for name in names:
         if name not in places:
             files.find(table.column_names, name)
         yield Column(
-            table.column_names[places[name]], table.column(places[name]), delimiter
+            table.column_names[places[name]],
+            table.column(places[name]),
+            delimiter,
+            first_row,
         )
 
 
@@ -154,22 +162,35 @@ class Schema:
         `row_by_row` forbids that, so that no row's cells decide how another is read.
         """
         ends = np.cumsum([field.width for field in self.fields])
-        if len(table) * ends[-1] > MAX_VALUES:
-            raise DataError(
-                f"{len(table):,} rows of {ends[-1]:,} features pass the limit of {MAX_VALUES:,} "
-                "values. Leave out columns with many categories."
-            )
-        columns = [*_columns(table, [field.name for field in self.fields])]
-        usual = (
-            {} if row_by_row else _usual_styles(columns, [f.kind for f in self.fields])
+        names = [field.name for field in self.fields]
+        columns, styles = [*_columns(table, names)], [f.style for f in self.fields]
+        if not row_by_row:
+            usual = _usual_styles(columns, [f.kind for f in self.fields])
+            styles = [
+                None
+                if f.kind == "category"
+                else c.style(f.kind, usual.get(f.kind, f.style))
+                for f, c in zip(self.fields, columns, strict=True)
+            ]
+
+        def written(rows: int, columns: Iterable[Column]) -> np.ndarray:
+            x = np.zeros((rows, ends[-1]), np.float32)
+            for field, column, style, end in zip(
+                self.fields, columns, styles, ends, strict=True
+            ):
+                field.write(column, style, x[:, end - field.width : end])
+            return x
+
+        if 4 * len(table) * ends[-1] <= storage.most_bytes():
+            return written(len(table), columns)
+        size = max(1, _VALUES_PER_BATCH // ends[-1])
+        parts = (
+            (table.slice(start, size), start) for start in range(0, len(table), size)
         )
-        x = np.zeros((len(table), ends[-1]), np.float32)
-        for field, column, end in zip(self.fields, columns, ends, strict=True):
-            style = field.style
-            if field.kind != "category" and not row_by_row:
-                style = column.style(field.kind, usual.get(field.kind, style))
-            field.write(column, style, x[:, end - field.width : end])
-        return x
+        return scratch.join_arrays(
+            written(len(part), _columns(part, names, start + 1))
+            for part, start in parts
+        )
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns it as JSON."""

@@ -15,6 +15,7 @@ from labeldp_jax.methods.gradients.dp_step import DpSgd
 from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, stated
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings
+from labeldp_jax.runtime import devices
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,15 +132,19 @@ def dp_sgd(settings: Settings, facts: Facts) -> Plan:
         )
         unravel: Any = ravel_pytree(first.average)[1]
 
+        team = devices.Team.of_all()
+        step, data = dataclasses.replace(stepper, team=team).step, team.copy((x, y))
+
         def train(key: jax.Array) -> jax.Array:
             # Steps that a kill loses were never seen, so a resume may take them afresh.
             state, _ = training.run_steps(
                 lambda state, n: (
-                    stepper.step(jax.random.fold_in(key, n), state, x, y),
+                    step(jax.random.fold_in(key, n), state, *data),
                     0.0,
                 ),
                 first,
                 steps,
+                team=team,
                 workspace=job.workspace,
                 progress=job.progress,
             )

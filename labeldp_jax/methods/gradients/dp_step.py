@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import accounting, errors, randomness, training
 from labeldp_jax.methods.gradients import clipping
+from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 
 
@@ -25,6 +26,7 @@ class DpSgd:
       clip_norm: The bound on one row's gradient.
       batch_size: The expected one. Sums are divided by it, never by a batch's own.
       microbatch_size: The rows whose gradients are held at once.
+      team: The devices that share each microbatch; by default, one.
     """
 
     trainer: training.Trainer
@@ -32,6 +34,7 @@ class DpSgd:
     clip_norm: float
     batch_size: float
     microbatch_size: int = 32
+    team: devices.Team = devices.ALONE
 
     def __post_init__(self) -> None:
         errors.positive("clip_norm", self.clip_norm)
@@ -58,7 +61,10 @@ class DpSgd:
             )[0]
             return self.trainer.loss(logits, y).sum()
 
-        rows = (x[:, None], y[:, None], jax.random.split(key, len(x)))
+        rows = (
+            *devices.by_rows((x[:, None], y[:, None])),
+            jax.random.split(key, len(x)),
+        )
         return clipping.clipped_sum(loss, params, rows, is_padding, self.clip_norm)
 
     def update(
@@ -105,7 +111,9 @@ class DpSgd:
             )
             return optax.tree.add(total, part)
 
-        return jax.jit(add, donate_argnums=0), jax.jit(self.update, donate_argnums=1)
+        return self.team.jit(add, donate_argnums=0), self.team.jit(
+            self.update, donate_argnums=1
+        )
 
     def step(
         self, key: jax.Array, state: training.TrainState, x: jax.Array, y: jax.Array
@@ -116,6 +124,7 @@ class DpSgd:
         """
         sample_key, row_key, noise_key = jax.random.split(key, 3)
         (add, update), params = self._compiled, state.variables["params"]
+        row_key, noise_key = self.team.copy((row_key, noise_key))
         total = optax.tree.zeros_like(params)
         for index, rows in enumerate(self.sample(sample_key, len(x)).astype(np.int32)):
             total = add(total, row_key, index, params, x, y, rows)

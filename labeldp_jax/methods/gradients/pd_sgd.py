@@ -15,6 +15,7 @@ from labeldp_jax.methods.gradients.pd_step import PdSgd
 from labeldp_jax.methods.job import Facts, Job, Outcome, Plan
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings
+from labeldp_jax.runtime import devices
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,14 @@ def pd_sgd(settings: Settings, facts: Facts) -> Plan:
             aims = {"tolerance": options.tolerance, "rejection": options.rejection}
             return np.array(
                 pd_tuning.tune(
-                    key, stepper, steps, x, y, given, progress=job.progress, **aims
+                    key,
+                    stepper,
+                    steps,
+                    jnp.asarray(x),
+                    jnp.asarray(y),
+                    given,
+                    progress=job.progress,
+                    **aims,
                 ),
                 float,
             )
@@ -102,7 +110,9 @@ def pd_sgd(settings: Settings, facts: Facts) -> Plan:
             job.public_key("weights"), np.zeros_like(x[:2])
         )
 
-        @jax.jit
+        team = devices.Team.of_all()
+
+        @team.jit
         def step(
             key: jax.Array, carried: Any, number: Any, test: PrivacyTest, x: Any, y: Any
         ) -> Any:
@@ -115,10 +125,12 @@ def pd_sgd(settings: Settings, facts: Facts) -> Plan:
             ), 0.0
 
         def train(key: jax.Array) -> np.ndarray:
+            key, *data = team.copy((key, x, y))
             (state, updates), _ = training.run_steps(
-                lambda carried, number: step(key, carried, number, test, x, y),
+                lambda carried, number: step(key, carried, number, test, *data),
                 (first, jnp.zeros(len(x), jnp.int32)),
                 steps,
+                team=team,
                 workspace=job.workspace,
                 progress=job.progress,
             )

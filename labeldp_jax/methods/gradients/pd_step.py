@@ -9,6 +9,7 @@ import optax
 
 from labeldp_jax import training
 from labeldp_jax.mechanisms import PrivacyTest
+from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 
 
@@ -47,7 +48,7 @@ class PdSgd:
         augment_key, model_key = jax.random.split(self.trainer.step_key(state))
         augment = self.trainer.augment or (lambda _, batch: batch)
         batch, picked = (
-            augment(augment_key, x[rows]),
+            augment(augment_key, devices.by_rows(x[rows])),
             jax.tree.map(lambda array: array[rows], targets),
         )
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
@@ -47,7 +46,12 @@ def plan(
       **recipe: The method's defaults.
     """
     settings.refuse(
-        "mechanism", "post_processing", "mixup", "patience", "validation_fraction"
+        "mechanism",
+        "post_processing",
+        "mixup",
+        "patience",
+        "validation_fraction",
+        "bfloat16",
     )
     encoder, is_linear = settings.encoder, settings.model in (None, "linear")
     if not can_fit and encoder not in (None, *features.FIXED):
@@ -80,10 +84,10 @@ def plan(
 
 
 def encode(job: Job, planned: learner.Learner) -> tuple[features.Encoder, Any, Any]:
-    """Returns the encoder, and the job's encoded rows and labels on the device."""
+    """Returns the encoder, and the job's encoded rows and labels."""
     encoder, pool = planned.encode(job)
     x = pool if job.pool is job.x else encoder(job.x)
-    return encoder, jax.device_put(x), jax.device_put(job.true_labels.astype(np.int32))
+    return encoder, np.asarray(x), job.true_labels.astype(np.int32)
 
 
 def chosen(planned: learner.Learner) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from labeldp_jax.methods.job import Facts, Job, Plan
 from labeldp_jax.methods.network import Network
 from labeldp_jax.methods.pate import design, protocol, supervised, views
 from labeldp_jax.methods.settings import Settings
+from labeldp_jax.runtime import devices
 from labeldp_jax.training import members
 
 _TEACHER_LENGTH = 12.0  # Of a head's rows: enough for it to grow sure in a short run.
@@ -118,12 +119,15 @@ def _teach(
     member = members.fixmatch(
         network.model, recipe, weak=source.weak, strong=source.strong
     )
-    own, shared = jax.device_put((own, source.shared))
-    step = jax.jit(member.step, donate_argnums=0)  # type: ignore[arg-type]
+    first = jax.jit(member.init)(job.public_key(name), own, source.shared)
+    team = devices.Team.of_all()
+    own, shared = team.copy((own, source.shared))
+    step = team.jit(member.step, donate_argnums=0)  # type: ignore[arg-type]
     state, losses = training.run_steps(
         lambda state, number: step(state, number, own, shared),
-        jax.jit(member.init)(job.public_key(name), own, shared),
+        first,
         recipe.steps,
+        team=team,
         workspace=job.workspace,
         name=name,
         progress=job.progress,
@@ -140,7 +144,7 @@ def _teach(
     }
     history = [{"step": end, "train_loss": loss} for end, loss in losses.items()]
     return protocol.Taught(
-        dataclasses.replace(network, variables=jax.device_get(state.average)),
+        dataclasses.replace(network, variables=state.average),
         chosen,
         history,
     )
@@ -158,7 +162,11 @@ def pate_fm(settings: Settings, facts: Facts) -> Plan:
         return learner.plan(plain, facts, prefer_head=True)
 
     def recipe(
-        steps: int | None, epochs: int | None, *, rate: float = 1.0
+        who: learner.Learner,
+        steps: int | None,
+        epochs: int | None,
+        *,
+        rate: float = 1.0,
     ) -> training.FixMatch:
         names = ("batch_size", "learning_rate", "weight_decay", "ema_decay")
         usual = training.FixMatch(
@@ -174,11 +182,13 @@ def pate_fm(settings: Settings, facts: Facts) -> Plan:
             * errors.integer("unlabelled_ratio", ratio, 0),
             learning_rate=usual.learning_rate * rate,
             weight_decay=usual.weight_decay / rate,
+            bfloat16=given.get("bfloat16", who.recipe.bfloat16),
         )
 
     teacher, student = planned(options.teacher_model), planned(settings.model)
-    teacher_recipe = recipe(options.teacher_steps, options.teacher_epochs)
+    teacher_recipe = recipe(teacher, options.teacher_steps, options.teacher_epochs)
     student_recipe = recipe(
+        student,
         options.steps,
         given.get("epochs", preset.epochs),
         rate=_STUDENT_RATE if student.encoder in features.SPECTRAL else 1.0,

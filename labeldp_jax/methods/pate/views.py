@@ -64,7 +64,7 @@ class Views:
 
             return make
 
-        shared = {"pool": job.pool, "seed": seed, "scales": encoder.arrays}
+        shared = {"pool": np.asarray(job.pool), "seed": seed, "scales": encoder.arrays}
         return Source(
             shared, live(augment.weak_view), live(augment.strong_view), lambda x, *_: x
         )

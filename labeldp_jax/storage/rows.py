@@ -1,0 +1,136 @@
+"""Arrays that are too large to copy: they stay where they are, and are read in batches."""
+
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from labeldp_jax.errors import SettingsError
+
+_VALUES_PER_CHUNK = 2**22
+_AHEAD = 4
+_CGROUP_LIMITS = (
+    "/sys/fs/cgroup/memory.max",
+    "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+)
+_Item = TypeVar("_Item")
+_Loaded = TypeVar("_Loaded")
+
+
+def _memory() -> int:
+    if os.name != "posix":
+        return 2**33
+    import resource
+
+    limits = [
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        resource.getrlimit(resource.RLIMIT_DATA)[0],
+    ]
+    for path in map(Path, _CGROUP_LIMITS):
+        if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limit for limit in limits if limit > 0)
+
+
+def most_bytes() -> int:
+    """Returns the size above which data stream: $LABELDP_STREAM_MB, or an eighth of memory."""
+    if not (chosen := os.environ.get("LABELDP_STREAM_MB")):
+        return _memory() // 8
+    if not chosen.isdecimal():
+        raise SettingsError(
+            f"LABELDP_STREAM_MB must be a whole number, got {chosen!r}."
+        )
+    return int(chosen) * 10**6
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """A read-only array whose rows are made on demand. Indexing gives a plain array.
+
+    Attributes:
+      read: Maps a vector of indices to those rows.
+    """
+
+    read: Callable[[np.ndarray], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Rows":
+        """Wraps an array, which may be memory-mapped."""
+        return cls(np.asarray(array).__getitem__, array.shape, array.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = (
+            np.arange(*index.indices(len(self)))
+            if isinstance(index, slice)
+            else np.asarray(index)
+        )
+        if rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+        if not rows.size:
+            return np.empty((*rows.shape, *self.shape[1:]), self.dtype)
+        return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Rows":
+        """Applies a function that treats each row alone."""
+        like = change(self[:1])
+        return Rows(
+            lambda rows: change(self.read(rows)),
+            (len(self), *like.shape[1:]),
+            like.dtype,
+        )
+
+    def reshape(self, _: int, *shape: int) -> "Rows":
+        """Reshapes each row. The first argument is their number, as for an array."""
+        return self.map(lambda batch: batch.reshape(len(batch), *shape))
+
+    def astype(self, dtype: Any, *, copy: bool = False) -> "Rows":
+        """Converts each row."""
+        return self.map(lambda batch: batch.astype(dtype, copy=False))
+
+
+def take(x: Any, rows: np.ndarray) -> Any:
+    """Returns `x[rows]`, for indices; of `Rows`, without reading them."""
+    if not isinstance(x, Rows):
+        return x[rows]
+    return Rows(lambda wanted: x.read(rows[wanted]), (len(rows), *x.shape[1:]), x.dtype)
+
+
+def chunks(x: Any) -> Iterator[np.ndarray]:
+    """Yields an array or `Rows` in order, a few million values at a time."""
+    size = max(1, _VALUES_PER_CHUNK // max(math.prod(x.shape[1:]), 1))
+    return (x[start : start + size] for start in range(0, len(x), size))
+
+
+def prefetched(
+    load: Callable[[_Item], _Loaded], items: Iterable[_Item]
+) -> Iterator[_Loaded]:
+    """Yields `load(item)` in order, while threads load the next few."""
+    with futures.ThreadPoolExecutor(_AHEAD) as pool:
+        waiting: collections.deque[futures.Future[_Loaded]] = collections.deque()
+        for item in items:
+            waiting.append(pool.submit(load, item))
+            if len(waiting) > _AHEAD:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
