@@ -3,6 +3,15 @@
 import math
 import numbers
 
+__all__ = [
+    "BudgetExceededError",
+    "DataError",
+    "LabelDPError",
+    "PrivacyWarning",
+    "SettingsError",
+    "StorageError",
+]
+
 
 class LabelDPError(ValueError):
     """Base of every error that a user can put right."""

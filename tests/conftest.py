@@ -25,5 +25,12 @@ def _scratch_caches(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" in os.environ:  # The workers' folders share a parent.
         compiled = compiled.parent
     compiled /= "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(compiled))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    settings = {
+        "compilation_cache_dir": str(compiled),
+        "persistent_cache_min_compile_time_secs": 0.02,
+    }
+    for name, value in settings.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(
+            value
+        )  # For the processes that tests start.

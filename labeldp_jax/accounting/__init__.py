@@ -14,12 +14,9 @@ from labeldp_jax.accounting.ledger import Budget, Ledger
 __all__ = [
     "Budget",
     "DpEvent",
-    "Event",
     "GaussianEvent",
-    "Guarantee",
     "Ledger",
     "SampledGaussianEvent",
     "calibrate_gaussian",
     "calibrate_sampled",
-    "rounded_up",
 ]

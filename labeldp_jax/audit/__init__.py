@@ -1,7 +1,7 @@
 """Attacks that check a claim. An audit reads true labels, so all that it finds is private."""
 
 from labeldp_jax.audit.bounds import epsilon_lower_bound
-from labeldp_jax.audit.diversity import robust_average, token_metrics
+from labeldp_jax.audit.diversity import token_metrics
 from labeldp_jax.audit.isolated import mechanism
 from labeldp_jax.audit.label_canaries import canaries
 from labeldp_jax.audit.membership_inference import MembershipAudit, membership
@@ -17,6 +17,5 @@ __all__ = [
     "mechanism",
     "membership",
     "published_interval",
-    "robust_average",
     "token_metrics",
 ]

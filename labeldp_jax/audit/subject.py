@@ -37,6 +37,7 @@ class Subject:
     progress: training.Progress
 
     @classmethod
+    @hosts.all_or_none()
     def of(
         cls, x: Any, y: Any, train: Train | None, options: dict[str, Any]
     ) -> "Subject":

@@ -95,7 +95,7 @@ def run(
         raise SettingsError("--beta and --sigma-ss go with --release-order.")
     if plot is not None and plot.suffix.lower() != ".png":
         raise StorageError(f"The plot is a PNG image; name it {plot.stem}.png.")
-    counts = ldp.data.check_votes(ldp.data.read_array(votes))
+    counts = ldp.data.check_votes(votes)
     analysis = ldp.account(
         counts,
         ldp.mechanisms.build_aggregator(**rule, teachers=int(counts[0].sum())),

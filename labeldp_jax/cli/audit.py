@@ -72,11 +72,7 @@ def run(
     """Audits and prints."""
     from labeldp_jax.audit.subject import PRIVATE
 
-    options = {
-        name: value
-        for name, value in flags.with_budget(options).items()
-        if value is not None
-    }
+    options = flags.given(options)
     found = getattr(ldp.audit, kind)(
         data, label, train=function and _imported(function), progress=True, **options
     )

@@ -78,11 +78,11 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
     add("--host", type=int, metavar="I", help="this one's number, from 0")
 
 
-def with_budget(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns `options` with both budget flags as one argument."""
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that were given, with both budget flags as one argument."""
     options = dict(options)
     if (delta := options.pop("budget_delta")) is not None:
         if options["budget"] is None:
             raise SettingsError("--budget-delta goes with --budget.")
         options["budget"] = ldp.accounting.Budget(options["budget"], delta)
-    return options
+    return {name: value for name, value in options.items() if value is not None}

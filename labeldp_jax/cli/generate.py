@@ -102,11 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(*, records: str, as_json: bool, **options: Any) -> None:
     """Streams the tokens to standard error, and prints the texts."""
-    given = {
-        name: value
-        for name, value in flags.with_budget(options).items()
-        if value is not None
-    }
+    given = flags.given(options)
     unit = "hits" if "max_hits" in given else "attempts"
 
     def show(token: Any) -> None:

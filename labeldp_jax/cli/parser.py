@@ -51,7 +51,7 @@ def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any
         return contextlib.nullcontext()
     hosts.join(place[0] or "", *place[1:])
     # The collectives' library greets on standard output, which must hold results alone.
-    results = open(os.dup(1), "w", buffering=1)  # noqa: SIM115
+    results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     return contextlib.redirect_stdout(results if hosts.is_leader() else io.StringIO())
 

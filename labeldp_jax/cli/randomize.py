@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(*, data: str, as_json: bool, **options: Any) -> None:
     """Randomizes and prints."""
-    release = ldp.randomize(data, **flags.with_budget(options))
+    release = ldp.randomize(data, **flags.given(options))
     manifest, out = release.manifest, options["out"]
     if as_json:
         found = {"unprotected": release.unprotected, "reused": release.reused}

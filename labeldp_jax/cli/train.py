@@ -81,6 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
         metavar="P",
         help="posterior, debiased, uniform-prior, softmax, min-max, projection or argmax",
     )
+    add("--optimizer", metavar="adamw|sgd", help="default: adamw")
     add("--epochs", type=int, metavar="N")
     add("--batch-size", type=int, metavar="N")
     add("--learning-rate", type=float, metavar="X")
@@ -210,15 +211,9 @@ def _summary(result: "ldp.Result") -> list[str]:
     return lines
 
 
-def run(
-    *, data: str, label: str | None, votes: str | None, as_json: bool, **options: Any
-) -> None:
+def run(*, data: str, label: str | None, as_json: bool, **options: Any) -> None:
     """Fits and prints."""
-    options["method"] = options["method"] or "auto"
-    counts = votes and ldp.data.read_array(votes)
-    result = ldp.fit(
-        data, label, votes=counts, progress=True, **flags.with_budget(options)
-    )
+    result = ldp.fit(data, label, progress=True, **flags.given(options))
     if as_json:
         print(json.dumps(result.report, indent=2))
     else:

@@ -7,16 +7,4 @@ from labeldp_jax.data.order import canonical_order
 from labeldp_jax.data.sources import is_table, read
 from labeldp_jax.data.votes import check_votes, read_array
 
-__all__ = [
-    "Classes",
-    "Dataset",
-    "Split",
-    "canonical_order",
-    "check_features",
-    "check_votes",
-    "class_values",
-    "encode_labels",
-    "is_table",
-    "read",
-    "read_array",
-]
+__all__ = ["Dataset", "Split", "read"]

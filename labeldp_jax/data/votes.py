@@ -25,7 +25,9 @@ def read_array(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def check_votes(votes: Any) -> np.ndarray:
-    """Returns int32[queries, classes], in which every row has the same total."""
+    """Returns int32[queries, classes] of an array or an .npy file. Rows have equal totals."""
+    if isinstance(votes, str | os.PathLike):
+        votes = read_array(votes)
     try:
         votes = np.asarray(votes)
     except ValueError:

@@ -10,13 +10,4 @@ from labeldp_jax.features.encoder import (
     fit_encoder,
 )
 
-__all__ = [
-    "ENCODERS",
-    "FIXED",
-    "SPECTRAL",
-    "Encoder",
-    "check_encoder",
-    "cluster",
-    "cluster_means",
-    "fit_encoder",
-]
+__all__ = ["Encoder", "fit_encoder"]

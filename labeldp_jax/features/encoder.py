@@ -111,7 +111,7 @@ def check_encoder(kind: str, shape: tuple[int, ...]) -> None:
 def fit_encoder(
     kind: str, x: np.ndarray, *, effort: int = 1, cache: bool = False
 ) -> Encoder:
-    """Fits one of `ENCODERS`, with no randomness. `effort` multiplies its size."""
+    """Fits an encoder that `fit` can name, with no randomness. `effort` multiplies its size."""
     check_encoder(kind, x.shape[1:])
     if kind == "none":
         return Encoder()

@@ -25,13 +25,6 @@ __all__ = [
     "PdSgd",
     "Prompt",
     "Release",
-    "Result",
     "VoteAnalysis",
-    "account",
     "alibi",
-    "compare",
-    "fit",
-    "generate",
-    "load",
-    "randomize",
 ]

@@ -12,6 +12,7 @@ from labeldp_jax import accounting, data, mechanisms, randomness, training
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.settings import describe_mechanism
+from labeldp_jax.runtime import hosts
 from labeldp_jax.training.trainer import Augment, Loss, Mix
 
 
@@ -95,6 +96,7 @@ class Alibi:
                 "init releases the labels, and under vmap or scan the ledger would "
                 "count many releases as one. Pass it a concrete noise key and data."
             )
+        hosts.check_alone("init")
         data.check_features(x)
         y = data.encode_labels(y, num_classes)
         check_logits(self.trainer.model, x[:2], num_classes)

@@ -18,7 +18,7 @@ from labeldp_jax.methods import (
     learner,
     moments,
 )
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, label_ledger, stated
+from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, empty_ledger, stated
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings, describe_mechanism
 
@@ -73,7 +73,7 @@ def _plan(
     teacher = learner.plan(plain, facts, prefer_head=True)
     passes = head.PASSES if student else settings.recipe.get("epochs", head.PASSES)
 
-    holding, empty = held_out.plan(settings, facts), label_ledger(settings)
+    holding, empty = held_out.plan(settings, facts), empty_ledger(settings)
     promise = stated(
         settings, empty.add(event, secret_noise=True), *holding.promised(empty)
     )

@@ -107,7 +107,6 @@ def fit(
     model: str | nn.Module | None = None,
     encoder: str | None = None,
     effort: str | None = None,
-    stages: int | None = None,
     test: Any = None,
     public: Any = None,
     votes: Any = None,
@@ -157,14 +156,14 @@ def fit(
       post_processing: One of `mechanisms.POST_PROCESSINGS`.
       model: "linear", "mlp", "cnn", "resnet18", "wrn-DEPTH-WIDTH", or a flax linen
         module that returns logits.
-      encoder: One of `features.ENCODERS`. Your own module gets "none" by default.
+      encoder: "patches", "kernel", "whiten", "standardize", "scattering", "bytes" or
+        "none", which your own module gets by default.
       effort: "high" buys accuracy with time; the default is "normal".
-      stages: For "lp-mst"; the default is 2.
       test: Data that you declare public: a pair of features and labels, or as `x`. By
         default, the source's test split. They are scored once and choose nothing.
       public: Features that are public. With them PATE protects whole records.
       votes: For PATE, in place of `y`: [rows, classes] of the counts of votes that
-        teachers trained elsewhere, on disjoint data, cast on `x`.
+        teachers trained elsewhere, on disjoint data, cast on `x`; or an .npy file.
       manifest: That of `randomize`, or its path, if it is not beside the table's file.
         The labels are then taken as released, and nothing is spent.
       ignore: Columns that are not features.
@@ -184,7 +183,7 @@ def fit(
         run resumes. Never share it. With `out` it defaults to `out` + ".private".
       progress: Whether to report on standard error.
       **options: Fields of `training.Recipe`, such as `epochs`, and the method's own
-        settings, such as `teachers`.
+        settings, such as `teachers`: the flags of `labeldp train`, with underscores.
 
     Raises:
       ValueError: a subclass from `labeldp_jax.errors`, for bad input, before any
@@ -202,7 +201,6 @@ def fit(
             model=model,
             encoder=encoder,
             effort=effort,
-            stages=stages,
             seed=seed,
             noise_seed=noise_seed,
             max_rows_per_group=groups.check_cap(group, max_rows_per_group),
@@ -244,6 +242,7 @@ def fit(
         {
             "ledger": book is None,
             "out": out is None,
+            "versions": reporting.versions(),
             "guarantee": dataclasses.asdict(cost),
         }
     )

@@ -79,12 +79,9 @@ class Inputs(NamedTuple):
                 "Many rows are both private and in the public pool. The pool is not "
                 "protected, so neither are their features."
             )
-        if hosts.are_apart():
-            concerns.append(
-                "Several copies of this process were started, and each makes a "
-                "release of its own. For one run, give --coordinator auto, or call "
-                "jax.distributed.initialize."
-            )
+        hosts.warn_if_apart(
+            "For one run, give --coordinator auto, or call jax.distributed.initialize."
+        )
         for concern in concerns:
             warnings.warn(concern, errors.PrivacyWarning, stacklevel=3)
 

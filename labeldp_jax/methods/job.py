@@ -20,6 +20,7 @@ from labeldp_jax import (
 )
 from labeldp_jax.accounting.composition import least_delta
 from labeldp_jax.accounting.groups import group_epsilon
+from labeldp_jax.accounting.guarantee import Neighbours, Unit
 from labeldp_jax.methods.network import Mixture
 from labeldp_jax.methods.settings import Settings, describe_mechanism
 from labeldp_jax.randomness import named_key
@@ -279,9 +280,11 @@ def stated(settings: Settings, *ledgers: accounting.Ledger) -> accounting.Guaran
     )
 
 
-def label_ledger(settings: Settings) -> accounting.Ledger:
-    """Returns an empty ledger for labels, whose budget is what the user asked for."""
+def empty_ledger(
+    settings: Settings, protects: Unit = "label", neighbours: Neighbours = "replace-one"
+) -> accounting.Ledger:
+    """Returns a ledger whose budget is what the user asked for, if anything."""
     if settings.epsilon is None:
-        return accounting.Ledger("label", "replace-one")
+        return accounting.Ledger(protects, neighbours)
     budget = accounting.Budget(settings.epsilon, settings.delta or 0.0)
-    return accounting.Ledger("label", "replace-one", budget)
+    return accounting.Ledger(protects, neighbours, budget)

@@ -14,6 +14,7 @@ from labeldp_jax.methods import defaults, head
 from labeldp_jax.methods.alibi_step import check_logits
 from labeldp_jax.methods.job import Facts, Job
 from labeldp_jax.methods.settings import Settings
+from labeldp_jax.runtime import hosts
 from labeldp_jax.training.trainer import Loss
 
 
@@ -66,7 +67,7 @@ class Fitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Learner:
-    """An encoder, a model and a way to fit it: by AdamW or, if `passes`, by L-BFGS."""
+    """An encoder, a model and a way to fit it: by its recipe or, if `passes`, by L-BFGS."""
 
     encoder: str
     effort: int
@@ -81,11 +82,12 @@ class Learner:
             encoder = features.fit_encoder(self.encoder, job.pool)
             return encoder, encoder(job.pool)
         job.progress.say(f"encoding the features ({self.encoder})")
-        # Another machine may find other eigenvectors, which a resume must not use.
+        # Another machine may find other eigenvectors, which no resume or other host may use.
         if (arrays := job.workspace.get("encoder")) is None:
-            arrays = features.fit_encoder(
+            own = features.fit_encoder(
                 self.encoder, job.pool, effort=self.effort, cache=True
-            ).arrays
+            )
+            arrays = hosts.by_leader(lambda: own.arrays) or {}
             job.workspace.put("encoder", arrays)
         encoder = features.Encoder(self.encoder, arrays)
         return encoder, encoder(job.pool, cache=True)
@@ -198,6 +200,12 @@ def example(encoder: str, facts: Facts) -> jax.ShapeDtypeStruct:
     )
 
 
+def check_augmentation(recipe: training.Recipe, encoder: str, facts: Facts) -> None:
+    """Raises if the recipe would flip or shift rows that are not images."""
+    if (recipe.flip or recipe.crop) and example(encoder, facts).ndim < 3:
+        raise SettingsError("flip and crop need images, as they are; leave them out.")
+
+
 def plan(settings: Settings, facts: Facts, *, prefer_head: bool) -> Learner:
     """Chooses the encoder, model and recipe, and checks that they fit the data.
 
@@ -228,12 +236,12 @@ def plan(settings: Settings, facts: Facts, *, prefer_head: bool) -> Learner:
     encoder = encoder or ("none" if kind == "custom" else "standardize")
     features.check_encoder(encoder, facts.shape)
     recipe = defaults.recipe(kind, facts, settings.effort_factor)
+    if settings.recipe.get("optimizer") == "sgd":
+        recipe = dataclasses.replace(recipe, learning_rate=0.1, weight_decay=1e-4)
     recipe = dataclasses.replace(recipe, **settings.recipe)
 
-    batch = example(encoder, facts)
-    check_logits(model, batch, facts.num_classes)
-    if (recipe.flip or recipe.crop) and batch.ndim < 3:
-        raise SettingsError("flip and crop need images, as they are; leave them out.")
+    check_logits(model, example(encoder, facts), facts.num_classes)
+    check_augmentation(recipe, encoder, facts)
     solves = (
         kind == "linear" and encoder in features.SPECTRAL and not settings.wants_sgd
     )

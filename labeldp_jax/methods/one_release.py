@@ -18,7 +18,7 @@ from labeldp_jax.methods.job import (
     Lineup,
     Outcome,
     Plan,
-    label_ledger,
+    empty_ledger,
     randomized,
     stated,
 )
@@ -134,7 +134,7 @@ def _plan(
     learners: list[learner.Learner] | None = None,
 ) -> Plan:
     mechanism = build_mechanism(settings, facts, default)
-    empty = label_ledger(settings)
+    empty = empty_ledger(settings)
     promise = stated(settings, empty.add(mechanism.event, secret_noise=True))
     planned = learners or [learner.plan(settings, facts, prefer_head=False)]
     post_processing = settings.post_processing or "posterior"

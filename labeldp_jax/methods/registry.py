@@ -30,7 +30,7 @@ METHODS = {
     "alibi": Entry(one_release.alibi),
     "rr": Entry(one_release.named),
     "subset": Entry(one_release.named),
-    "lp-mst": Entry(stages.lp_mst),
+    "lp-mst": Entry(stages.lp_mst, stages.Options),
     "cluster-prior": Entry(stages.cluster_prior),
     "cluster-counts": Entry(central.cluster_counts),
     "label-sums": Entry(central.label_sums),

@@ -16,11 +16,12 @@ from labeldp_jax.methods.job import Outcome, Plan
 from labeldp_jax.methods.settings import Settings
 
 
-def _versions() -> dict[str, str]:
-    versions = {"labeldp_jax": __version__, "python": platform.python_version()}
-    for name in ("jax", "flax", "optax", "numpy"):
-        versions[name] = importlib.metadata.version(name)
-    return versions | {"backend": jax.default_backend()}
+def versions() -> dict[str, str]:
+    """Returns those of all that shapes the noise or the model."""
+    found = {"labeldp_jax": __version__, "python": platform.python_version()}
+    for name in ("jax", "flax", "optax", "numpy", "jax-privacy", "randomgen"):
+        found[name] = importlib.metadata.version(name)
+    return found | {"backend": jax.default_backend()}
 
 
 def build(
@@ -46,6 +47,6 @@ def build(
         "classes": given.classes.tolist(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
         "settings": settings.describe(),
-        "versions": _versions(),
+        "versions": versions(),
         **outcome.report,
     }

@@ -16,6 +16,7 @@ from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
 from labeldp_jax.methods import folders, reading
 from labeldp_jax.methods.network import Mixture
+from labeldp_jax.runtime import hosts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,7 +92,12 @@ class Result:
         return training.plot_history(self.report["history"], self.report["chosen"])
 
     def save(self, path: folders.PathLike) -> None:
-        """Writes the model, the curves and the report. It replaces no other run."""
+        """Writes the model, the curves and the report. It replaces no other run.
+
+        Of several hosts, only the first writes.
+        """
+        if not hosts.is_leader():
+            return
         if self._private_dir is not None:
             folders.check_apart(Path(path), self._private_dir)
         folders.check_out(Path(path), may_resume=False)

@@ -10,7 +10,7 @@ from labeldp_jax import errors, features, mechanisms, models, training
 from labeldp_jax.mechanisms.gaussian import check_delta
 
 RECIPE_FIELDS = tuple(field.name for field in dataclasses.fields(training.Recipe))
-SGD_FIELDS = tuple(set(RECIPE_FIELDS) - {"epochs", "validation_fraction"})
+SGD_FIELDS = tuple(set(RECIPE_FIELDS) - {"epochs", "validation_fraction", "bfloat16"})
 """The fields that mean nothing to a full-batch solver."""
 
 _EFFORTS = {None: 1, "normal": 1, "high": 2}
@@ -34,7 +34,6 @@ class Settings:
     model: str | nn.Module | None = None
     encoder: str | None = None
     effort: str | None = None
-    stages: int | None = None
     seed: int = 0
     noise_seed: int | None = None
     recipe: dict[str, Any]
@@ -55,10 +54,6 @@ class Settings:
             checked["noise_seed"] = errors.integer(
                 "noise_seed", self.noise_seed, 0, 2**32 - 1
             )
-        if self.stages is not None:
-            checked["stages"] = errors.integer("stages", self.stages, 2, 20)
-            if self.method != "lp-mst":
-                self.refuse("stages")
         if self.effort not in _EFFORTS:
             raise errors.SettingsError(
                 f"effort must be normal or high, got {self.effort!r}."
@@ -85,7 +80,9 @@ class Settings:
     @property
     def wants_sgd(self) -> bool:
         """Whether the user gave a setting that only minibatch training can honour."""
-        return any(name in self.recipe for name in SGD_FIELDS)
+        return any(name in self.recipe for name in SGD_FIELDS) or bool(
+            self.recipe.get("bfloat16")
+        )
 
     @property
     def needed_epsilon(self) -> float:

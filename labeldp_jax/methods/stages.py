@@ -1,20 +1,27 @@
 """The methods that give RRWithPrior a prior: from a model, or from cluster counts."""
 
+import dataclasses
 import math
 from fractions import Fraction
 
 import numpy as np
 from scipy import special
 
-from labeldp_jax import accounting, mechanisms, storage, training
-from labeldp_jax.errors import DataError
+from labeldp_jax import accounting, errors, mechanisms, storage, training
 from labeldp_jax.methods import cluster_release, defaults, held_out, learner
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, label_ledger, stated
+from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, empty_ledger, stated
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings, describe_mechanism
 
 _FIRST_SHARE = 0.4
 _PRIOR_SHARE = 0.2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The settings of `lp-mst`."""
+
+    stages: int = 2
 
 
 def lp_mst(settings: Settings, facts: Facts) -> Plan:
@@ -24,16 +31,17 @@ def lp_mst(settings: Settings, facts: Facts) -> Plan:
     replaces an earlier one only if it is better on the held-out rows.
     """
     settings.refuse("mechanism", "post_processing")
-    stages, epsilon = settings.stages or 2, settings.needed_epsilon
+    stages = errors.integer("stages", Options(**settings.options).stages, 2, 20)
+    epsilon = settings.needed_epsilon
     mechanism = mechanisms.RRWithPrior(epsilon=epsilon, num_classes=facts.num_classes)
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
     planned = learner.plan(settings, facts, prefer_head=True)
     fraction = planned.recipe.validation_fraction
     if facts.rows * (1 - fraction) < 5 * stages or facts.rows * fraction < 1:
-        raise DataError(
+        raise errors.DataError(
             f"lp-mst needs five rows a stage and one to hold out; got {facts.rows} rows."
         )
-    empty = label_ledger(settings)
+    empty = empty_ledger(settings)
 
     def run(job: Job) -> Outcome:
         encoder, x = planned.encode(job)
@@ -106,7 +114,7 @@ def cluster_prior(settings: Settings, facts: Facts) -> Plan:
     planned = learner.plan(settings, facts, prefer_head=True)
     settings.need_fitted_encoder(planned.encoder)
     holding = held_out.of_fraction(planned.recipe.validation_fraction, settings, facts)
-    empty = label_ledger(settings)
+    empty = empty_ledger(settings)
     both = empty.add(accounting.DpEvent(first), secret_noise=True).add(
         mechanism.event, secret_noise=True
     )

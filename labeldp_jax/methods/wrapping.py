@@ -6,6 +6,7 @@ import numpy as np
 
 from labeldp_jax import accounting, data, errors, mechanisms, randomness
 from labeldp_jax.methods import job, reading
+from labeldp_jax.runtime import hosts
 
 _LEAST = 1e-4  # A corrected probability of 0 would be surer than the data allow.
 
@@ -45,6 +46,7 @@ def fit(
         raise errors.SettingsError(
             f"{type(estimator).__name__} has no predict_proba to correct."
         )
+    hosts.check_alone("Fitting a wrapped estimator")
     reading.check_apart(x, y)
     mechanism = mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=len(classes))
     labels, key = data.encode_labels(y, classes), job.noise_key(noise_seed)

@@ -4,13 +4,4 @@ from labeldp_jax.models.registry import build, describe, restore
 from labeldp_jax.models.resnets import ResNet18, WideResNet
 from labeldp_jax.models.small import CNN, MLP, Linear
 
-__all__ = [
-    "CNN",
-    "MLP",
-    "Linear",
-    "ResNet18",
-    "WideResNet",
-    "build",
-    "describe",
-    "restore",
-]
+__all__ = ["CNN", "MLP", "Linear", "ResNet18", "WideResNet"]

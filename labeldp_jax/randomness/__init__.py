@@ -12,18 +12,3 @@ from labeldp_jax.randomness.samplers import (
     permutation,
     sample_table,
 )
-
-__all__ = [
-    "MIN_DELTA",
-    "MIN_RELATIVE_STDDEV",
-    "TOTAL_WEIGHT",
-    "add_gaussian_noise",
-    "cumulative_words",
-    "is_secret",
-    "named_key",
-    "noise_grid",
-    "normal",
-    "permutation",
-    "sample_table",
-    "secret_key",
-]

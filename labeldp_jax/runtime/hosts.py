@@ -7,6 +7,7 @@ and its values are the ones that count. In a single process nothing is sent.
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -33,13 +34,26 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def are_apart() -> bool:
-    """Tells whether a scheduler started several copies of this process, which have not joined."""
+def warn_if_apart(remedy: str) -> None:
+    """Warns if a scheduler started several copies of this process, which have not joined."""
     counts = [
         os.environ.get(n, "1") for n in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
     ]
     is_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    return not are_many() and (is_pod or counts != ["1", "1"])
+    if not are_many() and (is_pod or counts != ["1", "1"]):
+        message = (
+            "This process has several copies, and each makes a release of its own."
+        )
+        warnings.warn(f"{message} {remedy}", errors.PrivacyWarning, stacklevel=4)
+
+
+def check_alone(what: str) -> None:
+    """For a release that hosts cannot make together: raises on all but the leader."""
+    warn_if_apart("Run it once.")
+    if not is_leader():
+        raise errors.SettingsError(
+            f"{what} would make a release on each host. Call it on host 0 alone."
+        )
 
 
 def join(coordinator: str, count: int | None, index: int | None) -> None:
@@ -95,6 +109,23 @@ def _broadcast(kind: int, content: bytes) -> tuple[int, bytes]:
     return kind, b"".join(pieces)[:length]
 
 
+def _saved(arrays: Arrays) -> bytes:
+    """Safetensors cannot load every type from bytes, so the type goes in the name."""
+    return safetensors.numpy.save(
+        {
+            json.dumps([name, a.dtype.name, a.shape]): a.reshape(-1).view(np.uint8)
+            for name, a in arrays.items()
+        }
+    )
+
+
+def _loaded(content: bytes) -> Arrays:
+    entries: list[Any] = [
+        (*json.loads(key), raw) for key, raw in safetensors.numpy.load(content).items()
+    ]
+    return {name: raw.view(dtype).reshape(shape) for name, dtype, shape, raw in entries}
+
+
 def by_leader(action: Callable[[], Mapping[str, Any] | None]) -> Arrays | None:
     """Calls `action` on the leader alone. Every host gets its arrays, or raises its error."""
     if not are_many():
@@ -104,7 +135,7 @@ def by_leader(action: Callable[[], Mapping[str, Any] | None]) -> Arrays | None:
         try:
             if (arrays := action()) is not None:
                 plain = {name: np.asarray(a, order="C") for name, a in arrays.items()}
-                kind, content = _ARRAYS, safetensors.numpy.save(plain)
+                kind, content = _ARRAYS, _saved(plain)
         except Exception as error:
             _broadcast(_ERROR, json.dumps([type(error).__name__, str(error)]).encode())
             raise
@@ -112,7 +143,7 @@ def by_leader(action: Callable[[], Mapping[str, Any] | None]) -> Arrays | None:
     if kind == _ERROR:
         name, message = json.loads(content)
         raise getattr(errors, name, RuntimeError)(message)
-    return safetensors.numpy.load(content) if kind == _ARRAYS else None
+    return _loaded(content) if kind == _ARRAYS else None
 
 
 def leaders(tree: Any) -> Any:

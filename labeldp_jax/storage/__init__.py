@@ -16,28 +16,3 @@ from labeldp_jax.storage.files import (
 from labeldp_jax.storage.rows import Rows, chunks, most_bytes, prefetched, take
 from labeldp_jax.storage.trees import flatten, under, unflatten
 from labeldp_jax.storage.workspace import Workspace, open_workspace
-
-__all__ = [
-    "Rows",
-    "Workspace",
-    "cache_dir",
-    "cached",
-    "checksum",
-    "chunks",
-    "digest",
-    "drafted",
-    "flatten",
-    "header",
-    "most_bytes",
-    "open_workspace",
-    "prefetched",
-    "read_arrays",
-    "read_json",
-    "take",
-    "under",
-    "unflatten",
-    "write_arrays",
-    "write_bytes",
-    "write_figure",
-    "write_json",
-]

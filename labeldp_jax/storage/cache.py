@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import platformdirs
@@ -19,12 +19,10 @@ def cache_dir() -> Path:
     return Path(chosen) if chosen else platformdirs.user_cache_path("labeldp_jax")
 
 
-def _trim(folder: Path) -> None:
-    """Deletes the entries that were used longest ago, down to `MAX_BYTES`."""
-    total = 0
-    for path in sorted(folder.glob("*.safetensors"), key=lambda p: -p.stat().st_mtime):
-        total += path.stat().st_size
-        if total > MAX_BYTES:
+def trim(paths: Iterable[Path], most_bytes: int) -> None:
+    """Deletes the files that were touched longest ago, until the rest fit."""
+    for path in sorted(paths, key=lambda p: -p.stat().st_mtime):
+        if (most_bytes := most_bytes - path.stat().st_size) < 0:
             path.unlink()
 
 
@@ -43,5 +41,5 @@ def cached(name: str, compute: Callable[[], files.Arrays]) -> files.Arrays:
     if sum(array.nbytes for array in arrays.values()) <= MAX_BYTES // 8:
         with contextlib.suppress(StorageError, OSError):
             files.write_arrays(path, arrays, private=True)
-            _trim(path.parent)
+            trim(path.parent.glob("*.safetensors"), MAX_BYTES)
     return arrays

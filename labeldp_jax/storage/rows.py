@@ -78,6 +78,8 @@ class Rows:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> np.ndarray:
+        if isinstance(index, tuple):
+            raise TypeError("Rows are indexed along their first axis alone.")
         rows = (
             np.arange(*index.indices(len(self)))
             if isinstance(index, slice)

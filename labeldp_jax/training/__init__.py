@@ -14,21 +14,13 @@ from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
 
 __all__ = [
     "FixMatch",
-    "History",
-    "LinearSolver",
     "Member",
-    "Progress",
     "Recipe",
     "StepInfo",
     "TrainState",
     "Trainer",
-    "abstract_variables",
-    "linear_logits",
-    "linear_variables",
     "members",
-    "plot_history",
     "predict_logits",
-    "run_steps",
     "train",
     "train_ensemble",
 ]

@@ -13,6 +13,8 @@ from labeldp_jax.training.forward import eval_logits
 from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.trainer import Loss, Trainer, TrainState
 
+__all__ = ["fixmatch", "ridge", "supervised"]
+
 View = Callable[[jax.Array, jax.Array, Any], jax.Array]
 """Maps a key, some rows and the shared data to inputs of the model."""
 

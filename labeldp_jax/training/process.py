@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from labeldp_jax import storage
+from labeldp_jax.storage import cache
 
 _MAX_COMPILED_BYTES = 10**9
 # glibc's M_ARENA_MAX, M_MMAP_MAX and M_TRIM_THRESHOLD.
@@ -16,15 +16,16 @@ _MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}
 def _keep_compiled() -> None:
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
-    folder = storage.cache_dir() / "compiled"
+    folder = cache.cache_dir() / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(
             0o700
         )  # What is in it will be run. Another user's folder fails here.
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _MAX_COMPILED_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # JAX's own limit would read the whole folder at every write.
+        cache.trim(folder.glob("*-cache"), _MAX_COMPILED_BYTES)
 
 
 def setup() -> None:

@@ -5,6 +5,7 @@ import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import optax
 
 from labeldp_jax import augment, errors
@@ -13,13 +14,17 @@ from labeldp_jax.training.trainer import Loss, Trainer, decayed
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """AdamW with a short warm-up and a cosine decay.
+    """How to train a network.
 
     Attributes:
       epochs: The most passes over the rows.
+      optimizer: "adamw", with a short warm-up and a cosine decay. Or "sgd", as in ALIBI's
+        paper: Nesterov momentum 0.9, a warm-up over 15% of the steps, and a fifth of
+        the rate after each 30%.
       batch_size: Rows a step. Each epoch drops its last, partial batch.
       learning_rate: The peak rate.
-      weight_decay: Decoupled decay of every parameter with two or more axes.
+      weight_decay: For AdamW, decoupled and of parameters with two or more axes. For SGD,
+        added to the gradient of all.
       ema_decay: See `Trainer`.
       flip: Whether to mirror images at random.
       crop: The farthest that images are shifted at random, in pixels.
@@ -30,6 +35,7 @@ class Recipe:
     """
 
     epochs: int
+    optimizer: str = "adamw"
     batch_size: int = 64
     learning_rate: float = 2e-3
     weight_decay: float = 0.05
@@ -42,6 +48,10 @@ class Recipe:
     bfloat16: bool = False
 
     def __post_init__(self) -> None:
+        if self.optimizer not in ("adamw", "sgd"):
+            raise errors.SettingsError(
+                f"optimizer must be adamw or sgd, got {self.optimizer!r}."
+            )
         checked = {
             "epochs": errors.integer("epochs", self.epochs, 1),
             "batch_size": errors.integer("batch_size", self.batch_size, 1),
@@ -72,13 +82,24 @@ class Recipe:
             x = augment.random_crop(crop_key, x, padding=self.crop)
         return x
 
+    def _optimizer(self, steps: int) -> optax.GradientTransformation:
+        peak = self.learning_rate
+        if self.optimizer == "adamw":
+            rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)
+            return optax.adamw(rate, weight_decay=self.weight_decay, mask=decayed)
+
+        def stepped(step: jax.Array) -> jax.Array:
+            warming = jnp.minimum((step + 1) / (0.15 * steps), 1)
+            return peak * warming * 0.2 ** jnp.floor(step / (0.3 * steps))
+
+        return optax.chain(
+            optax.add_decayed_weights(self.weight_decay),
+            optax.sgd(stepped, 0.9, nesterov=True),
+        )
+
     def trainer(self, model: nn.Module, loss: Loss, rows: int) -> Trainer:
         """Returns the trainer for a run over `rows` rows."""
-        steps = self.epochs * self.steps_per_epoch(rows)
-        rate = optax.warmup_cosine_decay_schedule(
-            0.0, self.learning_rate, steps // 20, steps
-        )
-        optimizer = optax.adamw(rate, weight_decay=self.weight_decay, mask=decayed)
+        optimizer = self._optimizer(self.epochs * self.steps_per_epoch(rows))
         mix = functools.partial(augment.mixup, alpha=self.mixup) if self.mixup else None
         return Trainer(
             model,

@@ -52,6 +52,14 @@ def test_the_homogeneous_aggregator_has_its_noise_and_charges_failures():
     assert exact > 1e-3 > wider and rule.charges(9, 2)[0][1] == 9
 
 
+def test_laplace_noise_on_tokens_has_the_scale_of_its_epsilon():
+    rule = mechanisms.Homogeneous(threshold=70, num_teachers=100, epsilon=0.5)
+    passed = answers(rule, [75, 25]) == 0
+    fails = [stats.dlaplace.cdf(-6, epsilon / 2) for epsilon in (0.5, 0.55)]
+    exact, narrower = (p_value(1 * passed, [fail, 1 - fail]) for fail in fails)
+    assert exact > 1e-3 > narrower
+
+
 def test_tokens_without_a_vote_get_noise_too():
     found = answers(
         mechanisms.Homogeneous(threshold=1, num_teachers=1, epsilon=1.0), [1, 0, 0]

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, storage
+from labeldp_jax.features import spectrum
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import ensemble, layout
 
@@ -19,7 +21,13 @@ PATE = (
     "--epochs 2 --epsilon 8 --delta 1e-5 --ledger ledger.json --budget 8 "
     "--budget-delta 1e-5 --out run --json"
 )
-ALIBI = {"method": "alibi", "epsilon": 2, "epochs": 2}
+ALIBI = {
+    "method": "alibi",
+    "epsilon": 2,
+    "epochs": 2,
+    "encoder": "whiten",
+    "batch_size": 64,
+}
 DP_SGD = {"method": "dp-sgd", "epsilon": 2, "delta": 1e-5, "epochs": 1}
 
 
@@ -42,6 +50,12 @@ def main(port, index, phase):
         if (index, phase, name) == ("1", "killed", "teachers-2"):
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def other_axes(*arguments):
+        mean, variances, axes = components(*arguments)
+        return mean, variances, -axes
+
+    if index == "1":  # As another machine's eigenvectors may be.
+        components, spectrum.components = spectrum.components, other_axes
     ensemble._trainer, storage.Workspace.put = noting, put_and_die
     layout.choose = lambda *arguments: layout.Layout(arguments[-1], 1, 1, 25)
     assert not cli.main(
@@ -66,6 +80,10 @@ def main(port, index, phase):
         refusal(x, y, private_dir=["absent", "mine"][int(index)], **ALIBI),
         refusal(x, y, ledger="ledger.json", **ALIBI),
     ]
+    found["bfloat16"] = float(hosts.leaders(jax.numpy.bfloat16(3 + int(index))))
+    if not hosts.is_leader():
+        with pytest.raises(ValueError, match="host 0 alone"):
+            ldp.randomize("absent.csv", classes=2, epsilon=1)
     Path(f"found-{index}.json").write_text(json.dumps(found))
 
 

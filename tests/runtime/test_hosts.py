@@ -72,6 +72,7 @@ def test_two_hosts_make_one_release_and_survive_a_kill(tmp_path):
     assert (
         second["keys"][0] != first["keys"][0] == first["keys"][1] == second["keys"][1]
     )
+    assert second["bfloat16"] == 3
     causes = [
         ("hosts differ", "differ in their labels"),
         ("Host 1 cannot start", "each row needs one"),
@@ -90,6 +91,8 @@ def test_copies_that_have_not_joined_get_a_warning(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     with pytest.raises(ldp.errors.PrivacyWarning, match="release of its own"):
         ldp.fit(*blobs(), classes=3, epsilon=1)
+    with pytest.raises(ldp.errors.PrivacyWarning, match="Run it once"):
+        ldp.randomize("absent.csv", classes=2, epsilon=1)
 
 
 @pytest.mark.parametrize(

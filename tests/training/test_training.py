@@ -108,3 +108,21 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
 def test_divergence_is_an_error():
     with pytest.raises(SettingsError, match="diverged"):
         run(training.Recipe(epochs=1, learning_rate=1e30), models.MLP(3))
+
+
+def test_sgd_follows_the_schedule_of_alibis_paper():
+    recipe = training.Recipe(
+        epochs=200, optimizer="sgd", learning_rate=0.1, weight_decay=0
+    )
+    optimizer = recipe.trainer(models.Linear(2), None, recipe.batch_size).optimizer
+
+    def step(state, _):
+        update, state = optimizer.update(1.0, state, 0.0)
+        return state, -update
+
+    sizes = jax.lax.scan(step, optimizer.init(0.0), length=200)[1]
+    epochs = np.arange(200)
+    rates = np.where(epochs < 30, 0.1 * (epochs + 1) / 30, 0.1 * 0.2 ** (epochs // 60))
+    np.testing.assert_allclose(
+        sizes, rates * (1 - 0.9 ** (epochs + 2)) / 0.1, rtol=1e-4
+    )

@@ -12,7 +12,7 @@ from labeldp_jax import accounting, errors, training
 from labeldp_jax.methods import learner
 from labeldp_jax.methods.gradients import setup
 from labeldp_jax.methods.gradients.dp_step import DpSgd
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, stated
+from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, empty_ledger, stated
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings
 from labeldp_jax.runtime import devices
@@ -103,13 +103,11 @@ def dp_sgd(settings: Settings, facts: Facts) -> Plan:
         delta=settings.delta,
         replaces=not for_records,
     )
-    budget = (
-        accounting.Budget(settings.epsilon, settings.delta or 0.0)
-        if settings.epsilon
-        else None
+    empty = (
+        empty_ledger(settings, "record", "add-remove")
+        if for_records
+        else empty_ledger(settings)
     )
-    unit: Any = ("record", "add-remove") if for_records else ("label", "replace-one")
-    empty = accounting.Ledger(*unit, budget)  # type: ignore[call-arg, misc]
     promise = stated(settings, empty.add(stepper.event, count=steps, secret_noise=True))
     replaced = dataclasses.replace(stepper.event, replaces=True)
     other = accounting.Ledger("record", "replace-one").add(

@@ -15,7 +15,7 @@ from labeldp_jax.methods.gradients.pd_step import PdSgd
 from labeldp_jax.methods.job import Facts, Job, Outcome, Plan
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings
-from labeldp_jax.runtime import devices
+from labeldp_jax.runtime import devices, hosts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -134,12 +134,9 @@ def pd_sgd(settings: Settings, facts: Facts) -> Plan:
                 workspace=job.workspace,
                 progress=job.progress,
             )
-            _file(
-                job.workspace,
-                test,
-                1 - int(state.step) / steps,
-                np.asarray(updates)[np.argsort(job.order)],
-            )
+            rejected = 1 - int(state.step) / steps
+            counts = np.asarray(updates)[np.argsort(job.order)]
+            hosts.by_leader(lambda: _file(job.workspace, test, rejected, counts))
             if not state.step:
                 raise errors.SettingsError(
                     "Every step was rejected. Raise sigma or gamma, or leave them to the tuner."

@@ -51,8 +51,10 @@ def plan(
         "mixup",
         "patience",
         "validation_fraction",
-        "bfloat16",
+        "optimizer",
     )
+    if settings.recipe.get("bfloat16"):
+        settings.refuse("bfloat16")
     encoder, is_linear = settings.encoder, settings.model in (None, "linear")
     if not can_fit and encoder not in (None, *features.FIXED):
         raise SettingsError(
@@ -76,10 +78,7 @@ def plan(
     check_model(planned, facts)
     usual: Any = {"weight_decay": 0.0, "validation_fraction": 0.0}
     chosen = training.Recipe(**usual | recipe | settings.recipe)
-    if (chosen.flip or chosen.crop) and len(
-        learner.example(planned.encoder, facts).shape
-    ) < 3:
-        raise SettingsError("flip and crop need images, as they are; leave them out.")
+    learner.check_augmentation(chosen, planned.encoder, facts)
     return dataclasses.replace(planned, recipe=chosen)
 
 

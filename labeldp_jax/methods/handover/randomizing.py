@@ -21,6 +21,7 @@ from labeldp_jax.methods.handover import manifest as manifests
 from labeldp_jax.methods.handover import rewriting, series
 from labeldp_jax.methods.handover.manifest import Manifest
 from labeldp_jax.methods.handover.survey import Survey, survey
+from labeldp_jax.runtime import hosts
 
 _PRACTICALLY_NONE = 0.01
 
@@ -120,6 +121,7 @@ def randomize(
       budget: The total of a new ledger.
       noise_seed: Fixes the noise, for research. The guarantee is then not secret.
     """
+    hosts.check_alone("randomize")
     values, cap = (
         data.class_values(classes),
         groups.check_cap(group, max_rows_per_group),

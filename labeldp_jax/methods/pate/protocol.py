@@ -9,9 +9,10 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import accounting, mechanisms, randomness, storage, training
+from labeldp_jax.accounting.guarantee import Unit
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.methods import held_out
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, stated
+from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, empty_ledger, stated
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.pate import design, querying
 from labeldp_jax.methods.settings import Settings
@@ -40,6 +41,18 @@ class School(NamedTuple):
     teach: Callable[[np.ndarray, np.ndarray, str], Taught]
 
 
+class Prepared(NamedTuple):
+    """A method's models, checked against the design, and what its teachers promise."""
+
+    open_school: Callable[[Job], School]
+    other_guarantees: tuple[accounting.Guarantee, ...] = ()
+
+
+def protects(facts: Facts) -> Unit:
+    """Returns "record" if there is a public pool, and else "label"."""
+    return "label" if facts.public_rows is None else "record"
+
+
 def voting(member: training.Member) -> training.Member:
     """Returns `member` with one vote a row in place of its logits."""
     return member._replace(output=lambda *a: mechanisms.cast_votes(member.output(*a)))
@@ -66,7 +79,7 @@ def plan(
     settings: Settings,
     facts: Facts,
     options: design.Options,
-    prepare: Callable[[design.Design], Callable[[Job], School]],
+    prepare: Callable[[design.Design], Prepared],
     **limits: int,
 ) -> Plan:
     """Fixes the design and its guarantee. `prepare` checks the models against it."""
@@ -99,14 +112,13 @@ def plan(
     chosen = design.choose(
         settings, options, rows=rows, pool=pool, classes=facts.num_classes, **limits
     )
-    open_school = prepare(chosen)
+    open_school, other_guarantees = prepare(chosen)
 
     is_pure = isinstance(chosen.aggregator, mechanisms.LNMax)
-    budget = settings.epsilon and accounting.Budget(
-        settings.epsilon, 0.0 if is_pure else settings.delta or 0.0
+    empty = empty_ledger(
+        dataclasses.replace(settings, delta=None) if is_pure else settings,
+        protects(facts),
     )
-    protects: Any = "label" if facts.public_rows is None else "record"
-    empty = accounting.Ledger(protects, "replace-one", budget or None)
     promise = stated(
         settings,
         empty.add_all(chosen.charges, secret_noise=True),
@@ -161,4 +173,9 @@ def plan(
             Mixture((student.network,)), stated(settings, ledger, *ledgers), report
         )
 
-    return Plan(promise, ("shards", *querying.release_names(chosen), "validation"), run)
+    return Plan(
+        promise,
+        ("shards", *querying.release_names(chosen), "validation"),
+        run,
+        other_guarantees=other_guarantees,
+    )

@@ -13,6 +13,7 @@ from labeldp_jax.mechanisms.aggregators import StudentView
 from labeldp_jax.methods.job import Job
 from labeldp_jax.methods.pate import analysis
 from labeldp_jax.methods.pate.design import Design
+from labeldp_jax.runtime import hosts
 
 _ROWS_PER_QUERY = 100  # The most that are clustered.
 
@@ -97,7 +98,11 @@ def ask(
         drawn[rows] = job.draw_once(name, design.describe(), draw)
     answers = mechanisms.Answers(drawn[:, 0], drawn[:, 1].astype(bool))
     student = views[:, :-1] / design.teachers if is_interactive else None
-    _file(job.workspace, design, votes, answers.from_teachers, student, delta)
+    hosts.by_leader(
+        lambda: _file(
+            job.workspace, design, votes, answers.from_teachers, student, delta
+        )
+    )
     return answers
 
 

@@ -152,7 +152,7 @@ def _teach(
 
 def pate_fm(settings: Settings, facts: Facts) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
-    settings.refuse("mixup")
+    settings.refuse("mixup", "optimizer")
     check_images(facts.shape, facts.dtype)
     options, preset = _with_preset(settings, facts)
     given, pool = settings.recipe, facts.public_rows or facts.rows
@@ -252,5 +252,9 @@ def pate_fm(settings: Settings, facts: Facts) -> Plan:
         )
 
     return protocol.plan(
-        settings, facts, options, lambda _: open_school, most_teachers=1000
+        settings,
+        facts,
+        options,
+        lambda _: protocol.Prepared(open_school),
+        most_teachers=1000,
     )

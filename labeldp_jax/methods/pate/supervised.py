@@ -92,9 +92,7 @@ def _private_teacher(
     stepper, steps = dp_sgd.calibrated(
         teacher, shard, dp_sgd.Options(), epsilon=epsilon, delta=delta, replaces=True
     )
-    ledger = accounting.Ledger(
-        "label" if facts.public_rows is None else "record", "replace-one"
-    )
+    ledger = accounting.Ledger(protocol.protects(facts), "replace-one")
     return stepper.member(steps), ledger.add(
         stepper.event, count=steps, secret_noise=True
     ).guarantee(delta)
@@ -137,7 +135,8 @@ def _teach(
 def pate(settings: Settings, facts: Facts) -> Plan:
     """Protects labels; or with a public pool, whole records."""
     options = Options(**settings.options)
-    plain = dataclasses.replace(settings, model=options.teacher_model, recipe={})
+    shared = {"bfloat16": False} if settings.recipe.get("bfloat16") is False else {}
+    plain = dataclasses.replace(settings, model=options.teacher_model, recipe=shared)
     teacher = learner.plan(plain, facts._replace(rows=1), prefer_head=True)
     is_hybrid = options.teacher_epsilon is not None
     is_solved = bool(teacher.passes) and not is_hybrid
@@ -148,9 +147,8 @@ def pate(settings: Settings, facts: Facts) -> Plan:
         settings = dataclasses.replace(
             settings, recipe=settings.recipe | {"validation_fraction": 0.0}
         )
-    others: list[accounting.Guarantee] = []
 
-    def prepare(chosen: design.Design) -> Callable[[Job], protocol.School]:
+    def prepare(chosen: design.Design) -> protocol.Prepared:
         student = learner.plan(
             settings, facts._replace(rows=chosen.max_answers), prefer_head=True
         )
@@ -162,11 +160,12 @@ def pate(settings: Settings, facts: Facts) -> Plan:
             student = dataclasses.replace(student, recipe=recipe)
 
         member, shard = members.ridge(facts.num_classes), facts.rows // chosen.teachers
+        others: tuple[accounting.Guarantee, ...] = ()
         if is_hybrid:
             member, guarantee = _private_teacher(
                 teacher, facts, shard, options, settings.delta
             )
-            others.append(guarantee)
+            others = (guarantee,)
 
         def open_school(job: Job) -> protocol.School:
             encoder, pool = student.encode(job)
@@ -201,8 +200,7 @@ def pate(settings: Settings, facts: Facts) -> Plan:
             is_fitted = their_encoder.kind in features.SPECTRAL
             return protocol.School(their_pool if is_fitted else None, predict, teach)
 
-        return open_school
+        return protocol.Prepared(open_school, others)
 
     limits = {} if is_solved else {"most_teachers": _MOST_NETWORKS}
-    plan = protocol.plan(settings, facts, options, prepare, **limits)
-    return plan._replace(other_guarantees=tuple(others))
+    return protocol.plan(settings, facts, options, prepare, **limits)

@@ -19,6 +19,7 @@ from labeldp_jax.methods.text import design
 from labeldp_jax.methods.text.decoding import Decoder, Token
 from labeldp_jax.methods.text.language_models import LanguageModel, Prompt
 from labeldp_jax.methods.text.llama_model import LlamaModel
+from labeldp_jax.runtime import hosts
 
 TEMPLATE = "Here are some examples:\n{records}\nWrite one more of the same kind, and nothing else."
 
@@ -138,6 +139,7 @@ def generate(
       on_token: Gets each `Token` as it is released.
       progress: Whether to report on standard error.
     """
+    hosts.check_alone("generate")
     for name, value in {
         "teachers": teachers,
         "max_tokens": max_tokens,
