@@ -13,7 +13,8 @@ import numpy as np
 from whole_command import measure
 
 ALIBI = "--method alibi --model mlp --epochs 3 --batch-size 256"
-PATE = "--method pate --delta 1e-5 --encoder standardize --model linear --epochs 3 --teacher-model mlp --teacher-epochs 20"
+PATE = "--method pate --delta 1e-5 --encoder standardize --model linear --epochs 3"
+PATE += " --teacher-model mlp --teacher-epochs 20"
 # What grows, its smaller size, and at a size n: the rows and the flags.
 CASES = {
     "rows, auto": (30_000, lambda n: (n, "")),

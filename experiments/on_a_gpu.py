@@ -16,7 +16,14 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
-TESTS = "tests/randomness tests/models tests/augment tests/training tests/runtime/test_devices.py tests/mechanisms/test_randomizers.py"
+TESTS = (
+    "randomness",
+    "models",
+    "augment",
+    "training",
+    "runtime/test_devices.py",
+    "mechanisms/test_randomizers.py",
+)
 
 
 def _stand_in(path: Path, rows: int) -> Path:
@@ -49,9 +56,13 @@ def main() -> None:
         data = _stand_in(
             Path(folder, "images.npz"), 150 if options.rehearse else 50_000
         )
-        tests = "tests/augment/test_basic.py" if options.rehearse else TESTS
+        tests = " ".join(
+            f"tests/{t}"
+            for t in (["augment/test_basic.py"] if options.rehearse else TESTS)
+        )
         work = "--work loss" if options.rehearse else ""
-        alibi = f"--method alibi --model wrn-28-4 --epsilon 2 --batch-size 128 --epochs {1 if options.rehearse else 3}"
+        alibi = "--method alibi --model wrn-28-4 --epsilon 2 --batch-size 128"
+        alibi += f" --epochs {1 if options.rehearse else 3}"
         parts = {
             "tests": (180, f"-m pytest -q -n 4 {tests}".split()),
             "benchmark": (

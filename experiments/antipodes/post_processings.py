@@ -1,0 +1,21 @@
+"""ALIBI's posterior against other ways of turning a noisy label into a target."""
+
+from table import ALIBI_EPSILONS, Table
+
+OTHERS = ("uniform-prior", "softmax", "min-max", "projection", "argmax")
+
+
+def main() -> None:
+    table = Table.begin("post-processings", __doc__)
+    epsilons = ALIBI_EPSILONS[table.classes][:2]
+    entries = [("posterior (ALIBI)", table.alibi(e)) for e in epsilons]
+    entries += [
+        (name, table.alibi(e, post_processing=name))
+        for name in OTHERS
+        for e in epsilons
+    ]
+    table.write(table.measure(entries))
+
+
+if __name__ == "__main__":
+    main()
