@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint wheel-check reference
 
 demo: $(VENV)/.installed
 	$(BIN)/labeldp train --data digits --method alibi --epsilon 4 \
@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-dev
 
 wheel-check: $(VENV)/.installed-dev
 	bash .ci/wheel-check $(BIN)/python
+
+reference: $(VENV)/.installed
+	$(BIN)/python docs/build_api.py
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed; name it with PYTHON=...")'

@@ -1,10 +1,11 @@
 import re
 from pathlib import Path
 
+import build_api
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def python_blocks(page):
@@ -21,5 +22,24 @@ def test_the_examples_run_and_use_secret_noise(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def headings(path):
+        titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+        }
+
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in headings(target)), (
+            name,
+            anchor,
+        )
+
+
+def test_the_code_that_the_privacy_page_names_exists():
+    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/privacy.md").read_text())
+    assert paths and [p for p in paths if not (ROOT / "labeldp_jax" / p).exists()] == []
+
+
+def test_the_reference_follows_the_docstrings():
+    assert build_api.PAGE.read_text() == build_api.reference(), "run: make reference"
