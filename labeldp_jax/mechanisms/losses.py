@@ -49,7 +49,7 @@ def posterior_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
 
     Its gradient is that of `marginal_loss`.
 
-    >>> float(posterior_loss(jnp.zeros((1, 2)), jnp.array([[0.0, 1.0]]))[0]) # log(2)
+    >>> float(posterior_loss(jnp.zeros((1, 2)), jnp.array([[0.0, 1.0]]))[0])  # log(2)
     0.693...
     """
     return _posterior_loss(logits, log_likelihood)

@@ -40,7 +40,7 @@ SETTINGS = {
         "sigma": 0.1,
         "gamma": 999,
         "threshold": 1,
-        "epochs": 1,
+        "epochs": 4,
     },
     "pate-fm": {"method": "pate-fm", "encoder": "bytes", **PATE_FM},
 }
