@@ -51,6 +51,7 @@ def plot(lines: list[dict]) -> Figure:
     axes.set_xticks(
         places, [f"{line['name']}\n{line['test_accuracy']:.1%}" for line in lines]
     )
+    axes.margins(y=0.1)
     axes.set(ylabel="epsilon", xlabel="method and test accuracy")
     axes.legend(loc="upper left", fontsize="small")
     return figure

@@ -17,6 +17,8 @@ MAX_WORK = 2 * 10**10
 DEFAULT_SCALE = 1.5
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 _GAINS = (1.0, 1.25, 1.6, 2.0, 3.0, 4.5, 7.0)
+_FLAT_SCALES = (1 / 32, 1 / 16, 1 / 8, *_SCALES)
+_FLAT_GAINS = (*_GAINS, *(round(7 * 1.5**n, 0) for n in range(1, 11)))
 _PATIENCE = 2
 
 _SEARCH_COLUMNS = 256
@@ -56,10 +58,10 @@ def sharpen(weights: np.ndarray, gain: float, x: np.ndarray) -> np.ndarray:
 
 
 def _best_gain(
-    weights: np.ndarray, validate: Validate, x: np.ndarray
+    weights: np.ndarray, validate: Validate, x: np.ndarray, gains: tuple[float, ...]
 ) -> dict[str, float]:
     best = {"gain": 1.0, **validate(weights)}
-    for gain in _GAINS[1:]:
+    for gain in gains[1:]:
         trial = {"gain": gain, **validate(sharpen(weights, gain, x))}
         if not trial["validation_loss"] < best["validation_loss"]:
             break
@@ -74,6 +76,7 @@ def search(
     progress: training.Progress,
     *,
     cautious: bool = False,
+    flat: bool = False,
 ) -> Choice:
     """Widens the prior until the validation loss stops falling.
 
@@ -83,29 +86,36 @@ def search(
     within a total and so favours too wide a prior. It takes the first scale that comes
     near the best, and narrows that. The constants held across tables, images and
     embeddings.
+
+    `flat` is for fixed noisy targets. Their means differ little between classes, so the
+    best weights are small and need a large gain.
     """
+    scales, gains = (_FLAT_SCALES, _FLAT_GAINS) if flat else (_SCALES, _GAINS)
     history: training.History = []
     weights, fits = None, []
-    for scale in _SCALES:
+    for scale in scales:
         weights = solve(scale, weights, _SEARCH_COLUMNS)
         fits.append(weights)
-        history.append({"prior_scale": scale, **_best_gain(weights, validate, x)})
+        history.append(
+            {"prior_scale": scale, **_best_gain(weights, validate, x, gains)}
+        )
         losses = [entry["validation_loss"] for entry in history]
         progress.say(f"prior scale {scale:g}: validation loss {losses[-1]:.4f}")
         best = int(np.argmin(losses))
         if scale >= 2 and len(history) - best > _PATIENCE:
             break
-    scale = _SCALES[best]
+    scale = scales[best]
     if cautious:
         best = int(np.argmax(np.array(losses) <= losses[best] * 1.001))
-        scale, best = _SCALES[best] / 1.6, max(best - 1, 0)
+        scale, best = scales[best] / 1.6, max(best - 1, 0)
     starts = {scale: fits[best]}
     if not cautious and best and x.shape[1] > _SEARCH_COLUMNS:
         # More columns fit more noise, so the next narrower prior gets its chance too.
-        starts[_SCALES[best - 1]] = fits[best - 1]
+        starts[scales[best - 1]] = fits[best - 1]
     finals = {scale: solve(scale, start, None) for scale, start in starts.items()}
     scores = {
-        scale: _best_gain(weights, validate, x) for scale, weights in finals.items()
+        scale: _best_gain(weights, validate, x, gains)
+        for scale, weights in finals.items()
     }
     scale = min(scores, key=lambda scale: scores[scale]["validation_loss"])
     return Choice(scale, scores[scale]["gain"], finals[scale], history)

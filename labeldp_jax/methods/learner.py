@@ -47,13 +47,18 @@ class Validation(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Train on `rows` of the encoded `x` and of `targets`, choosing by `validation`."""
+    """Train on `rows` of the encoded `x` and of `targets`, choosing by `validation`.
+
+    Attributes:
+      flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
+    """
 
     x: np.ndarray
     loss: Loss
     targets: Any
     rows: np.ndarray
     validation: Validation | None = None
+    flat: bool = False
 
 
 class Fitted(NamedTuple):
@@ -105,7 +110,7 @@ class Learner:
         return fitted._replace(chosen=about | fitted.chosen)
 
     def _descend(self, job: Job, task: Task, name: str) -> Fitted:
-        x, loss, targets, rows, validation = task
+        x, loss, targets, rows, validation, _ = task
 
         def logits(variables: dict[str, Any], validation: Validation) -> np.ndarray:
             held_out = storage.take(x, validation.rows)
@@ -130,7 +135,7 @@ class Learner:
         return Fitted(trained.variables, held_out, chosen, trained.history)
 
     def _solve(self, job: Job, task: Task, passes: int) -> Fitted:
-        x, loss, targets, rows, validation = task
+        x, loss, targets, rows, validation, flat = task
         used = rows if validation is None else np.concatenate([rows, validation.rows])
         seen, picked = x[used], jax.tree.map(lambda array: array[used], targets)
         solver = training.LinearSolver(
@@ -167,6 +172,7 @@ class Learner:
             lambda w: validation.score(training.linear_logits(w, held_out)),
             seen,
             job.progress,
+            flat=flat,
         )
         before = head.sharpen(choice.weights, choice.gain, seen)
         # The held-out rows have done their job, and now join the fit.

@@ -68,14 +68,12 @@ def _learn(
     validation = learner.Validation(held_out, release[held_out], mechanism)
     loss = release_loss(mechanism, post_processing)
     targets = (release, np.arange(len(release), dtype=np.int32))
+    flat = post_processing != "posterior"
     networks, fits = [], []
     for planned, name in zip(learners, ("checkpoint", "checkpoint-2"), strict=False):
         encoder, x = planned.encode(job)
-        fits.append(
-            planned.fit(
-                job, learner.Task(x, loss, targets, rows, validation), name=name
-            )
-        )
+        task = learner.Task(x, loss, targets, rows, validation, flat)
+        fits.append(planned.fit(job, task, name=name))
         networks.append(Network(encoder, planned.model, fits[-1].variables))
 
     fitted, weights = fits[0], [1.0]

@@ -183,3 +183,14 @@ def test_bad_settings_are_refused_before_anything_is_written(
     with pytest.raises(ldp.errors.LabelDPError, match=message):
         fit(out=tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_head_on_flat_targets_is_as_sure_as_it_is_right():
+    """With ten classes at epsilon 1, the mean target is nearly uniform."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=20_000)
+    x = (6 * np.eye(10)[y] + rng.standard_normal((len(y), 10))).astype(np.float32)
+    options = {"post_processing": "uniform-prior", "validation_fraction": 0.3}
+    result = fit(x, y, classes=10, test=None, **options)
+    assert np.mean(result.predict(x) == y) > 0.95
+    assert result.predict_proba(x).max(1).mean() > 0.8
