@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip compiles nothing here, so without Python's own cache each process would spend seconds on it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint wheel-check reference
 
