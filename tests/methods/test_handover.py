@@ -92,6 +92,9 @@ def test_other_cells_are_unchanged_and_the_labels_spelling_is_gone(tmp_path):
         assert list(csv.reader(file, delimiter=";")) == rows
     with pytest.raises(errors.StorageError, match="exists"):
         randomize("in.csv", out="out.csv")
+    with pytest.raises(errors.StorageError, match="exists") as refusal:
+        randomize("in.csv", out="in.csv")
+    assert "hand" not in str(refusal.value).lower()
 
 
 @pytest.mark.parametrize("out", ["out.csv.gz", "out.parquet"])

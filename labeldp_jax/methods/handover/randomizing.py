@@ -50,8 +50,9 @@ class Release(NamedTuple):
 
 def _check_out(out: Path) -> None:
     if os.path.lexists(out):
+        # Never suggest handing it over: it may be the input, or other true labels.
         raise errors.StorageError(
-            f"{out} exists. Hand that release out again, or choose another name; a new "
+            f"{out} exists, and was left as it is. Choose another name; each new "
             "release spends epsilon again."
         )
     if not out.name.lower().removesuffix(".gz").endswith(
