@@ -24,7 +24,7 @@ VERSIONS = {
     "arrays": 1,
     "analysis": 1,
     "manifest": 1,
-    "ledger": 1,
+    "ledger": 2,
     "audit": 1,
     "rejections": 1,
 }
