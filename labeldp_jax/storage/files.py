@@ -1,20 +1,18 @@
 """Reads and writes single files, each of which names its format and version."""
 
-import contextlib
 import hashlib
 import io
 import json
-import os
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from labeldp_jax.errors import StorageError
+from labeldp_jax.storage.drafts import drafted
 from labeldp_jax.storage.rows import chunks
 
 VERSIONS = {
@@ -23,7 +21,7 @@ VERSIONS = {
     "run": 1,
     "arrays": 1,
     "analysis": 1,
-    "manifest": 1,
+    "manifest": 2,
     "ledger": 2,
     "audit": 1,
     "rejections": 1,
@@ -41,41 +39,6 @@ def digest(*arrays: np.ndarray) -> str:
         for chunk in chunks(array) if array.ndim else [array]:
             state.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
     return state.hexdigest()
-
-
-@contextlib.contextmanager
-def drafted(
-    path: Path, *, private: bool = False, replace: bool = True
-) -> Iterator[IO[bytes]]:
-    """Yields a file that becomes `path` whole or not at all, and durably."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
-    mode = 0o600 if private else 0o666
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(draft, "xb", opener=lambda p, f: os.open(p, f, mode)) as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if not replace:
-                try:
-                    os.link(draft, path)  # Fails if another writer came first.
-                except OSError:  # Or if the file system has no links.
-                    if os.path.lexists(path):
-                        raise
-                    replace = True
-            if replace:
-                draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        if os.name == "posix":
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:
@@ -115,12 +78,17 @@ def _unreadable(path: Path, error: Exception) -> StorageError:
     return StorageError(f"{path} is truncated or damaged ({error}). Restore a copy.")
 
 
+def json_bytes(kind: str, content: Mapping[str, Any]) -> bytes:
+    """Returns what `write_json` writes."""
+    text = json.dumps({**header(kind), **content}, indent=2, allow_nan=False)
+    return (text + "\n").encode()
+
+
 def write_json(
     path: Path, kind: str, content: Mapping[str, Any], *, private: bool = False
 ) -> None:
     """Writes `content` with its format and version."""
-    text = json.dumps({**header(kind), **content}, indent=2, allow_nan=False)
-    write_bytes(path, (text + "\n").encode(), private=private)
+    write_bytes(path, json_bytes(kind, content), private=private)
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:

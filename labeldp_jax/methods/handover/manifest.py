@@ -1,6 +1,5 @@
 """What goes with a randomized table, and the columns that hold its release."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -15,6 +14,9 @@ from labeldp_jax import accounting, data, errors, mechanisms, randomness, storag
 from labeldp_jax.accounting.groups import row_epsilon
 from labeldp_jax.data.tables import files, labels, writing
 from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.methods.handover.witnesses import Witnesses
+from labeldp_jax.methods.handover.witnesses import check as check_witnesses
+from labeldp_jax.storage.files import json_bytes
 
 
 def path_for(table: str | os.PathLike[str]) -> Path:
@@ -24,7 +26,7 @@ def path_for(table: str | os.PathLike[str]) -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Describes a release. Everything in it may be shared.
+    """Describes a release. It may be shared with anyone who may see the released table.
 
     Attributes:
       mechanism: "rr", "subset" or "laplace".
@@ -35,6 +37,7 @@ class Manifest:
       max_rows_per_group: The cap on one person's labelled rows, if there are groups.
       rows: The number of rows with a released label.
       totals: The sum of the release for each class, which tells it from true labels.
+      witnesses: Hashes of some released rows, which do so row by row.
     """
 
     mechanism: str
@@ -45,6 +48,7 @@ class Manifest:
     max_rows_per_group: int | None = None
     rows: int = 0
     totals: tuple[int, ...] = ()
+    witnesses: tuple[Witnesses, ...] = dataclasses.field(default=(), repr=False)
 
     @functools.cached_property
     def randomizer(self) -> Any:
@@ -92,17 +96,26 @@ class Manifest:
         return max(0.0, float(1 - law[::-1] @ wins))
 
     def describe(self) -> dict[str, Any]:
-        """Returns it as JSON."""
-        return dataclasses.asdict(self) | {
+        """Returns it as JSON, without the `witnesses`."""
+        fields = dataclasses.asdict(self)
+        del fields["witnesses"]
+        return fields | {
             "columns": self.columns,
             "guarantee": dataclasses.asdict(self.guarantee),
             "expected_changed": self.expected_changed,
         }
 
+    def to_bytes(self) -> bytes:
+        """Returns the content of a manifest's file."""
+        witnesses = [some._asdict() for some in self.witnesses]
+        return json_bytes("manifest", self.describe() | {"witnesses": witnesses})
+
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Manifest":
         """Reads a manifest's file."""
         stored = storage.read_json(Path(path), "manifest")
+        if stored["format_version"] == 1:
+            stored["witnesses"] = []
         try:
             fields = {
                 field.name: stored[field.name] for field in dataclasses.fields(cls)
@@ -110,6 +123,7 @@ class Manifest:
             lists: Any = {
                 "classes": tuple(data.class_values(fields["classes"]).tolist()),
                 "totals": tuple(fields["totals"]),
+                "witnesses": tuple(map(Witnesses.parse, fields["witnesses"])),
             }
             manifest = cls(**fields | lists)
             if manifest.describe()["guarantee"] != stored["guarantee"]:
@@ -127,35 +141,33 @@ class Manifest:
         return release.sum(0, dtype=np.int64)
 
     def encode(
-        self,
-        release: np.ndarray,
-        has_label: np.ndarray,
-        like: pa.DataType,
-        as_text: bool,
+        self, release: np.ndarray, has_label: np.ndarray, *, as_text: bool
     ) -> list[pa.Array]:
-        """Returns the `columns`. A class is spelt one way, however the input spelt it."""
+        """Returns the `columns`, whose type and spelling follow from the classes alone."""
         if self.mechanism != "rr":
             return [
                 pa.array(column.astype(np.uint8), mask=~has_label)
                 for column in release.T
             ]
-        names = pa.array(
-            [*map(writing.inert, self.classes)] if as_text else self.classes
-        )
-        with contextlib.suppress(pa.ArrowException):
-            if names.cast(like).cast(names.type).equals(names):
-                names = names.cast(like)
+        classes = [*map(writing.inert, self.classes)] if as_text else self.classes
+        names = pa.array(np.array(classes))
         return [names.take(pa.array(release, mask=~has_label))]
 
     def decode(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """Returns the release of the rows that have one, and which rows they are."""
-        found = [table[files.find(table.column_names, name)] for name in self.columns]
+        names = table.column_names
+        own = {files.key(name): name for name in names}
+        found = [
+            table[own.get(files.key(name)) or files.find(names, name)]
+            for name in self.columns
+        ]
         if self.mechanism == "rr":
             text = found[0]
             if not any(str(value).startswith("'") for value in self.classes):
                 text = (
                     pc.replace_substring_regex(text.cast(pa.string()), "^'", "")
                     if pa.types.is_string(text.type)
+                    or pa.types.is_large_string(text.type)
                     else text
                 )
             release = labels.positions(text, self.classes, allow_empty=True)
@@ -178,10 +190,11 @@ class Manifest:
                     f"Leave the columns {self.columns[0]}, ... as they were handed over."
                 )
             release = cells[has_label].astype(bool if is_subset else np.uint8)
-        self._check(release)
+        self._check_totals(release)
+        check_witnesses(self.witnesses, table, release, has_label)
         return release, has_label
 
-    def _check(self, release: np.ndarray) -> None:
+    def _check_totals(self, release: np.ndarray) -> None:
         """Filtering lowers every total, while true labels would mostly raise one."""
         if (self.tally(release) > self.totals).any():
             raise errors.DataError(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import accounting, data, errors, randomness, storage
+from labeldp_jax import accounting, data, errors, randomness
 from labeldp_jax.data.tables import files, labels, writing
 from labeldp_jax.methods import folders, groups, job, spending
 from labeldp_jax.methods.folders import PathLike
@@ -22,6 +22,7 @@ from labeldp_jax.methods.handover import rewriting, series
 from labeldp_jax.methods.handover.manifest import Manifest
 from labeldp_jax.methods.handover.survey import Survey, survey
 from labeldp_jax.runtime import hosts
+from labeldp_jax.storage.drafts import drafted_with_sidecar
 
 _PRACTICALLY_NONE = 0.01
 
@@ -162,9 +163,7 @@ def randomize(
         allow_unlabelled=allow_unlabelled,
     )
     manifest = dataclasses.replace(manifest, label=found.label)
-    unprotected = [
-        name for p in found.kept if (name := found.schema.names[p]) != found.label
-    ]
+    unprotected = rewriting.unprotected(found)
     files.check_names([*unprotected, *manifest.columns])
     is_text = path is not None and not files.is_parquet(path)
     if is_text:
@@ -225,18 +224,16 @@ def randomize(
     batches = rewriter(
         (held.popleft() for _ in range(len(held))) if held else files.batches(table)
     )
-    arrange: Any = (
-        iter
-        if keep_order
-        else functools.partial(rewriting.shuffled, randomness.named_key(key, "shuffle"))
-    )
+    shuffle_key = None if keep_order else randomness.named_key(key, "shuffle")
+    arrange = functools.partial(rewriting.arranged, shuffle_key)
     if path is not None:
-        with storage.drafted(path, replace=False) as file:
-            writing.write(batches, file, path, files.delimiter(found.schema), arrange)
-            _check_out(path)
-            storage.write_json(
-                manifests.path_for(path), "manifest", rewriter.manifest.describe()
+        with drafted_with_sidecar(path, manifests.path_for(path)) as (file, sidecar):
+            delimiter = files.delimiter(found.schema)
+            writing.write(
+                batches, file, path, delimiter, iter if keep_order else arrange
             )
+            _check_out(path)
+            sidecar.write(rewriter.manifest.to_bytes())
     written = pa.concat_tables(arrange(batches)) if path is None else None
     return Release(
         rewriter.manifest, written, unprotected, drawn.reused if drawn else 0, balance
