@@ -1,16 +1,24 @@
 """An immutable record of releases, with an optional budget."""
 
+import contextlib
 import dataclasses
 import math
 import typing
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
+import flax.serialization
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax import errors
-from labeldp_jax.accounting import composition
+from labeldp_jax.accounting import composition, records, traces
 from labeldp_jax.accounting.events import Event
 from labeldp_jax.accounting.guarantee import Guarantee, Neighbours, Unit
+
+_EVENTS = {kind.__name__: kind for kind in typing.get_args(Event)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +33,12 @@ class Budget:
         object.__setattr__(self, "delta", errors.fraction("delta", self.delta))
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Prices the releases of one data set. A static pytree: it passes through jit.
+    """Prices the releases of one data set. It passes through jit and checkpoints.
+
+    As a pytree it has one leaf, an array that spells out its fields. So a restored
+    ledger states what was saved, whatever the template held.
 
     Pure events at delta 0, and Gaussian events alone, may be chosen after seeing
     earlier releases. For other mixtures, fix the list of events beforehand.
@@ -51,6 +61,11 @@ class Ledger:
     budget: Budget | None = None
     entries: tuple[tuple[Event, int], ...] = ()
     secret_noise: bool = True
+
+    # These are not fields. The functions below the class set them.
+    _leaf = None  # The array that it was unflattened from.
+    _static = None  # What the tree's structure says that this array holds.
+    _charged_in = None  # A weak reference to the trace in which it was added to.
 
     def __post_init__(self) -> None:
         for name, kind in (("protects", Unit), ("neighbours", Neighbours)):
@@ -81,20 +96,37 @@ class Ledger:
                     f"{self.budget.delta:g}, past the budget of {self.budget.epsilon:g}."
                 )
 
+    def __getattribute__(self, name: str) -> Any:
+        """Reads the leaf when a field is first used, so that no step waits for it."""
+        own = object.__getattribute__(self, "__dict__")
+        if name in _FIELDS and name not in own and "_static" in own:
+            own.update(_fields(_read(own["_leaf"], own["_static"].ledger)))
+        return object.__getattribute__(self, name)
+
+    def __repr__(self) -> str:
+        """Does not raise, so that a tree of norms or means can be printed."""
+        try:
+            shown = [f"{name}={value!r}" for name, value in _fields(self).items()]
+        except errors.StorageError:
+            shown = ["<unreadable>"]
+        return f"Ledger({', '.join(shown)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the fields, and the leaf if it has the axes of a vmap."""
+        return _fields(self) | ({"_leaf": self._leaf} if _is_batched(self) else {})
+
     def add(self, event: Event, *, secret_noise: bool, count: int = 1) -> "Ledger":
         """Returns the ledger after `count` more releases. Call it before them.
 
         Raises:
           BudgetExceededError: if the total would pass the budget.
+          SettingsError: under vmap, scan or the like, where one call stands for
+            many releases. Call it outside, with their `count`.
         """
-        counts: dict[Event, int] = {}
-        for known, n in (*self.entries, (event, errors.integer("count", count, 1))):
-            counts[known] = counts.get(known, 0) + n
-        return dataclasses.replace(
-            self,
-            entries=tuple(counts.items()),
-            secret_noise=self.secret_noise and bool(secret_noise),
-        )
+        charged_in = traces.check_charge()
+        ledger = charge(self, event, secret_noise=secret_noise, count=count)
+        vars(ledger)["_charged_in"] = charged_in
+        return ledger
 
     def add_all(
         self, charges: Iterable[tuple[Event, int]], *, secret_noise: bool
@@ -125,3 +157,144 @@ class Ledger:
         return Guarantee(
             self.protects, self.neighbours, epsilon, delta, self.secret_noise
         )
+
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(Ledger))
+
+
+def charge(
+    ledger: Ledger, event: Event, *, secret_noise: bool, count: int = 1
+) -> Ledger:
+    """`Ledger.add`, for a caller that knows that no JAX trace repeats its release."""
+    counts: dict[Event, int] = {}
+    for known, n in (*ledger.entries, (event, errors.integer("count", count, 1))):
+        counts[known] = counts.get(known, 0) + n
+    charged = dataclasses.replace(
+        ledger,
+        entries=tuple(counts.items()),
+        secret_noise=ledger.secret_noise and bool(secret_noise),
+    )
+    vars(charged)["_charged_in"] = ledger._charged_in
+    if isinstance(ledger._leaf, jax.core.Tracer):
+        # Only the running program sees whether the leaf holds what was added to.
+        agrees = jnp.all(ledger._leaf == _write(ledger), axis=-1, keepdims=True)
+        vars(charged)["_leaf"] = jnp.where(agrees, _write(charged), 0)
+    elif _is_batched(ledger):
+        copies = vars(ledger)["_leaf"].shape[:-1]
+        vars(charged)["_leaf"] = jnp.tile(_write(charged), (*copies, 1))
+    return charged
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A ledger's part of a tree's structure.
+
+    Attributes:
+      ledger: The fields, for traced code, which cannot read the leaf.
+      unsettled: Whether it was added to under a trace that it has not yet left.
+      charged_in: That trace.
+      traced: Whether this describes the result of a traced function, whose leaf
+        need not be fetched to learn what it holds. Any other may be a template.
+    """
+
+    ledger: Ledger
+    unsettled: bool
+    charged_in: weakref.ref | None = dataclasses.field(compare=False, repr=False)
+    traced: bool = dataclasses.field(compare=False, repr=False)
+
+
+def _fields(ledger: Ledger) -> dict[str, Any]:
+    return {name: getattr(ledger, name) for name in _FIELDS}
+
+
+def _is_batched(ledger: Ledger) -> bool:
+    return getattr(ledger._leaf, "ndim", 0) > 1
+
+
+def _is_donated(leaf: object) -> bool:
+    return _is_concrete(leaf) and isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def _is_concrete(leaf: object) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray | list)
+    return is_array and not isinstance(leaf, jax.core.Tracer)
+
+
+def _write(ledger: Ledger) -> np.ndarray:
+    entries = []
+    for event, count in ledger.entries:
+        kind = next(kind for kind in _EVENTS.values() if isinstance(event, kind))
+        numbers = {f.name: getattr(event, f.name) for f in dataclasses.fields(kind)}
+        entries.append([kind.__name__, numbers, count])
+    budget = ledger.budget and dataclasses.asdict(ledger.budget)
+    return records.write(_fields(ledger) | {"budget": budget, "entries": entries})
+
+
+def _read(leaf: Any, expected: Ledger) -> Ledger:
+    """Returns the ledger that `leaf` holds, or `expected` if it has no values."""
+    if not _is_concrete(leaf) or _is_donated(leaf):
+        return expected
+    stored = records.read(leaf)
+    if stored == records.read(_write(expected)):
+        return expected
+    return Ledger(
+        stored["protects"],
+        stored["neighbours"],
+        stored["budget"] and Budget(**stored["budget"]),
+        tuple((_EVENTS[kind](**numbers), n) for kind, numbers, n in stored["entries"]),
+        stored["secret_noise"],
+    )
+
+
+def _flatten(ledger: Ledger) -> tuple[list[tuple[object, Any]], _Static]:
+    leaf = ledger._leaf
+    if "_leaf" not in vars(ledger) or (_is_donated(leaf) and not _is_batched(ledger)):
+        leaf = jax.device_put(_write(ledger))
+    static = _Static(
+        ledger._static.ledger if ledger._static else _plain(ledger),
+        unsettled=ledger._charged_in is not None,
+        charged_in=ledger._charged_in,
+        traced=isinstance(leaf, jax.core.Tracer) or traces.is_jit_preparing_outputs(),
+    )
+    return [(jax.tree_util.GetAttrKey("record"), leaf)], static
+
+
+def _plain(ledger: Ledger) -> Ledger:
+    """Returns the fields alone, without pricing them again."""
+    plain = object.__new__(Ledger)
+    vars(plain).update(_fields(ledger))
+    return plain
+
+
+def _unflatten(static: _Static, leaves: Iterable[Any]) -> Ledger:
+    (leaf,) = leaves
+    if not static.traced:
+        # JAX puts anything in a tree's leaves, so damage is reported on reading.
+        with contextlib.suppress(errors.StorageError):
+            static = dataclasses.replace(static, ledger=_read(leaf, static.ledger))
+    charged_in = static.charged_in
+    if charged_in and charged_in() not in list(traces.active()):
+        # A compiled function does not run `add` again, so each caller is checked.
+        charged_in = traces.check_charge()
+    ledger = object.__new__(Ledger)
+    vars(ledger).update(_leaf=leaf, _static=static, _charged_in=charged_in)
+    return ledger
+
+
+def _to_state_dict(ledger: Ledger) -> dict[str, Any]:
+    return {"record": jax.tree.leaves(ledger)[0]}
+
+
+def _from_state_dict(template: Ledger, state: dict[str, Any] | None) -> Ledger:
+    if not (isinstance(state, dict) and "record" in state):
+        raise errors.StorageError(
+            "This checkpoint holds no ledger. Restore it into a template with "
+            "ledger=None, and add its releases to a new Ledger."
+        )
+    return jax.tree.unflatten(jax.tree.structure(template), [state["record"]])
+
+
+jax.tree_util.register_pytree_with_keys(Ledger, _flatten, _unflatten)
+flax.serialization.register_serialization_state(
+    Ledger, _to_state_dict, _from_state_dict
+)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from labeldp_jax import accounting, data, mechanisms, randomness, training
+from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.settings import describe_mechanism
@@ -109,7 +110,8 @@ class Alibi:
             raise SettingsError("The first key is public; use jax.random.key(seed).")
 
         secret = randomness.is_secret(noise_key)
-        ledger = ledger.add(self.mechanism.event, secret_noise=secret)
+        # The key and the labels are concrete, so even a vmap makes one release.
+        ledger = charge(ledger, self.mechanism.event, secret_noise=secret)
         # If a key is used again, two noises that differ only in scale would cancel.
         use = f"{describe_mechanism(self.mechanism)} {num_classes} {ledger.entries}"
         noise_key = randomness.named_key(noise_key, use)
@@ -120,12 +122,24 @@ class Alibi:
         self, state: AlibiState, x: jax.Array, rows: jax.Array
     ) -> tuple[AlibiState, training.StepInfo]:
         """Trains on the batch `x`, which is `rows` of the features given to `init`."""
+        self._check_release(state.ledger)
         train, info = self.trainer.step(state.train, x, (state.release[rows], rows))
         return state._replace(train=train), info
 
     def logits(self, state: AlibiState, x: jax.Array) -> jax.Array:
         """Returns the model's logits in evaluation mode."""
         return self.trainer.logits(state.train, x)
+
+    def _check_release(self, ledger: accounting.Ledger | None) -> None:
+        """Raises if the ledger shows that another mechanism made the release."""
+        if ledger is None:  # A checkpoint that holds no ledger states no guarantee.
+            return
+        events = [event for event, _ in ledger.entries]
+        if self.mechanism.event not in events:
+            raise SettingsError(
+                f"This state's ledger holds {events}, and not the mechanism's "
+                f"{self.mechanism.event}. Use the mechanism that made the release."
+            )
 
 
 def alibi(

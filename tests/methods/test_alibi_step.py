@@ -1,7 +1,10 @@
 import chex
+import flax.serialization
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from helpers import Erasure, blobs, chacha_key
 
@@ -10,6 +13,7 @@ import labeldp_jax as ldp
 X, Y = blobs(600)
 LAPLACE = ldp.mechanisms.Laplace(epsilon=3.0, num_classes=3)
 KEY = jax.random.key(0)
+ROWS = np.arange(16)
 
 
 def build(mechanism=LAPLACE, **options):
@@ -87,3 +91,69 @@ def test_bad_arguments():
         build().init(ldp.secret_key(), KEY, X, Y)
     with pytest.raises(ValueError, match="log_likelihood"):
         build("laplace")
+
+
+def start(epsilon, noise_key):
+    alibi = build(ldp.mechanisms.Laplace(epsilon=epsilon, num_classes=3))
+    return alibi, alibi.init(KEY, noise_key, X, Y)
+
+
+def through_orbax(saved, template, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "state", saved)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "state", template)
+
+
+def through_flax(saved, template, folder):
+    return flax.serialization.from_bytes(template, flax.serialization.to_bytes(saved))
+
+
+@pytest.mark.parametrize("restore", [through_orbax, through_flax])
+def test_a_checkpoint_keeps_its_guarantee_and_needs_its_mechanism(restore, tmp_path):
+    alibi, saved = start(4.0, jax.random.key(1))
+    other, template = start(0.1, ldp.secret_key())
+    state = restore(saved, template, tmp_path)
+    for step in (other.step, jax.jit(other.step)):
+        with pytest.raises(ValueError, match="mechanism that made the release"):
+            step(state, X[ROWS], ROWS)
+    state, _ = jax.jit(alibi.step, donate_argnums=0)(state, X[ROWS], ROWS)
+    assert state.ledger.guarantee() == ldp.Guarantee(
+        "label", "replace-one", 4, 0, False
+    )
+
+
+@jax.tree_util.register_static
+class Leafless:
+    """Orbax writes it as it wrote a ledger that was not stored."""
+
+
+@pytest.mark.parametrize("restore", [through_orbax, through_flax])
+def test_a_checkpoint_without_a_ledger_opens_and_states_nothing(restore, tmp_path):
+    alibi, saved = start(4.0, ldp.secret_key())
+    saved = saved._replace(ledger=Leafless() if restore is through_orbax else None)
+    _, template = start(0.1, ldp.secret_key())
+    with pytest.raises(ValueError, match="ledger"):
+        restore(saved, template, tmp_path / "refused")
+    state = restore(saved, template._replace(ledger=None), tmp_path)
+    state, _ = jax.jit(alibi.step)(state, X[ROWS], ROWS)
+    np.testing.assert_array_equal(state.release, saved.release)
+    assert state.ledger is None
+
+
+def test_an_ensemble_trains_under_scan_on_one_charge():
+    alibi = build()
+    noise_key = chacha_key(0)
+
+    def train(key):
+        state = alibi.init(key, noise_key, X, Y)
+        batches = jnp.arange(64).reshape(4, 16)
+        return jax.lax.scan(
+            lambda state, rows: alibi.step(state, jnp.asarray(X)[rows], rows),
+            state,
+            batches,
+        )[0]
+
+    states = jax.vmap(train)(jax.random.split(KEY))
+    assert states.ledger.guarantee().epsilon == 3
+    assert jax.tree.map(lambda x: x[1], states).ledger == states.ledger
