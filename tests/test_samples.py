@@ -17,7 +17,9 @@ def expected(sample):
     return np.array([row[1:] for row in rows], float)
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if (s / "run").exists()], ids=lambda p: p.name
+)
 def test_a_stored_model_predicts_what_it_did(sample):
     result, x = ldp.load(sample / "run"), next(sample.glob("data.*"))
     np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=1e-3)
@@ -33,8 +35,12 @@ def test_a_stored_private_folder_resumes(sample, tmp_path):
         ldp.load(sample / "run").report,
         ldp.data.read(sample / "data.npz").train,
     )
-    result = ldp.fit(
-        x, y, classes=report["classes"], private_dir=private, **report["settings"]
+    with np.load(sample / "data.npz") as arrays:
+        options = report["settings"] | {"group": arrays.get("group")}
+    result = ldp.fit(x, y, classes=report["classes"], private_dir=private, **options)
+    assert (
+        result.guarantee.epsilon is None
+        or result.guarantee.epsilon <= report["guarantee"]["epsilon"]
     )
     np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=1e-3)
 
