@@ -1,5 +1,6 @@
 """`LabelDPClassifier`, for scikit-learn."""
 
+import os
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from labeldp_jax import data, errors, methods
 from labeldp_jax.methods import wrapping
+
+_PRIVATE_OPTIONS = ("group", "votes")
+_WITHHELD = "(withheld from the copy of a fitted model)"
+
+
+def _is_private(option: str, value: object) -> bool:
+    """A column's name or a file's is not; the groups are, since their order can tell labels."""
+    return option in _PRIVATE_OPTIONS and not isinstance(
+        value, str | os.PathLike | None
+    )
 
 
 class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
@@ -28,7 +39,8 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
       delta: As in `labeldp_jax.fit`, like `method`, `seed` and `noise_seed`.
       estimator: Another classifier, to train on labels from randomized response. Its
         probabilities are corrected for that noise.
-      options: Further arguments of `labeldp_jax.fit`.
+      options: Further arguments of `labeldp_jax.fit`. Arrays of `group` and `votes` are
+        private, so a fitted model's pickle leaves them out.
     """
 
     def __init__(
@@ -52,8 +64,23 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         self.noise_seed = noise_seed
         self.options = options
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Makes a fitted model safe to share. Workers still get all of an unfitted one."""
+        state = dict(super().__getstate__())
+        if self.options and hasattr(self, "guarantee_"):
+            state["options"] = {
+                name: _WITHHELD if _is_private(name, value) else value
+                for name, value in self.options.items()
+            }
+        return state
+
     def fit(self, X: Any, y: Any) -> Self:
         """Trains, and sets `guarantee_`, `classes_`, and `result_` or `estimator_`."""
+        for name, value in (self.options or {}).items():
+            if isinstance(value, str) and value == _WITHHELD:
+                raise errors.SettingsError(
+                    f"This copy was saved without its {name}. Set it in options again."
+                )
         given = data.class_values(self.classes)
         shared: Any = {
             "classes": given,

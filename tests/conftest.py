@@ -18,13 +18,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _scratch_caches(tmp_path_factory):
-    """Keeps the user's cache out of it, and compiles each program only once."""
+def _scratch_caches(tmp_path_factory, pytestconfig):
+    """Keeps the user's cache out of it, and keeps compiled programs between test runs."""
     os.environ["LABELDP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    compiled = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers' folders share a parent.
-        compiled = compiled.parent
-    compiled /= "compiled"
+    compiled = pytestconfig.rootpath / ".pytest_cache" / "compiled"
     settings = {
         "compilation_cache_dir": str(compiled),
         "persistent_cache_min_compile_time_secs": 0.02,

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 import labeldp_jax as ldp
+from labeldp_jax.methods import job
 
 
 def chacha_key(seed):
@@ -37,6 +38,31 @@ def published(folder):
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     files["report.json"] = {**json.loads(files["report.json"]), "seconds": None}
     return files
+
+
+def hold_releases(monkeypatch):
+    """Makes every later run get the releases of the first. Returns them, by name."""
+    drawn, draw_once = {}, job.Job.draw_once
+
+    def replay(self, name, about, draw):
+        if name not in drawn:
+            drawn[name] = draw_once(self, name, about, draw)
+        return drawn[name]
+
+    monkeypatch.setattr(job.Job, "draw_once", replay)
+    return drawn
+
+
+def watch_features(monkeypatch):
+    """Returns a list that gets each run's features, in the order of its input."""
+    seen, init = [], job.Job.__init__
+
+    def watch(self, *arguments):
+        init(self, *arguments)
+        seen.append(np.asarray(self.x)[np.argsort(self.order)])
+
+    monkeypatch.setattr(job.Job, "__init__", watch)
+    return seen
 
 
 @dataclasses.dataclass(frozen=True)

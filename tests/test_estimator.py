@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from helpers import blobs
@@ -44,3 +46,24 @@ def test_a_wrapped_estimator_sees_noise_in_a_new_order_and_is_corrected():
     assert labels[rows[:, 0] == 0].mean() == pytest.approx(
         (0.1 * np.e + 0.9) / (np.e + 1), abs=0.007
     )
+
+
+def test_a_fitted_pickle_cannot_train_again_without_its_groups():
+    x, y = blobs()
+    options = {"group": np.arange(300) // 2, "encoder": "whiten"}
+    model = ldp.LabelDPClassifier(3, epsilon=5.0, options=options)
+    model = pickle.loads(pickle.dumps(model)).fit(x, y)  # As a parallel search does.
+    assert model.guarantee_.protects == "user-labels"
+    copy = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(copy.predict_proba(x), model.predict_proba(x))
+    with pytest.raises(ldp.errors.SettingsError, match="without its group"):
+        copy.fit(x, y)
+
+
+def test_a_fitted_pickle_holds_no_votes():
+    x, y = blobs()
+    votes = 900 * np.eye(3, dtype=int)[y] + 5
+    options = {"votes": votes, "encoder": "whiten"}
+    model = ldp.LabelDPClassifier(3, epsilon=5.0, method="pate", options=options)
+    assert votes.tobytes() in pickle.dumps(model)
+    assert votes.tobytes() not in pickle.dumps(model.fit(x, None))

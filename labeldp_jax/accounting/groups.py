@@ -10,23 +10,42 @@ from labeldp_jax.accounting.events import DpEvent, Event, GaussianEvent
 from labeldp_jax.accounting.gaussian import calibrate_gaussian, gaussian_epsilon
 
 
-def row_epsilon(epsilon: float, delta: float, rows: int) -> float:
+def reach(rows: int, *, apart: bool) -> float:
+    """Returns the factor by which changing so many rows multiplies an L2 sensitivity.
+
+    Rows that are released `apart` move different coordinates. In a sum or a count of
+    votes they may all move the same ones.
+    """
+    return math.sqrt(rows) if apart else rows
+
+
+def row_epsilon(
+    epsilon: float, delta: float, rows: int, *, apart: bool = False
+) -> float:
     """Returns what one row may spend; with a delta, on Gaussian noise at that delta."""
     share = epsilon / rows
     while Fraction(repr(share)) * rows > Fraction(repr(epsilon)):
         share = math.nextafter(share, 0)
     if not delta or rows == 1:
         return share
-    stddev = calibrate_gaussian(epsilon=epsilon, delta=delta, l2_sensitivity=rows)
-    return min(gaussian_epsilon(1 / stddev, delta), share)
+    stddev = calibrate_gaussian(
+        epsilon=epsilon, delta=delta, l2_sensitivity=reach(rows, apart=apart)
+    )
+    gaussian = gaussian_epsilon(1 / stddev, delta)
+    # A central method may also randomize held-out rows at this epsilon.
+    return gaussian if apart else min(gaussian, share)
 
 
 def group_epsilon(
-    parts: Sequence[Sequence[tuple[Event, int]]], rows: int, delta: float
+    parts: Sequence[Sequence[tuple[Event, int]]],
+    rows: int,
+    delta: float,
+    *,
+    apart: bool = False,
 ) -> float:
     """Returns epsilon for `rows` rows, wherever they fall among disjoint `parts`.
 
-    Changing k rows multiplies a pure epsilon by k, and a Gaussian's sensitivity by k.
+    Changing k rows multiplies a pure epsilon by k, and a Gaussian's sensitivity by `reach`.
     """
     pure, mu = 0.0, 0.0
     for entries in parts:
@@ -39,6 +58,7 @@ def group_epsilon(
                 "A guarantee for each person needs pure DP or Gaussian noise."
             )
     return max(
-        float(Fraction(repr(pure)) * k) + gaussian_epsilon((rows - k) * mu, delta)
+        float(Fraction(repr(pure)) * k)
+        + gaussian_epsilon(reach(rows - k, apart=apart) * mu, delta)
         for k in range(rows + 1)
     )

@@ -10,7 +10,8 @@ import xxhash
 from labeldp_jax import storage
 
 
-def _hashes(x: np.ndarray) -> np.ndarray:
+def row_hashes(x: np.ndarray) -> np.ndarray:
+    """Returns a uint64 for each row, which equal rows share."""
     rows: Any = (
         row
         for chunk in storage.chunks(x)
@@ -21,8 +22,8 @@ def _hashes(x: np.ndarray) -> np.ndarray:
 
 def share_copied(test: np.ndarray, train: np.ndarray) -> float:
     """Returns the share of `test` rows that equal exactly one row of `train`."""
-    hashes, counts = np.unique(_hashes(train), return_counts=True)
-    return float(np.isin(_hashes(test), hashes[counts == 1]).mean())
+    hashes, counts = np.unique(row_hashes(train), return_counts=True)
+    return float(np.isin(row_hashes(test), hashes[counts == 1]).mean())
 
 
 def canonical_order(key: jax.Array, x: np.ndarray) -> np.ndarray:
@@ -32,6 +33,6 @@ def canonical_order(key: jax.Array, x: np.ndarray) -> np.ndarray:
     equal hashes, as equal rows have, would keep that order; `key` shuffles them,
     and must be secret. So the hash need not resist collisions.
     """
-    hashes = _hashes(x)
+    hashes = row_hashes(x)
     ties = np.asarray(jax.random.bits(key, (len(x), 4), jnp.uint32)).view(np.uint64)
     return np.lexsort((ties[:, 0], ties[:, 1], hashes))

@@ -14,7 +14,7 @@ from labeldp_jax.mechanisms.aggregators import (
     cast_votes,
     count_votes,
 )
-from labeldp_jax.mechanisms.cluster_counts import ClusterCounts
+from labeldp_jax.mechanisms.cluster_counts import BinaryCounts, ClusterCounts
 from labeldp_jax.mechanisms.gaussian import Gaussian
 from labeldp_jax.mechanisms.label_sums import LabelSums
 from labeldp_jax.mechanisms.laplace import Laplace
@@ -53,6 +53,7 @@ __all__ = [
     "NO_ANSWER",
     "POST_PROCESSINGS",
     "Answers",
+    "BinaryCounts",
     "ClusterCounts",
     "ConfidentGNMax",
     "GNMax",

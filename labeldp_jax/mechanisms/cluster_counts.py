@@ -42,6 +42,11 @@ class ClusterCounts:
         """The variance of the noise on one count."""
         return counts.noise_variance(self.epsilon)
 
+    @property
+    def contrast_variance(self) -> float:
+        """Half the variance of the noise on the gap between two classes' counts."""
+        return self.variance
+
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
     ) -> jax.Array:
@@ -58,3 +63,47 @@ class ClusterCounts:
         kept = jnp.maximum(release, 0)
         kept = jnp.where(kept.sum(-1, keepdims=True) > 0, kept, 1)
         return kept / kept.sum(-1, keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BinaryCounts(ClusterCounts):
+    """`ClusterCounts` for two classes, with noise of scale 1 / epsilon in place of 2 / epsilon.
+
+    It counts the second class alone, so a changed label moves one count by one. The first
+    class gets the rest of the cluster, whose size is public.
+    """
+
+    num_classes: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        errors.integer("num_classes", self.num_classes, 2, 2)
+        counts.check(2 * self.epsilon, self.max_rows)
+
+    @property
+    def variance(self) -> float:
+        """The variance of the noise on one count."""
+        return counts.noise_variance(2 * self.epsilon)
+
+    @property
+    def contrast_variance(self) -> float:
+        """Half the variance of the noise on the gap between the two counts."""
+        return 2 * self.variance
+
+    def release(
+        self, key: jax.Array, labels: jax.Array, clusters: jax.Array
+    ) -> jax.Array:
+        """Counts `labels` by `clusters`; both are int[rows]."""
+        chex.assert_type([labels, clusters], int)
+        chex.assert_equal_shape([labels, clusters])
+        cells = jnp.zeros(self.num_clusters, jnp.int32).at[clusters.astype(jnp.int32)]
+        exact = cells.add((labels == 1).astype(jnp.int32))
+        second = counts.add_noise(key, exact, 2 * self.epsilon, self.max_rows)
+        return jnp.stack([cells.add(1) - second, second], -1)
+
+
+def contrast_variance(epsilon: float, num_classes: int) -> float:
+    """Returns that of the counts with the least noise for so many classes."""
+    if num_classes == 2:
+        return 2 * counts.noise_variance(2 * epsilon)
+    return counts.noise_variance(epsilon)

@@ -3,7 +3,8 @@
 import dataclasses
 
 from labeldp_jax import mechanisms
-from labeldp_jax.mechanisms.counts import MIN_EPSILON, noise_variance
+from labeldp_jax.mechanisms.cluster_counts import contrast_variance
+from labeldp_jax.mechanisms.counts import MIN_EPSILON
 from labeldp_jax.methods import central, defaults, one_release
 from labeldp_jax.methods.job import Facts, Job, Outcome, Plan
 from labeldp_jax.methods.settings import Settings
@@ -13,6 +14,11 @@ _PLANS = {
     "alibi": one_release.best_local,
     "label-sums": central.label_sums,
     "cluster-counts": central.cluster_counts,
+}
+_DRAWN_BY = {
+    "release": ("subset", "alibi"),
+    "sums": ("label-sums",),
+    "counts": ("cluster-counts",),
 }
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
 
@@ -46,7 +52,8 @@ def choose(settings: Settings, facts: Facts) -> tuple[str, str]:
         return "subset", "epsilon is too small for counts"
     size = facts.rows / defaults.num_clusters(facts.rows, facts.num_classes, epsilon)
     # Counts blur the rows of a cluster together, so they must win by a margin.
-    pooled = noise_variance(epsilon) * (1 - 1 / facts.num_classes) / size
+    noise = contrast_variance(epsilon, facts.num_classes)
+    pooled = noise * (1 - 1 / facts.num_classes) / size
     if local <= 1.5 * pooled:
         return "subset", (
             f"counting in clusters of about {size:.0f} rows would remove too little noise "
@@ -58,9 +65,22 @@ def choose(settings: Settings, facts: Facts) -> tuple[str, str]:
     )
 
 
+def _could(settings: Settings, name: str) -> bool:
+    """Tells whether any version could have chosen the method under these settings."""
+    is_local = settings.mechanism is not None or settings.post_processing is not None
+    return not is_local and (name != "label-sums" or bool(settings.delta))
+
+
 def auto(settings: Settings, facts: Facts) -> Plan:
     """Plans the chosen method, and records the choice."""
     name, reason = choose(settings, facts)
+    for release, methods in _DRAWN_BY.items():
+        if (
+            release in facts.begun.releases
+            and name not in methods
+            and _could(settings, methods[0])
+        ):
+            name, reason = methods[0], "the run was begun with it"
     if name == "subset":
         settings = dataclasses.replace(settings, mechanism="subset")
     plan = _PLANS[name](settings, facts)

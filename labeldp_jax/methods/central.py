@@ -18,7 +18,15 @@ from labeldp_jax.methods import (
     learner,
     moments,
 )
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, empty_ledger, stated
+from labeldp_jax.methods.job import (
+    Facts,
+    Job,
+    Outcome,
+    Plan,
+    empty_ledger,
+    gaussian_mu,
+    stated,
+)
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.settings import Settings, describe_mechanism
 
@@ -74,9 +82,8 @@ def _plan(
     passes = head.PASSES if student else settings.recipe.get("epochs", head.PASSES)
 
     holding, empty = held_out.plan(settings, facts), empty_ledger(settings)
-    promise = stated(
-        settings, empty.add(event, secret_noise=True), *holding.promised(empty)
-    )
+    promised = (empty.add(event, secret_noise=True), *holding.promised(empty))
+    promise = stated(settings, *promised)
 
     def run(job: Job) -> Outcome:
         encoder, x = teacher.encode(job)
@@ -110,7 +117,7 @@ def _plan(
             Mixture((network,)), stated(settings, measured.ledger, *ledgers), report
         )
 
-    return Plan(promise, (name, "validation"), run)
+    return Plan(promise, (name, "validation"), run, mu=gaussian_mu(settings, *promised))
 
 
 def cluster_counts(settings: Settings, facts: Facts) -> Plan:
@@ -128,12 +135,13 @@ def cluster_counts(settings: Settings, facts: Facts) -> Plan:
             rows,
             ledger,
             epsilon=epsilon,
-            num_classes=facts.num_classes,
+            facts=facts,
             count=count,
         )
         sizes = np.bincount(cells).astype(np.float32)
         variances = (
-            mechanism.variance + moments.label_variance(facts.num_classes) * sizes
+            mechanism.contrast_variance
+            + moments.label_variance(facts.num_classes) * sizes
         )
         # Of very many rows a sample from each cluster predicts its counts well enough.
         kept = np.flatnonzero(

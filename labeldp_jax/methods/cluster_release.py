@@ -10,6 +10,14 @@ from labeldp_jax.methods.job import Facts, Job
 from labeldp_jax.methods.settings import describe_mechanism
 
 
+def _counter(facts: Facts) -> type[mechanisms.ClusterCounts]:
+    """Returns the one with the least noise, unless the run was begun with the other."""
+    begun_with = facts.begun.noise.get("counts", {}).get("name")
+    if facts.num_classes > 2 or begun_with == mechanisms.ClusterCounts.__name__:
+        return mechanisms.ClusterCounts
+    return mechanisms.BinaryCounts
+
+
 def check(epsilon: float, facts: Facts) -> None:
     """Raises if counts cannot be drawn at `epsilon`."""
     mechanisms.ClusterCounts(
@@ -36,15 +44,15 @@ def release(
     ledger: accounting.Ledger,
     *,
     epsilon: float,
-    num_classes: int,
+    facts: Facts,
     count: int,
 ) -> tuple[mechanisms.ClusterCounts, np.ndarray, Any, accounting.Ledger]:
     """Returns the mechanism, the cluster of each of `rows`, the counts and the ledger."""
-    clusters = find_clusters(job, x, rows, count, num_classes)
+    clusters = find_clusters(job, x, rows, count, facts.num_classes)
     sizes = np.bincount(clusters)
-    mechanism = mechanisms.ClusterCounts(
+    mechanism = _counter(facts)(
         epsilon=epsilon,
-        num_classes=num_classes,
+        num_classes=facts.num_classes,
         num_clusters=len(sizes),
         max_rows=sizes.max(),
     )

@@ -43,6 +43,7 @@ class Comparison:
         epsilons = sorted({run["epsilon"] for run in self.runs})
 
         def cell(draws: list[float]) -> str:
+            draws = [draw for draw in draws if draw is not None]
             mean = f"{factor * np.mean(draws):.{digits}f}" if draws else ""
             spread = (
                 f" ± {factor * np.std(draws, ddof=1):.{digits}f}" if draws[1:] else ""

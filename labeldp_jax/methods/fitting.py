@@ -1,9 +1,10 @@
 """`fit`: from arrays to a result, by any method."""
 
+import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,60 @@ from labeldp_jax.methods import (
     spending,
 )
 from labeldp_jax.methods.job import Job, Plan
+from labeldp_jax.methods.people import People
 from labeldp_jax.methods.settings import Settings, settings_from
 from labeldp_jax.randomness import named_key
 from labeldp_jax.runtime import hosts
+
+_Claim = Callable[[str, np.ndarray | None], None]
+
+
+def _charge(
+    book: spending.LedgerFile | None,
+    cost: accounting.Guarantee,
+    about: dict[str, Any],
+    workspace: storage.Workspace,
+    progress: training.Progress,
+) -> _Claim:
+    """Charges the run, and returns its `Job.claim`. A resume has the same name and is free."""
+    if book is None:
+        return lambda *_: None
+
+    def token(kept_as: str) -> np.ndarray:
+        return workspace.once(
+            kept_as, lambda: np.frombuffer(secrets.token_bytes(8), np.uint8)
+        )
+
+    name = token("name").tobytes().hex()
+    salt = token("salt")
+    hosts.by_leader(lambda: progress.say(f"ledger: {book.charge(name, cost, about)}"))
+
+    def claim(release_name: str, release: np.ndarray | None) -> None:
+        mark = None if release is None else storage.digest(salt, release)[:16]
+        hosts.by_leader(lambda: book.claim(name, release_name, mark))
+
+    return claim
+
+
+def _about(method: str, plan: Plan, given: inputs.Inputs, group: Any) -> dict[str, Any]:
+    """Returns what a ledger file keeps of the run, beside its guarantee."""
+    name = group if isinstance(group, str) else getattr(group, "name", None)
+    name = column_key(name) if isinstance(name, str) else None
+    about = {"command": "train", "method": method, "group": name, "mu": plan.mu}
+    if given.groups is None:
+        return about
+    people = People.of(name, given.groups, given.x)._asdict()
+    del people["name"]
+    return about | {"people": people}
+
+
+def _note_overlaps(given: inputs.Inputs, workspace: storage.Workspace) -> None:
+    """A warning would tell of the private records, so it goes to the private folder."""
+    if given.hides_features and workspace.folder and (found := given.overlaps()):
+        text = "".join(f"{line}\n" for line in found)
+        storage.write_bytes(
+            workspace.folder / "warnings.txt", text.encode(), private=True
+        )
 
 
 def _job(
@@ -37,6 +89,7 @@ def _job(
     given: inputs.Inputs,
     workspace: storage.Workspace,
     progress: training.Progress,
+    claim: _Claim,
 ) -> Job:
     key = jax.random.key(settings.seed)
     # The workspace has checked that all hosts have the same data and settings.
@@ -66,6 +119,7 @@ def _job(
         plan.releases,
         pool,
         order,
+        claim,
     )
 
 
@@ -190,6 +244,7 @@ def fit(
         noise is drawn or file written.
     """
     start = time.perf_counter()
+    begun = storage.begun(folders.private_path(out, private_dir))
     with hosts.all_or_none():
         settings = settings_from(
             options,
@@ -219,16 +274,13 @@ def fit(
             x, y, classes, how, test=test, public=public, votes=votes, manifest=manifest
         )
         pa.default_memory_pool().release_unused()  # A large table is no longer needed.
-        plan = groups.plan(settings, given.facts(settings.max_rows_per_group))
+        facts = given.facts(settings.max_rows_per_group)._replace(begun=begun)
+        plan = groups.plan(settings, facts)
         private = folders.private_folder(out, private_dir)
         if given.manifest is not None:
             book = None  # Training on a release spends nothing.
         cost = dataclasses.replace(plan.guarantee, secret_noise=noise_seed is None)
-        about = {
-            "command": "train",
-            "method": method,
-            "group": column_key(group) if isinstance(group, str) else None,
-        }
+        about = {} if book is None else _about(method, plan, given, group)
         is_resume = private is not None and (private / "run.json").exists()
         if book is not None and not is_resume and hosts.is_leader():
             book.priced("this run", cost, about)
@@ -246,25 +298,16 @@ def fit(
             "guarantee": dataclasses.asdict(cost),
         }
     )
-    with storage.open_workspace(private, identity) as workspace:
-        reporter = training.Progress(progress)
-        if book is not None:  # A resume has the same name, and is not charged again.
-            name = workspace.once(
-                "name", lambda: np.frombuffer(secrets.token_bytes(8), np.uint8)
-            )
-            hosts.by_leader(
-                lambda: reporter.say(
-                    f"ledger: {book.charge(name.tobytes().hex(), cost, about)}"
-                )
-            )
-        outcome = plan.run(_job(settings, plan, given, workspace, reporter))
-        fitted = _result(settings, plan, given, outcome, private, start)
-
-        def save(folder: Path) -> None:
-            # Checked again: another run may have finished there in the meantime.
-            folders.check_out(folder, may_resume=workspace.resumed)
-            result.write(fitted, folder)
-
+    with contextlib.ExitStack() as held:
         if out is not None:
-            hosts.by_leader(lambda: save(Path(out)))
+            reserved = folders.reserved(Path(out), may_resume=is_resume)
+            hosts.by_leader(lambda: held.enter_context(reserved))
+        workspace = held.enter_context(storage.open_workspace(private, identity))
+        hosts.by_leader(lambda: _note_overlaps(given, workspace))
+        reporter = training.Progress(progress)
+        claim = _charge(book, cost, about, workspace, reporter)
+        outcome = plan.run(_job(settings, plan, given, workspace, reporter, claim))
+        fitted = _result(settings, plan, given, outcome, private, start)
+        if out is not None:
+            hosts.by_leader(lambda: result.write(fitted, Path(out)))
     return fitted

@@ -1,7 +1,11 @@
 """Keeps the folder that is shared apart from the one that is private."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from labeldp_jax.errors import StorageError
 
@@ -9,6 +13,7 @@ PathLike = str | os.PathLike[str]
 
 WEIGHTS, MODEL, CURVES = "model.safetensors", "model.json", "curves.png"
 REPORT = "report.json"  # Written last, so it marks a finished run.
+_LOCK = ".lock"
 
 
 def check_out(out: Path, *, may_resume: bool) -> None:
@@ -23,6 +28,32 @@ def check_out(out: Path, *, may_resume: bool) -> None:
         for path in out.glob(marker):  # The private folder of some other run.
             check_apart(out, path.parent)
     check_writable(out)
+
+
+@contextlib.contextmanager
+def reserved(out: Path, *, may_resume: bool) -> Iterator[None]:
+    """Keeps `out` for one run, from before its noise is drawn until its result is written."""
+    made = [p for p in (out, *out.absolute().parents) if not p.exists()]
+    lock = filelock.FileLock(out / _LOCK, timeout=0)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise StorageError(
+            f"Another run is using {out}. Wait for it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise StorageError(f"Cannot use {out}: {error.strerror}.") from error
+    try:
+        check_out(out, may_resume=may_resume)  # Another may have finished meanwhile.
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (out / _LOCK).unlink()
+        lock.release()
+        with contextlib.suppress(OSError):
+            for folder in made:
+                folder.rmdir()  # Only if the run wrote nothing.
 
 
 def check_writable(folder: Path) -> None:
@@ -44,12 +75,17 @@ def check_apart(out: Path, private: Path) -> None:
         )
 
 
+def private_path(out: PathLike | None, private_dir: PathLike | None) -> Path | None:
+    """Returns the private folder: by default, `out` + ".private"."""
+    if private_dir is not None:
+        return Path(private_dir)
+    return None if out is None else Path(f"{Path(out).resolve()}.private")
+
+
 def private_folder(out: PathLike | None, private_dir: PathLike | None) -> Path | None:
-    """Checks `out`, and returns the private folder: by default, `out` + ".private"."""
-    if out is None:
-        return None if private_dir is None else Path(private_dir)
-    shared = Path(out).resolve()
-    private = Path(f"{shared}.private" if private_dir is None else private_dir)
-    check_apart(Path(out), private)
-    check_out(Path(out), may_resume=(private / "run.json").exists())
+    """Checks `out`, and returns `private_path`."""
+    private = private_path(out, private_dir)
+    if out is not None and private is not None:
+        check_apart(Path(out), private)
+        check_out(Path(out), may_resume=(private / "run.json").exists())
     return private

@@ -51,7 +51,9 @@ def plan(settings: Settings, facts: Facts) -> Plan:
     epsilon = settings.needed_epsilon
 
     def at(delta: float | None) -> Plan:
-        share = row_epsilon(epsilon, delta or 0.0, cap)
+        share = row_epsilon(
+            epsilon, delta or 0.0, cap, apart=settings.is_gaussian_by_row
+        )
         return registry.plan(
             dataclasses.replace(
                 settings, epsilon=share, delta=delta, group_epsilon=epsilon

@@ -1,6 +1,8 @@
 """Checks what `fit` is given, and says what may be known about it."""
 
+import os
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +18,23 @@ from labeldp_jax.methods.handover.manifest import Manifest
 from labeldp_jax.methods.job import Facts
 from labeldp_jax.runtime import hosts
 
+_TEST_OVERLAP = (
+    "{} of the test rows are also training rows. Test labels count as public, so the "
+    "test scores reveal those labels outside the guarantee."
+)
+_POOL_OVERLAP = (
+    "Many rows are both private and in the public pool. The pool is not protected, so "
+    "neither are their features."
+)
+
 
 class Inputs(NamedTuple):
-    """The checked arrays. `y` holds class positions, votes, or a release that was handed over."""
+    """The checked arrays. `y` holds class positions, votes, or a release that was handed over.
+
+    Attributes:
+      hides_features: Whether whole records are private, and not only their labels.
+      concerns: What to warn of, judging by how the sources were named.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -28,6 +44,8 @@ class Inputs(NamedTuple):
     schema: Schema | None
     groups: np.ndarray | None
     manifest: Manifest | None
+    hides_features: bool
+    concerns: tuple[str, ...]
 
     def facts(self, cap: int | None) -> Facts:
         """Returns what a method may know, once each group is cut to `cap` rows."""
@@ -56,29 +74,34 @@ class Inputs(NamedTuple):
         }
         return {name: storage.digest(a) for name, a in arrays.items() if a is not None}
 
+    def overlaps(self) -> list[str]:
+        """Names the public data that repeat training rows. It is as private as the features."""
+        found = []
+        if (
+            self.test is not None
+            and (share := share_copied(self.test[0], self.x)) > 0.5
+        ):
+            found.append(_TEST_OVERLAP.format(f"{share:.0%}"))
+        if self.public is not None:
+            shares = (
+                share_copied(self.public, self.x),
+                share_copied(self.x, self.public),
+            )
+            found += [_POOL_OVERLAP] * (max(shares) > 0.25)
+        return found
+
     def warn(self, guarantee: accounting.Guarantee, delta: float | None) -> None:
-        """Warns where the guarantee would mean less than it seems to."""
+        """Warns, from public facts, where the guarantee would mean less than it seems to."""
         if guarantee.delta is None:
             return
-        concerns, x = [], self.x
-        if (delta := max(guarantee.delta, delta or 0)) >= 1 / len(x):
+        concerns = [*self.concerns]
+        if (delta := max(guarantee.delta, delta or 0)) >= 1 / len(self.x):
             concerns.append(
-                f"delta {delta:g} is at least 1/rows ({1 / len(x):.3g}), which allows "
+                f"delta {delta:g} is at least 1/rows ({1 / len(self.x):.3g}), which allows "
                 "some labels to be published outright. Use a much smaller one."
             )
-        if self.test is not None and (share := share_copied(self.test[0], x)) > 0.5:
-            concerns.append(
-                f"{share:.0%} of the test rows are also training rows. Test labels count "
-                "as public, so the test scores reveal those labels outside the guarantee."
-            )
-        if (
-            self.public is not None
-            and max(share_copied(self.public, x), share_copied(x, self.public)) > 0.25
-        ):
-            concerns.append(
-                "Many rows are both private and in the public pool. The pool is not "
-                "protected, so neither are their features."
-            )
+        if not self.hides_features:
+            concerns += self.overlaps()
         hosts.warn_if_apart(
             "For one run, give --coordinator auto, or call jax.distributed.initialize."
         )
@@ -134,6 +157,38 @@ def _test(test: Any, dataset: data.Dataset) -> data.Split | None:
             raise errors.DataError("test must be a pair of features and labels.")
         return data.Split(data.read(test[0]).train.x, test[1])
     return data.read(test).with_classes(dataset.classes).split()
+
+
+def _is_shared(source: Any, other: Any) -> bool:
+    """Tells whether two sources are one file or overlap in memory, reading no row."""
+    if isinstance(source, np.ndarray) and isinstance(other, np.ndarray):
+        return np.shares_memory(source, other)
+    if isinstance(source, str | os.PathLike) and isinstance(other, str | os.PathLike):
+        return Path(source).resolve() == Path(other).resolve()
+    return source is other
+
+
+def _concerns(
+    x: Any, dataset: data.Dataset, test: Any, public: Any, hides_features: bool
+) -> tuple[str, ...]:
+    """Returns `Inputs.concerns`."""
+    found = []
+    is_published = (
+        x in ("digits", "fashion_mnist") or x.startswith("tfds:")
+        if isinstance(x, str)
+        else False
+    )
+    if test is None and _test(None, dataset) is not None and not is_published:
+        found.append(
+            f"{x} has a test split, whose labels are taken as public and scored exactly. "
+            "If they are secret, remove that split; if not, name it with --test."
+        )
+    test_x = test[0] if isinstance(test, tuple | list) and test else test
+    if hides_features and dataset.test is None and _is_shared(x, test_x):
+        found.append(_TEST_OVERLAP.format("Some"))
+    if _is_shared(x, public):
+        found.append(_POOL_OVERLAP)
+    return tuple(found)
 
 
 def check(
@@ -200,6 +255,8 @@ def check(
         )
 
     groups = how.groups(train.x, column)
+    hides_features = how.private_features or public is not None
+    concerns = _concerns(x, dataset, test, public, hides_features)
     public = None if public is None else data.read(public).train.x
     schema, shape = how.layout(train.x, public, secret)
     if public is not None:
@@ -221,4 +278,6 @@ def check(
             "Integer features must fit 32 bits. Convert them to float."
         )
     groups = None if groups is None else labelled.of(groups)
-    return Inputs(x, y, values, test, public, schema, groups, manifest)
+    return Inputs(
+        x, y, values, test, public, schema, groups, manifest, hides_features, concerns
+    )

@@ -18,8 +18,9 @@ from labeldp_jax import (
     storage,
     training,
 )
+from labeldp_jax.accounting import composition
 from labeldp_jax.accounting.composition import least_delta
-from labeldp_jax.accounting.groups import group_epsilon
+from labeldp_jax.accounting.groups import group_epsilon, reach
 from labeldp_jax.accounting.guarantee import Neighbours, Unit
 from labeldp_jax.methods.network import Mixture
 from labeldp_jax.methods.settings import Settings, describe_mechanism
@@ -67,6 +68,7 @@ class Facts(NamedTuple):
       public_rows: The size of the public pool. With one, the features are private too.
       teachers: How many there are, if their votes take the place of the labels.
       manifest: The `Manifest`, if a release takes their place.
+      begun: What an earlier attempt chose. A resume must finish on that noise.
     """
 
     rows: int
@@ -76,6 +78,7 @@ class Facts(NamedTuple):
     public_rows: int | None = None
     teachers: int | None = None
     manifest: Any = None
+    begun: storage.Begun = storage.Begun()
 
     @property
     def is_image(self) -> bool:
@@ -96,6 +99,8 @@ class Job:
       releases: The names that the plan declared.
       pool: The features that are public: `x` itself, unless there is a public pool.
       order: Each row's place in the input. It is private.
+      claim: Gets each release's name, first with None and once it is drawn with the
+        release, and raises if that draw is not the one that a ledger file paid for.
     """
 
     x: np.ndarray
@@ -107,6 +112,7 @@ class Job:
     releases: tuple[str, ...]
     pool: np.ndarray
     order: np.ndarray = dataclasses.field(repr=False)
+    claim: Callable[[str, np.ndarray | None], None]
 
     def encoded_rows(
         self, encoder: features.Encoder, pool: np.ndarray, rows: np.ndarray
@@ -157,7 +163,14 @@ class Job:
                 "The private folder holds a release with other noise than this run "
                 "would use. Resume with the mechanism and version that began it."
             )
-        return self.workspace.once(name, lambda: draw(named_key(self.noise_key, name)))
+
+        def fresh() -> np.ndarray:
+            self.claim(name, None)
+            return draw(named_key(self.noise_key, name))
+
+        release = self.workspace.once(name, fresh)
+        self.claim(name, release)
+        return release
 
     def charge(
         self, ledger: accounting.Ledger, event: accounting.Event, count: int = 1
@@ -229,6 +242,7 @@ class Plan(NamedTuple):
       lineup: If runs can be trained together: maps features, labels, [runs, rows] of
         indices and a noise key to their `Lineup`.
       other_guarantees: Further guarantees that hold, if the noise is secret.
+      mu: The sensitivity over the noise of the whole run, if all of that is Gaussian.
     """
 
     guarantee: accounting.Guarantee
@@ -238,6 +252,7 @@ class Plan(NamedTuple):
         None
     )
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
+    mu: float | None = None
 
 
 Method = Callable[[Settings, Facts], Plan]
@@ -263,7 +278,12 @@ def stated(settings: Settings, *ledgers: accounting.Ledger) -> accounting.Guaran
     delta, protects = max(part.delta or 0.0 for part in parts), parts[0].protects
     if settings.max_rows_per_group is not None:
         entries = [ledger.entries for ledger in ledgers]
-        epsilon = group_epsilon(entries, settings.max_rows_per_group, delta)
+        epsilon = group_epsilon(
+            entries,
+            settings.max_rows_per_group,
+            delta,
+            apart=settings.is_gaussian_by_row,
+        )
         asked, protects = settings.group_epsilon, "user-labels"
         if asked is None or epsilon > asked:
             raise errors.BudgetExceededError(
@@ -278,6 +298,16 @@ def stated(settings: Settings, *ledgers: accounting.Ledger) -> accounting.Guaran
         delta=delta,
         secret_noise=all(part.secret_noise for part in parts),
     )
+
+
+def gaussian_mu(settings: Settings, *ledgers: accounting.Ledger) -> float | None:
+    """Returns `Plan.mu` for the ledgers that `stated` takes."""
+    events = [event for ledger in ledgers for event, _ in ledger.entries]
+    if not all(isinstance(event, accounting.GaussianEvent) for event in events):
+        return None
+    rows = settings.max_rows_per_group or 1
+    mu = max(composition.gaussian_mu(ledger.entries) for ledger in ledgers)
+    return mu * reach(rows, apart=settings.is_gaussian_by_row)
 
 
 def empty_ledger(

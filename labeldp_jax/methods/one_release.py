@@ -19,6 +19,7 @@ from labeldp_jax.methods.job import (
     Outcome,
     Plan,
     empty_ledger,
+    gaussian_mu,
     randomized,
     stated,
 )
@@ -46,11 +47,13 @@ def build_mechanism(
             f"Unknown mechanism {chosen!r}; use {', '.join(mechanisms.PURE)} or gaussian."
         )
     if chosen == "gaussian":
-        return mechanisms.Gaussian.calibrated(
+        least = mechanisms.Gaussian.calibrated(
             epsilon=settings.needed_epsilon,
             delta=settings.delta or 0.0,
             num_classes=facts.num_classes,
         )
+        stddev = facts.begun.at_least("release", "stddev", least.stddev)
+        return dataclasses.replace(least, stddev=stddev)
     return mechanisms.PURE[chosen](
         epsilon=settings.needed_epsilon, num_classes=facts.num_classes
     )
@@ -133,7 +136,8 @@ def _plan(
 ) -> Plan:
     mechanism = build_mechanism(settings, facts, default)
     empty = empty_ledger(settings)
-    promise = stated(settings, empty.add(mechanism.event, secret_noise=True))
+    promised = empty.add(mechanism.event, secret_noise=True)
+    promise = stated(settings, promised)
     planned = learners or [learner.plan(settings, facts, prefer_head=False)]
     post_processing = settings.post_processing or "posterior"
     check_post_processing(post_processing, mechanism)
@@ -144,9 +148,8 @@ def _plan(
         report["chosen"]["mechanism"] = describe_mechanism(mechanism)
         return Outcome(mixture, stated(settings, ledger), report)
 
-    return Plan(
-        promise, ("release",), run, _lineup(planned, mechanism, post_processing)
-    )
+    lineup = _lineup(planned, mechanism, post_processing)
+    return Plan(promise, ("release",), run, lineup, mu=gaussian_mu(settings, promised))
 
 
 def alibi(settings: Settings, facts: Facts) -> Plan:

@@ -33,6 +33,8 @@ def build(
         scores = metrics.score_test(
             outcome.network.logits(given.test[0], cache=True), given.test[1]
         )
+    # A private record can take any time to read or to train on.
+    seconds = round(time.perf_counter() - start, 2)
     secrecy = {"secret_noise": outcome.guarantee.secret_noise}
     return {
         **storage.header("report"),
@@ -42,7 +44,7 @@ def build(
             dataclasses.asdict(other) | secrecy for other in plan.other_guarantees
         ],
         **scores,
-        "seconds": round(time.perf_counter() - start, 2),
+        "seconds": None if given.hides_features else seconds,
         "rows": given.facts(settings.max_rows_per_group).rows,
         "classes": given.classes.tolist(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},

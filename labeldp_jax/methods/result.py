@@ -101,7 +101,8 @@ class Result:
         if self._private_dir is not None:
             folders.check_apart(Path(path), self._private_dir)
         folders.check_out(Path(path), may_resume=False)
-        write(self, Path(path))
+        with folders.reserved(Path(path), may_resume=False):
+            write(self, Path(path))
 
 
 def write(result: Result, out: Path) -> None:

@@ -7,6 +7,7 @@ import flax.linen as nn
 import numpy as np
 
 from labeldp_jax import errors, features, mechanisms, models, training
+from labeldp_jax.accounting import GaussianEvent
 from labeldp_jax.mechanisms.gaussian import check_delta
 
 RECIPE_FIELDS = tuple(field.name for field in dataclasses.fields(training.Recipe))
@@ -83,6 +84,12 @@ class Settings:
         return any(name in self.recipe for name in SGD_FIELDS) or bool(
             self.recipe.get("bfloat16")
         )
+
+    @property
+    def is_gaussian_by_row(self) -> bool:
+        """Whether the user named a randomizer that adds Gaussian noise to each row."""
+        event = getattr(self.mechanism, "event", None)
+        return self.mechanism == "gaussian" or isinstance(event, GaussianEvent)
 
     @property
     def needed_epsilon(self) -> float:

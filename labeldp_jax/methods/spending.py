@@ -1,12 +1,11 @@
-"""The ledger file: what all runs on one data set have spent, against a budget.
-
-Runs are chosen after seeing earlier ones, so their epsilons and deltas are added plainly.
-"""
+"""The ledger file: what all runs on one data set have spent, against a budget."""
 
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Iterator
+import math
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,9 @@ import filelock
 
 from labeldp_jax import accounting, errors, storage
 from labeldp_jax.accounting import composition
+from labeldp_jax.accounting.gaussian import gaussian_epsilon
 from labeldp_jax.methods.folders import PathLike
+from labeldp_jax.methods.people import People
 
 _COVERS = {
     "label": ("label",),
@@ -22,6 +23,38 @@ _COVERS = {
     "record": ("label", "record"),
     "user": ("label", "user-labels", "record", "user"),
 }
+_SINCE_VERSION_2 = ("mu", "people")
+
+Entry = dict[str, Any]
+"""One release in a ledger: its guarantee, and what tells it from others."""
+
+
+def _total(entries: Iterable[Entry]) -> tuple[float, float]:
+    """Returns the epsilon and delta of runs that were each chosen after the earlier ones.
+
+    Two rules are known to hold then: plain sums, and for Gaussian noise alone the sum of
+    mu squared (Smith and Thakurta, 2022).
+    """
+    entries = [*entries]
+    events = [(accounting.DpEvent(e["epsilon"], e["delta"]), 1) for e in entries]
+    delta = composition.least_delta(events)
+    epsilon = composition.composed_epsilon(events, delta)
+    if len(entries) > 1 and all(entry.get("mu") for entry in entries):
+        mu = math.hypot(*(entry["mu"] for entry in entries))
+        epsilon = min(epsilon, gaussian_epsilon(mu, delta))
+    return epsilon, delta
+
+
+def _people(entry: Entry) -> People:
+    return People(entry.get("group"), **entry.get("people") or {})
+
+
+def _contradictions(known: Entry, entry: Entry) -> list[str]:
+    """Returns the fields in which `entry` is not the release that was charged as `known`."""
+    added = [field for field in _SINCE_VERSION_2 if field not in known]
+    if entry.get("command") == "train" and entry["epsilon"] <= known["epsilon"]:
+        added += ["epsilon", "group"]  # A resume may be described better than it was.
+    return [f for f in entry if f not in added and known.get(f) != entry[f]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,34 +139,23 @@ class LedgerFile:
                     f"({book['neighbours']}), "
                     "which this release does not protect."
                 )
-            groups: Any = {
-                r.get("group") for r in (*book["releases"].values(), entry)
-            } - {None}
-            if book["protects"] in ("user-labels", "user") and len(groups) > 1:
-                raise errors.SettingsError(
-                    f"{self.path} cannot count people by both {' and '.join(sorted(groups))}."
-                )
+            if book["protects"] in ("user-labels", "user"):
+                others = [e for n, e in book["releases"].items() if n != name]
+                self._check_people(_people(entry), map(_people, others))
             today = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
             known = book["releases"].setdefault(name, {"date": today, **entry})
-            if changed := [
-                field for field in entry if known.get(field) != entry[field]
-            ]:
+            if changed := _contradictions(known, entry):
                 raise errors.SettingsError(
                     f"{self.path} has these rows under another {changed[0]} "
                     f"({known.get(changed[0])}). "
                     "Repeat the settings; or leave out --id, and pay for a new release."
                 )
-            events: Any = [
-                (accounting.DpEvent(r["epsilon"], r["delta"]), 1)
-                for r in book["releases"].values()
-            ]
+            epsilon, delta = _total(book["releases"].values())
             budget = accounting.Budget(**book["budget"])
         except (KeyError, TypeError, AttributeError) as error:
             raise errors.StorageError(
                 f"{self.path} is damaged ({error}). Restore a copy."
             ) from error
-        delta = composition.least_delta(events)
-        epsilon = composition.composed_epsilon(events, delta)
         if epsilon > budget.epsilon or delta > budget.delta:
             raise errors.BudgetExceededError(
                 f"This would bring {self.path.name} to epsilon {epsilon:.6g} and "
@@ -143,9 +165,27 @@ class LedgerFile:
         is_secret = all(
             release.get("secret_noise") for release in book["releases"].values()
         )
-        return book | {
-            "spent": {"epsilon": epsilon, "delta": delta, "secret_noise": is_secret}
-        }
+        spent = {"epsilon": epsilon, "delta": delta, "secret_noise": is_secret}
+        return book | storage.header("ledger") | {"spent": spent}
+
+    def _check_people(self, people: People, earlier: Iterable[People]) -> None:
+        for other in earlier:
+            if not other.is_known:
+                warnings.warn(
+                    f"{self.path} has a release by groups that it kept no trace of. Its "
+                    "total holds only if they were the same people as now.",
+                    errors.PrivacyWarning,
+                    stacklevel=2,
+                )
+            elif not people.agrees(other):
+                first, second = (
+                    p.name or "an array of groups" for p in (other, people)
+                )
+                raise errors.SettingsError(
+                    f"{self.path} cannot count people by both {first} and {second}, whose "
+                    "groups differ. Give the same groups; if they are the same people in "
+                    "other rows, give them as a column or pandas Series of one name."
+                )
 
     def write(self, book: dict[str, Any]) -> None:
         """Stores what `priced` returned. Hold the lock across both."""
@@ -158,6 +198,30 @@ class LedgerFile:
         with self.locked():
             self.write(book := self.priced(name, guarantee, about))
         return balance(book)
+
+    def claim(self, name: str, release: str, mark: str | None) -> None:
+        """Ties the charge `name` to one draw of its `release`, before anything uses that.
+
+        Args:
+          mark: Tells the draw from any other. None only asks whether one may be made.
+
+        Raises:
+          StorageError: if a copy of the run's private folder has made that draw.
+        """
+        with self.locked():
+            book = storage.read_json(self.path, "ledger")
+            if name not in book["releases"]:
+                raise errors.StorageError(f"{self.path} has lost this run's charge.")
+            marks = book["releases"][name].setdefault("drawn", {})
+            if marks.get(release, mark) != mark:
+                raise errors.StorageError(
+                    f"A copy of this private folder has drawn the noise that {self.path} "
+                    "was charged for. Resume that copy; or choose a new private folder, "
+                    "which spends epsilon again."
+                )
+            if mark is not None and release not in marks:
+                marks[release] = mark
+                self.write(book)
 
 
 def balance(book: dict[str, Any]) -> str:

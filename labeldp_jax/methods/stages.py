@@ -130,7 +130,7 @@ def cluster_prior(settings: Settings, facts: Facts) -> Plan:
             rows,
             empty,
             epsilon=first,
-            num_classes=facts.num_classes,
+            facts=facts,
             count=count,
         )
         prior = np.asarray(counter.prior(counts))[clusters]

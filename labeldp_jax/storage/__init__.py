@@ -15,4 +15,4 @@ from labeldp_jax.storage.files import (
 )
 from labeldp_jax.storage.rows import Rows, chunks, most_bytes, prefetched, take
 from labeldp_jax.storage.trees import flatten, under, unflatten
-from labeldp_jax.storage.workspace import Workspace, open_workspace
+from labeldp_jax.storage.workspace import Begun, Workspace, begun, open_workspace

@@ -178,3 +178,20 @@ def test_the_debiased_loss_has_the_clean_loss_as_its_mean():
     assert float(law / law.sum() @ targets @ log_probs) == pytest.approx(
         float(log_probs[1]), rel=1e-4
     )
+
+
+def test_two_classes_get_one_count_with_half_the_scale():
+    counter = mechanisms.BinaryCounts(epsilon=1.0, num_clusters=40_000, max_rows=3)
+    labels, clusters = np.tile([1, 0, 1], 40_000), np.arange(120_000) // 3
+    release = np.asarray(jax.jit(counter.release)(chacha_key(0), labels, clusters))
+    assert (release.sum(1) == 3).all()
+    noise = np.clip(release[:, 1] - 2, -5, 5)
+
+    def fit(epsilon):
+        law = np.diff([0, *stats.dlaplace(epsilon).cdf(range(-5, 5)), 1])
+        return p_value(noise + 5, law)
+
+    assert fit(1.0) > 1e-3 > 1e-6 > max(fit(1.1), fit(0.9))
+    assert counter.contrast_variance == pytest.approx(
+        np.diff(release).var() / 2, rel=0.05
+    )

@@ -257,3 +257,8 @@ def test_bad_settings_touch_nothing(tmp_path, options, cause):
     with pytest.raises(ValueError, match=cause):
         fit(tmp_path / "a", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_7_an_overlap_that_only_the_records_show_is_told_in_private(tmp_path):
+    fit(tmp_path / "a", public=X[:200].copy())
+    assert "public pool" in (tmp_path / "a.private/warnings.txt").read_text()

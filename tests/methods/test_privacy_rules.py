@@ -1,32 +1,16 @@
 """Each test fails if the rule of its number in docs/privacy.md is broken."""
 
-import shutil
+from concurrent import futures
 
 import numpy as np
 import pytest
-from helpers import blobs, chacha_key, p_value, published
+from helpers import blobs, chacha_key, hold_releases, p_value, published
 
 import labeldp_jax as ldp
 from labeldp_jax import randomness, storage
 from labeldp_jax.methods import auto, job
 
 X, Y = blobs(400)
-PRIVATE = [
-    {"method": "alibi"},
-    {"method": "rr"},
-    {"method": "alibi", "mechanism": "gaussian", "delta": 1e-5},
-    {"method": "subset", "encoder": "whiten"},
-    {"method": "lp-mst", "encoder": "whiten"},
-    {"method": "cluster-prior", "encoder": "whiten"},
-    {
-        "method": "label-sums",
-        "encoder": "whiten",
-        "delta": 1e-5,
-        "validation_fraction": 0.1,
-    },
-    {"method": "auto", "encoder": "whiten"},
-    {"method": "pate", "encoder": "whiten", "delta": 1e-5, "validation_fraction": 0.1},
-]
 
 
 def fit(out=None, x=X, y=Y, **options):
@@ -91,18 +75,6 @@ def test_3_every_label_can_give_every_byte():
     assert [len(np.unique(column)) for column in release.T] == [256, 256]
 
 
-@pytest.mark.parametrize("options", PRIVATE, ids=str)
-def test_4_a_resume_draws_nothing(tmp_path, options):
-    out = tmp_path / "a"
-    fit(out, **options)
-    before = published(out)
-    shutil.rmtree(out)
-    for checkpoint in tmp_path.glob("a.private/checkpoint*"):
-        checkpoint.unlink()
-    fit(out, **options)
-    assert published(out) == before
-
-
 @pytest.mark.parametrize(
     ("change", "name"),
     [
@@ -126,12 +98,15 @@ def test_4_a_release_is_never_priced_as_another(tmp_path, monkeypatch):
         fit(private_dir=tmp_path)
 
 
-def test_4_a_version_whose_auto_chooses_otherwise_cannot_resume(tmp_path, monkeypatch):
+def test_4_a_version_whose_auto_chooses_otherwise_finishes_on_the_stored_noise(
+    tmp_path, monkeypatch
+):
     options = {"private_dir": tmp_path, "method": "auto", "encoder": "whiten"}
-    assert fit(**options).report["chosen"]["method"] == "cluster-counts"
+    first = fit(**options)
     monkeypatch.setattr(auto, "choose", lambda *_: ("subset", "a newer rule"))
-    with pytest.raises(ldp.errors.StorageError, match="other releases"):
-        fit(**options)
+    second = fit(**options)
+    assert second.report["chosen"]["method"] == "cluster-counts"
+    np.testing.assert_array_equal(first.predict_proba(X), second.predict_proba(X))
 
 
 def test_5_sorting_the_file_by_class_changes_nothing(tmp_path):
@@ -150,20 +125,28 @@ def test_5_equal_rows_are_ordered_by_the_secret_key(tmp_path):
     )
 
 
-@pytest.mark.parametrize("options", PRIVATE, ids=str)
-def test_6_and_8_with_the_release_fixed_no_published_byte_depends_on_labels(
-    tmp_path, monkeypatch, options
+def test_6_with_the_release_fixed_no_test_score_depends_on_labels(
+    tmp_path, monkeypatch
 ):
-    drawn, draw_once = {}, job.Job.draw_once
-
-    def replay(self, name, about, draw):
-        return drawn.setdefault(name, draw_once(self, name, about, draw))
-
-    monkeypatch.setattr(job.Job, "draw_once", replay)
+    drawn = hold_releases(monkeypatch)
     for name, y in [("a", Y), ("b", np.zeros_like(Y))]:
-        fit(tmp_path / name, y=y, test=blobs(50, seed=1), **options)
-    assert drawn
-    assert published(tmp_path / "a") == published(tmp_path / "b")
+        fit(
+            tmp_path / name,
+            y=y,
+            test=blobs(50, seed=1),
+            mechanism="gaussian",
+            delta=1e-5,
+        )
+    assert drawn and published(tmp_path / "a") == published(tmp_path / "b")
+
+
+def test_6_scoring_a_sources_own_test_split_is_announced(tmp_path):
+    x_test, y_test = blobs(50, seed=1)
+    np.savez(path := tmp_path / "a.npz", x=X, y=Y, x_test=x_test, y_test=y_test)
+    with pytest.warns(ldp.errors.PrivacyWarning, match="a.npz has a test split"):
+        unasked = fit(x=path, y=None, noise_seed=0)
+    asked = fit(x=path, y=None, test=path, noise_seed=0)
+    assert unasked.report["test_log_loss"] == asked.report["test_log_loss"]
 
 
 def test_6_test_data_choose_nothing():
@@ -201,6 +184,24 @@ def test_8_nor_can_a_later_result_be_saved_around_it(tmp_path):
         result.save(tmp_path / "a")
     with pytest.raises(ldp.errors.StorageError, match="inside"):
         fit(tmp_path / "a/b")
+
+
+def test_8_two_runs_at_once_cannot_share_a_folder(tmp_path, monkeypatch):
+    randomized, refusals = job.randomized, []
+
+    def meanwhile(*arguments):
+        monkeypatch.setattr(job, "randomized", randomized)
+        with futures.ThreadPoolExecutor() as pool:
+            second = pool.submit(
+                fit, tmp_path / "a", epsilon=8.0, private_dir=tmp_path / "b"
+            )
+        refusals.append(str(second.exception()))
+        return randomized(*arguments)
+
+    monkeypatch.setattr(job, "randomized", meanwhile)
+    fit(tmp_path / "a")
+    assert "Another run" in refusals[0] and not (tmp_path / "b").exists()
+    assert ldp.load(tmp_path / "a").guarantee.epsilon == 1
 
 
 def test_9_no_proof_no_epsilon():

@@ -1,7 +1,6 @@
 """`dp-sgd`: protects whole records, or on request a label."""
 
 import dataclasses
-import time
 from typing import Any
 
 import jax
@@ -103,6 +102,12 @@ def dp_sgd(settings: Settings, facts: Facts) -> Plan:
         delta=settings.delta,
         replaces=not for_records,
     )
+    if options.noise_multiplier is None:
+        noise = facts.begun.at_least(
+            "weights", "noise_multiplier", stepper.event.noise_multiplier
+        )
+        event = dataclasses.replace(stepper.event, noise_multiplier=noise)
+        stepper = dataclasses.replace(stepper, event=event)
     empty = (
         empty_ledger(settings, "record", "add-remove")
         if for_records
@@ -122,7 +127,6 @@ def dp_sgd(settings: Settings, facts: Facts) -> Plan:
     }
 
     def run(job: Job) -> Outcome:
-        start = time.perf_counter()
         ledger = job.charge(empty, stepper.event, steps)
         encoder, x, y = setup.encode(job, planned)
         first = jax.jit(stepper.trainer.init)(
@@ -155,8 +159,6 @@ def dp_sgd(settings: Settings, facts: Facts) -> Plan:
             "chosen": {"mechanism": about, **setup.chosen(planned)},
             "history": [],
         }
-        # The time follows the sizes of the batches, so it is given in two digits.
-        report["seconds"] = float(f"{time.perf_counter() - start:.2g}")
         return Outcome(Mixture((network,)), stated(settings, ledger), report)
 
     return Plan(promise, ("weights",), run, other_guarantees=others)

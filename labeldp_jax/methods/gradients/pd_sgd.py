@@ -151,7 +151,6 @@ def pd_sgd(settings: Settings, facts: Facts) -> Plan:
             "validation": None,
             "chosen": setup.chosen(planned),
             "history": [],
-            "seconds": None,
         }
         return Outcome(Mixture((network,)), accounting.Guarantee(), report)
 

@@ -12,7 +12,15 @@ from labeldp_jax import accounting, mechanisms, randomness, storage, training
 from labeldp_jax.accounting.guarantee import Unit
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.methods import held_out
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan, empty_ledger, stated
+from labeldp_jax.methods.job import (
+    Facts,
+    Job,
+    Outcome,
+    Plan,
+    empty_ledger,
+    gaussian_mu,
+    stated,
+)
 from labeldp_jax.methods.network import Mixture, Network
 from labeldp_jax.methods.pate import design, querying
 from labeldp_jax.methods.settings import Settings
@@ -119,11 +127,11 @@ def plan(
         dataclasses.replace(settings, delta=None) if is_pure else settings,
         protects(facts),
     )
-    promise = stated(
-        settings,
+    promised = (
         empty.add_all(chosen.charges, secret_noise=True),
         *holding.promised(empty),
     )
+    promise = stated(settings, *promised)
 
     def run(job: Job) -> Outcome:
         school = open_school(job)
@@ -178,4 +186,5 @@ def plan(
         ("shards", *querying.release_names(chosen), "validation"),
         run,
         other_guarantees=other_guarantees,
+        mu=gaussian_mu(settings, *promised),
     )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.accounting import composition
 from labeldp_jax.data import records as reading
 from labeldp_jax.data.tables import files
 from labeldp_jax.methods import job, spending
@@ -194,14 +195,16 @@ def generate(
     )
     spent = spent.add_all(chosen.charges, secret_noise=randomness.is_secret(noise_key))
     guarantee = dataclasses.replace(spent.guarantee(), epsilon=float(epsilon))
-    book, entry = (
-        spending.LedgerFile.at(ledger, budget),
-        (
-            secrets.token_hex(8),
-            guarantee,
-            {"command": "generate", "group": user and files.key(user)},
-        ),
+    is_gaussian = all(
+        isinstance(e, accounting.GaussianEvent) for e, _ in chosen.charges
     )
+    described = {
+        "command": "generate",
+        "group": user and files.key(user),
+        "mu": composition.gaussian_mu(chosen.charges) if is_gaussian else None,
+    }
+    book = spending.LedgerFile.at(ledger, budget)
+    entry = (secrets.token_hex(8), guarantee, described)
     if book is not None:
         book.priced(*entry)
 
@@ -209,12 +212,11 @@ def generate(
         f"{teachers} teachers are reading; a token needs about "
         f"{chosen.aggregator.threshold:.0f} votes"
     )
-    people = len(given.texts if given.users is None else np.unique(given.users))
-    if delta * people >= 1:
+    # The number of records is private here, and the teachers are a floor under it.
+    if delta * teachers >= 1:
         warnings.warn(
-            f"delta {delta:g} is at least one over the number of "
-            f"{guarantee.protects}s, which allows "
-            "some to be published outright. Use a much smaller one.",
+            f"delta {delta:g} is at least one over the number of teachers, which allows "
+            f"some {guarantee.protects}s to be published outright. Use a much smaller one.",
             errors.PrivacyWarning,
             stacklevel=2,
         )

@@ -1,0 +1,51 @@
+"""Tells whether two releases in one ledger mean the same thing by "a person".
+
+Epsilons for each person add up only if they do. After one release by person and one by
+visit, a person has paid for each of their visits.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from labeldp_jax import storage
+from labeldp_jax.data.order import row_hashes
+
+
+class People(NamedTuple):
+    """How a release grouped its rows. No field depends on a label or on the rows' order.
+
+    Attributes:
+      name: That of the column which holds the groups, if it has one.
+      ids: A digest of the groups' ids.
+      rows: A digest of the features.
+      partition: A digest of which rows are together, whatever their groups are called.
+    """
+
+    name: str | None = None
+    ids: str | None = None
+    rows: str | None = None
+    partition: str | None = None
+
+    @classmethod
+    def of(cls, name: str | None, groups: np.ndarray, x: np.ndarray) -> "People":
+        """Describes the group of each row of `x`."""
+        hashes = row_hashes(x)
+        distinct, owners = np.unique(groups, return_inverse=True)
+        totals = np.zeros(len(distinct), np.uint64)
+        np.add.at(totals, owners, hashes)
+        digests = (storage.digest(np.sort(a))[:16] for a in (groups, hashes, totals))
+        return cls(name, *digests)
+
+    @property
+    def is_known(self) -> bool:
+        """False for an array of groups in a version 1 ledger, which kept no trace of it."""
+        return self.name is not None or self.ids is not None
+
+    def agrees(self, other: "People") -> bool:
+        """Goes by the groups themselves where the rows are the same, and else by names."""
+        if self.rows is not None and self.rows == other.rows:
+            return self.partition == other.partition
+        if self.name is not None and other.name is not None:
+            return self.name == other.name
+        return self.ids == other.ids
