@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax.data import sources
-from labeldp_jax.data.tables import dialect, files, labels
+from labeldp_jax.data.tables import files, labels, quotes, spans
 from labeldp_jax.errors import DataError
 
 
@@ -23,7 +24,7 @@ class Records(NamedTuple):
 
 
 def _lines(path: Path) -> list[str]:
-    with files.reading(path), dialect.open_bytes(path) as file:
+    with files.reading(path), quotes.open_bytes(path) as file:
         content = file.read()
     # A guess at the encoding would let one record change how all the others read.
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -67,6 +68,15 @@ def _json_table(path: Path, wanted: list[str]) -> pa.Table:
     )
 
 
+def _text(cell: object) -> str:
+    """Spells a cell alike whether or not a blank one has turned its column into floats."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return str(cell).strip()
+
+
 def read(source: Any, *, column: str | None = None, user: str | None = None) -> Records:
     """Reads a list of texts, a table, or a file. `column` is "text" by default."""
     is_file = isinstance(source, str | os.PathLike)
@@ -74,7 +84,9 @@ def read(source: Any, *, column: str | None = None, user: str | None = None) -> 
     if name.endswith((".jsonl", ".ndjson", ".json")):
         table = _json_table(Path(source), [column or "text", *filter(None, [user])])
     elif sources.is_table(source) or name.endswith((".csv", ".tsv", ".parquet", ".pq")):
-        files.check_certain(table := files.read(source))
+        table = files.read(source)
+        files.check_certain(table)
+        spans.check_any_column(table)
     elif column or user:
         raise DataError(
             "Plain lines have no columns. For a column or users, give a table or JSON Lines."
@@ -85,9 +97,8 @@ def read(source: Any, *, column: str | None = None, user: str | None = None) -> 
             raise DataError("Each record must be a text.")
         table = pa.table({"text": pa.array(texts, pa.string())})
     cells = table[files.find(table.column_names, column or "text")].to_pylist()
-    kept = [
-        row for row, cell in enumerate(cells) if cell is not None and str(cell).strip()
-    ]
+    texts = [_text(cell) for cell in cells]
+    kept = [row for row, text in enumerate(texts) if text]
     if not kept:
         raise DataError("There are no records.")
     users = (
@@ -95,4 +106,4 @@ def read(source: Any, *, column: str | None = None, user: str | None = None) -> 
         if user is None
         else labels.identifiers(table[files.find(table.column_names, user)], user)[kept]
     )
-    return Records([str(cells[row]).strip() for row in kept], users)
+    return Records([texts[row] for row in kept], users)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from labeldp_jax import data, errors, storage
 from labeldp_jax.data.images import MAX_SIDE, Images
-from labeldp_jax.data.tables import files, labels
+from labeldp_jax.data.tables import files, labels, private, spans
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError
@@ -38,6 +38,19 @@ def features(
             ]
         )
     return data.check_features(x, shape=shape, name=name)
+
+
+def _check_cut_cells(
+    table: pa.Table, secret: Sequence[str], classes: np.ndarray | None
+) -> None:
+    """Raises if a cell may hold a label from any of the columns `secret` that the table has."""
+    keys = {files.key(name) for name in secret}
+    found = [name for name in table.column_names if files.key(name) in keys]
+    if classes is not None:
+        for label in found:
+            spans.check_labels(table, label, classes)
+    elif found:
+        spans.check_any_column(table)
 
 
 class Labelled(NamedTuple):
@@ -92,7 +105,11 @@ class Reading:
         )
 
     def layout(
-        self, x: Any, public: Any, secret: Sequence[str]
+        self,
+        x: Any,
+        public: Any,
+        secret: Sequence[str],
+        classes: np.ndarray | None = None,
     ) -> tuple[Schema | None, tuple[int, ...] | None]:
         """Returns the schema of a table, or the shape of images, from public rows alone."""
         source = x if public is None else public
@@ -110,14 +127,17 @@ class Reading:
             return None, None
         if not isinstance(source, pa.Table):
             raise DataError("The data are a table, so the public rows must be one too.")
-        if public is not None:
-            files.check_certain(x)
+        if public is not None or classes is not None:
+            _check_cut_cells(source, secret, classes)
         named = [
             *self.ignore,
             *(n for n in (self.id, self.group) if isinstance(n, str)),
         ]
         ignored = [*secret, *(files.find(x.column_names, name) for name in named)]
-        return Schema.fit(source, ignore=ignored, categorical=self.categorical), None
+        schema = Schema.fit(source, ignore=ignored, categorical=self.categorical)
+        if public is not None:
+            private.check(x, public, schema)
+        return schema, None
 
     def labels(
         self, split: data.Split, column: str | None, classes: np.ndarray, part: str = ""
@@ -130,8 +150,11 @@ class Reading:
                 f"The {part}data have no labels. In an .npz, name them y; put images "
                 "in a folder a class."
             )
-        cells = split.x[files.find_label(split.x.column_names, column)]
-        found = labels.positions(cells, classes, allow_empty=self.allow_unlabelled)
+        label = files.find_label(split.x.column_names, column)
+        spans.check_labels(split.x, label, classes)
+        found = labels.positions(
+            split.x[label], classes, allow_empty=self.allow_unlabelled
+        )
         return Labelled(found[found != labels.UNLABELLED], found != labels.UNLABELLED)
 
     def groups(self, x: Any, label: str | None) -> np.ndarray | None:

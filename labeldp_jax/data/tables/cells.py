@@ -3,6 +3,7 @@
 Each function takes the distinct cells of a column, and gives NaN for one that it cannot read.
 """
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,26 @@ _TIMES = (
 )
 
 
+def in_full(text: pa.Array) -> pa.Array:
+    """Writes 1.2345678901e+10, which is Arrow's spelling of a float, as 12345678901."""
+    is_short = pc.match_substring_regex(text, r"^-?[1-9](\.\d+)?e\+(\d|1[0-5])$")
+    is_short = is_short.fill_null(False)
+    full = [f"{Decimal(cell):f}" for cell in text.filter(is_short).to_pylist()]
+    return pc.replace_with_mask(text, is_short, pa.array(full, text.type))
+
+
+def is_rounded(floats: pa.ChunkedArray) -> np.ndarray:
+    """Tells which floats are too large to tell one whole number from the next."""
+    return np.abs(floats.cast(pa.float64()).to_numpy()) > 2**53
+
+
 def tidy(cells: Any) -> pa.Array:
     """Returns text without case or outer spaces; null where the cell says it is missing."""
     text = cells.cast(pa.string())
+    if pa.types.is_floating(
+        cells.type
+    ):  # One blank turns a column of codes into floats.
+        text = in_full(text)
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\u2212", "-")
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))

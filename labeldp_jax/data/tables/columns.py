@@ -1,7 +1,6 @@
 """Decides what a column holds, and reads it. Nothing here depends on the rows' order."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -137,7 +136,7 @@ class Column:
             )
         return self._reading(kind, style)[self._coded[1]]
 
-    def categories(self) -> tuple[list[Any], np.ndarray]:
+    def categories(self) -> tuple[pa.Array, np.ndarray]:
         """Returns the distinct cells as comparable text, and each row's place among them."""
         text, indices = self._coded
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")

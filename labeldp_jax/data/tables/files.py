@@ -1,6 +1,7 @@
 """Reads tables, whole or in batches. Text files give their cells as they are, as text."""
 
 import contextlib
+import datetime
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,13 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from labeldp_jax.data import scratch
-from labeldp_jax.data.tables import dialect
+from labeldp_jax.data.tables import dialect, quotes, spans
 from labeldp_jax.errors import DataError
 
 MAX_COLUMNS = 5_000
 LABEL_NAMES = ("label", "target", "class", "y")
+# What a table remembers of the text file that it came from. None of it may be published.
+_METADATA = (b"delimiter", b"encoding", b"path", b"header")
 
 
 def is_parquet(path: Path) -> bool:
@@ -54,11 +57,26 @@ def delimiter(schema: pa.Schema) -> str:
     return (schema.metadata or {}).get(b"delimiter", b",").decode()
 
 
+def is_from_text(table: pa.Table) -> bool:
+    """Tells whether the cells are those of a text file, as they stood there."""
+    return b"path" in (table.schema.metadata or {})
+
+
 def check_certain(table: pa.Table) -> None:
-    """Raises if the encoding was guessed, where one record must not change how others read."""
-    if (table.schema.metadata or {}).get(b"encoding") == b"cp1252":
+    """Raises if one record could have decided the encoding, the header or the delimiter.
+
+    The caller needs some column by name. If no other reading of the file's top has any of
+    the header's names, then a record that sways the choice only gets the file refused.
+    """
+    about = table.schema.metadata or {}
+    if about.get(b"encoding") == b"cp1252":
         raise DataError(
             "A file of private records must be valid UTF-8 or UTF-16. Save it as UTF-8."
+        )
+    if about.get(b"header") == b"uncertain":
+        raise DataError(
+            "The header of a file of private records can be found in two ways. Remove "
+            "the lines above it, and any other delimiter from its names."
         )
 
 
@@ -104,27 +122,6 @@ def _without_blank_rows(table: pa.Table) -> pa.Table:
     return table.filter(pc.invert(is_blank))
 
 
-def _check_quotes(table: pa.Table, delimiter: str, path: Path) -> None:
-    """A stray quote swallows whole rows, whose true labels would pass for a feature."""
-    for column in table.columns:
-        if not any(
-            b"\n" in bytes(chunk.buffers()[2] or b"") for chunk in column.chunks
-        ):
-            continue
-        for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
-            first, *rest = cell.splitlines()
-            swallowed = sum(bool(line.strip()) for line in rest) * (
-                table.num_columns - 1
-            )
-            if table.num_columns == 1 or (
-                swallowed and cell.count(delimiter) == swallowed
-            ):
-                raise DataError(
-                    f"A quote before {first[:30]!r} in {path} seems to swallow the rows after it. "
-                    "Remove or double the quote, or save the table as Parquet."
-                )
-
-
 def holds_text(kind: pa.DataType) -> bool:
     """Tells whether cells of this type have a form as text."""
     return not (
@@ -137,7 +134,15 @@ def holds_text(kind: pa.DataType) -> bool:
 def _text_batches(path: Path) -> Iterator[pa.Table]:
     found = dialect.sniff(path)
     check_names(found.names)
-    places, ragged = [str(i) for i in range(len(found.names))], []
+    places = [str(i) for i in range(len(found.names))]
+    ragged = []
+    shared = ({*map(key, found.names)} & {*map(key, found.rivals)}) - {""}
+    metadata = {
+        "delimiter": found.delimiter,
+        "encoding": found.encoding,
+        "path": os.fsencode(path),
+        "header": "uncertain" if shared else "certain",
+    }
 
     def on_ragged(row: Any) -> str:
         if not row.text.strip(f' \t"{found.delimiter}'):
@@ -148,7 +153,7 @@ def _text_batches(path: Path) -> Iterator[pa.Table]:
     options = (
         csv.ReadOptions(
             use_threads=False,
-            block_size=2**22,
+            block_size=quotes.BLOCK_BYTES,
             skip_rows=found.skipped,
             column_names=places,
             encoding=found.encoding,
@@ -161,14 +166,10 @@ def _text_batches(path: Path) -> Iterator[pa.Table]:
         csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
     )
     try:
-        with dialect.open_bytes(path) as file:
+        with quotes.open_bytes(path) as file:
             for batch in csv.open_csv(file, *options):
-                table = pa.table(
-                    batch.columns,
-                    found.names,
-                    metadata={"delimiter": found.delimiter, "encoding": found.encoding},
-                )
-                _check_quotes(table, found.delimiter, path)
+                table = pa.table(batch.columns, found.names, metadata=metadata)
+                spans.check_evident(table)
                 yield _without_blank_rows(table)
     except pa.ArrowInvalid as error:
         if "Empty CSV" in str(error):
@@ -192,12 +193,22 @@ def _parquet_batches(path: Path) -> Iterator[pa.Table]:
             yield _plain(pa.Table.from_batches([batch]))
 
 
+def _from_pandas(frame: Any) -> pa.Table:
+    table = pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False)
+    for place, field in enumerate(table.schema):
+        # After a first cell that is a date, Arrow would drop the time of every other.
+        if pa.types.is_date(field.type) and any(
+            isinstance(cell, datetime.datetime)
+            for cell in frame.iloc[:, place].dropna()
+        ):
+            raise ValueError(f"the column {field.name!r} mixes dates and times")
+    return table
+
+
 def _in_memory(table: Any) -> pa.Table:
     try:
         if hasattr(table, "iloc"):
-            table = pa.Table.from_pandas(
-                table.rename(columns=str), preserve_index=False
-            )
+            table = _from_pandas(table)
         table = table if isinstance(table, pa.Table) else pa.table(table)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise DataError(
@@ -205,9 +216,7 @@ def _in_memory(table: Any) -> pa.Table:
         ) from None
     check_names(table.column_names)
     metadata = {
-        k: v
-        for k, v in (table.schema.metadata or {}).items()
-        if k in (b"delimiter", b"encoding")
+        k: v for k, v in (table.schema.metadata or {}).items() if k in _METADATA
     }
     return _plain(table).replace_schema_metadata(metadata)
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from labeldp_jax.data.classes import Classes, match_labels, unknown_label
-from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables import cells, files
 from labeldp_jax.errors import DataError
 
 UNLABELLED = -1
@@ -38,15 +38,21 @@ def positions(
     return found[indices]
 
 
+def _float_identifiers(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Writes each whole number as an integer column would. Arrow would write 1e+10."""
+    column = pc.if_else(pc.is_nan(column), None, column)
+    is_whole = pc.and_(pc.equal(pc.floor(column), column), ~cells.is_rounded(column))
+    digits = column.cast(pa.int64(), safe=False).cast(pa.string())
+    return pc.if_else(is_whole, digits, column.cast(pa.string()))
+
+
 def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.ndarray:
     """Returns a uint64 hash of each cell; "007", " 7" and 7.0 have the same.
 
     Taking one id for two would release a label twice, so matching leans to the same.
     """
-    if pa.types.is_floating(column.type):  # Arrow would write 1e+10.
-        column = pc.if_else(pc.is_nan(column), None, column)
-        if pc.all(pc.equal(pc.floor(column), column)).as_py():
-            column = column.cast(pa.int64(), safe=False)
+    if pa.types.is_floating(column.type):
+        column = _float_identifiers(column)
     if not files.holds_text(column.type):
         raise DataError(
             f"The column {name.strip()!r} holds {column.type}. Convert it to text."
@@ -55,7 +61,7 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     if (
         row := pc.index(
-            pc.match_substring_regex(text, r"^\d([.,]\d+)?e\+\d+$"), True
+            pc.match_substring_regex(text, r"^-?\d([.,]\d+)?e\+\d+$"), True
         ).as_py()
     ) >= 0:
         raise DataError(
@@ -69,5 +75,5 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
     text = pc.replace_substring_regex(text, r"^0*(\d+)([.,]0*)?$", r"\1").cast(
         pa.binary()
     )
-    cells = (cell for chunk in text.chunks for cell in chunk.to_pylist())
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, cells), np.uint64, len(text))
+    spellings = (cell for chunk in text.chunks for cell in chunk.to_pylist())
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(text))

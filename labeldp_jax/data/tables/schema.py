@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from labeldp_jax import storage
 from labeldp_jax.data import scratch
-from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables import cells, files
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.errors import DataError
 
@@ -51,7 +51,12 @@ class Field:
         """Fills `out`, which is [rows, width] of zeros."""
         if self.kind == "category":
             names, places = column.categories()
-            known = pc.index_in(names, pa.array(self.categories, pa.string()))
+            categories = pa.array(self.categories, pa.string())
+            known = pc.coalesce(
+                pc.index_in(names, categories),
+                # A saved model may spell a long code as 1.2345678901e+10.
+                pc.index_in(cells.in_full(names), cells.in_full(categories)),
+            )
             places = known.fill_null(-1).to_numpy()[places]
             rows = np.flatnonzero(places >= 0)
             out[rows, places[rows]] = 1
@@ -107,9 +112,9 @@ def _fit_field(name: str, column: Column, kind: str, usual: str | None) -> Field
         present = values[~np.isnan(values)]
         if not len(present):
             return None
-        fill = float(np.quantile(present, 0.5, method="lower"))
+        # 0.0 and -0.0 tie, so the rows' order would choose the sign. Adding 0.0 drops it.
+        fill = float(np.quantile(present, 0.5, method="lower")) + 0.0
         return Field(name, kind, style, fill, len(present) < len(values))
-    names: Any
     names, places = column.categories()
     if len(names) > MAX_CATEGORIES:
         raise DataError(

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from labeldp_jax import data
 from labeldp_jax.data.classes import match_labels
-from labeldp_jax.data.tables import cells, files, labels
+from labeldp_jax.data.tables import cells, files, labels, spans
 from labeldp_jax.errors import DataError
 
 
@@ -69,6 +69,7 @@ def survey(
                 raise DataError(
                     f"The label {label.strip()!r} cannot be an id, a group or dropped."
                 )
+        spans.check_labels(batch, str(label), classes)
         found = labels.positions(
             batch[label], classes, allow_empty=allow_unlabelled, first_row=rows + 1
         )

@@ -1,0 +1,98 @@
+"""Refuses a table of private records in which one record could change how another is read.
+
+A table that arrives with types was parsed by someone else. One blank or malformed cell makes
+pandas keep a whole column as floats or as text, so each cell must read alike in every form.
+"""
+
+import re
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from labeldp_jax.data.tables import cells, files
+from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.data.tables.schema import Field, Schema
+from labeldp_jax.errors import DataError
+
+_AS_TEXT = (
+    "Read the private and the public rows as text (dtype=str), or give the CSV files."
+)
+
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
+_BOOLEANS = {"false": "0", "true": "1"}
+
+# The kind of thing that a cell spells, and its value.
+_Value = tuple[str, Decimal | float | str]
+
+
+def _value(text: str, date: float) -> _Value:
+    if _NUMBER.fullmatch(number := _BOOLEANS.get(text, text)):
+        return "number", Decimal(number)
+    return ("text", text) if np.isnan(date) else ("date", date)
+
+
+def _spellings(names: pa.Array) -> list[tuple[str, _Value]]:
+    """Returns each name with what it spells, which is the same for 7, 07 and 7.0."""
+    names = cells.in_full(names)
+    dated = zip(names.to_pylist(), cells.dates(names, "iso"), strict=True)
+    return [(text, _value(text, date)) for text, date in dated]
+
+
+def _is_text(values: pa.ChunkedArray) -> bool:
+    return bool(
+        pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+    )
+
+
+def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
+    if pa.types.is_floating(values.type) and cells.is_rounded(values).any():
+        raise DataError(
+            f"The column {field.name!r} holds codes too long for a float. {_AS_TEXT}"
+        )
+    known: dict[_Value, set[str]] = {}
+    for name, value in _spellings(pa.array(field.categories, pa.string())):
+        known.setdefault(value, set()).add(name)
+    for name, value in _spellings(Column(field.name, values).categories()[0]):
+        alike = known.get(value, {name})
+        if name not in alike or (len(alike) > 1 and not _is_text(values)):
+            raise DataError(
+                f"The column {field.name!r} spells the public category "
+                f"{min(alike - {name})!r} in another way, which one record's type can "
+                f"cause. {_AS_TEXT}"
+            )
+
+
+def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -> None:
+    if pa.types.is_duration(values.type) and values.type != public:
+        raise DataError(
+            f"The column {field.name!r} holds {values.type} in the private rows and "
+            f"{public} in the public ones. Give both one type."
+        )
+    if field.style == "," and _is_text(values):
+        is_float = pc.match_substring_regex(values, r"^\s*[+-]?\d+\.\d+\s*$")
+        if pc.any(is_float).as_py():
+            raise DataError(
+                f"The column {field.name!r} has decimal commas in the public rows, so a "
+                "private cell such as 1.234 can be read in two ways. Convert the column "
+                "to numbers, or give the CSV files."
+            )
+
+
+def check(table: pa.Table, public: pa.Table, schema: Schema) -> None:
+    """Raises unless each cell of `table` reads the same, whatever its other rows hold."""
+    files.check_certain(table)
+    if files.is_from_text(table):
+        return
+    places = {files.key(name): place for place, name in enumerate(table.column_names)}
+    types = {files.key(column.name): column.type for column in public.schema}
+    for field in schema.fields:
+        if field.name not in places:
+            files.find(table.column_names, field.name)
+        values = table.column(places[field.name])
+        if field.kind == "category":
+            _check_categories(field, values)
+        else:
+            _check_numbers(field, values, types[field.name])

@@ -1,0 +1,144 @@
+"""Checks the quotes of a text table, which Arrow's parser accepts in any state.
+
+A cell that was cut short loses its closing quote, and runs on over the cells and rows after
+it. This module refuses what no writer of RFC 4180 produces. `spans` judges the rest.
+"""
+
+import codecs
+import dataclasses
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from labeldp_jax.errors import DataError
+
+BLOCK_BYTES = 2**22  # Arrow reads no row that is longer than two blocks.
+REMEDY = (
+    "Close the quote; or if the cell really is so, save the table as Parquet or pass "
+    "a DataFrame."
+)
+_QUOTED = r'"[^"]*(?:""[^"]*)*"'
+
+
+def open_bytes(path: Path) -> pa.NativeFile:
+    """Opens a file, through gzip if its name ends in .gz."""
+    return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else None)
+
+
+def _rows_pattern(mark: str) -> str:
+    """Returns a regular expression for any number of sound rows, with the delimiter `mark`.
+
+    A row is sound if it follows RFC 4180. It may also have stray quotes, as in `5" pipe`, so
+    long as none can be the end of a cut cell: then no quoted text holds a line break, ends
+    in a delimiter, or both holds a delimiter and has other text after it.
+    """
+    plain = rf'[^"{mark}\r\n]'
+    unquoted = rf"{plain}[^{mark}\r\n]*"
+    strict = rf"(?:{_QUOTED} *|{plain}*)"
+    with_delimiters = rf'"(?>{mark}*(?:{plain}|""))*" *'
+    with_text_after = rf'"(?:{plain}|"")*"{unquoted}'
+    loose = rf"(?:{unquoted}|{with_delimiters}|{with_text_after}|)"
+    rows = (rf"(?>{cell}{mark})*{cell}[\r\n]" for cell in (strict, loose))
+    return f"(?>{'|'.join(rows)})*"
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """A text table, read as UTF-8 without a byte order mark. Offsets count those bytes."""
+
+    path: Path
+    encoding: str
+    delimiter: str
+
+    @property
+    def _mark(self) -> str:
+        return rf"\x{ord(self.delimiter):02x}"
+
+    def _blocks(self) -> Iterator[bytes]:
+        with open_bytes(self.path) as raw:
+            file = pa.transcoding_input_stream(raw, self.encoding, "utf8")
+            yield file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+            while block := file.read(BLOCK_BYTES):
+                yield block
+        yield b"\n"
+
+    def _line_at(self, offset: int) -> int:
+        decoder = io.IncrementalNewlineDecoder(None, translate=True)
+        line = 1
+        for block in self._blocks():
+            is_last = offset <= len(block)
+            text = decoder.decode(block[:offset].decode("latin-1"), is_last)
+            line += text.count("\n")
+            if is_last:
+                break
+            offset -= len(block)
+        return line
+
+    def _quoted_cells(self, rows: bytes) -> Iterator[re.Match[bytes]]:
+        """Finds the quotes that start a cell, each with its text if it is closed."""
+        ends = rf"{self._mark}\r\n"
+        return re.finditer(rf'(?<![^{ends}])(?>{_QUOTED}(?!")|")'.encode(), rows)
+
+    def _unsound(self, rows: bytes, offset: int) -> DataError:
+        """Returns the error for the first of `rows`, which starts at `offset`."""
+        suspect = re.compile(rf"[\r\n]|{self._mark}\"$".encode())
+        cell_end = re.compile(rf" *[{self._mark}\r\n]".encode())
+        start = next(
+            (
+                cell.start()
+                for cell in self._quoted_cells(rows)
+                if cell[0] == b'"'
+                or suspect.search(cell[0])
+                or not cell_end.match(rows, cell.end())
+            ),
+            0,
+        )
+        return DataError(
+            f"The quote that opens on line {self._line_at(offset + start)} of {self.path} "
+            f"is not properly closed, so it may swallow other cells and rows. {REMEDY}"
+        )
+
+    def _sound_rows(self) -> Iterator[tuple[int, bytes]]:
+        """Yields runs of whole rows with their offsets, and raises at an unsound row."""
+        pattern = _rows_pattern(self._mark)
+        some_rows = re.compile(pattern.encode())
+        # Arrow's engine is the faster by far, but it cannot say where a match ends.
+        only_rows = rf"\A{pattern.replace('(?>', '(?:')}\z"
+        offset = 0
+        rest = b""
+        for block in self._blocks():
+            rest += block
+            end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+            rows = rest[:end]
+            if b'"' in rows and not _matches(rows, only_rows):
+                sound = some_rows.match(rows)
+                rows = sound[0] if sound else b""
+            yield offset, rows
+            offset += len(rows)
+            rest = rest[len(rows) :]
+            if len(rest) > 2 * BLOCK_BYTES:
+                break
+        if b'"' in rest:
+            raise self._unsound(rest, offset)
+
+    def check(self) -> None:
+        """Raises, naming its line, at the first quote that is not properly closed."""
+        for _ in self._sound_rows():
+            pass
+
+    def line_of(self, cell: str) -> int | None:
+        """Returns the line on which a quoted cell with this text first opens."""
+        wanted = cell.rstrip(" ").encode()
+        for offset, rows in self._sound_rows():
+            for found in self._quoted_cells(rows):
+                if found[0][1:-1].replace(b'""', b'"').rstrip(b" ") == wanted:
+                    return self._line_at(offset + found.start())
+        return None
+
+
+def _matches(content: bytes, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(pa.scalar(content), pattern).as_py())

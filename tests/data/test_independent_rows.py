@@ -1,0 +1,111 @@
+"""No record changes how another is read, and no order of the rows changes the schema."""
+
+import datetime
+import io
+import itertools
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from labeldp_jax.data import records
+from labeldp_jax.data.tables import dialect, files, labels
+from labeldp_jax.data.tables.schema import Field, Schema
+from labeldp_jax.errors import DataError
+from labeldp_jax.methods.reading import Reading
+
+
+def parsed(cells):
+    text = "\n".join(["code,other", *(f"{cell},1" for cell in cells)])
+    return files.read(pd.read_csv(io.StringIO(text)))
+
+
+def private_features(table, public, categorical):
+    schema, _ = Reading(categorical=categorical).layout(table, public, [])
+    return schema.features(table, row_by_row=True)
+
+
+@pytest.mark.parametrize("odd", ["", "0.5", "?", "oops"])
+@pytest.mark.parametrize(
+    "codes",
+    [
+        ["12345678901", "12345678902"],
+        ["-10000000000", "7"],
+        [str(2**53 - 1), str(2**53 - 2)],
+        ["True", "False"],
+    ],
+)
+def test_one_odd_cell_leaves_the_other_codes_alone(codes, odd):
+    public = parsed(codes * 2)
+    clean = private_features(parsed(codes), public, ["code"])
+    changed = parsed([*codes, odd])
+    assert clean[:, :2].sum(0).tolist() == [1, 1]
+    np.testing.assert_array_equal(
+        private_features(changed, public, ["code"])[:2], clean
+    )
+
+
+@pytest.mark.parametrize(
+    ("public", "private"),
+    [
+        (["02134"] * 2, [2134]),
+        ([2134] * 2, ["02134", "oops"]),
+        (["1.50", "1.5"] * 2, [1.5]),
+        ([True] * 2, [1.0, None]),
+        (["2024-01-15"] * 2, [datetime.datetime(2024, 1, 15)]),
+        ([2**60 + 1] * 2, [float(2**60), None]),
+    ],
+)
+def test_a_category_that_a_columns_type_would_decide_is_refused(public, private):
+    with pytest.raises(DataError, match="dtype=str"):
+        private_features(pa.table({"a": private}), pa.table({"a": public}), ["a"])
+
+
+def test_a_number_or_time_that_a_columns_type_would_decide_is_refused():
+    with pytest.raises(DataError, match="two ways"):
+        private_features(pa.table({"a": ["1.234", "?"]}), pa.table({"a": ["1,5"]}), [])
+    days = [datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, 12)]
+    with pytest.raises(DataError, match="one type"):
+        files.read(pd.DataFrame({"a": days}))
+
+
+def test_a_saved_category_in_a_floats_spelling_still_matches():
+    schema = Schema((Field("a", "category", categories=["1.2345678901e+10", "7"]),))
+    for cells in ([12345678901.0, 7.0], ["1.2345678901e+10", "7"], [12345678901, 7]):
+        assert schema.features(pa.table({"a": cells})).tolist() == [[1, 0], [0, 1]]
+
+
+def test_ids_and_texts_read_alike_as_integers_and_floats():
+    whole = labels.identifiers(pa.chunked_array([[12345678901, 7]]), "id")
+    mixed = labels.identifiers(pa.chunked_array([[12345678901, 7, 0.5]]), "id")
+    assert mixed[:2].tolist() == whole.tolist()
+    with pytest.raises(DataError, match="rounded"):
+        labels.identifiers(pa.chunked_array([[2.0**60]]), "id")
+    assert records.read(pd.DataFrame({"text": [5, None, 6]})).texts == ["5", "6"]
+
+
+def test_a_record_cannot_become_the_header(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,user,,\nhi,ann,,\n")
+    assert records.read(path).texts == ["hi"]
+    path.write_text("text,user,,\nuser,text,a,b\nhi,ann,,\n")
+    with pytest.raises(DataError, match="header"):
+        records.read(path)
+
+
+def test_the_labels_length_does_not_choose_the_header(tmp_path):
+    found = []
+    for label in ("no", "no" + " " * 3000):
+        rows = [f"1,{label},,"] * 150 + ["1,no,2,3"]
+        (path := tmp_path / "a.csv").write_text("\n".join(["a,ill,,", *rows]))
+        found.append(dialect.sniff(path).skipped)
+    assert found[0] == found[1]
+
+
+def test_the_order_of_the_rows_does_not_reach_the_schema():
+    described = {
+        json.dumps(Schema.fit(pa.table({"a": [*cells]}), ignore=[]).describe())
+        for cells in itertools.permutations(["-0.0", "0.0", "-0.0", "0.0", "1"])
+    }
+    assert len(described) == 1
