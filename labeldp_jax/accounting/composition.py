@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
-from labeldp_jax.accounting import sampled
+import numpy as np
+
+from labeldp_jax.accounting import moved_vote, renyi, sampled
 from labeldp_jax.accounting.events import (
     DpEvent,
     Event,
@@ -15,11 +17,12 @@ from labeldp_jax.accounting.events import (
 from labeldp_jax.accounting.gaussian import calibrate_gaussian, gaussian_epsilon
 
 # Privacy loss distributions hold exp(loss) and are convolved by FFT. Past these
-# limits overflow and rounding would decide the result, so the plain sum is used.
+# limits overflow and rounding would decide the result, so Renyi DP is used.
 _MAX_PLD_EPSILON = 300.0
 _MIN_PLD_DELTA = 1e-10
 _LEAST_NOISE = 0.1  # That the sampler of Gaussian noise can vouch for.
 _FFT_ERROR = 1e-12  # Kept back from delta; the error itself is near 1e-14.
+_ORDERS = 1 + np.geomspace(1e-3, 1e7, 1000)
 
 
 def _decimal_sum(terms: Iterable[tuple[float, int]]) -> float:
@@ -63,6 +66,26 @@ def _pld_epsilon(
     return float(composed.get_epsilon_for_delta(delta - _FFT_ERROR))
 
 
+def _renyi_epsilon(entries: Sequence[tuple[Event, int]], spare: float) -> float:
+    """Composes by Renyi DP, which is a little looser but holds at any delta and epsilon.
+
+    An (epsilon, delta) event is a pure one but for a chance of delta (Kairouz et al.,
+    2015), so `spare` is the delta that is left beside those chances.
+    """
+    is_sampled = any(isinstance(e, SampledGaussianEvent) for e, _ in entries)
+    orders = sampled.ORDERS if is_sampled else _ORDERS
+
+    def curve(event: Event) -> np.ndarray:
+        if isinstance(event, DpEvent):
+            return renyi.pure_renyi_dp(event.epsilon, orders)
+        if isinstance(event, SampledGaussianEvent):
+            return sampled.renyi_dp(event)
+        return orders * event.mu * event.mu / 2
+
+    total = np.sum([float(n) * curve(event) for event, n in entries if n], axis=0)
+    return float(renyi.renyi_epsilon(total, orders, spare))
+
+
 def gaussian_mu(entries: Sequence[tuple[Event, int]]) -> float:
     """Returns the sensitivity over the noise of all Gaussian events, ignoring any sampling."""
     return math.hypot(
@@ -81,15 +104,18 @@ def composed_epsilon(entries: Sequence[tuple[Event, int]], delta: float) -> floa
     total = _decimal_sum((event.epsilon, count) for event, count in generic)
     if is_gaussian:
         total += gaussian_epsilon(mu, spare)
-    several = sum(count for _, count in generic) + is_gaussian > 1
+    parts = moved_vote.halved(entries)
+    several = sum(n for e, n in parts if isinstance(e, DpEvent)) + is_gaussian > 1
     is_sampled = any(isinstance(e, SampledGaussianEvent) for e, _ in entries)
-    if spare >= _MIN_PLD_DELTA and (
-        is_sampled or (several and 0 < total <= _MAX_PLD_EPSILON)
-    ):
-        tighter = _pld_epsilon(tuple(entries), delta, total + mu)
+    if spare == 0 or not (is_sampled or (several and total > 0)):
+        return total
+    if spare >= _MIN_PLD_DELTA and (is_sampled or total <= _MAX_PLD_EPSILON):
+        tighter = _pld_epsilon(parts, delta, total + mu)
         if 0 <= tighter < min(total, _MAX_PLD_EPSILON):
-            return tighter
-    return total
+            if is_sampled or parts == tuple(entries):
+                return tighter
+            total = tighter  # The grid is coarse for thousands of halves.
+    return min(total, _renyi_epsilon(parts, spare))
 
 
 @functools.lru_cache(maxsize=64)

@@ -22,3 +22,15 @@ def renyi_epsilon(
     if not classic:
         epsilons += np.log1p(-1 / orders) - np.log(orders) / (orders - 1)
     return np.maximum(epsilons.min(-1), 0.0)
+
+
+def pure_renyi_dp(epsilon: float, orders: np.ndarray) -> np.ndarray:
+    """Returns the most Renyi DP of an epsilon-DP release: that of randomized response.
+
+    It is log(cosh((order - 1/2) epsilon) / cosh(epsilon / 2)) / (order - 1), in a form
+    that does not cancel at a small epsilon. Where that overflows, epsilon is the bound.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        excess = np.sinh(orders * epsilon / 2) * np.sinh((orders - 1) * epsilon / 2)
+        bound = np.log1p(2 * excess / np.cosh(epsilon / 2)) / (orders - 1)
+    return np.fmin(bound, epsilon)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import errors, randomness
-from labeldp_jax.accounting import DpEvent, Event, GaussianEvent
+from labeldp_jax.accounting import Event, GaussianEvent
+from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.mechanisms import counts
 
 NO_ANSWER = -1
@@ -99,7 +100,7 @@ class LNMax:
 
     def charges(self, queries: int, answers: int) -> Charges:
         """Returns the worst-case cost of so many queries and teachers' answers."""
-        return [(DpEvent(2 / self.scale), min(queries, answers))]
+        return [(MovedVoteEvent(2 / self.scale), min(queries, answers))]
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
         """Answers every query."""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from labeldp_jax import errors, randomness
-from labeldp_jax.accounting import DpEvent
+from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.mechanisms import counts
 from labeldp_jax.mechanisms.aggregators import (
     NO_ANSWER,
@@ -74,7 +74,7 @@ class _Histogram:
         if self.epsilon is None:
             return GNMax(sigma=self.sigma or 0).charges(queries, queries)
         counts.check(errors.positive("epsilon", self.epsilon), self.num_teachers)
-        return [(DpEvent(self.epsilon), queries)]
+        return [(MovedVoteEvent(self.epsilon), queries)]
 
     def _noisy(self, key: jax.Array, votes: jax.Array) -> jax.Array:
         if self.epsilon is None:

@@ -3,10 +3,11 @@ import math
 import dp_accounting
 import jax
 import mpmath
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.accounting import (
@@ -15,7 +16,10 @@ from labeldp_jax.accounting import (
     GaussianEvent,
     Guarantee,
     Ledger,
+    SampledGaussianEvent,
     calibrate_gaussian,
+    calibrate_sampled,
+    sampled,
 )
 
 
@@ -35,16 +39,17 @@ def exact_delta(mu, epsilon):
 
 def optimal_epsilon(step, count, delta, mu=0.0):
     """`count` coin flips at `step` (Kairouz et al., 2015), and one Gaussian."""
+    chances = stats.binom.pmf(range(count + 1), count, special.expit(step))
 
     def excess(epsilon):
         total = 0.0
-        for heads in range(count + 1):
+        for heads, chance in enumerate(chances):
             rest = epsilon - step * (2 * heads - count)
             tail = float(exact_delta(mu, rest)) if mu else max(0, -math.expm1(rest))
-            total += stats.binom.pmf(heads, count, 1 / (1 + math.exp(-step))) * tail
+            total += chance * tail
         return total - delta
 
-    return optimize.brentq(excess, 0, 50, xtol=1e-12)
+    return optimize.brentq(excess, 0, 100, xtol=1e-12)
 
 
 def test_ten_randomized_responses_are_all_paid_for():
@@ -74,6 +79,99 @@ def test_mixtures_are_just_above_the_optimum(step, count, mu):
     epsilon = spend((DpEvent(step), count), *gaussian).guarantee(1e-5).epsilon
     optimum = optimal_epsilon(step, count, 1e-5, mu)
     assert optimum <= epsilon <= optimum * 1.01
+
+
+@pytest.mark.parametrize(
+    ("step", "count", "mu", "delta"),
+    [(0.05, 400, 0, 1e-14), (0.2, 1600, 0, 1e-5), (0.05, 200, 0.7, 1e-12)],
+    ids=["tiny delta", "sum past 300", "mixture"],
+)
+def test_beyond_the_loss_distribution_the_price_stays_near_the_optimum(
+    step, count, mu, delta
+):
+    gaussian = [(GaussianEvent(1 / mu, 1), 1)] if mu else []
+    epsilon = spend((DpEvent(step), count), *gaussian).guarantee(delta).epsilon
+    optimum = optimal_epsilon(step, count, delta, mu)
+    assert optimum <= epsilon <= optimum * 1.07
+
+
+def test_declared_deltas_are_kept_back_from_a_tiny_one():
+    epsilon = spend((DpEvent(0.05, 1e-14), 400)).guarantee(4.01e-12).epsilon
+    optimum = optimal_epsilon(0.05, 400, 1e-14)
+    assert optimum <= epsilon <= optimum * 1.07
+
+
+def sampled_epsilon(noise, delta, replaces=False):
+    event = SampledGaussianEvent(noise, 0.01, replaces)
+    ledger = Ledger("record", "add-remove").add(event, count=1000, secret_noise=True)
+    return ledger.guarantee(delta).epsilon
+
+
+def test_dp_sgd_has_no_cliff_at_a_tiny_delta():
+    assert sampled_epsilon(1.1, 1e-10) == pytest.approx(2.627, abs=1e-3)
+    # That of dp-accounting's RdpAccountant at its own orders.
+    assert sampled_epsilon(1.1, 1e-11) == pytest.approx(3.25005, abs=1e-5)
+    replaced = sampled_epsilon(1.1, 1e-10, replaces=True)
+    assert replaced < sampled_epsilon(1.1, 1e-11, replaces=True) < 1.65 * replaced
+
+
+def test_calibration_has_no_cliff_at_a_tiny_delta():
+    noise = calibrate_sampled(
+        epsilon=3.25, delta=1e-11, rate=0.01, steps=1000, replaces=False
+    )
+    assert noise == pytest.approx(1.1, rel=1e-3)
+    assert sampled_epsilon(noise, 1e-11) <= 3.25
+
+
+@pytest.mark.parametrize(("noise", "rate"), [(1.1, 0.01), (4, 0.3), (1, 0.6), (2, 1)])
+def test_the_renyi_dp_of_replacing_a_row_bounds_that_of_opposite_rows(
+    noise, rate, caplog
+):
+    orders = sampled.ORDERS[sampled.ORDERS < 40, None]
+    points, width = np.linspace(-100, 100, 4001, retstep=True)
+    without = stats.norm.logpdf(points)
+    first, second = (
+        special.logsumexp(
+            [without, stats.norm.logpdf(points - row / noise)], 0, [[1 - rate], [rate]]
+        )
+        for row in (1, -1)
+    )
+    moments = special.logsumexp(orders * first + (1 - orders) * second, 1, width)
+    exact = moments / (orders[:, 0] - 1)
+    bound = sampled.renyi_dp(SampledGaussianEvent(noise, rate, True))[: len(exact)]
+    assert (exact <= bound + 1e-9).all() and (bound / exact).min() < 1.5
+    assert not caplog.records
+
+
+LAPLACE_RULES = [
+    lambda epsilon: mechanisms.LNMax(scale=2 / epsilon, num_teachers=9),
+    lambda epsilon: mechanisms.Homogeneous(
+        threshold=5, num_teachers=9, epsilon=epsilon
+    ),
+]
+
+
+@pytest.mark.parametrize("rule", LAPLACE_RULES)
+def test_a_moved_vote_is_two_events_of_half_the_epsilon(rule):
+    epsilon = spend(*rule(0.125).charges(40, 40)).guarantee(1e-5).epsilon
+    optimum = optimal_epsilon(0.0625, 80, 1e-5)
+    assert optimum <= epsilon <= optimum * 1.01
+
+
+def test_thousands_of_moved_votes_stay_near_the_optimum():
+    epsilon = spend(*LAPLACE_RULES[1](0.02).charges(2500, 2500)).guarantee(1e-5).epsilon
+    optimum = optimal_epsilon(0.01, 5000, 1e-5)
+    assert optimum <= epsilon <= optimum * 1.1
+
+
+@pytest.mark.parametrize("rule", LAPLACE_RULES)
+@pytest.mark.parametrize("each", [0.1, 2 / 3, 2 / 7, 1 / 13])
+def test_halves_leave_pure_totals_the_same_to_the_last_bit(rule, each):
+    for count in range(1, 30):
+        ((event, _),) = charges = rule(each).charges(count, count)
+        whole = spend((DpEvent(event.epsilon), count))
+        assert event.epsilon == pytest.approx(each)
+        assert spend(*charges).guarantee() == whole.guarantee()
 
 
 def test_declared_deltas_add_up():

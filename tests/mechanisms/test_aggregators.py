@@ -6,7 +6,8 @@ from helpers import chacha_key, p_value
 from scipy import stats
 
 from labeldp_jax import mechanisms
-from labeldp_jax.accounting import DpEvent, GaussianEvent
+from labeldp_jax.accounting import GaussianEvent
+from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 
 DRAWS = 100_000
 
@@ -37,7 +38,7 @@ def test_lnmax_has_the_law_of_continuous_laplace_noise(scale, votes):
     assert follows(
         aggregate(rule, votes).labels, lambda s: (2 + gap / s) / 4 * np.exp(-gap / s)
     )
-    assert rule.charges(9, 5) == [(DpEvent(2 / scale), 5)]
+    assert rule.charges(9, 5) == [(MovedVoteEvent(2 / scale), 5)]
 
 
 @pytest.mark.parametrize(

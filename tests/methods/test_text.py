@@ -5,11 +5,12 @@ import jax
 import numpy as np
 import pytest
 from helpers import chacha_key, p_value
+from scipy import special, stats
 
 import labeldp_jax as ldp
 from labeldp_jax.cli import main
 from labeldp_jax.data import records as reading
-from labeldp_jax.methods.text import generating
+from labeldp_jax.methods.text import design, generating
 from labeldp_jax.methods.text.language_models import Prompt
 
 REFERENCE = Path(__file__).parents[1] / "reference"
@@ -234,3 +235,25 @@ def test_the_command_streams_and_prints_texts_with_their_guarantee(tmp_path, cap
     )
     assert "2 attempts left" in err
     assert main([*line.split(), str(tmp_path)]) == 2
+
+
+def test_laplace_noise_at_a_delta_spends_all_of_the_budget_and_no_more():
+    chosen = design.choose(
+        epsilon=4.0,
+        delta=1e-5,
+        teachers=1000,
+        vocabulary=10,
+        attempts=40,
+        aggregator="homogeneous",
+        noise="laplace",
+        threshold=None,
+        max_hits=None,
+    )
+    # The exact loss of 80 counts that each move by one under integer Laplace noise.
+    half, heads = chosen.aggregator.epsilon / 2, np.arange(81)
+    chances = stats.binom.pmf(heads, 80, special.expit(half))
+
+    def delta(epsilon):
+        return chances @ -np.expm1(epsilon - half * (2 * heads - 80)).clip(max=0)
+
+    assert delta(4.0) <= 1e-5 < delta(3.95)

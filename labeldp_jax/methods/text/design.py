@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from labeldp_jax import accounting, errors, mechanisms
 from labeldp_jax.accounting import composition
+from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.accounting.target_charging import target_charged
 from labeldp_jax.mechanisms import counts, tokens
 from labeldp_jax.mechanisms.gaussian import check_delta
@@ -77,9 +78,8 @@ def choose(
         def cost(each: float) -> float:
             if max_hits is not None:
                 return target_charged(each, max_hits, delta).epsilon
-            return composition.composed_epsilon(
-                [(accounting.DpEvent(each), attempts)], delta
-            )
+            charges = [(MovedVoteEvent(each), attempts)]
+            return composition.composed_epsilon(charges, delta)
 
         each = _largest(
             cost,
