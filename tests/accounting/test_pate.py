@@ -3,7 +3,9 @@
 import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import dp_accounting
 import jax
 import numpy as np
 import pytest
@@ -215,3 +217,73 @@ def test_100_answers_at_epsilon_1_need_sigma_52_76():
 def test_bad_votes(votes, cause):
     with pytest.raises(ldp.errors.DataError, match=cause):
         ldp.account(votes, ldp.mechanisms.GNMax(sigma=1), delta=1e-5)
+
+
+HOT = {"threshold": 200, "num_teachers": 250}
+AGREED = [[200, 50]] * 100
+
+
+class Leaky(ldp.mechanisms.GNMax):
+    """Publishes its noisy counts too, which cost the worst case whatever the votes."""
+
+    def aggregate(self, key, votes):
+        return votes + self.sigma * jax.random.normal(key, votes.shape)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        ldp.mechanisms.Homogeneous(**HOT, sigma=5.0),
+        ldp.mechanisms.Heterogeneous(**HOT, sigma=5.0),
+        Leaky(sigma=5.0),
+        SimpleNamespace(sigma=1e6, charges=ldp.mechanisms.GNMax(sigma=5.0).charges),
+    ],
+    ids=["homogeneous", "heterogeneous", "subclass", "own"],
+)
+def test_an_aggregator_without_an_analysis_is_priced_by_its_charges(rule):
+    analysis = ldp.account(AGREED, rule, delta=1e-5)
+    expected = [
+        dp_accounting.get_epsilon_gaussian(5 / (2 * n) ** 0.5, 1e-5)
+        for n in range(1, 101)
+    ]
+    close(analysis.epsilons, expected)
+    summary = analysis.summary()
+    assert summary["data_dependent_epsilon"] == summary["worst_case_epsilon"] > 7.7
+    (line,) = analysis.plot().axes[0].lines
+    close(line.get_ydata()[-1], expected[-1])
+    with pytest.raises(ValueError, match="no data-dependent analysis"):
+        analysis.release(chacha_key(0), order=14)
+    with pytest.raises(ValueError, match="no data-dependent analysis"):
+        analysis.smooth_sensitivity(order=14, beta=0.02)
+
+
+@pytest.mark.parametrize("noise", [{"sigma": 5.0}, {"epsilon": 0.5}])
+def test_failed_attempts_and_a_cap_on_answers_save_hot_pate_nothing(noise):
+    rule = ldp.mechanisms.Homogeneous(**HOT, **noise)
+    every = ldp.account(AGREED[:6], rule, delta=1e-5)
+    capped = ldp.account(
+        AGREED[:6], rule, delta=1e-5, answered=[0, 1, 0, 0, 0, 0], max_answers=1
+    )
+    assert capped.expected_answered == 1 and (np.diff(capped.epsilons) > 0).all()
+    assert capped.data_dependent_epsilon == every.worst_case_epsilon
+
+
+def test_a_subclass_that_overrides_nothing_keeps_the_analysis():
+    class Named(ldp.mechanisms.GNMax):
+        name = "mine"
+
+    analysis = ldp.account(AGREED, Named(sigma=5.0), delta=1e-5)
+    assert analysis.data_dependent_epsilon == pytest.approx(0.192, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        SimpleNamespace(sigma=5.0),
+        SimpleNamespace(charges=lambda *_: [(SimpleNamespace(mu=0.1), 1)]),
+        ldp.mechanisms.GNMax,
+    ],
+)
+def test_what_states_no_price_is_refused(rule):
+    with pytest.raises(ValueError, match="Cannot price"):
+        ldp.account(AGREED, rule, delta=1e-5)

@@ -4,21 +4,60 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 from scipy import special
 
-from labeldp_jax import data, errors, mechanisms, randomness, storage
+from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
 from labeldp_jax.accounting import composition, smooth, vote_costs
+from labeldp_jax.mechanisms.aggregators import Charges
 from labeldp_jax.mechanisms.gaussian import check_delta
-from labeldp_jax.methods.pate.steps import Steps
+from labeldp_jax.methods.pate.steps import Steps, is_analysed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _POINTS = 40
+
+
+@runtime_checkable
+class Priced(Protocol):
+    """An aggregator that states its own cost."""
+
+    def charges(self, queries: int, answers: int) -> Charges:
+        """Returns the worst-case cost of so many queries and teachers' answers."""
+
+
+def _worst_case(aggregator: Priced, queries: int, answers: int, delta: float) -> float:
+    charges = aggregator.charges(queries, min(answers, queries))
+    entries = tuple((event, count) for event, count in charges if count)
+    # The ledger refuses what is not an event.
+    ledger = accounting.Ledger("label", "replace-one", entries=entries)
+    return composition.composed_epsilon(ledger.entries, delta)
+
+
+def _spaced(queries: int, answers: int) -> np.ndarray:
+    """Returns a few numbers of queries from first to last, closer where cost grows fast."""
+    spaced = 1 + (queries - 1) * np.linspace(0, 1, _POINTS) ** 2
+    return np.unique(np.append(spaced.round(), answers)).astype(int)
+
+
+def _worst_cases(
+    aggregator: Priced, queries: int, answers: int, delta: float
+) -> np.ndarray:
+    """Returns the worst case after each query.
+
+    Only Gaussian events are quick to price. With others a few numbers of queries are
+    priced, and those between take the next one's price.
+    """
+    asked = np.arange(1, queries + 1)
+    charges = aggregator.charges(queries, answers)
+    is_quick = all(isinstance(event, accounting.GaussianEvent) for event, _ in charges)
+    priced = asked if is_quick else _spaced(queries, answers)
+    prices = np.array([_worst_case(aggregator, int(n), answers, delta) for n in priced])
+    return prices[np.searchsorted(priced, asked)]
 
 
 class ReleasedEpsilon(NamedTuple):
@@ -48,7 +87,8 @@ class VoteAnalysis:
       max_answers: The cap on answers that the worst case assumes.
       delta: That of every epsilon here.
       expected_answered: The answers expected, or given.
-      epsilons: The data-dependent epsilon after each query.
+      epsilons: The data-dependent epsilon after each query; or the worst case, for an
+        aggregator that has no data-dependent analysis.
     """
 
     queries: int
@@ -56,7 +96,9 @@ class VoteAnalysis:
     delta: float
     expected_answered: float = dataclasses.field(repr=False)
     epsilons: np.ndarray = dataclasses.field(repr=False)
-    _steps: Steps = dataclasses.field(repr=False)
+    _aggregator: Priced = dataclasses.field(repr=False)
+    _teachers: int = dataclasses.field(repr=False)
+    _steps: Steps | None = dataclasses.field(repr=False)
     _answers_known: bool = dataclasses.field(repr=False)
 
     @property
@@ -70,8 +112,19 @@ class VoteAnalysis:
         return self._worst_case(self.queries)
 
     def _worst_case(self, queries: int) -> float:
-        charges = self._steps.aggregator.charges(queries, self.max_answers)
-        return composition.composed_epsilon(charges, self.delta)
+        return _worst_case(self._aggregator, queries, self.max_answers, self.delta)
+
+    def _gaussian_steps(self) -> Steps:
+        if self._steps is None:
+            raise errors.SettingsError(
+                f"{type(self._aggregator).__name__} has no data-dependent analysis. "
+                "Use worst_case_epsilon, which may be published as it is."
+            )
+        if isinstance(self._aggregator, mechanisms.LNMax):
+            raise errors.SettingsError(
+                "Smooth sensitivity is known for Gaussian noise only."
+            )
+        return self._steps
 
     def summary(self) -> dict[str, Any]:
         """Returns the figures as JSON; `private` names those that depend on votes."""
@@ -80,7 +133,7 @@ class VoteAnalysis:
             "data_dependent_epsilon": self.data_dependent_epsilon,
         }
         steps = self._steps
-        if isinstance(steps.aggregator, mechanisms.LNMax):
+        if steps is not None and isinstance(steps.aggregator, mechanisms.LNMax):
             scale = steps.aggregator.scale
             private["moments_epsilon"] = vote_costs.moments_epsilon(
                 steps.votes, scale, self.delta
@@ -89,7 +142,7 @@ class VoteAnalysis:
             "covers": "one row, in the answers alone: not groups, nor labels held out",
             "queries": self.queries,
             "max_answers": self.max_answers,
-            "teachers": int(steps.votes[0].sum()),
+            "teachers": self._teachers,
             "delta": self.delta,
             "worst_case_epsilon": self.worst_case_epsilon,
             **private,
@@ -98,12 +151,9 @@ class VoteAnalysis:
 
     def smooth_sensitivity(self, *, order: float, beta: float) -> tuple[float, float]:
         """Returns the Renyi DP at `order` and its smooth sensitivity. Both are private."""
-        if isinstance(self._steps.aggregator, mechanisms.LNMax):
-            raise errors.SettingsError(
-                "Smooth sensitivity is known for Gaussian noise only."
-            )
+        steps = self._gaussian_steps()
         smooth.release_cost(beta, 1.0, order)
-        rdp, by_distance = self._steps.at_order(order)
+        rdp, by_distance = steps.at_order(order)
         return rdp, smooth.smooth_sensitivity(by_distance, beta)
 
     def release(
@@ -120,8 +170,10 @@ class VoteAnalysis:
         figure; by default `beta` is 0.4 / order and `sigma_ss` is sqrt(2 order).
 
         Raises:
-          SettingsError: if condition C5 or C6 fails.
+          SettingsError: if condition C5 or C6 fails, or the aggregator is not one of
+            the GNMax family.
         """
+        steps = self._gaussian_steps()
         if not self._answers_known:
             raise errors.SettingsError(
                 "A release needs to know which queries were answered, as the chances of "
@@ -139,7 +191,7 @@ class VoteAnalysis:
             )
         rdp, sensitivity = self.smooth_sensitivity(order=order, beta=beta)
         noisy = rdp + sensitivity * sigma_ss * float(randomness.normal(key, ()))
-        charges = self._steps.aggregator.charges(self.queries, self.max_answers)
+        charges = steps.aggregator.charges(self.queries, self.max_answers)
         worst = sum(
             n * order * (e.l2_sensitivity / e.stddev) ** 2 / 2 for e, n in charges
         )
@@ -161,13 +213,13 @@ class VoteAnalysis:
 
         figure = Figure(figsize=(6, 3.8), layout="constrained")
         axes = figure.subplots()
-        spaced = 1 + (self.queries - 1) * np.linspace(0, 1, _POINTS) ** 2
-        counts = np.unique(np.append(spaced.round(), self.max_answers)).astype(int)
+        counts = _spaced(self.queries, self.max_answers)
         axes.plot(
             counts, [self._worst_case(int(n)) for n in counts], label="worst case"
         )
-        asked = np.arange(1, len(self.epsilons) + 1)
-        axes.plot(asked, self.epsilons, label="given these votes (private)")
+        if self._steps is not None:
+            asked = np.arange(1, len(self.epsilons) + 1)
+            axes.plot(asked, self.epsilons, label="given these votes (private)")
         axes.set(
             xlabel="queries", ylabel=f"epsilon at delta {self.delta:g}", ylim=(0, None)
         )
@@ -180,13 +232,12 @@ class VoteAnalysis:
         storage.write_figure(Path(path), self.plot(), private=True)
 
 
-def _scores(aggregator: Any, votes: np.ndarray, student: Any) -> np.ndarray | None:
-    if isinstance(aggregator, mechanisms.InteractiveGNMax) != (student is not None):
-        raise errors.SettingsError(
-            "Interactive-GNMax needs the student's probabilities, and no other takes them."
-        )
-    if student is None:
-        return aggregator.scores(votes) if hasattr(aggregator, "scores") else None
+def _scores(aggregator: Priced, votes: np.ndarray, student: Any) -> np.ndarray | None:
+    """Returns what is compared with the threshold, if there is one."""
+    if isinstance(aggregator, mechanisms.ConfidentGNMax):
+        return aggregator.scores(votes)
+    if not isinstance(aggregator, mechanisms.InteractiveGNMax):
+        return None
     student = np.asarray(student)
     if student.shape != votes.shape or student.dtype.kind not in "iuf":
         raise errors.DataError(
@@ -195,9 +246,40 @@ def _scores(aggregator: Any, votes: np.ndarray, student: Any) -> np.ndarray | No
     return aggregator.scores(votes, aggregator.view(student, int(votes[0].sum())))
 
 
+def _given_answers(answered: Any, queries: int, cap: int) -> np.ndarray:
+    """Returns 1 or 0 for each query that is asked before the cap is reached."""
+    answered = np.asarray(answered)
+    if answered.shape != (queries,) or not np.isin(answered, (0, 1)).all():
+        raise errors.DataError(
+            f"answered must hold a 0 or 1 for each of {queries} queries."
+        )
+    weights = answered.astype(float)
+    if weights.sum() > cap:
+        raise errors.DataError(f"answered holds more answers than the cap of {cap}.")
+    return weights[weights.cumsum() - weights < cap]
+
+
+def _steps(
+    aggregator: Any, votes: np.ndarray, answered: Any, cap: int, student: Any
+) -> Steps:
+    """Returns the steps that were taken, or are expected, by an analysed aggregator."""
+    scores = _scores(aggregator, votes, student)
+    if scores is None:
+        if answered is not None and not np.all(np.asarray(answered)[:cap]):
+            raise errors.SettingsError(
+                "An aggregator without a threshold answers every query."
+            )
+        return Steps(aggregator, votes[:cap], None, np.ones(cap))
+    if answered is None:
+        weights = special.ndtr((scores - aggregator.threshold) / aggregator.sigma1)
+    else:
+        weights = _given_answers(answered, len(votes), cap)
+    return Steps(aggregator, votes[: len(weights)], scores[: len(weights)], weights)
+
+
 def account(
     votes: Any,
-    aggregator: mechanisms.Aggregator,
+    aggregator: Priced,
     *,
     delta: float,
     answered: Any = None,
@@ -212,56 +294,49 @@ def account(
 
     Args:
       votes: int[queries, classes].
-      aggregator: The rule that answers them.
+      aggregator: The rule that answers them. `LNMax`, `GNMax`, `ConfidentGNMax` and
+        `InteractiveGNMax` have a data-dependent analysis. Any other, and a subclass
+        that overrides anything, is priced by its `charges`: each figure is the worst case.
       delta: Above 0.
       answered: For an aggregator with a threshold, which queries the teachers answered.
         Without it each answer's cost is weighted by its chance, as in the papers.
       max_answers: The cap at which querying stops, if one was fixed in advance.
       student: [queries, classes] of probabilities, for Interactive-GNMax.
     """
+    if not isinstance(aggregator, Priced) or isinstance(aggregator, type):
+        raise errors.SettingsError(
+            f"Cannot price {type(aggregator).__name__}: give an aggregator from "
+            "labeldp_jax.mechanisms, or an object with a method charges(queries, answers)."
+        )
+    if isinstance(aggregator, mechanisms.InteractiveGNMax) != (student is not None):
+        raise errors.SettingsError(
+            "Interactive-GNMax needs the student's probabilities, and no other takes them."
+        )
     votes = data.check_votes(votes)
-    queries, delta = (
-        len(votes),
-        errors.positive("delta", errors.fraction("delta", delta)),
-    )
+    delta = errors.positive("delta", errors.fraction("delta", delta))
     check_delta(delta)
-    cap = (
-        queries
-        if max_answers is None
-        else errors.integer("max_answers", max_answers, 1)
-    )
-    scores = _scores(aggregator, votes, student)
-    if scores is None:
-        if answered is not None and not np.all(np.asarray(answered)[:cap]):
-            raise errors.SettingsError(
-                "An aggregator without a threshold answers every query."
-            )
-        answered = np.ones(queries, bool)
-    if answered is None:
-        rule: Any = aggregator
-        weights = special.ndtr((scores - rule.threshold) / rule.sigma1)
+    queries = cap = len(votes)
+    if max_answers is not None:
+        cap = min(errors.integer("max_answers", max_answers, 1), queries)
+
+    steps = None
+    if is_analysed(aggregator):
+        steps = _steps(aggregator, votes, answered, cap, student)
+        answers = steps.answered.sum()
+        epsilons = steps.epsilons(delta)
     else:
-        answered = np.asarray(answered)
-        if answered.shape != (queries,) or not np.isin(answered, (0, 1)).all():
-            raise errors.DataError(
-                f"answered must hold a 0 or 1 for each of {queries} queries."
-            )
-        weights = answered.astype(float)
-        weights = weights[weights.cumsum() - weights < cap]
-        if answered[len(weights) :].any() and scores is not None:
-            raise errors.DataError(
-                f"answered holds more answers than the cap of {cap}."
-            )
-    asked = slice(len(weights))
-    steps = Steps(
-        aggregator, votes[asked], scores if scores is None else scores[asked], weights
-    )
+        answers = cap
+        if answered is not None:
+            answers = _given_answers(answered, queries, cap).sum()
+        epsilons = _worst_cases(aggregator, queries, cap, delta)
     return VoteAnalysis(
-        queries,
-        min(cap, queries),
-        delta,
-        float(weights.sum()),
-        steps.epsilons(delta),
-        steps,
-        answered is not None,
+        queries=queries,
+        max_answers=cap,
+        delta=delta,
+        expected_answered=float(answers),
+        epsilons=epsilons,
+        _aggregator=aggregator,
+        _teachers=int(votes[0].sum()),
+        _steps=steps,
+        _answers_known=answered is not None or steps is None or steps.scores is None,
     )

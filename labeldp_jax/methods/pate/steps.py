@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import typing
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,22 @@ from labeldp_jax.accounting import renyi, smooth, vote_costs
 from labeldp_jax.mechanisms import tables
 
 _ROWS_PER_CHUNK = 256
+
+
+def is_analysed(aggregator: object) -> bool:
+    """Tells whether the bounds here were proved for `aggregator`.
+
+    They hold for the four classes of `mechanisms.Aggregator`, and for a subclass that
+    overrides nothing. Having a field of the same name proves nothing.
+    """
+    classes = type(aggregator).__mro__
+    ours = [c for c in classes if c in typing.get_args(mechanisms.Aggregator)]
+    if not ours:
+        return False
+    names = {name for name in dir(ours[0]) if not name.startswith("__")}
+    names |= {field.name for field in dataclasses.fields(ours[0])}
+    names |= {"__post_init__", "__getattribute__"}
+    return all(names.isdisjoint(vars(c)) for c in classes if c not in ours[0].__mro__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
