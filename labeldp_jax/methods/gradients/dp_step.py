@@ -1,4 +1,4 @@
-"""DP-SGD's parts (Abadi et al., 2016), on jax-privacy's clipping and sampling."""
+"""DP-SGD's parts (Abadi et al., 2016), on jax-privacy's sampling."""
 
 import dataclasses
 import functools
@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import accounting, errors, randomness, training
-from labeldp_jax.methods.gradients import clipping
+from labeldp_jax.methods.gradients import clipping, exact_sum
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 
@@ -50,7 +49,27 @@ class DpSgd:
         """Returns the sum of the rows' gradients, each of length at most 1. It is private.
 
         `key` is secret too: it drives dropout and augmentation, which must not tell rows apart.
+
+        Changing a row, or its `is_padding`, moves the sum by at most 1, rounding included.
+        As float32 holds a large sum coarsely, rows shrink by about 1.2e-7 times their
+        number. `step` and `member` keep the sum exact, and do not need that.
         """
+        weights = jnp.where(is_padding, 0, 1 / clipping.margin(params, len(x)))
+        total = self._add(exact_sum.zeros_like(params), key, params, x, y, weights)
+        return jax.tree.map(
+            lambda leaf, part: sum(part.parts(leaf.dtype)), params, total
+        )
+
+    def _add(
+        self,
+        total: Any,
+        key: jax.Array,
+        params: Any,
+        x: jax.Array,
+        y: Any,
+        weights: jax.Array,
+    ) -> Any:
+        """Adds the rows' clipped gradients, times `weights`, to a tree of `ExactSum`."""
 
         def loss(params: Any, x: jax.Array, y: Any, key: jax.Array) -> jax.Array:
             augment_key, model_key = jax.random.split(key)
@@ -65,20 +84,41 @@ class DpSgd:
             *devices.by_rows((x[:, None], y[:, None])),
             jax.random.split(key, len(x)),
         )
-        return clipping.clipped_sum(loss, params, rows, is_padding, self.clip_norm)
+        return clipping.add_clipped(total, loss, params, rows, weights, self.clip_norm)
 
     def update(
         self, key: jax.Array, state: training.TrainState, total: Any
     ) -> training.TrainState:
         """Adds the noise to a batch's `clipped_sum`, and takes the optimiser's step."""
-        flat, unravel = ravel_pytree(total)
-        noisy = randomness.add_gaussian_noise(key, flat, self.event.noise_multiplier)
+        return self._descend(key, state, total, jax.tree.map(jnp.zeros_like, total))
+
+    def _update_exactly(
+        self, key: jax.Array, state: training.TrainState, total: Any
+    ) -> training.TrainState:
+        """As `update`, for a tree of `ExactSum`."""
+        params = state.variables["params"]
+        wholes = jax.tree.map(lambda p, part: part.parts(p.dtype)[0], params, total)
+        fractions = jax.tree.map(lambda p, part: part.parts(p.dtype)[1], params, total)
+        return self._descend(key, state, wholes, fractions)
+
+    def _descend(
+        self, key: jax.Array, state: training.TrainState, large: Any, small: Any
+    ) -> training.TrainState:
+        """Steps along `large` plus `small` plus the noise, over the batch size."""
+        flat, unravel = ravel_pytree(large)
+        noisy = exact_sum.add_noise(
+            key, flat, ravel_pytree(small)[0], self.event.noise_multiplier
+        )
         return self.trainer.update(
             state, unravel((noisy / self.batch_size).astype(flat.dtype)), {}
         )
 
     def sample(self, key: jax.Array, rows: int) -> np.ndarray:
-        """Returns a Poisson sample as [microbatches, size] of rows, with -1 for padding."""
+        """Returns a Poisson sample as [microbatches, size] of rows, with -1 for padding.
+
+        Its order is uniform. So a sample with one more row can be paired with it in which
+        that row takes another's place and the other goes last: two blocks of the sum differ.
+        """
         import randomgen
         from jax_privacy import batch_selection
 
@@ -106,13 +146,12 @@ class DpSgd:
             y: Any,
             rows: Any,
         ) -> Any:
-            part = self.clipped_sum(
-                jax.random.fold_in(key, index), params, x[rows], y[rows], rows < 0
-            )
-            return optax.tree.add(total, part)
+            key = jax.random.fold_in(key, index)
+            weights = jnp.where(rows < 0, 0, 1 / clipping.margin(params))
+            return self._add(total, key, params, x[rows], y[rows], weights)
 
         return self.team.jit(add, donate_argnums=0), self.team.jit(
-            self.update, donate_argnums=1
+            self._update_exactly, donate_argnums=1
         )
 
     def step(
@@ -125,7 +164,7 @@ class DpSgd:
         sample_key, row_key, noise_key = jax.random.split(key, 3)
         (add, update), params = self._compiled, state.variables["params"]
         row_key, noise_key = self.team.copy((row_key, noise_key))
-        total = optax.tree.zeros_like(params)
+        total = exact_sum.zeros_like(params)
         for index, rows in enumerate(self.sample(sample_key, len(x)).astype(np.int32)):
             total = add(total, row_key, index, params, x, y, rows)
         return update(noise_key, state, total)
@@ -158,20 +197,17 @@ class DpSgd:
 
             def add(total: Any, part: Any) -> tuple[Any, None]:
                 key, rows, is_padding = part
-                return optax.tree.add(
-                    total,
-                    self.clipped_sum(
-                        key, params, own[0][rows], own[1][rows], is_padding
-                    ),
-                ), None
+                weights = jnp.where(is_padding, 0, 1 / clipping.margin(params))
+                x, y = own[0][rows], own[1][rows]
+                return self._add(total, key, params, x, y, weights), None
 
             parts = (
                 jax.random.split(keys[1], len(batches)),
                 batches,
                 is_padding.reshape(-1, size),
             )
-            total = jax.lax.scan(add, optax.tree.zeros_like(params), parts)[0]
-            return (self.update(keys[2], state, total), key), jnp.float32(0)
+            total = jax.lax.scan(add, exact_sum.zeros_like(params), parts)[0]
+            return (self._update_exactly(keys[2], state, total), key), jnp.float32(0)
 
         return training.Member(
             init, lambda carried, x: self.trainer.logits(carried[0], x), step, steps

@@ -1,0 +1,82 @@
+"""A running sum of clipped gradients whose rounding does not grow with the batch.
+
+A float32 total of 250,000 rows is spaced 1/64 apart, so one row could move it by more
+than its own length. Here only `BLOCK` rows at a time are added in floating point. Each
+block's sum is rounded to `GRID`, and added to the total in integers.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from labeldp_jax import randomness
+
+BLOCK = 32
+_BITS = 24  # A fraction of so many bits is exact in float32, and a block fits in int32.
+GRID = 2.0**-_BITS
+
+
+class ExactSum(NamedTuple):
+    """The array `whole + fraction * GRID`, in two int32 words with 0 <= fraction < 2**24."""
+
+    whole: jax.Array
+    fraction: jax.Array
+
+    def add_rows(self, rows: jax.Array) -> "ExactSum":
+        """Adds up the first axis. No entry may be larger than 1 in size."""
+        return self._add_blocks(lambda block: block.sum(0), rows)
+
+    def add_products(self, left: jax.Array, right: jax.Array) -> "ExactSum":
+        """Adds the outer product of each row of `left` with that of `right`."""
+        return self._add_blocks(
+            lambda a, b: jnp.matmul(a.T, b, precision="highest"), left, right
+        )
+
+    def parts(self, dtype: jax.typing.DTypeLike) -> tuple[jax.Array, jax.Array]:
+        """Returns two floats that add up to it. In float32 they are exact up to 2**24."""
+        return self.whole.astype(dtype), self.fraction.astype(dtype) * GRID
+
+    def _add_blocks(
+        self, block_sum: Callable[..., jax.Array], *arrays: jax.Array
+    ) -> "ExactSum":
+        def add(total: ExactSum, block: list[jax.Array]) -> tuple[ExactSum, None]:
+            units = jnp.rint(block_sum(*block) / GRID).astype(jnp.int32)
+            units += total.fraction
+            whole = total.whole + (units >> _BITS)
+            return ExactSum(whole, units & (2**_BITS - 1)), None
+
+        blocks = [_in_blocks(array) for array in arrays]
+        return jax.lax.scan(add, self, blocks)[0]
+
+
+def _in_blocks(rows: jax.Array) -> jax.Array:
+    """Returns [blocks, at most `BLOCK`, ...], padded with rows of zeros."""
+    size = min(len(rows), BLOCK)
+    padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
+    return jnp.pad(rows, padding).reshape(-1, size, *rows.shape[1:])
+
+
+def zeros_like(params: Any) -> Any:
+    """Returns an empty `ExactSum` in place of each array."""
+    return jax.tree.map(
+        lambda leaf: ExactSum(
+            jnp.zeros_like(leaf, jnp.int32), jnp.zeros_like(leaf, jnp.int32)
+        ),
+        params,
+    )
+
+
+def add_noise(
+    key: jax.Array, large: jax.Array, small: jax.Array, stddev: float
+) -> jax.Array:
+    """Returns `large + small` plus Gaussian noise, without rounding their sum first.
+
+    Noise is added to a small remainder, which float32 holds precisely. The rest lies on
+    the noise's grid, so adding it back only rounds a sum that is already noisy.
+    """
+    spacing = max(randomness.noise_grid(stddev), 1.0)
+    coarse = jnp.rint(large / spacing) * spacing
+    remainder = (large - coarse) + small
+    return coarse + randomness.add_gaussian_noise(key, remainder, stddev)
