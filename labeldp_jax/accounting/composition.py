@@ -19,7 +19,7 @@ from labeldp_jax.accounting.gaussian import calibrate_gaussian, gaussian_epsilon
 # Privacy loss distributions hold exp(loss) and are convolved by FFT. Past these
 # limits overflow and rounding would decide the result, so Renyi DP is used.
 _MAX_PLD_EPSILON = 300.0
-_MIN_PLD_DELTA = 1e-10
+_MIN_PLD_DELTA = 2e-12
 _LEAST_NOISE = 0.1  # That the sampler of Gaussian noise can vouch for.
 _FFT_ERROR = 1e-12  # Kept back from delta; the error itself is near 1e-14.
 _ORDERS = 1 + np.geomspace(1e-3, 1e7, 1000)
@@ -112,9 +112,9 @@ def composed_epsilon(entries: Sequence[tuple[Event, int]], delta: float) -> floa
     if spare >= _MIN_PLD_DELTA and (is_sampled or total <= _MAX_PLD_EPSILON):
         tighter = _pld_epsilon(parts, delta, total + mu)
         if 0 <= tighter < min(total, _MAX_PLD_EPSILON):
-            if is_sampled or parts == tuple(entries):
+            if is_sampled:
                 return tighter
-            total = tighter  # The grid is coarse for thousands of halves.
+            total = tighter  # The grid is coarse for thousands of pure events.
     return min(total, _renyi_epsilon(parts, spare))
 
 

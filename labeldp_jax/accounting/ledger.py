@@ -17,8 +17,10 @@ from labeldp_jax import errors
 from labeldp_jax.accounting import composition, records, traces
 from labeldp_jax.accounting.events import Event
 from labeldp_jax.accounting.guarantee import Guarantee, Neighbours, Unit
+from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 
-_EVENTS = {kind.__name__: kind for kind in typing.get_args(Event)}
+# A kind comes before any that it is a case of.
+_EVENTS = {kind.__name__: kind for kind in (MovedVoteEvent, *typing.get_args(Event))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,7 +226,8 @@ def _write(ledger: Ledger) -> np.ndarray:
     entries = []
     for event, count in ledger.entries:
         kind = next(kind for kind in _EVENTS.values() if isinstance(event, kind))
-        numbers = {f.name: getattr(event, f.name) for f in dataclasses.fields(kind)}
+        names = [field.name for field in dataclasses.fields(kind) if field.init]
+        numbers = {name: getattr(event, name) for name in names}
         entries.append([kind.__name__, numbers, count])
     budget = ledger.budget and dataclasses.asdict(ledger.budget)
     return records.write(_fields(ledger) | {"budget": budget, "entries": entries})

@@ -43,9 +43,9 @@ class ClusterCounts:
         return counts.noise_variance(self.epsilon)
 
     @property
-    def contrast_variance(self) -> float:
-        """Half the variance of the noise on the gap between two classes' counts."""
-        return self.variance
+    def coupling(self) -> int:
+        """1 if the counts err independently, and 2 if their errors are opposite."""
+        return 1
 
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
@@ -86,9 +86,9 @@ class BinaryCounts(ClusterCounts):
         return counts.noise_variance(2 * self.epsilon)
 
     @property
-    def contrast_variance(self) -> float:
-        """Half the variance of the noise on the gap between the two counts."""
-        return 2 * self.variance
+    def coupling(self) -> int:
+        """1 if the counts err independently, and 2 if their errors are opposite."""
+        return 2
 
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
@@ -103,7 +103,7 @@ class BinaryCounts(ClusterCounts):
 
 
 def contrast_variance(epsilon: float, num_classes: int) -> float:
-    """Returns that of the counts with the least noise for so many classes."""
+    """Returns the variance times the coupling, of the best counts for so many classes."""
     if num_classes == 2:
         return 2 * counts.noise_variance(2 * epsilon)
     return counts.noise_variance(epsilon)

@@ -139,9 +139,8 @@ def cluster_counts(settings: Settings, facts: Facts) -> Plan:
             count=count,
         )
         sizes = np.bincount(cells).astype(np.float32)
-        variances = (
-            mechanism.contrast_variance
-            + moments.label_variance(facts.num_classes) * sizes
+        variances = mechanism.coupling * (
+            mechanism.variance + moments.label_variance(facts.num_classes) * sizes
         )
         # Of very many rows a sample from each cluster predicts its counts well enough.
         kept = np.flatnonzero(

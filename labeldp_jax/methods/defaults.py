@@ -5,7 +5,7 @@ import math
 import jax
 
 from labeldp_jax import mechanisms, training
-from labeldp_jax.mechanisms.cluster_counts import contrast_variance
+from labeldp_jax.mechanisms.counts import noise_variance
 from labeldp_jax.methods.job import Facts
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
@@ -44,8 +44,7 @@ def num_clusters(rows: int, num_classes: int, epsilon: float) -> int:
     The largest noise among the classes grows as the log of their number. There is
     always room for more clusters than classes.
     """
-    noise = math.sqrt(contrast_variance(epsilon, num_classes))
-    size = 5 * noise * max(1, math.log10(num_classes))
+    size = 5 * math.sqrt(noise_variance(epsilon)) * max(1, math.log10(num_classes))
     count = max(min(rows / max(size, 1), _MAX_CLUSTERS), 2 * num_classes)
     count = min(count, _MAX_COUNTS / num_classes)
     return max(1, round(min(count, rows)))

@@ -305,6 +305,11 @@ def fit(
         workspace = held.enter_context(storage.open_workspace(private, identity))
         hosts.by_leader(lambda: _note_overlaps(given, workspace))
         reporter = training.Progress(progress)
+        if given.hides_features and (given.test or given.public is not None):
+            reporter.say(
+                "public rows that repeat private ones are not protected; any such "
+                "overlap is noted in the private folder alone"
+            )
         claim = _charge(book, cost, about, workspace, reporter)
         outcome = plan.run(_job(settings, plan, given, workspace, reporter, claim))
         fitted = _result(settings, plan, given, outcome, private, start)

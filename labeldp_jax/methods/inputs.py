@@ -258,7 +258,7 @@ def check(
     hides_features = how.private_features or public is not None
     concerns = _concerns(x, dataset, test, public, hides_features)
     public = None if public is None else data.read(public).train.x
-    schema, shape = how.layout(train.x, public, secret)
+    schema, shape = how.layout(train.x, public, secret, values)
     if public is not None:
         public = reading.features(public, schema, shape, "public features")
         shape = public.shape[1:]

@@ -13,11 +13,11 @@ from labeldp_jax.data.order import row_hashes
 
 
 class People(NamedTuple):
-    """How a release grouped its rows. No field depends on a label or on the rows' order.
+    """How a release grouped its rows. It is private: the order of the ids can tell labels.
 
     Attributes:
       name: That of the column which holds the groups, if it has one.
-      ids: A digest of the groups' ids.
+      ids: A digest of each row's group in turn, if the groups have no name.
       rows: A digest of the features.
       partition: A digest of which rows are together, whatever their groups are called.
     """
@@ -34,8 +34,8 @@ class People(NamedTuple):
         distinct, owners = np.unique(groups, return_inverse=True)
         totals = np.zeros(len(distinct), np.uint64)
         np.add.at(totals, owners, hashes)
-        digests = (storage.digest(np.sort(a))[:16] for a in (groups, hashes, totals))
-        return cls(name, *digests)
+        rows, partition = (storage.digest(np.sort(a))[:16] for a in (hashes, totals))
+        return cls(name, None if name else storage.digest(groups)[:16], rows, partition)
 
     @property
     def is_known(self) -> bool:
@@ -43,7 +43,7 @@ class People(NamedTuple):
         return self.name is not None or self.ids is not None
 
     def agrees(self, other: "People") -> bool:
-        """Goes by the groups themselves where the rows are the same, and else by names."""
+        """Goes by the groups where the rows are the same. Else the user's word must do."""
         if self.rows is not None and self.rows == other.rows:
             return self.partition == other.partition
         if self.name is not None and other.name is not None:

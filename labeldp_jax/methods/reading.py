@@ -164,6 +164,7 @@ class Reading:
         if isinstance(self.group, str):
             if (name := files.find(x.column_names, self.group)) == label:
                 raise DataError("The label cannot name the groups.")
+            spans.check_any_column(x)  # A cut cell would give a row another's person.
             return labels.identifiers(x[name], name)
         if np.shape(self.group) != (len(x),):
             raise DataError(

@@ -189,7 +189,8 @@ class LedgerFile:
 
     def write(self, book: dict[str, Any]) -> None:
         """Stores what `priced` returned. Hold the lock across both."""
-        storage.write_json(self.path, "ledger", book)
+        is_private = any(_people(entry).ids for entry in book["releases"].values())
+        storage.write_json(self.path, "ledger", book, private=is_private)
 
     def charge(
         self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]

@@ -83,7 +83,11 @@ def test_mixtures_are_just_above_the_optimum(step, count, mu):
 
 @pytest.mark.parametrize(
     ("step", "count", "mu", "delta"),
-    [(0.05, 400, 0, 1e-14), (0.2, 1600, 0, 1e-5), (0.05, 200, 0.7, 1e-12)],
+    [
+        (0.05, 400, 0, 1e-14),
+        (0.2, 1600, 0, 1e-5),
+        (0.05, 200, 0.7, 1e-12),
+    ],
     ids=["tiny delta", "sum past 300", "mixture"],
 )
 def test_beyond_the_loss_distribution_the_price_stays_near_the_optimum(
@@ -109,18 +113,18 @@ def sampled_epsilon(noise, delta, replaces=False):
 
 def test_dp_sgd_has_no_cliff_at_a_tiny_delta():
     assert sampled_epsilon(1.1, 1e-10) == pytest.approx(2.627, abs=1e-3)
-    # That of dp-accounting's RdpAccountant at its own orders.
-    assert sampled_epsilon(1.1, 1e-11) == pytest.approx(3.25005, abs=1e-5)
-    replaced = sampled_epsilon(1.1, 1e-10, replaces=True)
-    assert replaced < sampled_epsilon(1.1, 1e-11, replaces=True) < 1.65 * replaced
+    # 3.25005 is that of dp-accounting's RdpAccountant at 1e-11.
+    assert 2.7 < sampled_epsilon(1.1, 1e-11) < 3.25 < sampled_epsilon(1.1, 1e-12) < 3.6
+    replaced = sampled_epsilon(1.1, 1e-11, replaces=True)
+    assert replaced < sampled_epsilon(1.1, 1e-12, replaces=True) < 1.65 * replaced
 
 
 def test_calibration_has_no_cliff_at_a_tiny_delta():
     noise = calibrate_sampled(
-        epsilon=3.25, delta=1e-11, rate=0.01, steps=1000, replaces=False
+        epsilon=3.25, delta=1e-12, rate=0.01, steps=1000, replaces=False
     )
-    assert noise == pytest.approx(1.1, rel=1e-3)
-    assert sampled_epsilon(noise, 1e-11) <= 3.25
+    assert 1.1 < noise < 1.2
+    assert 3.24 < sampled_epsilon(noise, 1e-12) <= 3.25
 
 
 @pytest.mark.parametrize(("noise", "rate"), [(1.1, 0.01), (4, 0.3), (1, 0.6), (2, 1)])
@@ -258,3 +262,9 @@ def test_printing_rounds_up(epsilon, shown):
 def test_bad_values_are_refused(build):
     with pytest.raises(errors.SettingsError):
         build()
+
+
+def test_thousands_of_pure_events_stay_near_the_optimum():
+    epsilon = spend((DpEvent(0.01), 7000)).guarantee(1e-5).epsilon
+    optimum = optimal_epsilon(0.01, 7000, 1e-5)
+    assert optimum <= epsilon <= optimum * 1.1

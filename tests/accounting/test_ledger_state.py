@@ -13,7 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from labeldp_jax import errors
+from labeldp_jax import errors, mechanisms
 from labeldp_jax.accounting import (
     Budget,
     DpEvent,
@@ -225,3 +225,18 @@ def test_a_charge_that_runs_once_is_priced(once):
     assert jax.vmap(lambda _: ledger)(EIGHT).guarantee().epsilon == 2
     with pytest.raises(errors.BudgetExceededError):
         once(ledger)
+
+
+def test_laplace_votes_keep_their_own_price_in_a_checkpoint():
+    ((votes, _),) = mechanisms.LNMax(scale=10, num_teachers=5).charges(1, 1)
+    empty = Ledger("label", "replace-one")
+    cheap, dear = (
+        empty.add(event, count=100, secret_noise=True)
+        for event in (votes, DpEvent(0.2))
+    )
+    assert cheap.guarantee(1e-5).epsilon < 0.7 * dear.guarantee(1e-5).epsilon
+    for saved, template in ((cheap, dear), (dear, cheap)):
+        restored = jax.tree.unflatten(
+            jax.tree.structure(template), jax.tree.leaves(saved)
+        )
+        assert restored.guarantee(1e-5) == saved.guarantee(1e-5)

@@ -162,3 +162,15 @@ def test_an_id_is_the_same_however_it_is_spelt():
         labels.identifiers(pa.chunked_array([[7.0, 1e10]]), "id").tolist()
         == first[::2].tolist()
     )
+
+
+def test_no_dictionary_keeps_the_order_in_which_values_first_came():
+    coded = pa.array(["b", "a"]).dictionary_encode()
+    columns = {
+        "list": pa.ListArray.from_arrays([0, 1, 2], coded),
+        "struct": pa.StructArray.from_arrays([coded], ["x"]),
+        "map": pa.MapArray.from_arrays([0, 1, 2], pa.array([1, 2]), coded),
+    }
+    table = files.read(pa.table(columns))
+    assert "dictionary" not in str(table.schema)
+    assert table.to_pylist() == pa.table(columns).to_pylist()

@@ -192,6 +192,6 @@ def test_two_classes_get_one_count_with_half_the_scale():
         return p_value(noise + 5, law)
 
     assert fit(1.0) > 1e-3 > 1e-6 > max(fit(1.1), fit(0.9))
-    assert counter.contrast_variance == pytest.approx(
+    assert counter.coupling * counter.variance == pytest.approx(
         np.diff(release).var() / 2, rel=0.05
     )

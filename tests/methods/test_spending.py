@@ -1,5 +1,6 @@
 """The ledger file neither undercounts nor wastes."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -75,11 +76,11 @@ def test_a_persons_rows_under_gaussian_noise_cost_all_that_is_stated(cap):
 def test_groups_given_as_arrays_must_be_the_same_people():
     person, order = np.arange(100) // 10, np.argsort(Y)
     fit(group=person)
-    for other in (np.arange(100), np.arange(100) % 10):
+    for x, other in itertools.product(
+        (X, X[:, :2]), (np.arange(100), np.arange(100) % 10)
+    ):
         with pytest.raises(errors.SettingsError, match="groups differ"):
-            fit(group=other)
-    with pytest.raises(errors.SettingsError, match="groups differ"):
-        fit(X[:, :2], group=np.arange(100))
+            fit(x, group=other)
     fit(X[order], Y[order], group=person[order] + 7)
     assert spent()["epsilon"] == 2
 
@@ -120,3 +121,14 @@ def test_a_stored_ledger_goes_on():
         fit(group=np.arange(100) % 10, **GAUSSIAN)
     fit(group=np.arange(100) // 10, **GAUSSIAN)
     assert round(spent()["epsilon"], 2) == 1.40
+
+
+@pytest.mark.parametrize("options", [{"group": "person"}, {"drop": "person"}], ids=str)
+def test_a_cut_cell_cannot_carry_a_person_into_another_row(options):
+    Path("a.csv").write_text(
+        'person,note,label\nann,"cut\nbob,pipe 5",yes\nbob,fine,yes\n'
+    )
+    with pytest.raises(errors.DataError, match="line 2"):
+        ldp.randomize("a.csv", classes=["no", "yes"], epsilon=1, **options)
+    with pytest.raises(errors.DataError, match="line 2"):
+        fit("a.csv", None, classes=["no", "yes"], group="person")

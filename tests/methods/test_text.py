@@ -174,7 +174,7 @@ def test_records_are_read(tmp_path, name, content, options):
     [
         ("a.txt", b"caf\xe9"),
         ("a.csv", b"text\ncaf\xe9"),
-        ("a.csv", b'text\n"a\nb\nc"\n'),
+        ("a.csv", b'text\n"a\nb\nc\n'),
     ],
 )
 def test_one_record_cannot_change_how_the_others_read(tmp_path, name, content):

@@ -93,6 +93,19 @@ def check_names(names: Sequence[str]) -> None:
         seen.add(name)
 
 
+def _without_dictionaries(kind: pa.DataType) -> pa.DataType:
+    """Returns the type that holds each value itself, at any depth."""
+    if pa.types.is_dictionary(kind):
+        return _without_dictionaries(kind.value_type)
+    if "dictionary<" not in str(kind):
+        return kind
+    fields = [kind.field(i) for i in range(kind.num_fields)]
+    fields = [field.with_type(_without_dictionaries(field.type)) for field in fields]
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    return pa.map_(*fields[0].type) if pa.types.is_map(kind) else pa.list_(fields[0])
+
+
 def _plain(table: pa.Table) -> pa.Table:
     """Drops what can tell the rows' first order: pandas' index, and dictionaries."""
     kept = [
@@ -101,10 +114,7 @@ def _plain(table: pa.Table) -> pa.Table:
         if not name.startswith("__index_level_")
     ]
     table = table.select(kept)
-    columns = [
-        c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c
-        for c in table.columns
-    ]
+    columns = [c.cast(_without_dictionaries(c.type)) for c in table.columns]
     columns = [
         c.cast(pa.large_string()) if pa.types.is_string_view(c.type) else c
         for c in columns

@@ -70,6 +70,8 @@ def survey(
                     f"The label {label.strip()!r} cannot be an id, a group or dropped."
                 )
         spans.check_labels(batch, str(label), classes)
+        if keys or dropped:  # No cell may carry one of those into another row.
+            spans.check_any_column(batch)
         found = labels.positions(
             batch[label], classes, allow_empty=allow_unlabelled, first_row=rows + 1
         )
