@@ -22,30 +22,27 @@ if TYPE_CHECKING:
         training,
     )
     from labeldp_jax.accounting import Guarantee
+    from labeldp_jax.api.comparison import compare
+    from labeldp_jax.api.fitting import fit
+    from labeldp_jax.api.result import Result, load
     from labeldp_jax.estimator import LabelDPClassifier
+    from labeldp_jax.handover.randomizing import randomize
     from labeldp_jax.mechanisms import posterior, posterior_loss
-    from labeldp_jax.methods import (
-        Result,
-        account,
-        compare,
-        fit,
-        generate,
-        load,
-        randomize,
-    )
+    from labeldp_jax.methods import account
     from labeldp_jax.randomness import secret_key
+    from labeldp_jax.text.generating import generate
     from labeldp_jax.training.process import setup
 
 _HOMES = {
     "Guarantee": "accounting",
     "LabelDPClassifier": "estimator",
-    "randomize": "methods",
-    "Result": "methods",
+    "randomize": "handover.randomizing",
+    "Result": "api.result",
     "account": "methods",
-    "compare": "methods",
-    "fit": "methods",
-    "generate": "methods",
-    "load": "methods",
+    "compare": "api.comparison",
+    "fit": "api.fitting",
+    "generate": "text.generating",
+    "load": "api.result",
     "posterior": "mechanisms",
     "posterior_loss": "mechanisms",
     "secret_key": "randomness",

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn import base
 from sklearn.utils.validation import check_is_fitted
 
-from labeldp_jax import data, errors, methods
-from labeldp_jax.methods import wrapping
+from labeldp_jax import data, errors
+from labeldp_jax.api import fitting, wrapping
 
 _PRIVATE_OPTIONS = ("group", "votes")
 _WITHHELD = "(withheld from the copy of a fitted model)"
@@ -89,7 +89,7 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         }
         self._fitted: Any
         if self.estimator is None:
-            self._fitted = self.result_ = methods.fit(
+            self._fitted = self.result_ = fitting.fit(
                 X,
                 y,
                 delta=self.delta,

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 import labeldp_jax as ldp
-from labeldp_jax.methods import job
+from labeldp_jax.runs import job
 
 
 def chacha_key(seed):

@@ -10,8 +10,8 @@ import numpy as np
 from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting import composition
 from labeldp_jax.audit import bounds, verdict
-from labeldp_jax.methods import job
-from labeldp_jax.methods.alibi_step import check_randomizer
+from labeldp_jax.methods.alibi import check_randomizer
+from labeldp_jax.runs import job
 
 Game = Callable[[jax.Array, np.ndarray], np.ndarray]
 """Releases under each coin's neighbour, and returns the evidence that the coin is 1."""

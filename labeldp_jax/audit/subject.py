@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from labeldp_jax import accounting, errors, storage, training
-from labeldp_jax.methods import folders, inputs, many, reading, registry
-from labeldp_jax.methods.settings import settings_from
+from labeldp_jax.api import inputs, reading
+from labeldp_jax.api.settings import settings_from
+from labeldp_jax.audit import references as many
+from labeldp_jax.methods import registry
+from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
 PRIVATE = (

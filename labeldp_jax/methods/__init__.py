@@ -1,17 +1,13 @@
 """Methods: a mechanism, a ledger and a trainer put together."""
 
-from labeldp_jax.methods.alibi_step import Alibi, AlibiState, alibi
-from labeldp_jax.methods.comparison import Comparison, compare
-from labeldp_jax.methods.fitting import fit
-from labeldp_jax.methods.gradients.dp_step import DpSgd
-from labeldp_jax.methods.gradients.pd_step import PdSgd
-from labeldp_jax.methods.handover.manifest import Manifest
-from labeldp_jax.methods.handover.randomizing import Release, randomize
+import importlib
+from typing import Any
+
+from labeldp_jax._moved import METHODS_NAMES, keep_old_modules
+from labeldp_jax.methods.alibi import Alibi, AlibiState, alibi
+from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.pate.analysis import VoteAnalysis, account
-from labeldp_jax.methods.result import Result, load
-from labeldp_jax.methods.text.generating import Generation, generate
-from labeldp_jax.methods.text.language_models import FunctionModel, Prompt
-from labeldp_jax.methods.text.llama_model import LlamaModel
+from labeldp_jax.methods.pd_sgd.step import PdSgd
 
 __all__ = [
     "Alibi",
@@ -28,3 +24,12 @@ __all__ = [
     "VoteAnalysis",
     "alibi",
 ]
+
+keep_old_modules()
+
+
+def __getattr__(name: str) -> Any:
+    """Serves the public names that are defined beside or above this package."""
+    if name not in METHODS_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"labeldp_jax.{METHODS_NAMES[name]}"), name)

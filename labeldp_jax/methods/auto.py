@@ -3,11 +3,13 @@
 import dataclasses
 
 from labeldp_jax import mechanisms
+from labeldp_jax.api.settings import Settings
+from labeldp_jax.learners import defaults
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
-from labeldp_jax.methods import central, defaults, one_release
-from labeldp_jax.methods.job import Facts, Job, Outcome, Plan
-from labeldp_jax.methods.settings import Settings
+from labeldp_jax.methods.common import central
+from labeldp_jax.methods.common import local as one_release
+from labeldp_jax.runs.job import Facts, Job, Outcome, Plan
 
 _PLANS = {
     "subset": one_release.best_local,

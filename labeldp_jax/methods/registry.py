@@ -3,12 +3,17 @@
 import dataclasses
 from typing import NamedTuple
 
+from labeldp_jax.api.settings import RECIPE_FIELDS, Settings
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods import auto, central, one_release, stages
-from labeldp_jax.methods.gradients import dp_sgd, pd_sgd
-from labeldp_jax.methods.job import Facts, Method, Plan
-from labeldp_jax.methods.pate import semi_supervised, supervised
-from labeldp_jax.methods.settings import RECIPE_FIELDS, Settings
+from labeldp_jax.methods import auto
+from labeldp_jax.methods import lp_mst as stages
+from labeldp_jax.methods.common import central
+from labeldp_jax.methods.common import local as one_release
+from labeldp_jax.methods.dp_sgd import method as dp_sgd
+from labeldp_jax.methods.pate import method as supervised
+from labeldp_jax.methods.pate_fm import method as semi_supervised
+from labeldp_jax.methods.pd_sgd import method as pd_sgd
+from labeldp_jax.runs.job import Facts, Method, Plan
 
 
 class Entry(NamedTuple):

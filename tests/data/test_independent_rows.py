@@ -10,11 +10,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from labeldp_jax.api.reading import Reading
 from labeldp_jax.data import records
 from labeldp_jax.data.tables import dialect, files, labels
 from labeldp_jax.data.tables.schema import Field, Schema
 from labeldp_jax.errors import DataError
-from labeldp_jax.methods.reading import Reading
 
 
 def parsed(cells):

@@ -9,7 +9,9 @@ from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax import storage
-from labeldp_jax.methods import defaults, head, job
+from labeldp_jax.learners import defaults
+from labeldp_jax.learners import search as head
+from labeldp_jax.runs import job
 
 X, Y = blobs(600)
 TEST = blobs(200, seed=1)

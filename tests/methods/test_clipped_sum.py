@@ -11,7 +11,7 @@ from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax.accounting import SampledGaussianEvent
-from labeldp_jax.methods.gradients import exact_sum
+from labeldp_jax.methods.dp_sgd import exact_sum
 
 
 class Elementwise(nn.Module):

@@ -17,7 +17,7 @@ import labeldp_jax as ldp
 from labeldp_jax import accounting
 from labeldp_jax.accounting import SampledGaussianEvent
 from labeldp_jax.mechanisms import PrivacyTest
-from labeldp_jax.methods import job
+from labeldp_jax.runs import job
 
 X, Y = blobs(640)
 TEST = blobs(100, seed=1)

@@ -8,8 +8,9 @@ from helpers import blobs, published
 
 import labeldp_jax as ldp
 from labeldp_jax import storage
-from labeldp_jax.methods import job, registry
-from labeldp_jax.methods.settings import settings_from
+from labeldp_jax.api.settings import settings_from
+from labeldp_jax.methods import registry
+from labeldp_jax.runs import job
 
 X, Y = blobs(1200)
 POOL, TEST = blobs(200, seed=2)[0], blobs(100, seed=1)

@@ -8,7 +8,8 @@ from helpers import blobs, chacha_key, hold_releases, p_value, published
 
 import labeldp_jax as ldp
 from labeldp_jax import randomness, storage
-from labeldp_jax.methods import auto, job
+from labeldp_jax.methods import auto
+from labeldp_jax.runs import job
 
 X, Y = blobs(400)
 

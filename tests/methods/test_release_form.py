@@ -16,7 +16,7 @@ import labeldp_jax as ldp
 from labeldp_jax import errors, randomness
 from labeldp_jax.cli import randomize as command
 from labeldp_jax.data.tables import writing
-from labeldp_jax.methods import job
+from labeldp_jax.runs import job
 
 ROWS = 90
 FEATURES = {

@@ -13,7 +13,7 @@ from helpers import blobs
 
 import labeldp_jax as ldp
 from labeldp_jax import errors
-from labeldp_jax.methods import job
+from labeldp_jax.runs import job
 
 X, Y = blobs(100)
 GAUSSIAN = {"mechanism": "gaussian", "delta": 1e-5}

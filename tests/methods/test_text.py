@@ -10,8 +10,8 @@ from scipy import special, stats
 import labeldp_jax as ldp
 from labeldp_jax.cli import main
 from labeldp_jax.data import records as reading
-from labeldp_jax.methods.text import design, generating
-from labeldp_jax.methods.text.language_models import Prompt
+from labeldp_jax.text import design, generating
+from labeldp_jax.text.language_models import Prompt
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 WORDS = [*"abcdefgh", "S", "."]

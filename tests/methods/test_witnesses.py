@@ -12,8 +12,8 @@ import pytest
 import labeldp_jax as ldp
 from labeldp_jax import errors
 from labeldp_jax.data.tables import files
+from labeldp_jax.handover import fingerprints, witnesses
 from labeldp_jax.methods import Manifest
-from labeldp_jax.methods.handover import fingerprints, witnesses
 
 SAMPLE = Path(__file__).parents[1] / "samples/v2-release"
 

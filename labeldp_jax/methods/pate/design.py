@@ -8,9 +8,9 @@ import flax.linen as nn
 import numpy as np
 
 from labeldp_jax import accounting, errors, mechanisms
+from labeldp_jax.api.settings import Settings
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import AGGREGATORS
-from labeldp_jax.methods.settings import Settings
 
 _TEACHERS_PER_SIGMA = 15  # With fewer, the noise often outvotes a plurality.
 _ANSWERS_PER_CLASS = (30, 300)  # What a student needs, and past which it gains little.

@@ -10,9 +10,12 @@ from scipy import special
 
 from labeldp_jax import accounting, mechanisms, randomness, storage, training
 from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.api.settings import Settings
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods import held_out
-from labeldp_jax.methods.job import (
+from labeldp_jax.learners.predictor import Mixture, Network
+from labeldp_jax.methods.common import held_out
+from labeldp_jax.methods.pate import design, querying
+from labeldp_jax.runs.job import (
     Facts,
     Job,
     Outcome,
@@ -21,9 +24,6 @@ from labeldp_jax.methods.job import (
     gaussian_mu,
     stated,
 )
-from labeldp_jax.methods.network import Mixture, Network
-from labeldp_jax.methods.pate import design, querying
-from labeldp_jax.methods.settings import Settings
 
 
 class Taught(NamedTuple):

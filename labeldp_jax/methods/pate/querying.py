@@ -10,9 +10,9 @@ import numpy as np
 
 from labeldp_jax import features, mechanisms, storage
 from labeldp_jax.mechanisms.aggregators import StudentView
-from labeldp_jax.methods.job import Job
 from labeldp_jax.methods.pate import analysis
 from labeldp_jax.methods.pate.design import Design
+from labeldp_jax.runs.job import Job
 from labeldp_jax.runtime import hosts
 
 _ROWS_PER_QUERY = 100  # The most that are clustered.

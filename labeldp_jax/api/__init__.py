@@ -1,0 +1,1 @@
+"""The front door: `fit`, `load` and `compare` read, plan, run and save."""

@@ -1,0 +1,142 @@
+"""Compares methods or mechanisms at equal settings, on data that are not secret."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from labeldp_jax import data, errors, training
+from labeldp_jax.api.fitting import fit
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Entry = Mapping[str, Any] | Callable[[float], Mapping[str, Any]]
+"""Arguments of `fit`, or a function from epsilon to them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Runs, each a dictionary of `name`, `epsilon`, `draw` and fields of its report."""
+
+    runs: Sequence[Mapping[str, Any]]
+
+    def scores(
+        self, metric: str = "test_accuracy"
+    ) -> dict[str, dict[float, list[float]]]:
+        """Returns the draws' values of `metric`, by name and then by epsilon."""
+        scores: dict[str, dict[float, list[float]]] = {}
+        for run in self.runs:
+            name, delta = run["name"], run["guarantee"]["delta"]
+            name += f" (delta {delta:g})" if delta and "delta" not in name else ""
+            name += " (no privacy)" if delta is None else ""
+            scores.setdefault(name, {}).setdefault(run["epsilon"], []).append(
+                run[metric]
+            )
+        return scores
+
+    def table(self, metric: str = "test_accuracy") -> str:
+        """Returns a Markdown table of means and standard deviations; accuracy in %."""
+        factor, digits = (100, 1) if metric == "test_accuracy" else (1, 3)
+        epsilons = sorted({run["epsilon"] for run in self.runs})
+
+        def cell(draws: list[float]) -> str:
+            draws = [draw for draw in draws if draw is not None]
+            mean = f"{factor * np.mean(draws):.{digits}f}" if draws else ""
+            spread = (
+                f" ± {factor * np.std(draws, ddof=1):.{digits}f}" if draws[1:] else ""
+            )
+            return mean + spread
+
+        rows = [["epsilon", *(f"{e:g}" for e in epsilons)], ["-"] * (len(epsilons) + 1)]
+        for name, scores in self.scores(metric).items():
+            rows.append([name, *(cell(scores.get(e, [])) for e in epsilons)])
+        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+    def plot(self, metric: str = "test_accuracy") -> "Figure":
+        """Draws the means against epsilon, with bars of one standard deviation."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(8, 4.8), layout="constrained")
+        axes = figure.subplots()
+        for name, scores in self.scores(metric).items():
+            epsilons, draws = zip(*sorted(scores.items()), strict=True)
+            spreads = [np.std(d, ddof=1) if d[1:] else 0 for d in draws]
+            axes.errorbar(
+                epsilons,
+                [np.mean(d) for d in draws],
+                spreads,
+                marker=".",
+                capsize=3,
+                label=name,
+            )
+        ticks = sorted({run["epsilon"] for run in self.runs})
+        axes.set(xscale="log", xlabel="epsilon", ylabel=metric.replace("_", " "))
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        axes.legend()
+        return figure
+
+
+def compare(
+    x: Any,
+    y: Any,
+    *,
+    classes: data.Classes,
+    test: tuple[Any, Any],
+    methods: Sequence[str] | Mapping[str, Entry],
+    epsilons: Sequence[float],
+    draws: int = 3,
+    progress: bool = False,
+    **shared: Any,
+) -> Comparison:
+    """Fits each method at each epsilon, `draws` times, and scores it on `test`.
+
+    Every run is a release of `y`, so the comparison as a whole has no useful
+    guarantee. Run it on public data that resemble yours.
+
+    Args:
+      methods: Names of methods; or a mapping from any name to the arguments of `fit`
+        that set the entry apart, or to a function from epsilon to those.
+      **shared: Arguments of `fit` for all entries. Methods differ in their default
+        `encoder` and `model`, so give those to compare mechanisms alone. Draw i adds
+        i to `seed`, and to `noise_seed` if there is one.
+    """
+    entries = (
+        methods if isinstance(methods, Mapping) else {m: {"method": m} for m in methods}
+    )
+    epsilons = [errors.positive("epsilon", epsilon) for epsilon in epsilons]
+    if isinstance(methods, str) or not entries or not epsilons or test is None:
+        raise errors.SettingsError(
+            "A comparison needs test data and lists of methods and epsilons."
+        )
+    runs = []
+    for (name, entry), epsilon, draw in itertools.product(
+        entries.items(), epsilons, range(errors.integer("draws", draws, 1))
+    ):
+        options = {"epsilon": epsilon, "seed": 0, **shared}
+        options |= entry(epsilon) if callable(entry) else entry
+        for seed in ("seed", "noise_seed"):
+            if options.get(seed) is not None:
+                options[seed] += draw
+        if options.get("method") == "none":
+            options |= {"epsilon": None, "delta": None}
+        report = fit(x, y, classes=classes, test=test, **options).report
+        if (report["guarantee"]["epsilon"] or 0) > epsilon:
+            raise errors.SettingsError(
+                f"{name} spent more than the epsilon {epsilon:g} that it is listed under."
+            )
+        kept = {
+            k: v
+            for k, v in report.items()
+            if k.startswith(("test_", "guarantee", "seconds"))
+        }
+        kept["method"] = report["chosen"].get("method", report["method"])
+        runs.append({"name": name, "epsilon": epsilon, "draw": draw, **kept})
+        training.Progress(progress).say(
+            f"{name}, epsilon {epsilon:g}: {report['test_accuracy']:.2%}"
+        )
+    return Comparison(runs)

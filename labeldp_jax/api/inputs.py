@@ -1,0 +1,283 @@
+"""Checks what `fit` is given, and says what may be known about it."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import accounting, data, errors, storage
+from labeldp_jax.api import reading
+from labeldp_jax.data.classes import match_labels
+from labeldp_jax.data.order import share_copied
+from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables.schema import Schema
+from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.runs.job import Facts
+from labeldp_jax.runtime import hosts
+
+_TEST_OVERLAP = (
+    "{} of the test rows are also training rows. Test labels count as public, so the "
+    "test scores reveal those labels outside the guarantee."
+)
+_POOL_OVERLAP = (
+    "Many rows are both private and in the public pool. The pool is not protected, so "
+    "neither are their features."
+)
+
+
+class Inputs(NamedTuple):
+    """The checked arrays. `y` holds class positions, votes, or a release that was handed over.
+
+    Attributes:
+      hides_features: Whether whole records are private, and not only their labels.
+      concerns: What to warn of, judging by how the sources were named.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    classes: np.ndarray
+    test: tuple[np.ndarray, np.ndarray] | None
+    public: np.ndarray | None
+    schema: Schema | None
+    groups: np.ndarray | None
+    manifest: Manifest | None
+    hides_features: bool
+    concerns: tuple[str, ...]
+
+    def facts(self, cap: int | None) -> Facts:
+        """Returns what a method may know, once each group is cut to `cap` rows."""
+        rows = len(self.x)
+        if self.groups is not None:
+            rows = int(
+                np.unique(self.groups, return_counts=True)[1].clip(max=cap or 1).sum()
+            )
+        return Facts(
+            rows,
+            len(self.classes),
+            self.x.shape[1:],
+            self.x.dtype.name,
+            None if self.public is None else len(self.public),
+            int(self.y[0].sum()) if self.y.ndim == 2 and not self.manifest else None,
+            self.manifest,
+        )
+
+    def digests(self) -> dict[str, str]:
+        """Returns what tells these inputs from others. It is private."""
+        arrays = {
+            "features": self.x,
+            "labels": self.y,
+            "public": self.public,
+            "groups": self.groups,
+        }
+        return {name: storage.digest(a) for name, a in arrays.items() if a is not None}
+
+    def overlaps(self) -> list[str]:
+        """Names the public data that repeat training rows. It is as private as the features."""
+        found = []
+        if (
+            self.test is not None
+            and (share := share_copied(self.test[0], self.x)) > 0.5
+        ):
+            found.append(_TEST_OVERLAP.format(f"{share:.0%}"))
+        if self.public is not None:
+            shares = (
+                share_copied(self.public, self.x),
+                share_copied(self.x, self.public),
+            )
+            found += [_POOL_OVERLAP] * (max(shares) > 0.25)
+        return found
+
+    def warn(self, guarantee: accounting.Guarantee, delta: float | None) -> None:
+        """Warns, from public facts, where the guarantee would mean less than it seems to."""
+        if guarantee.delta is None:
+            return
+        concerns = [*self.concerns]
+        if (delta := max(guarantee.delta, delta or 0)) >= 1 / len(self.x):
+            concerns.append(
+                f"delta {delta:g} is at least 1/rows ({1 / len(self.x):.3g}), which allows "
+                "some labels to be published outright. Use a much smaller one."
+            )
+        if not self.hides_features:
+            concerns += self.overlaps()
+        hosts.warn_if_apart(
+            "For one run, give --coordinator auto, or call jax.distributed.initialize."
+        )
+        for concern in concerns:
+            warnings.warn(concern, errors.PrivacyWarning, stacklevel=3)
+
+
+def _paired(
+    x: np.ndarray, labelled: reading.Labelled, part: str = ""
+) -> tuple[np.ndarray, np.ndarray]:
+    if len(x := labelled.of(x)) != len(labelled.y):
+        raise errors.DataError(
+            f"Got {len(x)} rows of {part}features and {len(labelled.y)} labels; each row needs one."
+        )
+    if not len(x):
+        raise errors.DataError(f"No {part}row has a label.")
+    return x, labelled.y
+
+
+def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
+    """A private row's values must not decide the type, which the model publishes."""
+    if public.dtype.kind != "f" and not np.can_cast(x.dtype, public.dtype):
+        raise errors.DataError(
+            f"Public rows are {public.dtype} and private ones {x.dtype}. Give both one type."
+        )
+    return x.astype(public.dtype, copy=False)
+
+
+def _classes(
+    dataset: data.Dataset, classes: Any, manifest: Manifest | None
+) -> data.Dataset:
+    if manifest is None:
+        return dataset.with_classes(classes)
+    if classes is not None and sorted(
+        match_labels(data.class_values(classes).tolist(), manifest.classes)
+    ) != [*range(len(manifest.classes))]:
+        raise errors.SettingsError(
+            f"The release has the classes {[*manifest.classes]}. Leave out --classes."
+        )
+    return dataset.with_classes(manifest.classes)
+
+
+def _test(test: Any, dataset: data.Dataset) -> data.Split | None:
+    """Returns the rows that are declared public: those named, or the source's own."""
+    if test is None:
+        return (
+            dataset.test
+            if dataset.test is not None and dataset.test.y is not None
+            else None
+        )
+    if isinstance(test, tuple | list):
+        if len(test) != 2:
+            raise errors.DataError("test must be a pair of features and labels.")
+        return data.Split(data.read(test[0]).train.x, test[1])
+    return data.read(test).with_classes(dataset.classes).split()
+
+
+def _is_shared(source: Any, other: Any) -> bool:
+    """Tells whether two sources are one file or overlap in memory, reading no row."""
+    if isinstance(source, np.ndarray) and isinstance(other, np.ndarray):
+        return np.shares_memory(source, other)
+    if isinstance(source, str | os.PathLike) and isinstance(other, str | os.PathLike):
+        return Path(source).resolve() == Path(other).resolve()
+    return source is other
+
+
+def _concerns(
+    x: Any, dataset: data.Dataset, test: Any, public: Any, hides_features: bool
+) -> tuple[str, ...]:
+    """Returns `Inputs.concerns`."""
+    found = []
+    is_published = (
+        x in ("digits", "fashion_mnist") or x.startswith("tfds:")
+        if isinstance(x, str)
+        else False
+    )
+    if test is None and _test(None, dataset) is not None and not is_published:
+        found.append(
+            f"{x} has a test split, whose labels are taken as public and scored exactly. "
+            "If they are secret, remove that split; if not, name it with --test."
+        )
+    test_x = test[0] if isinstance(test, tuple | list) and test else test
+    if hides_features and dataset.test is None and _is_shared(x, test_x):
+        found.append(_TEST_OVERLAP.format("Some"))
+    if _is_shared(x, public):
+        found.append(_POOL_OVERLAP)
+    return tuple(found)
+
+
+def check(
+    x: Any,
+    y: Any,
+    classes: Any,
+    how: reading.Reading,
+    *,
+    test: Any,
+    public: Any,
+    votes: Any,
+    manifest: Any,
+) -> Inputs:
+    """Returns the inputs, or raises before anything is drawn or written."""
+    manifest = reading.find_manifest(x, manifest)
+    special = {
+        "manifest": manifest,
+        "votes": votes,
+        "public": public,
+        "group": how.group,
+    }
+    if len(given := [name for name, value in special.items() if value is not None]) > 1:
+        raise errors.SettingsError(
+            f"{given[0]} and {given[1]} cannot be used together."
+        )
+    column, y = (y, None) if isinstance(y, str) else (None, y)
+    if y is not None and (manifest is not None or votes is not None):
+        raise errors.DataError(
+            f"The {given[0]} would take the place of the labels; give only one."
+        )
+    dataset = _classes(data.read(x), classes, manifest)
+    values = data.class_values(dataset.classes)  # type: ignore[arg-type]
+    train = dataset.train if y is None else dataset.train._replace(y=y)
+    how.check(train.x)
+    reading.check_apart(how.used(train.x), y)
+    if not isinstance(train.x, pa.Table) and (
+        column is not None or manifest is not None
+    ):
+        raise errors.DataError("Only a table has a column of labels, or a manifest.")
+
+    secret = [*files.LABEL_NAMES] if votes is not None else []
+    if manifest is not None:
+        if column is not None and files.key(column) != files.key(manifest.label):
+            raise errors.DataError(
+                f"The manifest is for the column {manifest.label!r}, not {column!r}."
+            )
+        column, secret = manifest.label, [manifest.label, *manifest.columns]
+        labelled = reading.Labelled(*manifest.decode(train.x))
+    else:
+        if (
+            isinstance(train.x, pa.Table)
+            and train.y is None
+            and (votes is None or column)
+        ):
+            secret = [column := files.find_label(train.x.column_names, column)]
+        labelled = (
+            how.labels(train, column, values)
+            if votes is None
+            else reading.Labelled(data.check_votes(votes))
+        )
+    if votes is not None and labelled.y.shape[1] != len(values):
+        raise errors.DataError(
+            f"The votes need a column for each of {len(values)} classes."
+        )
+
+    groups = how.groups(train.x, column)
+    hides_features = how.private_features or public is not None
+    concerns = _concerns(x, dataset, test, public, hides_features)
+    public = None if public is None else data.read(public).train.x
+    schema, shape = how.layout(train.x, public, secret, values)
+    if public is not None:
+        public = reading.features(public, schema, shape, "public features")
+        shape = public.shape[1:]
+    x, y = _paired(reading.features(train.x, schema, shape, row_by_row=True), labelled)
+    if (test := _test(test, dataset)) is not None:
+        rows = reading.features(test.x, schema, x.shape[1:], "test features")
+        test = _paired(rows, how.labels(test, column, values, "test "), "test ")
+    if public is not None:
+        x = _as_public_type(x, public)
+    elif (
+        how.private_features
+        and x.dtype.kind == "f"
+        and np.asarray(train.x).dtype.kind in "iu"
+    ):
+        # The model publishes the type, so the rows' values must not decide it.
+        raise errors.DataError(
+            "Integer features must fit 32 bits. Convert them to float."
+        )
+    groups = None if groups is None else labelled.of(groups)
+    return Inputs(
+        x, y, values, test, public, schema, groups, manifest, hides_features, concerns
+    )

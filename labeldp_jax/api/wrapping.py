@@ -1,0 +1,65 @@
+"""Trains someone else's classifier on labels from randomized response."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from labeldp_jax import accounting, data, errors, mechanisms, randomness
+from labeldp_jax.api import reading
+from labeldp_jax.runs import job
+from labeldp_jax.runtime import hosts
+
+_LEAST = 1e-4  # A corrected probability of 0 would be surer than the data allow.
+
+
+class Wrapped(NamedTuple):
+    """A fitted classifier, which knows only the positions of noisy classes."""
+
+    estimator: Any
+    mechanism: mechanisms.RandomizedResponse
+    guarantee: accounting.Guarantee
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """Undoes the noise: a class of chance p is released with chance b + (a - b) p."""
+        seen = self.estimator.predict_proba(x)
+        noisy = np.zeros((len(seen), self.mechanism.num_classes))
+        noisy[:, self.estimator.classes_] = seen
+        kept, other = (w / randomness.TOTAL_WEIGHT for w in self.mechanism.weights[:2])
+        corrected = np.maximum(
+            (noisy - other) / (kept - other), _LEAST / noisy.shape[1]
+        )
+        return corrected / corrected.sum(1, keepdims=True)
+
+
+def fit(
+    estimator: Any,
+    x: Any,
+    y: Any,
+    *,
+    classes: np.ndarray,
+    epsilon: float,
+    noise_seed: int | None,
+) -> Wrapped:
+    """Fits `estimator` to the rows in a secret order, since theirs may follow the labels."""
+    from sklearn.utils import _safe_indexing
+
+    if not hasattr(estimator, "predict_proba"):
+        raise errors.SettingsError(
+            f"{type(estimator).__name__} has no predict_proba to correct."
+        )
+    hosts.check_alone("Fitting a wrapped estimator")
+    reading.check_apart(x, y)
+    mechanism = mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=len(classes))
+    labels, key = data.encode_labels(y, classes), job.noise_key(noise_seed)
+    if (x.shape[0] if hasattr(x, "shape") else len(x)) != len(labels):
+        raise errors.DataError("Each row of features needs one label.")
+    ledger = accounting.Ledger("label", "replace-one").add(
+        mechanism.event, secret_noise=randomness.is_secret(key)
+    )
+    order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
+    x = _safe_indexing(x, order)
+    release = job.randomized(
+        mechanism, randomness.named_key(key, "release"), labels[order]
+    )
+    estimator.fit(x.reset_index(drop=True) if hasattr(x, "iloc") else x, release)
+    return Wrapped(estimator, mechanism, ledger.guarantee())

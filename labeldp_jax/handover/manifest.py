@@ -1,0 +1,204 @@
+"""What goes with a randomized table, and the columns that hold its release."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
+from labeldp_jax.accounting.groups import row_epsilon
+from labeldp_jax.data.tables import files, labels, writing
+from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.handover.witnesses import Witnesses
+from labeldp_jax.handover.witnesses import check as check_witnesses
+from labeldp_jax.storage.files import json_bytes
+
+
+def path_for(table: str | os.PathLike[str]) -> Path:
+    """Returns where the manifest of a table's file lies."""
+    return Path(f"{table}.manifest.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """Describes a release. It may be shared with anyone who may see the released table.
+
+    Attributes:
+      mechanism: "rr", "subset" or "laplace".
+      epsilon: That of the guarantee. A row has this over `max_rows_per_group`.
+      classes: The public class set.
+      label: The name that the column of true labels had.
+      secret_noise: See `Guarantee`.
+      max_rows_per_group: The cap on one person's labelled rows, if there are groups.
+      rows: The number of rows with a released label.
+      totals: The sum of the release for each class, which tells it from true labels.
+      witnesses: Hashes of some released rows, which do so row by row.
+    """
+
+    mechanism: str
+    epsilon: float
+    classes: tuple[Any, ...]
+    label: str
+    secret_noise: bool
+    max_rows_per_group: int | None = None
+    rows: int = 0
+    totals: tuple[int, ...] = ()
+    witnesses: tuple[Witnesses, ...] = dataclasses.field(default=(), repr=False)
+
+    @functools.cached_property
+    def randomizer(self) -> Any:
+        """What randomizes one row."""
+        if self.mechanism not in mechanisms.PURE:
+            raise errors.SettingsError(
+                f"Unknown mechanism {self.mechanism!r}; use {', '.join(mechanisms.PURE)}."
+            )
+        share = row_epsilon(
+            errors.positive("epsilon", self.epsilon), 0.0, self.max_rows_per_group or 1
+        )
+        return mechanisms.PURE[self.mechanism](
+            epsilon=share, num_classes=len(self.classes)
+        )
+
+    @property
+    def guarantee(self) -> accounting.Guarantee:
+        """What the release promises, and so all that is computed from it."""
+        unit: Any = "user-labels" if self.max_rows_per_group else "label"
+        return accounting.Guarantee(
+            unit, "replace-one", self.epsilon, 0.0, self.secret_noise
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """The label's own for "rr"; otherwise LABEL:CLASS for each class."""
+        if self.mechanism == "rr":
+            return [self.label]
+        return [
+            writing.inert(f"{self.label.strip()}:{value}") for value in self.classes
+        ]
+
+    @property
+    def expected_changed(self) -> float:
+        """The chance that a row's release misses its label, or ranks another first."""
+        if self.mechanism == "subset":
+            return 1 - self.randomizer.rates[0]
+        law = np.array(self.randomizer.weights, float) / randomness.TOTAL_WEIGHT
+        if self.mechanism == "rr":
+            return float(law[1:].sum())
+        # The true class wins at a byte if no other is higher; ties are shared.
+        count, at_most = len(self.classes), law.cumsum()
+        shares = np.linspace(0, 1, 2001)[1::2, None]
+        wins = ((at_most - shares * law) ** (count - 1)).mean(0)
+        return max(0.0, float(1 - law[::-1] @ wins))
+
+    def describe(self) -> dict[str, Any]:
+        """Returns it as JSON, without the `witnesses`."""
+        fields = dataclasses.asdict(self)
+        del fields["witnesses"]
+        return fields | {
+            "columns": self.columns,
+            "guarantee": dataclasses.asdict(self.guarantee),
+            "expected_changed": self.expected_changed,
+        }
+
+    def to_bytes(self) -> bytes:
+        """Returns the content of a manifest's file."""
+        witnesses = [some._asdict() for some in self.witnesses]
+        return json_bytes("manifest", self.describe() | {"witnesses": witnesses})
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Manifest":
+        """Reads a manifest's file."""
+        stored = storage.read_json(Path(path), "manifest")
+        if stored["format_version"] == 1:
+            stored["witnesses"] = []
+        try:
+            fields = {
+                field.name: stored[field.name] for field in dataclasses.fields(cls)
+            }
+            lists: Any = {
+                "classes": tuple(data.class_values(fields["classes"]).tolist()),
+                "totals": tuple(fields["totals"]),
+                "witnesses": tuple(map(Witnesses.parse, fields["witnesses"])),
+            }
+            manifest = cls(**fields | lists)
+            if manifest.describe()["guarantee"] != stored["guarantee"]:
+                raise KeyError("its guarantee is not that of its mechanism")
+        except (KeyError, TypeError) as error:
+            raise errors.StorageError(
+                f"{path} is damaged ({error}). Get it again."
+            ) from error
+        return manifest
+
+    def tally(self, release: np.ndarray) -> np.ndarray:
+        """Returns `totals` for some rows of a release."""
+        if self.mechanism == "rr":
+            return np.bincount(release, minlength=len(self.classes))
+        return release.sum(0, dtype=np.int64)
+
+    def encode(
+        self, release: np.ndarray, has_label: np.ndarray, *, as_text: bool
+    ) -> list[pa.Array]:
+        """Returns the `columns`, whose type and spelling follow from the classes alone."""
+        if self.mechanism != "rr":
+            return [
+                pa.array(column.astype(np.uint8), mask=~has_label)
+                for column in release.T
+            ]
+        classes = [*map(writing.inert, self.classes)] if as_text else self.classes
+        names = pa.array(np.array(classes))
+        return [names.take(pa.array(release, mask=~has_label))]
+
+    def decode(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the release of the rows that have one, and which rows they are."""
+        names = table.column_names
+        own = {files.key(name): name for name in names}
+        found = [
+            table[own.get(files.key(name)) or files.find(names, name)]
+            for name in self.columns
+        ]
+        if self.mechanism == "rr":
+            text = found[0]
+            if not any(str(value).startswith("'") for value in self.classes):
+                text = (
+                    pc.replace_substring_regex(text.cast(pa.string()), "^'", "")
+                    if pa.types.is_string(text.type)
+                    or pa.types.is_large_string(text.type)
+                    else text
+                )
+            release = labels.positions(text, self.classes, allow_empty=True)
+            has_label = release != labels.UNLABELLED
+            release = release[has_label]
+        else:
+            cells = np.column_stack(
+                [
+                    Column(n, c).read("number", ".")
+                    for n, c in zip(self.columns, found, strict=True)
+                ]
+            )
+            has_label, is_subset = ~np.isnan(cells).all(1), self.mechanism == "subset"
+            is_valid = np.isin(cells, np.arange(2 if is_subset else 256)).all(1)
+            if is_subset:
+                is_valid &= cells.sum(1) == self.randomizer.size
+            if (is_wrong := has_label & ~is_valid).any():
+                raise errors.DataError(
+                    f"Row {is_wrong.argmax() + 1} does not hold a release of {self.mechanism}. "
+                    f"Leave the columns {self.columns[0]}, ... as they were handed over."
+                )
+            release = cells[has_label].astype(bool if is_subset else np.uint8)
+        self._check_totals(release)
+        check_witnesses(self.witnesses, table, release, has_label)
+        return release, has_label
+
+    def _check_totals(self, release: np.ndarray) -> None:
+        """Filtering lowers every total, while true labels would mostly raise one."""
+        if (self.tally(release) > self.totals).any():
+            raise errors.DataError(
+                "These labels are not the ones that the manifest describes: a class is more "
+                "common than it was in the release. Remove repeated rows; true "
+                "labels need --epsilon and no manifest."
+            )

@@ -1,0 +1,97 @@
+"""Puts a release in place of a table's labels, and shuffles the rows."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import errors, randomness
+from labeldp_jax.data.tables import writing
+from labeldp_jax.handover import series, witnesses
+from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.handover.survey import Survey
+
+
+def unprotected(found: Survey) -> list[str]:
+    """Returns the columns that go out as they are."""
+    names = found.schema.names
+    return [names[place] for place in found.kept if names[place] != found.label]
+
+
+def arranged(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yields the rows in a uniform order, or without a key in their own.
+
+    The batches have one size and new buffers, so nothing tells how the input was stored.
+    """
+    table = pa.concat_tables(batches)
+    schema = table.schema
+    order = (
+        np.arange(len(table))
+        if key is None
+        else randomness.permutation(key, len(table))
+    )
+    # One chunk a column makes `take` fast, and only a large string can hold over 2 GB.
+    whole = [
+        (
+            c.cast(pa.large_string()) if pa.types.is_string(c.type) else c
+        ).combine_chunks()
+        for c in table.columns
+    ]
+    del table
+    for start in range(0, len(order), writing.ROWS_PER_BATCH):
+        rows = pa.array(order[start : start + writing.ROWS_PER_BATCH])
+        yield pa.Table.from_arrays(
+            [c.take(rows).cast(f.type) for c, f in zip(whole, schema, strict=True)],
+            schema=schema,
+        )
+
+
+@dataclasses.dataclass
+class Rewriter:
+    """Replaces the label in batch after batch. Then `manifest` describes the release."""
+
+    manifest: Manifest
+    found: Survey
+    release_of: Callable[[pa.Table, int], series.Drawn]
+    as_text: bool
+
+    def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        manifest = self.manifest
+        collector = witnesses.Collector(unprotected(self.found))
+        totals = np.zeros(len(manifest.classes), np.int64)
+        labelled = 0
+        done = 0
+        with ThreadPoolExecutor(1) as background:
+            for batch in writing.evenly(batches):
+                if (
+                    done + len(batch) > self.found.rows
+                    or batch.schema != self.found.schema
+                ):
+                    raise errors.DataError("The table changed while it was being read.")
+                hashed = background.submit(collector.hashes, batch)
+                release, has_label, _ = self.release_of(batch, done)
+                done += len(batch)
+                labelled += int(has_label.sum())
+                totals += manifest.tally(release[has_label])
+                columns = manifest.encode(release, has_label, as_text=self.as_text)
+                yield self._replaced(batch, columns)
+                collector.add(hashed.result(), release[has_label], has_label)
+        self.manifest = dataclasses.replace(
+            manifest,
+            rows=labelled,
+            totals=tuple(totals.tolist()),
+            witnesses=collector.witnesses(),
+        )
+
+    def _replaced(self, batch: pa.Table, released: list[pa.Array]) -> pa.Table:
+        """Returns the columns that go out, in a table without the input's metadata."""
+        kept = batch.select(self.found.kept)
+        names = kept.column_names
+        columns = kept.columns
+        place = names.index(self.found.label)
+        names[place : place + 1] = self.manifest.columns
+        columns[place : place + 1] = released
+        return pa.table(columns, names)

@@ -1,0 +1,145 @@
+"""Fits a linear head to noisy class totals, by matching the totals it predicts.
+
+Plain softmax regression on a noisy total chases values that no labelling gives.
+Here each total is an observation with a known variance, so it weighs only as much
+as it deserves.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from labeldp_jax import training
+from labeldp_jax.learners import search as head
+
+_FISSION = 0.5
+_PRECISE = 0.02  # A standard error, relative to the rarest class's count.
+
+
+class Totals(NamedTuple):
+    """Noisy linear measurements of the one-hot labels of some points.
+
+    A point is a row, or the mean of a group of rows.
+
+    Attributes:
+      values: [totals, classes].
+      variances: [totals]: of the noise, plus that of labels given their features.
+      design: [points, totals]; or with `cells`, [points]: how much a point counts.
+      cells: [points]: the one total that each point adds to.
+    """
+
+    values: Any
+    variances: Any
+    design: Any
+    cells: Any = None
+
+
+def label_variance(num_classes: int) -> float:
+    """Returns a guess at p (1 - p) for one class of one row, given its features."""
+    return 0.2 / num_classes
+
+
+def _misfit(logits: jax.Array, totals: Totals) -> jax.Array:
+    probabilities = jax.nn.softmax(logits)
+    if totals.cells is None:
+        predicted = (probabilities.T @ totals.design).T
+    else:
+        weighted = totals.design[:, None] * probabilities
+        predicted = jax.ops.segment_sum(weighted, totals.cells, len(totals.values))
+    gaps = predicted - totals.values
+    gaps -= gaps.mean(1, keepdims=True)  # The sum over classes is public.
+    return jnp.square(gaps).sum(1) / totals.variances / 2
+
+
+def _match_shares(
+    weights: np.ndarray, points: np.ndarray, totals: Totals
+) -> np.ndarray:
+    """Moves the bias to give the class shares of the counts, if those are precise.
+
+    A head that misses some structure otherwise overrates a rare class.
+    """
+    if totals.cells is None:
+        return weights
+    counts, design = (
+        np.asarray(totals.values).sum(0, dtype=float),
+        np.asarray(totals.design),
+    )
+    counts += (design.sum() - counts.sum()) / len(
+        counts
+    )  # The sum over classes is public.
+    if np.sqrt(np.sum(totals.variances)) > _PRECISE * counts.min():
+        return weights
+    logits, shift = (
+        training.linear_logits(weights, points),
+        np.zeros(len(counts), np.float32),
+    )
+    for _ in range(15):
+        shift += np.log(
+            counts / (design @ special.softmax(logits + shift, axis=-1) + 1e-9)
+        )
+    return np.vstack([weights[:-1], weights[-1] + shift])
+
+
+def fit(
+    rng: np.random.Generator,
+    points: np.ndarray,
+    totals: Totals,
+    *,
+    precision: Any,
+    passes: int,
+    progress: training.Progress,
+) -> head.Choice:
+    """Returns the head, whose `weights` are final.
+
+    The prior is chosen by data fission (Leiner et al., 2023): adding public noise
+    to the release, and subtracting a multiple of it, gives two copies whose errors
+    are uncorrelated. One is fitted and the other judges, at no cost in privacy.
+
+    Args:
+      rng: Public randomness.
+      points: [points, columns] of encoded features.
+      totals: The release.
+      precision: How sharply the totals pin the class shares along a column of mean
+        square 1; one number, or one for each column and the bias.
+      passes: L-BFGS iterations at each scale.
+      progress: Where to report.
+    """
+    num_classes = totals.values.shape[1]
+    solver = training.LinearSolver(points, num_classes, _misfit)
+    noise = (
+        rng.standard_normal(totals.values.shape, np.float32)
+        * np.sqrt(totals.variances)[:, None]
+    )
+    totals = jax.device_put(totals)
+    blurred = totals._replace(
+        values=totals.values + _FISSION * noise,
+        variances=totals.variances * (1 + _FISSION**2),
+    )
+    judge = totals._replace(values=totals.values - noise / _FISSION)
+
+    def solve(
+        scale: float,
+        start: np.ndarray | None,
+        columns: int | None,
+        given: Totals = blurred,
+    ) -> np.ndarray:
+        curvature = precision * 0.03 / num_classes
+        return solver.solve(
+            given,
+            scale=scale,
+            curvature=curvature,
+            passes=passes,
+            start=start,
+            columns=columns,
+        )
+
+    def validate(weights: np.ndarray) -> dict[str, float]:
+        return {"validation_loss": solver.loss(weights, judge) / len(totals.values)}
+
+    choice = head.search(solve, validate, points, progress, cautious=True)
+    weights = solve(choice.prior_scale, choice.weights, None, totals)
+    weights = head.sharpen(weights, choice.gain, points)
+    return choice._replace(weights=_match_shares(weights, points, totals))

@@ -1,0 +1,178 @@
+"""ALIBI as an `init` and a pure `step`, for a training loop of your own."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from labeldp_jax import accounting, data, mechanisms, randomness, training
+from labeldp_jax.accounting.ledger import charge
+from labeldp_jax.api.settings import describe_mechanism
+from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.mechanisms.post_processing import check_post_processing
+from labeldp_jax.runtime import hosts
+from labeldp_jax.training.trainer import Augment, Loss, Mix
+
+
+def release_loss(mechanism: mechanisms.Randomizer, post_processing: str) -> Loss:
+    """Returns the loss of logits against the targets `(release, rows)`."""
+    check_post_processing(post_processing, mechanism)
+
+    def loss(logits: jax.Array, targets: tuple[jax.Array, jax.Array]) -> jax.Array:
+        release, rows = targets
+        if post_processing == "posterior":
+            # The gradient of `posterior_loss`, with a value that compares across steps.
+            return mechanisms.marginal_loss(logits, mechanism.log_likelihood(release))
+        soft = mechanisms.soft_targets(
+            post_processing, mechanism, release, logits=logits, rows=rows
+        )
+        return optax.softmax_cross_entropy(logits, soft)
+
+    return loss
+
+
+def check_randomizer(mechanism: Any) -> None:
+    """Raises unless `mechanism` follows the `Randomizer` protocol."""
+    if not isinstance(mechanism, mechanisms.Randomizer):
+        raise SettingsError(
+            "A mechanism needs num_classes, event, randomize and log_likelihood; "
+            f"got {mechanism!r}."
+        )
+
+
+def check_logits(model: nn.Module, batch: Any, num_classes: int) -> None:
+    """Raises unless `model` maps `batch` to one logit a class."""
+    logits = training.abstract_variables(model, batch)[1]
+    if getattr(logits, "shape", None) != (batch.shape[0], num_classes):
+        raise SettingsError(
+            f"The model must return logits of shape {(batch.shape[0], num_classes)} "
+            f"for this batch, but returns {getattr(logits, 'shape', type(logits))}."
+        )
+
+
+class AlibiState(NamedTuple):
+    """The train state, the release and its ledger. It holds no label and no secret."""
+
+    train: training.TrainState
+    release: jax.Array
+    ledger: accounting.Ledger
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Alibi:
+    """What `alibi` returns."""
+
+    trainer: training.Trainer
+    mechanism: mechanisms.Randomizer
+
+    def init(
+        self,
+        key: jax.Array,
+        noise_key: jax.Array,
+        x: Any,
+        y: Any,
+        *,
+        ledger: accounting.Ledger | None = None,
+    ) -> AlibiState:
+        """Releases the labels, once, and initialises the model.
+
+        To train several models on one release, vmap over `key` alone.
+
+        Args:
+          key: The public key of weights, dropout and augmentation.
+          noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
+            and marks the guarantee as not secret.
+          x: The features. Their order is treated as public, like their values.
+          y: The labels, from 0 to `num_classes - 1`.
+          ledger: What these labels have cost so far, and any budget.
+        """
+        num_classes = self.mechanism.num_classes
+        if len(x) != len(y) or len(y) == 0:
+            raise DataError(f"Got {len(x)} rows of features and {len(y)} labels.")
+        if any(isinstance(value, jax.core.Tracer) for value in (noise_key, x, y)):
+            raise SettingsError(
+                "init releases the labels, and under vmap or scan the ledger would "
+                "count many releases as one. Pass it a concrete noise key and data."
+            )
+        hosts.check_alone("init")
+        data.check_features(x)
+        y = data.encode_labels(y, num_classes)
+        check_logits(self.trainer.model, x[:2], num_classes)
+        ledger = ledger or accounting.Ledger("label", "replace-one")
+        if ledger.protects != "label":
+            raise SettingsError(f"ALIBI protects a label, not a {ledger.protects}.")
+
+        if randomness.is_secret(key):
+            # Otherwise one key passed twice would tie the weights to the noise.
+            raise SettingsError("The first key is public; use jax.random.key(seed).")
+
+        secret = randomness.is_secret(noise_key)
+        # The key and the labels are concrete, so even a vmap makes one release.
+        ledger = charge(ledger, self.mechanism.event, secret_noise=secret)
+        # If a key is used again, two noises that differ only in scale would cancel.
+        use = f"{describe_mechanism(self.mechanism)} {num_classes} {ledger.entries}"
+        noise_key = randomness.named_key(noise_key, use)
+        release = self.mechanism.randomize(noise_key, jnp.asarray(y))
+        return AlibiState(jax.jit(self.trainer.init)(key, x[:2]), release, ledger)
+
+    def step(
+        self, state: AlibiState, x: jax.Array, rows: jax.Array
+    ) -> tuple[AlibiState, training.StepInfo]:
+        """Trains on the batch `x`, which is `rows` of the features given to `init`."""
+        self._check_release(state.ledger)
+        train, info = self.trainer.step(state.train, x, (state.release[rows], rows))
+        return state._replace(train=train), info
+
+    def logits(self, state: AlibiState, x: jax.Array) -> jax.Array:
+        """Returns the model's logits in evaluation mode."""
+        return self.trainer.logits(state.train, x)
+
+    def _check_release(self, ledger: accounting.Ledger | None) -> None:
+        """Raises if the ledger shows that another mechanism made the release."""
+        if ledger is None:  # A checkpoint that holds no ledger states no guarantee.
+            return
+        events = [event for event, _ in ledger.entries]
+        if self.mechanism.event not in events:
+            raise SettingsError(
+                f"This state's ledger holds {events}, and not the mechanism's "
+                f"{self.mechanism.event}. Use the mechanism that made the release."
+            )
+
+
+def alibi(
+    model: nn.Module,
+    optimizer: optax.GradientTransformation,
+    mechanism: mechanisms.Randomizer,
+    *,
+    post_processing: str = "posterior",
+    ema_decay: float = 0.0,
+    augment: Augment | None = None,
+    mix: Mix | None = None,
+    bfloat16: bool = False,
+) -> Alibi:
+    """Returns ALIBI (Malek et al., 2021) for a module, an optimiser and a randomizer.
+
+    `post_processing` is one of `mechanisms.POST_PROCESSINGS`; the other keywords
+    are those of `training.Trainer`.
+
+    >>> import labeldp_jax as ldp
+    >>> x, y = ldp.data.read("digits").train
+    >>> method = alibi(ldp.models.MLP(10), optax.adamw(1e-3),
+    ...                ldp.mechanisms.Laplace(epsilon=2.0, num_classes=10))
+    >>> state = method.init(jax.random.key(0), ldp.secret_key(), x, y)
+    >>> rows = jnp.arange(64)
+    >>> state, info = jax.jit(method.step)(state, x[rows], rows)
+    >>> print(state.ledger.guarantee())
+    epsilon = 2, delta = 0 for each label (replace-one)
+    """
+    check_randomizer(mechanism)
+    loss = release_loss(mechanism, post_processing)
+    return Alibi(
+        training.Trainer(
+            model, optimizer, loss, ema_decay, augment, mix, bfloat16=bfloat16
+        ),
+        mechanism,
+    )

@@ -1,0 +1,1 @@
+"""DP-SGD: clipped and noised gradients, which can hide whole records."""

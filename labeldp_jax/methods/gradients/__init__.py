@@ -1,1 +1,0 @@
-"""Methods that perturb gradients, and so can hide whole records."""

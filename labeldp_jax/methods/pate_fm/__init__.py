@@ -1,0 +1,1 @@
+"""PATE-FM: PATE whose teachers and student learn by FixMatch."""

@@ -1,0 +1,120 @@
+"""Where FixMatch's views come from: made at each step, or encoded beforehand."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from labeldp_jax import augment, features
+from labeldp_jax.runs.job import Job
+from labeldp_jax.training.members import View
+
+_BANK_ROWS = 16_384
+_ROWS_PER_CHUNK = 8192
+
+Rows = Callable[[np.ndarray], np.ndarray]
+
+
+class Source(NamedTuple):
+    """The inputs of `members.fixmatch`, for one encoder.
+
+    Attributes:
+      labelled: Maps images, their plain encoding and whether they are public to the
+        rows that `weak` takes.
+    """
+
+    shared: dict[str, Any]
+    weak: View
+    strong: View
+    labelled: Callable[[np.ndarray, np.ndarray, bool], np.ndarray]
+
+    def through(self, change: Rows) -> "Source":
+        """Returns a source of encoded views with `change` applied to each."""
+        return self._replace(
+            shared=self.shared | {"pool": change(self.shared["pool"])},
+            labelled=lambda *arguments: change(self.labelled(*arguments)),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Views:
+    """The weak augmentation, on which the strong one builds."""
+
+    flip: bool
+    padding: int
+
+    def _make(self, view: Any) -> Callable[[jax.Array, Any], jax.Array]:
+        return functools.partial(view, flip=self.flip, padding=self.padding)
+
+    def source(
+        self, job: Job, encoder: features.Encoder, encoded: np.ndarray
+    ) -> Source:
+        """Returns the views of the job's pool, whose plain encoding is `encoded`."""
+        seed = np.asarray(jax.random.bits(job.public_key("views"), (), jnp.uint32))
+        if encoder.kind in features.SPECTRAL:
+            return self._stored(job, encoder, encoded, seed)
+
+        def live(view: Any) -> View:
+            def make(key: jax.Array, images: jax.Array, shared: Any) -> jax.Array:
+                return encoder.traced(shared["scales"], self._make(view)(key, images))
+
+            return make
+
+        shared = {"pool": np.asarray(job.pool), "seed": seed, "scales": encoder.arrays}
+        return Source(
+            shared, live(augment.weak_view), live(augment.strong_view), lambda x, *_: x
+        )
+
+    def _stored(
+        self, job: Job, encoder: features.Encoder, encoded: np.ndarray, seed: np.ndarray
+    ) -> Source:
+        """An encoder is too slow to run at each step, so a row keeps a few views.
+
+        They are the plain image, a weak view, and in the pool two strong ones.
+        """
+
+        def encode(
+            view: Any, name: str, images: np.ndarray, is_public: bool
+        ) -> np.ndarray:
+            make, key = jax.jit(self._make(view)), job.public_key(name)
+            parts = [
+                encoder(
+                    np.asarray(
+                        make(
+                            jax.random.fold_in(key, start),
+                            images[start : start + _ROWS_PER_CHUNK],
+                        )
+                    ),
+                    cache=is_public,
+                )
+                for start in range(0, len(images), _ROWS_PER_CHUNK)
+            ]
+            return np.concatenate(parts)
+
+        def labelled(
+            images: np.ndarray, plain: np.ndarray, is_public: bool
+        ) -> np.ndarray:
+            return np.stack(
+                [plain, encode(augment.weak_view, "weak", images, is_public)], 1
+            )
+
+        def pick(first: int) -> View:
+            def view(key: jax.Array, rows: jax.Array, _: Any) -> jax.Array:
+                coins = jax.random.bernoulli(key, 0.5, (len(rows), 1))
+                return jnp.where(coins, rows[:, first], rows[:, first + 1])
+
+            return view
+
+        job.progress.say("encoding weak and strong views")
+        rows = job.public_rng("views").permutation(len(encoded))[:_BANK_ROWS]
+        images = job.pool[rows]
+        strong = [
+            encode(augment.strong_view, f"strong-{i}", images, True)[:, None]
+            for i in (1, 2)
+        ]
+        pool = np.concatenate([labelled(images, encoded[rows], True), *strong], 1)
+        return Source({"pool": pool, "seed": seed}, pick(0), pick(2), labelled)

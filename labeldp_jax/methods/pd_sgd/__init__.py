@@ -1,0 +1,1 @@
+"""PD-SGD: a noisy gradient counts only if other batches could have given it."""

@@ -1,0 +1,115 @@
+"""Chooses PD-SGD's test from trial runs: first sigma, then gamma and the threshold.
+
+It reads the private data, so what it finds is private.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from scipy import optimize, stats
+
+from labeldp_jax import training
+from labeldp_jax.mechanisms import PrivacyTest
+from labeldp_jax.methods.pd_sgd.step import PdSgd
+
+_LEVELS = (
+    16.0,
+    8.0,
+    4.0,
+    2.0,
+    1.0,
+    0.5,
+)  # Of sigma, in units of the batches' own spread.
+_PROBES, _BATCHES = 10, 8
+
+
+def _gamma(
+    test: PrivacyTest, distances: np.ndarray, others: int, rejection: float
+) -> float:
+    """Solves for the share of steps that are rejected.
+
+    `distances` is [stages of training, seeds, others]. A rejection changes nothing, so a
+    run lingers in a stage for as long as one over its chance of acceptance.
+    """
+
+    def excess(log_gamma: float) -> float:
+        rates = test._replace(gamma=np.exp(log_gamma)).pass_rate(distances).mean(-1)
+        accepted = stats.binom.sf(test.threshold - 1, others, rates).mean(-1)
+        return float(1 - 1 / np.mean(1 / (accepted + 1e-30)) - rejection)
+
+    if excess(-30) <= 0 or excess(60) >= 0:
+        return float(np.exp(-30 if excess(-30) <= 0 else 60))
+    return float(np.exp(optimize.brentq(excess, -30, 60)))
+
+
+def tune(
+    key: jax.Array,
+    stepper: PdSgd,
+    steps: int,
+    x: jax.Array,
+    y: jax.Array,
+    given: PrivacyTest,
+    *,
+    tolerance: float,
+    rejection: float,
+    progress: training.Progress,
+) -> PrivacyTest:
+    """Fills in the fields of `given` that are None.
+
+    Args:
+      tolerance: Sigma is the largest that loses no more accuracy than this, with the
+        test off, on a tenth of the rows that the trials leave out.
+      rejection: The share of steps that gamma should then reject.
+    """
+    others = len(x) // stepper.batch_size - 1
+    given = given._replace(threshold=given.threshold or int(np.clip(others // 4, 1, 3)))
+    if None not in given:
+        return given
+    spare = max(1, min(len(x) // 10, len(x) - 2 * stepper.batch_size))
+    order = jax.random.permutation(jax.random.fold_in(key, 0), len(x))
+    used, judged = (x[order[spare:]], y[order[spare:]]), order[:spare]
+    step, key = jax.jit(stepper.step), jax.random.fold_in(key, 1)
+
+    @jax.jit
+    def distances(
+        key: jax.Array, state: training.TrainState, x: Any, y: Any
+    ) -> jax.Array:
+        batches = stepper.batches(key, len(x))[:_BATCHES]
+        flat = jax.lax.map(
+            lambda rows: ravel_pytree(stepper.gradient(state, x, y, rows))[0], batches
+        )
+        apart = jax.lax.map(lambda one: jnp.linalg.norm(flat - one, axis=1), flat)
+        return jnp.sort(apart, 1)[:, 1:]
+
+    def trial(sigma: float) -> tuple[float, np.ndarray, int]:
+        progress.say("tuning: a trial run")
+        state, seen = jax.jit(stepper.trainer.init)(jax.random.key(0), x[:2]), []
+        for number in range(steps):
+            step_key = jax.random.fold_in(key, number)
+            if number % -(-steps // _PROBES) == 0:
+                seen.append(np.asarray(distances(step_key, state, x, y)))
+            state, _ = step(
+                step_key, state, PrivacyTest(np.float32(sigma), np.float32(0), 0), *used
+            )
+        logits = training.predict_logits(
+            stepper.trainer.model, state.average, np.asarray(x[judged])
+        )
+        size = sum(leaf.size for leaf in jax.tree.leaves(state.average))
+        return (
+            float(np.mean(logits.argmax(-1) == y[judged])),
+            np.nan_to_num(np.stack(seen)),
+            size,
+        )
+
+    best, apart, size = trial(given.sigma or 0.0)
+    if given.sigma is None:
+        unit = max(float(np.median(apart)) / size**0.5, 1e-12)
+        for level in _LEVELS:
+            accuracy, apart, _ = trial(level * unit)
+            if accuracy >= best - tolerance:
+                break
+        given = given._replace(sigma=level * unit)
+    return given._replace(gamma=given.gamma or _gamma(given, apart, others, rejection))

@@ -1,0 +1,231 @@
+"""The ledger file: what all runs on one data set have spent, against a budget."""
+
+import contextlib
+import dataclasses
+import datetime
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from labeldp_jax import accounting, errors, storage
+from labeldp_jax.accounting import composition
+from labeldp_jax.accounting.gaussian import gaussian_epsilon
+from labeldp_jax.runs.folders import PathLike
+from labeldp_jax.runs.people import People
+
+_COVERS = {
+    "label": ("label",),
+    "user-labels": ("label", "user-labels"),
+    "record": ("label", "record"),
+    "user": ("label", "user-labels", "record", "user"),
+}
+_SINCE_VERSION_2 = ("mu", "people")
+
+Entry = dict[str, Any]
+"""One release in a ledger: its guarantee, and what tells it from others."""
+
+
+def _total(entries: Iterable[Entry]) -> tuple[float, float]:
+    """Returns the epsilon and delta of runs that were each chosen after the earlier ones.
+
+    Two rules are known to hold then: plain sums, and for Gaussian noise alone the sum of
+    mu squared (Smith and Thakurta, 2022).
+    """
+    entries = [*entries]
+    events = [(accounting.DpEvent(e["epsilon"], e["delta"]), 1) for e in entries]
+    delta = composition.least_delta(events)
+    epsilon = composition.composed_epsilon(events, delta)
+    if len(entries) > 1 and all(entry.get("mu") for entry in entries):
+        mu = math.hypot(*(entry["mu"] for entry in entries))
+        epsilon = min(epsilon, gaussian_epsilon(mu, delta))
+    return epsilon, delta
+
+
+def _people(entry: Entry) -> People:
+    return People(entry.get("group"), **entry.get("people") or {})
+
+
+def _contradictions(known: Entry, entry: Entry) -> list[str]:
+    """Returns the fields in which `entry` is not the release that was charged as `known`."""
+    added = [field for field in _SINCE_VERSION_2 if field not in known]
+    if entry.get("command") == "train" and entry["epsilon"] <= known["epsilon"]:
+        added += ["epsilon", "group"]  # A resume may be described better than it was.
+    return [f for f in entry if f not in added and known.get(f) != entry[f]]
+
+
+@dataclasses.dataclass(frozen=True)
+class LedgerFile:
+    """A ledger's path, and the budget that starts it or that it must have."""
+
+    path: Path
+    budget: accounting.Budget | None
+
+    @classmethod
+    def at(
+        cls, path: PathLike | None, budget: float | accounting.Budget | None
+    ) -> "LedgerFile | None":
+        """Returns the user's ledger, if there is one."""
+        if path is None:
+            if budget is not None:
+                raise errors.SettingsError(
+                    "A budget needs a file to keep it in, as --ledger."
+                )
+            return None
+        if not isinstance(budget, accounting.Budget | None):
+            budget = accounting.Budget(budget)
+        return cls(Path(path).resolve(), budget)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Waits for any other writer. A killed one holds nothing."""
+        lock = filelock.FileLock(f"{self.path}.lock")
+        try:
+            lock.acquire()
+        except OSError as error:
+            raise errors.StorageError(
+                f"Cannot lock {self.path}: {error.strerror}."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _read(self, guarantee: accounting.Guarantee) -> dict[str, Any]:
+        if not self.path.exists():
+            if self.budget is None:
+                raise errors.StorageError(
+                    f"There is no ledger at {self.path}. To start one, give its "
+                    "total, as in --budget 4."
+                )
+            unit = {"protects": guarantee.protects, "neighbours": guarantee.neighbours}
+            return {**unit, "budget": dataclasses.asdict(self.budget), "releases": {}}
+        book = storage.read_json(self.path, "ledger")
+        if self.budget is not None and book.get("budget") != dataclasses.asdict(
+            self.budget
+        ):
+            raise errors.SettingsError(
+                f"{self.path} has the budget {book.get('budget')}, which cannot "
+                "change. Leave out --budget."
+            )
+        return book
+
+    def priced(
+        self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Returns the ledger with the release `name` in it, writing nothing.
+
+        A name that is there already is the same release, and costs nothing more.
+
+        Raises:
+          BudgetExceededError: if the total would pass the budget.
+        """
+        if guarantee.protects is None:
+            raise errors.SettingsError(
+                "A method without a guarantee cannot go in a ledger."
+            )
+        book = self._read(guarantee)
+        entry = dataclasses.asdict(guarantee) | about
+        try:
+            if (
+                book["protects"] not in _COVERS[guarantee.protects]
+                or book["neighbours"] != guarantee.neighbours
+            ):
+                raise errors.SettingsError(
+                    f"{self.path} counts epsilon for each {book['protects']} "
+                    f"({book['neighbours']}), "
+                    "which this release does not protect."
+                )
+            if book["protects"] in ("user-labels", "user"):
+                others = [e for n, e in book["releases"].items() if n != name]
+                self._check_people(_people(entry), map(_people, others))
+            today = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+            known = book["releases"].setdefault(name, {"date": today, **entry})
+            if changed := _contradictions(known, entry):
+                raise errors.SettingsError(
+                    f"{self.path} has these rows under another {changed[0]} "
+                    f"({known.get(changed[0])}). "
+                    "Repeat the settings; or leave out --id, and pay for a new release."
+                )
+            epsilon, delta = _total(book["releases"].values())
+            budget = accounting.Budget(**book["budget"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise errors.StorageError(
+                f"{self.path} is damaged ({error}). Restore a copy."
+            ) from error
+        if epsilon > budget.epsilon or delta > budget.delta:
+            raise errors.BudgetExceededError(
+                f"This would bring {self.path.name} to epsilon {epsilon:.6g} and "
+                f"delta {delta:g}, past "
+                f"its budget of {budget.epsilon:g} and {budget.delta:g}. Nothing was released."
+            )
+        is_secret = all(
+            release.get("secret_noise") for release in book["releases"].values()
+        )
+        spent = {"epsilon": epsilon, "delta": delta, "secret_noise": is_secret}
+        return book | storage.header("ledger") | {"spent": spent}
+
+    def _check_people(self, people: People, earlier: Iterable[People]) -> None:
+        for other in earlier:
+            if not other.is_known:
+                warnings.warn(
+                    f"{self.path} has a release by groups that it kept no trace of. Its "
+                    "total holds only if they were the same people as now.",
+                    errors.PrivacyWarning,
+                    stacklevel=2,
+                )
+            elif not people.agrees(other):
+                first, second = (
+                    p.name or "an array of groups" for p in (other, people)
+                )
+                raise errors.SettingsError(
+                    f"{self.path} cannot count people by both {first} and {second}, whose "
+                    "groups differ. Give the same groups; if they are the same people in "
+                    "other rows, give them as a column or pandas Series of one name."
+                )
+
+    def write(self, book: dict[str, Any]) -> None:
+        """Stores what `priced` returned. Hold the lock across both."""
+        is_private = any(_people(entry).ids for entry in book["releases"].values())
+        storage.write_json(self.path, "ledger", book, private=is_private)
+
+    def charge(
+        self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]
+    ) -> str:
+        """Records a release before it is drawn. Returns a line on what has been spent."""
+        with self.locked():
+            self.write(book := self.priced(name, guarantee, about))
+        return balance(book)
+
+    def claim(self, name: str, release: str, mark: str | None) -> None:
+        """Ties the charge `name` to one draw of its `release`, before anything uses that.
+
+        Args:
+          mark: Tells the draw from any other. None only asks whether one may be made.
+
+        Raises:
+          StorageError: if a copy of the run's private folder has made that draw.
+        """
+        with self.locked():
+            book = storage.read_json(self.path, "ledger")
+            if name not in book["releases"]:
+                raise errors.StorageError(f"{self.path} has lost this run's charge.")
+            marks = book["releases"][name].setdefault("drawn", {})
+            if marks.get(release, mark) != mark:
+                raise errors.StorageError(
+                    f"A copy of this private folder has drawn the noise that {self.path} "
+                    "was charged for. Resume that copy; or choose a new private folder, "
+                    "which spends epsilon again."
+                )
+            if mark is not None and release not in marks:
+                marks[release] = mark
+                self.write(book)
+
+
+def balance(book: dict[str, Any]) -> str:
+    """Returns what a ledger has spent, in words."""
+    spent = accounting.rounded_up(book["spent"]["epsilon"])
+    return f"epsilon {spent} of {book['budget']['epsilon']:g} is spent"

@@ -1,0 +1,252 @@
+"""`generate`: from sensitive records to synthetic texts, under a guarantee."""
+
+import dataclasses
+import os
+import secrets
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.accounting import composition
+from labeldp_jax.data import records as reading
+from labeldp_jax.data.tables import files
+from labeldp_jax.runs import job
+from labeldp_jax.runs import ledger_file as spending
+from labeldp_jax.runs.folders import PathLike
+from labeldp_jax.runtime import hosts
+from labeldp_jax.text import design
+from labeldp_jax.text.decoding import Decoder, Token
+from labeldp_jax.text.language_models import LanguageModel, Prompt
+from labeldp_jax.text.llama_model import LlamaModel
+
+TEMPLATE = "Here are some examples:\n{records}\nWrite one more of the same kind, and nothing else."
+
+
+class Generation(NamedTuple):
+    """What `generate` returns. All of it may be shared under `guarantee`.
+
+    Attributes:
+      tokens: Each released token, with where it came from.
+      chosen: The aggregator, its noise and threshold, and the allowance.
+    """
+
+    texts: list[str]
+    guarantee: accounting.Guarantee
+    tokens: list[Token]
+    chosen: dict[str, Any]
+
+    def summary(self) -> dict[str, Any]:
+        """Returns it as JSON."""
+        return {
+            "texts": self.texts,
+            "guarantee": dataclasses.asdict(self.guarantee),
+            "tokens": len(self.tokens),
+            "private_tokens": sum(token.is_private for token in self.tokens),
+            "chosen": self.chosen,
+        }
+
+
+def assign(key: jax.Array, records: reading.Records, teachers: int) -> list[str]:
+    """Gives each record, or each user, to a teacher drawn for it alone, in a random order.
+
+    Shards of equal size would couple them: one more record would move others.
+    """
+    count = len(records.texts)
+    owners = (
+        np.arange(count)
+        if records.users is None
+        else np.unique(records.users, return_inverse=True)[1]
+    )
+    teacher_key, order_key = jax.random.split(key)
+    drawn = np.asarray(jax.random.randint(teacher_key, (count,), 0, teachers))[owners]
+    shares: list[list[str]] = [[] for _ in range(teachers)]
+    for row in randomness.permutation(order_key, count):
+        shares[drawn[row]].append(records.texts[row])
+    return ["\n".join(share) for share in shares]
+
+
+def frame(
+    model: LanguageModel, template: str, *, chat: bool = True, start: str = ""
+) -> tuple[str, str]:
+    """Returns the text before and after the records."""
+    if template.count("{records}") != 1:
+        raise errors.SettingsError(
+            "The template must hold {records} once, where a teacher's records go."
+        )
+    before, _, after = model.framed(template, chat=chat).partition("{records}")
+    return before, after + start
+
+
+def generate(
+    records: Any,
+    *,
+    model: str | os.PathLike[str] | LanguageModel,
+    teachers: int,
+    max_tokens: int,
+    epsilon: float,
+    delta: float = 0.0,
+    texts: int = 1,
+    template: str = TEMPLATE,
+    start: str = "",
+    chat: bool = True,
+    column: str | None = None,
+    user: str | None = None,
+    record_tokens: int = 48,
+    temperature: float = 1.0,
+    coordinated: bool = True,
+    aggregator: str = "homogeneous",
+    noise: str | None = None,
+    threshold: float | None = None,
+    on_fail: str = "public",
+    max_attempts: int | None = None,
+    max_hits: int | None = None,
+    ledger: PathLike | None = None,
+    budget: float | accounting.Budget | None = None,
+    seed: int | None = None,
+    noise_seed: int | None = None,
+    on_token: Callable[[Token], None] | None = None,
+    progress: bool = False,
+) -> Generation:
+    """Writes synthetic texts by Hot PATE. Every call spends the whole budget.
+
+    Args:
+      records: Texts; a file of lines or JSON Lines; or a table or its file.
+      model: A Llama model's Hugging Face name or folder, or a `FunctionModel`.
+      teachers: How many prompts the records are spread over. Have more records than that.
+      max_tokens: The most in one text.
+      epsilon: What all the texts together spend, with `delta`.
+      texts: How many to write.
+      template: The public prompt, with {records} where a teacher's records go.
+      start: Public text that each response begins with. It is not part of the result.
+      chat: Whether to use the model's chat template, if it has one.
+      column: Where a table or JSON Lines has the texts; by default "text".
+      user: The column of each record's user. All of one user's records are then protected.
+      record_tokens: A teacher's records are cut to so many tokens.
+      temperature: That of each teacher's sampling.
+      coordinated: False makes the teachers vote independently, as in ordinary PATE.
+      aggregator: "homogeneous" or "heterogeneous".
+      noise: "gaussian" (the default with a delta) or "laplace".
+      threshold: In votes. By default it follows from the noise.
+      on_fail: Take the "public" model's token; "retry" twice before that; or "stop".
+      max_attempts: By default one for each token, or two with retries.
+      max_hits: Use target charging: pay only for so many tokens that overrule the
+        public model.
+      ledger: A file that adds up all releases, with `budget`, as in `fit`.
+      seed: Fixes the sampling, but not the noise.
+      noise_seed: Fixes the noise, for research. The guarantee is then not secret.
+      on_token: Gets each `Token` as it is released.
+      progress: Whether to report on standard error.
+    """
+    hosts.check_alone("generate")
+    for name, value in {
+        "teachers": teachers,
+        "max_tokens": max_tokens,
+        "texts": texts,
+        "record_tokens": record_tokens,
+    }.items():
+        errors.integer(name, value, 1, 10**6)
+    if on_fail not in ("public", "retry", "stop"):
+        raise errors.SettingsError(
+            f"on_fail must be public, retry or stop, got {on_fail!r}."
+        )
+    if max_hits is not None and (on_fail != "public" or max_attempts is not None):
+        raise errors.SettingsError(
+            "Under target charging a failure must pass unseen; leave out on_fail and max_attempts."
+        )
+    if max_attempts is None:
+        max_attempts = texts * max_tokens * (2 if on_fail == "retry" else 1)
+    temperature, say = (
+        errors.positive("temperature", temperature),
+        training.Progress(progress).say,
+    )
+    key = jax.random.key(
+        secrets.randbits(32)
+        if seed is None
+        else errors.integer("seed", seed, 0, 2**32 - 1)
+    )
+    given, noise_key = (
+        reading.read(records, column=column, user=user),
+        job.noise_key(noise_seed),
+    )
+    language = LlamaModel(model) if isinstance(model, str | os.PathLike) else model
+    prompt = Prompt(
+        *frame(language, template, chat=chat, start=start), record_tokens, max_tokens
+    )
+    chosen = design.choose(
+        epsilon=epsilon,
+        delta=delta,
+        teachers=teachers,
+        vocabulary=language.size,
+        attempts=errors.integer("max_attempts", max_attempts, 1),
+        aggregator=aggregator,
+        noise=noise,
+        threshold=threshold,
+        max_hits=max_hits
+        if max_hits is None
+        else errors.integer("max_hits", max_hits, 1),
+    )
+    spent = accounting.Ledger(
+        "record" if user is None else "user",
+        "add-remove",
+        accounting.Budget(epsilon, delta),
+    )
+    spent = spent.add_all(chosen.charges, secret_noise=randomness.is_secret(noise_key))
+    guarantee = dataclasses.replace(spent.guarantee(), epsilon=float(epsilon))
+    is_gaussian = all(
+        isinstance(e, accounting.GaussianEvent) for e, _ in chosen.charges
+    )
+    described = {
+        "command": "generate",
+        "group": user and files.key(user),
+        "mu": composition.gaussian_mu(chosen.charges) if is_gaussian else None,
+    }
+    book = spending.LedgerFile.at(ledger, budget)
+    entry = (secrets.token_hex(8), guarantee, described)
+    if book is not None:
+        book.priced(*entry)
+
+    say(
+        f"{teachers} teachers are reading; a token needs about "
+        f"{chosen.aggregator.threshold:.0f} votes"
+    )
+    # The number of records is private here, and the teachers are a floor under it.
+    if delta * teachers >= 1:
+        warnings.warn(
+            f"delta {delta:g} is at least one over the number of teachers, which allows "
+            f"some {guarantee.protects}s to be published outright. Use a much smaller one.",
+            errors.PrivacyWarning,
+            stacklevel=2,
+        )
+    shares = assign(randomness.named_key(noise_key, "teachers"), given, teachers)
+    ensemble = language.teachers(prompt, [*shares, ""])
+    if book is not None:
+        say(f"ledger: {book.charge(*entry)}")
+    say(f"the first token spends all of: {guarantee}")
+    decoder = Decoder(
+        language,
+        ensemble,
+        chosen,
+        coordinated,
+        temperature,
+        on_fail,
+        max_hits is not None,
+    )
+    tokens = []
+    for token in decoder.run(
+        key, randomness.named_key(noise_key, "counts"), texts, max_tokens
+    ):
+        tokens.append(token)
+        if on_token is not None:
+            on_token(token)
+    about = {"aggregator": aggregator, **dataclasses.asdict(chosen.aggregator)}
+    about["max_attempts" if max_hits is None else "max_hits"] = chosen.allowance
+    return Generation(
+        [*{token.text_number: token.text for token in tokens}.values()],
+        guarantee,
+        tokens,
+        about,
+    )
