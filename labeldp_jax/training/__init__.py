@@ -1,6 +1,7 @@
-"""Trains any flax linen module on any loss. It knows nothing of privacy."""
+"""Trains any model on any loss. It knows nothing of privacy."""
 
 from labeldp_jax.training import members
+from labeldp_jax.training.adapters import Model, as_module, own_form
 from labeldp_jax.training.ensemble import Member, train_ensemble
 from labeldp_jax.training.fixmatch import FixMatch
 from labeldp_jax.training.forward import abstract_variables, predict_logits
@@ -19,7 +20,9 @@ __all__ = [
     "StepInfo",
     "TrainState",
     "Trainer",
+    "as_module",
     "members",
+    "own_form",
     "predict_logits",
     "train",
     "train_ensemble",

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,6 +10,7 @@ import optax
 from labeldp_jax import errors
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
+from labeldp_jax.training.adapters import Model, as_module
 from labeldp_jax.training.forward import Variables
 from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState, decayed
 
@@ -64,7 +64,7 @@ class FixMatch:
         errors.non_negative("weight_decay", self.weight_decay)
         errors.fraction("threshold", self.threshold)
 
-    def trainer(self, model: nn.Module) -> Trainer:
+    def trainer(self, model: Model) -> Trainer:
         """Returns the trainer whose `init` and `logits` go with `step`."""
         optimizer = optax.chain(
             optax.add_decayed_weights(self.weight_decay, decayed),
@@ -77,7 +77,7 @@ class FixMatch:
             ),
         )
         return Trainer(
-            model,
+            as_module(model),
             optimizer,
             optax.softmax_cross_entropy_with_integer_labels,
             self.ema_decay,

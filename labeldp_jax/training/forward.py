@@ -1,7 +1,6 @@
-"""Calls a flax linen module, whichever name it gives to its training switch."""
+"""The one place that calls a model."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,28 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Variables = dict[str, Any]
+from labeldp_jax.errors import DataError
+from labeldp_jax.training import modes
+from labeldp_jax.training.adapters import Model, Variables, as_module
 
-# Each known argument, with its value in training.
-_SWITCHES = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
 _VALUES_PER_BATCH = 2**18
 
 
-def _mode(model: nn.Module, train: bool) -> dict[str, Any]:
-    names = inspect.signature(model.__call__).parameters
-    return {name: value == train for name, value in _SWITCHES.items() if name in names}
+def _keys(key: jax.Array) -> dict[str, jax.Array]:
+    """Flax serves every stream that has no key of its own from "params"."""
+    return dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
 
 
 def init_variables(model: nn.Module, key: jax.Array, x: jax.Array) -> Variables:
     """Returns the parameters and the other collections, such as batch statistics."""
-    keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-    return dict(model.init(keys, x, **_mode(model, True)))
+    with modes.bridged(True):
+        return dict(model.init(_keys(key), x, **modes.switches(model.__call__, True)))
 
 
 def abstract_variables(model: nn.Module, x: Any) -> tuple[Variables, Any]:
@@ -64,20 +57,21 @@ def train_logits(
     if bfloat16:
         params, x = jax.tree.map(_halved, (variables["params"], x))
         variables = {**variables, "params": params}
-    logits, updated = model.apply(
-        variables,
-        x,
-        # Flax serves every stream that has no key of its own from "params".
-        rngs=dict(zip(("params", "dropout"), jax.random.split(key), strict=True)),
-        mutable=[name for name in variables if name != "params"],
-        **_mode(model, True),
-    )
+    with modes.bridged(True):
+        logits, updated = model.apply(
+            variables,
+            x,
+            rngs=_keys(key),
+            mutable=[name for name in variables if name != "params"],
+            **modes.switches(model.__call__, True),
+        )
     return logits.astype(jnp.float32) if bfloat16 else logits, dict(updated)
 
 
 def eval_logits(model: nn.Module, variables: Variables, x: jax.Array) -> jax.Array:
     """Returns the logits in evaluation mode."""
-    return model.apply(variables, x, **_mode(model, False))  # type: ignore[return-value]
+    with modes.bridged(False):
+        return model.apply(variables, x, **modes.switches(model.__call__, False))  # type: ignore[return-value]
 
 
 _shared_eval_logits = jax.jit(eval_logits, static_argnums=0)
@@ -102,9 +96,12 @@ def padded_batches(x: Any, size: int) -> Iterator[np.ndarray]:
         yield x[np.minimum(np.arange(start, start + size), len(x) - 1)]
 
 
-def predict_logits(model: nn.Module, variables: Variables, x: np.ndarray) -> np.ndarray:
-    """Returns `eval_logits` for any number of rows, in batches of one size."""
-    apply, variables = _compiled(model), jax.device_put(variables)
+def predict_logits(model: Model, variables: Variables, x: np.ndarray) -> np.ndarray:
+    """Returns the logits in evaluation mode for any number of rows, in batches of one size."""
+    if not len(x):
+        raise DataError("There are no rows to predict.")
+    apply = _compiled(as_module(model))
+    variables = jax.device_put(variables)
     size = min(rows_per_batch(x), 1 << (len(x) - 1).bit_length())
     parts = [np.asarray(apply(variables, batch)) for batch in padded_batches(x, size)]
     return np.concatenate(parts)[: len(x)]

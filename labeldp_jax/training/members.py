@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from labeldp_jax.training.adapters import Model
 from labeldp_jax.training.ensemble import Member
 from labeldp_jax.training.fixmatch import FixMatch, Views
 from labeldp_jax.training.forward import eval_logits
@@ -58,7 +58,7 @@ def supervised(trainer: Trainer, *, steps: int, batch_size: int) -> Member:
     )
 
 
-def fixmatch(model: nn.Module, recipe: FixMatch, *, weak: View, strong: View) -> Member:
+def fixmatch(model: Model, recipe: FixMatch, *, weak: View, strong: View) -> Member:
     """FixMatch. `shared["pool"]` holds the rows without labels.
 
     Members take the same rows of the pool and the same views of them, drawn from
@@ -90,7 +90,7 @@ def fixmatch(model: nn.Module, recipe: FixMatch, *, weak: View, strong: View) ->
 
 
 def by_recipe(
-    model: nn.Module, recipe: Recipe, loss: Loss, judge: Loss, rows: int
+    model: Model, recipe: Recipe, loss: Loss, judge: Loss, rows: int
 ) -> Member:
     """What `train` does, epoch by epoch, keeping the average with the best held-out loss.
 
@@ -148,7 +148,7 @@ def by_recipe(
 
     return Member(
         init,
-        lambda carried, x: eval_logits(model, carried[2][1], x),
+        lambda carried, x: eval_logits(trainer.model, carried[2][1], x),
         step,
         recipe.epochs * steps,
     )

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from labeldp_jax import augment, errors
+from labeldp_jax.training.adapters import Model, as_module
 from labeldp_jax.training.trainer import Loss, Trainer, decayed
 
 
@@ -97,12 +97,12 @@ class Recipe:
             optax.sgd(stepped, 0.9, nesterov=True),
         )
 
-    def trainer(self, model: nn.Module, loss: Loss, rows: int) -> Trainer:
+    def trainer(self, model: Model, loss: Loss, rows: int) -> Trainer:
         """Returns the trainer for a run over `rows` rows."""
         optimizer = self._optimizer(self.epochs * self.steps_per_epoch(rows))
         mix = functools.partial(augment.mixup, alpha=self.mixup) if self.mixup else None
         return Trainer(
-            model,
+            as_module(model),
             optimizer,
             loss,
             self.ema_decay,

@@ -12,7 +12,7 @@ import optax
 from labeldp_jax import errors
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
-from labeldp_jax.training.forward import Variables
+from labeldp_jax.training.adapters import Variables, as_module
 
 Loss = Callable[[jax.Array, Any], jax.Array]
 """Maps logits and a pytree of targets, each with a row an example, to row losses."""
@@ -55,12 +55,13 @@ def decayed(params: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
-    """A module, an optimiser and a loss, as a pure `init` and `step`.
+    """A model, an optimiser and a loss, as a pure `init` and `step`.
 
-    The module's `__call__` takes a batch and, if it has dropout or batch norm, one
+    A linen module's `__call__` takes a batch and, if it has dropout or batch norm, one
     of `train`, `training`, `is_training`, `deterministic` or `use_running_average`.
 
     Attributes:
+      model: Any kind that `as_module` takes; it is kept as a linen module.
       ema_decay: The decay of the moving average. With 0 it is the latest value.
       warm_ema: Whether the decay starts low, so that the first weights fade sooner.
       average_statistics: Whether batch statistics are averaged too, or copied.
@@ -78,6 +79,7 @@ class Trainer:
     bfloat16: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "model", as_module(self.model))
         errors.fraction("ema_decay", self.ema_decay)
 
     def init(self, key: jax.Array, x: jax.Array) -> TrainState:
