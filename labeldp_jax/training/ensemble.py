@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import errors, storage
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training import forward, layout
+from labeldp_jax.training import forward, layout, shapes
 from labeldp_jax.training.progress import Progress
 
 
@@ -98,7 +98,9 @@ def _lay_out(
         state = member.init(jax.random.key(0), own, others[0])
         if member.step is not None:
             state = member.step(state, np.int32(0), own, others[0])[0]  # type: ignore[arg-type]
-        return member.output(state, others[1])
+        output = member.output(state, others[1])
+        shapes.common_length("A batch and a member's output for it", (batch, output))
+        return output
 
     chosen = layout.choose(life, own, (shared, batch), devices)
     return layout.Layout(devices, *map(int, hosts.leaders(chosen[1:])))
@@ -133,8 +135,13 @@ def train_ensemble(
       name: What they are kept as.
       progress: Where to report.
     """
-    workspace, progress = workspace or storage.Workspace(), progress or Progress()
-    count, parts = len(jax.tree.leaves(own)[0]), []
+    count = shapes.common_length("The arrays of own, with a member a row,", own)
+    shapes.common_length("x", x)
+    if width:
+        errors.integer("width", width, 1)
+    workspace = workspace or storage.Workspace()
+    progress = progress or Progress()
+    parts = []
     done = 0
     while done < count and (stored := workspace.get(f"{name}-{done}")) is not None:
         parts.append(stored["outputs"])
@@ -155,7 +162,8 @@ def train_ensemble(
     laid = laid._replace(
         width=math.ceil(each / math.ceil(each / (width or laid.width)))
     )
-    chunk, stopped = places * threads * laid.width, threading.Event()
+    chunk = places * threads * laid.width
+    stopped = threading.Event()
 
     calls = threads * (math.ceil(member.steps / laid.stretch) + 1)
     with (
@@ -169,9 +177,8 @@ def train_ensemble(
                 raise futures.CancelledError
             advance()
 
-        leaving.callback(
-            stopped.set
-        )  # An interrupt need not wait for the threads' members.
+        # An interrupt need not wait for the threads' members.
+        leaving.callback(stopped.set)
         train = _trainer(member, key, own, shared, x, size, laid, go_on)
         for first in range(done, count, chunk):
             # The last chunk is filled with copies, whose outputs are dropped.

@@ -9,9 +9,8 @@ import optax
 
 from labeldp_jax import errors
 from labeldp_jax.runtime import devices
-from labeldp_jax.training import forward
-from labeldp_jax.training.adapters import Model, as_module
-from labeldp_jax.training.forward import Variables
+from labeldp_jax.training import forward, shapes
+from labeldp_jax.training.adapters import Model, Variables, as_module
 from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState, decayed
 
 
@@ -90,6 +89,9 @@ class FixMatch:
         self, trainer: Trainer, state: TrainState, views: Views, labels: jax.Array
     ) -> tuple[TrainState, StepInfo]:
         """Takes one optimiser step."""
+        shapes.common_length("The labelled views and labels", (views.labelled, labels))
+        if len(views.weak) or len(views.strong):
+            shapes.common_length("The weak and strong views", views[1:])
         keys = jax.random.split(trainer.step_key(state), 3)
 
         def logits(variables: Variables) -> tuple[list[Any], Variables]:
@@ -112,14 +114,11 @@ class FixMatch:
                 for key, view in zip(keys, views, strict=True)
             ], {}
 
-        def objective(params: Any) -> tuple[jax.Array, Variables]:
+        def objective(params: optax.Params) -> tuple[jax.Array, Variables]:
             (own, weak, strong), updated = logits({**state.variables, "params": params})
             loss = trainer.loss(own, labels).mean()
             if len(views.weak):
                 loss += consistency_loss(weak, strong, self.threshold).mean()
             return loss, updated
 
-        (loss, updated), grads = jax.value_and_grad(objective, has_aux=True)(
-            state.variables["params"]
-        )
-        return trainer.update(state, grads, updated), StepInfo(loss)
+        return trainer.descend(state, objective)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax.errors import DataError
+from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.training import modes
 from labeldp_jax.training.adapters import Model, Variables, as_module
 
@@ -104,4 +104,9 @@ def predict_logits(model: Model, variables: Variables, x: np.ndarray) -> np.ndar
     variables = jax.device_put(variables)
     size = min(rows_per_batch(x), 1 << (len(x) - 1).bit_length())
     parts = [np.asarray(apply(variables, batch)) for batch in padded_batches(x, size)]
+    if parts[0].shape[:1] != (size,):
+        raise SettingsError(
+            f"The model must give logits for each row, but gave the shape "
+            f"{parts[0].shape} for {size} rows."
+        )
     return np.concatenate(parts)[: len(x)]

@@ -11,7 +11,8 @@ import numpy as np
 from labeldp_jax import storage
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.runtime import devices, hosts
-from labeldp_jax.training.forward import Variables
+from labeldp_jax.training import shapes
+from labeldp_jax.training.adapters import Variables
 from labeldp_jax.training.progress import Progress
 from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.trainer import Trainer, TrainState
@@ -91,7 +92,9 @@ def train(
       name: The checkpoint's name.
       progress: Where to report.
     """
-    workspace, progress = workspace or storage.Workspace(), progress or Progress()
+    rows = shapes.row_numbers(rows, shapes.common_length("x and targets", (x, targets)))
+    workspace = workspace or storage.Workspace()
+    progress = progress or Progress()
     init_key, order_key = jax.random.split(key)
     order_seed = np.asarray(jax.random.bits(order_key, (2,))).tolist()
     state = jax.jit(trainer.init)(init_key, x[:2])
@@ -104,10 +107,8 @@ def train(
         return x[batch], jax.tree.map(lambda array: array[batch], targets)
 
     team = devices.Team.of_all()
-    step, state = (
-        team.jit(trainer.step, donate_argnums=0),
-        team.copy(hosts.leaders(state)),
-    )
+    step = team.jit(trainer.step, donate_argnums=0)
+    state = team.copy(hosts.leaders(state))
     loaded: Any = storage.prefetched if isinstance(x, storage.Rows) else map
     steps = recipe.steps_per_epoch(len(rows))
     done = len(so_far.history)

@@ -1,29 +1,44 @@
 """Kinds of ensemble member. Unless it says otherwise, `own` is features and labels."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
+from labeldp_jax import augment, errors
+from labeldp_jax.training import shapes
 from labeldp_jax.training.adapters import Model
 from labeldp_jax.training.ensemble import Member
 from labeldp_jax.training.fixmatch import FixMatch, Views
 from labeldp_jax.training.forward import eval_logits
 from labeldp_jax.training.recipe import Recipe
-from labeldp_jax.training.trainer import Loss, Trainer, TrainState
+from labeldp_jax.training.trainer import Augment, Loss, Trainer, TrainState
 
 __all__ = ["fixmatch", "ridge", "supervised"]
 
 View = Callable[[jax.Array, jax.Array, Any], jax.Array]
 """Maps a key, some rows and the shared data to inputs of the model."""
 
+Scale = Callable[[jax.Array], jax.Array]
+
+Examples = tuple[jax.Array, chex.ArrayTree]
+"""One member's features and labels."""
+
+
+def _count_rows(own: Examples) -> int:
+    return shapes.common_length("A member's features and labels", (own[0], own[1]))
+
 
 def ridge(num_classes: int, penalty: float = 0.3) -> Member:
     """Least squares on one-hot labels, solved exactly. Rows should have length 1."""
 
-    def solve(_: jax.Array, own: Any, __: Any) -> jax.Array:
-        x, targets = own[0], jax.nn.one_hot(own[1], num_classes)
+    def solve(_: jax.Array, own: Examples, __: object) -> jax.Array:
+        _count_rows(own)
+        x = own[0]
+        targets = jax.nn.one_hot(own[1], num_classes)
         ridged = penalty * jnp.eye(min(x.shape))
         if len(x) < x.shape[1]:
             return x.T @ jnp.linalg.solve(x @ x.T + ridged, targets)
@@ -32,12 +47,13 @@ def ridge(num_classes: int, penalty: float = 0.3) -> Member:
     return Member(solve, lambda weights, x: x @ weights)
 
 
-def _batch(key: jax.Array, own: Any, size: int) -> Any:
+def _batch(key: jax.Array, own: Examples, size: int) -> Examples:
     """Draws rows with replacement, or takes all if they are no more than `size`."""
-    if len(own[1]) <= size:
+    count = _count_rows(own)
+    if count <= size:
         return own
-    rows = jax.random.randint(key, (size,), 0, len(own[1]))
-    return own[0][rows], own[1][rows]
+    rows = jax.random.randint(key, (size,), 0, count)
+    return jax.tree.map(lambda array: array[rows], (own[0], own[1]))
 
 
 def _data_key(trainer: Trainer, state: TrainState) -> jax.Array:
@@ -46,8 +62,12 @@ def _data_key(trainer: Trainer, state: TrainState) -> jax.Array:
 
 def supervised(trainer: Trainer, *, steps: int, batch_size: int) -> Member:
     """Any trainer, on minibatches of the member's rows."""
+    errors.integer("steps", steps, 0)
+    errors.integer("batch_size", batch_size, 1)
 
-    def step(state: TrainState, _: jax.Array, own: Any, __: Any) -> Any:
+    def step(
+        state: TrainState, _: jax.Array, own: Examples, __: object
+    ) -> tuple[TrainState, jax.Array]:
         state, info = trainer.step(
             state, *_batch(_data_key(trainer, state), own, batch_size)
         )
@@ -58,35 +78,97 @@ def supervised(trainer: Trainer, *, steps: int, batch_size: int) -> Member:
     )
 
 
-def fixmatch(model: Model, recipe: FixMatch, *, weak: View, strong: View) -> Member:
+def _takes_shared(view: Augment | View) -> bool:
+    try:
+        inspect.signature(view).bind("key", "rows", "shared")
+    except TypeError:
+        return False
+    return True
+
+
+def _bytes_to_unit(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x
+
+
+def _unchanged(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _scaled(view: Callable[..., jax.Array], scale: Scale) -> View:
+    if _takes_shared(view):
+        return lambda key, rows, shared: scale(view(key, rows, shared))
+    return lambda key, rows, _: scale(view(key, rows))
+
+
+def _pool(shared: object) -> jax.Array:
+    if not isinstance(shared, Mapping) or not len(shared.get("pool", ())):
+        raise errors.SettingsError(
+            'FixMatch needs rows without labels: pass shared={"pool": images}.'
+        )
+    return shared["pool"]
+
+
+def fixmatch(
+    model: Model,
+    recipe: FixMatch,
+    *,
+    weak: Augment | View = augment.weak_view,
+    strong: Augment | View = augment.strong_view,
+    scale: Scale | None = None,
+) -> Member:
     """FixMatch. `shared["pool"]` holds the rows without labels.
 
     Members take the same rows of the pool and the same views of them, drawn from
-    `shared["seed"]`, so that a device makes them once for all its members.
+    `shared["seed"]` (0 if absent), so that a device makes them once for all its members.
+
+    Args:
+      model: Any kind that `as_module` takes.
+      recipe: The settings.
+      weak: Maps a key and some rows to a view of each. It gets `shared` as a third
+        argument if it takes one.
+      strong: The same, for the strong view.
+      scale: Maps every view, and the rows to predict, to inputs of the model. By
+        default uint8 is divided by 255; but if both views take `shared`, the model
+        gets their results, and the rows to predict, as they are.
     """
     trainer = recipe.trainer(model)
+    give_inputs = _takes_shared(weak) and _takes_shared(strong)
+    to_inputs = scale or (_unchanged if give_inputs else _bytes_to_unit)
+    weak_inputs = _scaled(weak, to_inputs)
+    strong_inputs = _scaled(strong, to_inputs)
 
-    def init(key: jax.Array, own: Any, shared: Any) -> TrainState:
-        return trainer.init(key, weak(key, own[0][:2], shared))
+    def init(key: jax.Array, own: Examples, shared: Any) -> TrainState:
+        return trainer.init(key, weak_inputs(key, own[0][:2], shared))
 
-    def step(state: TrainState, number: jax.Array, own: Any, shared: Any) -> Any:
+    def step(
+        state: TrainState, number: jax.Array, own: Examples, shared: Any
+    ) -> tuple[TrainState, jax.Array]:
         batch_key, view_key = jax.random.split(_data_key(trainer, state))
         x, labels = _batch(batch_key, own, recipe.batch_size)
-        labelled = weak(view_key, x, shared)
+        labelled = weak_inputs(view_key, x, shared)
         views = Views(labelled, labelled[:0], labelled[:0])
         if size := recipe.unlabelled_batch_size:
-            keys = jax.random.split(
-                jax.random.fold_in(jax.random.key(shared["seed"]), number), 3
-            )
-            pool = shared["pool"]
+            pool = _pool(shared)
+            if to_inputs is _bytes_to_unit and pool.dtype != x.dtype:
+                raise errors.DataError(
+                    f"The pool is {pool.dtype} and the labelled rows are {x.dtype}. "
+                    "Give both the same type and scale."
+                )
+            root = jax.random.key(shared.get("seed", 0))
+            keys = jax.random.split(jax.random.fold_in(root, number), 3)
             rows = pool[jax.random.randint(keys[0], (size,), 0, len(pool))]
             views = Views(
-                labelled, weak(keys[1], rows, shared), strong(keys[2], rows, shared)
+                labelled,
+                weak_inputs(keys[1], rows, shared),
+                strong_inputs(keys[2], rows, shared),
             )
         state, info = recipe.step(trainer, state, views, labels)
         return state, info.loss
 
-    return Member(init, trainer.logits, step, recipe.steps)
+    def output(state: TrainState, x: jax.Array) -> jax.Array:
+        return trainer.logits(state, to_inputs(x))
+
+    return Member(init, output, step, recipe.steps)
 
 
 def by_recipe(
@@ -99,10 +181,8 @@ def by_recipe(
     """
     held_out = int(rows * recipe.validation_fraction)
     trainer = recipe.trainer(model, loss, rows - held_out)
-    steps, size = (
-        recipe.steps_per_epoch(rows - held_out),
-        min(recipe.batch_size, rows - held_out),
-    )
+    steps = recipe.steps_per_epoch(rows - held_out)
+    size = min(recipe.batch_size, rows - held_out)
 
     def init(key: jax.Array, own: Any, x: jax.Array) -> Any:
         state = trainer.init(key, x[:2])

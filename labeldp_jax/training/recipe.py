@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,17 @@ import optax
 from labeldp_jax import augment, errors
 from labeldp_jax.training.adapters import Model, as_module
 from labeldp_jax.training.trainer import Loss, Trainer, decayed
+
+# The fields that only the named optimisers read, with their defaults.
+_OF_NAMED_OPTIMIZERS = {"learning_rate": 2e-3, "weight_decay": 0.05}
+
+
+def _refuse_beside_own_optimizer(names: list[str]) -> None:
+    if names:
+        raise errors.SettingsError(
+            f"{' and '.join(names)} would have no effect on your own optimizer. "
+            "Build that into the optimizer, or use adamw or sgd."
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +32,8 @@ class Recipe:
       epochs: The most passes over the rows.
       optimizer: "adamw", with a short warm-up and a cosine decay. Or "sgd", as in ALIBI's
         paper: Nesterov momentum 0.9, a warm-up over 15% of the steps, and a fifth of
-        the rate after each 30%.
+        the rate after each 30%. Or any optax optimiser, which is used as it is, so that
+        `learning_rate` and `weight_decay` cannot be set.
       batch_size: Rows a step. Each epoch drops its last, partial batch.
       learning_rate: The peak rate.
       weight_decay: For AdamW, decoupled and of parameters with two or more axes. For SGD,
@@ -32,13 +45,16 @@ class Recipe:
       validation_fraction: The share of rows held out to choose the epoch.
       patience: Stop after this many epochs without a new best; 0 never stops.
       bfloat16: See `Trainer`.
+
+    >>> Recipe(epochs=5, optimizer=optax.lion(1e-4)).describe()["optimizer"]
+    'custom'
     """
 
     epochs: int
-    optimizer: str = "adamw"
+    optimizer: str | optax.GradientTransformation = "adamw"
     batch_size: int = 64
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.05
+    learning_rate: float = _OF_NAMED_OPTIMIZERS["learning_rate"]
+    weight_decay: float = _OF_NAMED_OPTIMIZERS["weight_decay"]
     ema_decay: float = 0.998
     flip: bool = False
     crop: int = 0
@@ -48,9 +64,14 @@ class Recipe:
     bfloat16: bool = False
 
     def __post_init__(self) -> None:
-        if self.optimizer not in ("adamw", "sgd"):
+        if all(hasattr(self.optimizer, name) for name in ("init", "update")):
+            defaults = _OF_NAMED_OPTIMIZERS.items()
+            changed = [name for name, value in defaults if getattr(self, name) != value]
+            _refuse_beside_own_optimizer(changed)
+        elif self.optimizer not in ("adamw", "sgd"):
             raise errors.SettingsError(
-                f"optimizer must be adamw or sgd, got {self.optimizer!r}."
+                "optimizer must be adamw or sgd, or from Python an optax optimiser such "
+                f"as optax.adam(1e-3); got {self.optimizer!r}."
             )
         checked = {
             "epochs": errors.integer("epochs", self.epochs, 1),
@@ -70,6 +91,25 @@ class Recipe:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
+    def replace(self, **given: Any) -> "Recipe":
+        """Returns a copy with the `given` fields.
+
+        With one's own optimiser, the old rate and decay are dropped, and new ones refused.
+        """
+        if not isinstance(given.get("optimizer", self.optimizer), str):
+            _refuse_beside_own_optimizer(
+                [n for n in _OF_NAMED_OPTIMIZERS if n in given]
+            )
+            given |= _OF_NAMED_OPTIMIZERS
+        return dataclasses.replace(self, **given)
+
+    def describe(self) -> dict[str, str | float | None]:
+        """Returns the fields as JSON. One's own optimiser is "custom", with no rate or decay."""
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        if isinstance(self.optimizer, str):
+            return fields
+        return fields | {"optimizer": "custom"} | dict.fromkeys(_OF_NAMED_OPTIMIZERS)
+
     def steps_per_epoch(self, rows: int) -> int:
         """Returns the number of whole batches, which is at least one."""
         return max(1, rows // self.batch_size)
@@ -83,6 +123,8 @@ class Recipe:
         return x
 
     def _optimizer(self, steps: int) -> optax.GradientTransformation:
+        if not isinstance(self.optimizer, str):
+            return self.optimizer
         peak = self.learning_rate
         if self.optimizer == "adamw":
             rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)

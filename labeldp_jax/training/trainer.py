@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from labeldp_jax import errors
 from labeldp_jax.runtime import devices
-from labeldp_jax.training import forward
+from labeldp_jax.training import forward, optimizers, shapes
 from labeldp_jax.training.adapters import Variables, as_module
 
 Loss = Callable[[jax.Array, Any], jax.Array]
@@ -22,6 +24,9 @@ Augment = Callable[[jax.Array, jax.Array], jax.Array]
 
 Mix = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 """Blends rows as `labeldp_jax.augment.mixup` does."""
+
+Objective = Callable[[optax.Params], tuple[jax.Array, Variables]]
+"""Maps parameters to a batch's loss, and to the other collections as it updates them."""
 
 
 class TrainState(NamedTuple):
@@ -48,9 +53,35 @@ class StepInfo(NamedTuple):
     loss: jax.Array
 
 
-def decayed(params: Any) -> Any:
+def decayed(params: optax.Params) -> chex.ArrayTree:
     """Returns which parameters weight decay applies to: not biases or scales."""
     return jax.tree.map(lambda p: p.ndim > 1, params)
+
+
+def _check_targets(x: jax.Array, targets: chex.ArrayTree) -> None:
+    """Beside arrays with a row for each input, targets may hold a loss's constants."""
+    rows = shapes.lengths(x)[0]
+    found = [length for length in shapes.lengths(targets) if length is not None]
+    if rows == 0 or (found and rows not in found):
+        raise errors.DataError(
+            "A step needs one or more rows, and a target for each; got "
+            f"{rows} rows of inputs and {found[0] if found else 0} of targets."
+        )
+
+
+def _mixed_losses(
+    loss: Loss, logits: jax.Array, targets: chex.ArrayTree, share: jax.Array
+) -> jax.Array:
+    """Blends each row's losses for its own target and for its partner's."""
+    shapes.common_length("With mixup, the logits and targets", (logits, targets))
+    own = loss(logits, targets)
+    if np.ndim(share) and (own.ndim != share.ndim or len(own) != len(logits)):
+        raise errors.SettingsError(
+            f"With mixup, the loss must give one value for each of {len(logits)} rows, "
+            f"got the shape {own.shape}."
+        )
+    partners = jax.tree.map(lambda array: jnp.roll(array, 1, axis=0), targets)
+    return share * own + (1 - share) * loss(logits, partners)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +93,7 @@ class Trainer:
 
     Attributes:
       model: Any kind that `as_module` takes; it is kept as a linen module.
+      optimizer: Any of optax's. `step` also gives it `value`, `grad` and `value_fn`.
       ema_decay: The decay of the moving average. With 0 it is the latest value.
       warm_ema: Whether the decay starts low, so that the first weights fade sooner.
       average_statistics: Whether batch statistics are averaged too, or copied.
@@ -90,46 +122,58 @@ class Trainer:
             step=jnp.zeros((), jnp.int32),
             variables=variables,
             average=jax.tree.map(jnp.copy, variables),
-            opt_state=self.optimizer.init(variables["params"]),
+            opt_state=optimizers.init(self.optimizer, variables["params"]),
             key_data=jax.random.bits(step_key, (2,), jnp.uint32),
         )
 
     def step(
-        self, state: TrainState, x: jax.Array, targets: Any
+        self, state: TrainState, x: jax.Array, targets: chex.ArrayTree
     ) -> tuple[TrainState, StepInfo]:
         """Takes one optimiser step on a batch."""
+        _check_targets(x, targets)
         model_key, augment_key, mix_key = jax.random.split(self.step_key(state), 3)
         x = devices.by_rows(x)
         if self.augment is not None:
             x = self.augment(augment_key, x)
         x, share = (x, None) if self.mix is None else self.mix(mix_key, x)
 
-        def objective(params: Any) -> tuple[jax.Array, Variables]:
+        def objective(params: optax.Params) -> tuple[jax.Array, Variables]:
             variables = {**state.variables, "params": params}
             logits, updated = forward.train_logits(
                 self.model, variables, model_key, x, bfloat16=self.bfloat16
             )
-            losses = self.loss(logits, targets)
-            if share is not None:
-                partners = jax.tree.map(lambda t: jnp.roll(t, 1, axis=0), targets)
-                losses = share * losses + (1 - share) * self.loss(logits, partners)
-            return losses.mean(), updated
+            if share is None:
+                return self.loss(logits, targets).mean(), updated
+            return _mixed_losses(self.loss, logits, targets, share).mean(), updated
 
+        return self.descend(state, objective)
+
+    def descend(
+        self, state: TrainState, objective: Objective
+    ) -> tuple[TrainState, StepInfo]:
+        """Takes one optimiser step on `objective(params) -> (loss, other collections)`."""
         (loss, updated), grads = jax.value_and_grad(objective, has_aux=True)(
             state.variables["params"]
         )
-        return self.update(state, grads, updated), StepInfo(loss)
+        extra = {"value": loss, "grad": grads, "value_fn": lambda p: objective(p)[0]}
+        return self.update(state, grads, updated, **extra), StepInfo(loss)
 
     def step_key(self, state: TrainState) -> jax.Array:
         """Returns the public key of the next step."""
         key = jax.random.wrap_key_data(state.key_data, impl="threefry2x32")
         return jax.random.fold_in(key, state.step)
 
-    def update(self, state: TrainState, grads: Any, updated: Variables) -> TrainState:
-        """Applies a gradient; `updated` holds the collections besides parameters."""
-        params = state.variables["params"]
-        updates, opt_state = self.optimizer.update(grads, state.opt_state, params)
-        variables = {**updated, "params": optax.apply_updates(params, updates)}
+    def update(
+        self, state: TrainState, grads: optax.Updates, updated: Variables, **extra: Any
+    ) -> TrainState:
+        """Applies a gradient; `updated` holds the collections besides parameters.
+
+        The keywords go to an optimiser that takes extra arguments.
+        """
+        params, opt_state = optimizers.update(
+            self.optimizer, grads, state.opt_state, state.variables["params"], **extra
+        )
+        variables = {**updated, "params": params}
         warming = (1 + state.step) / (10 + state.step) if self.warm_ema else 1.0
         decay = jnp.minimum(self.ema_decay, warming)
 

@@ -8,7 +8,7 @@ from helpers import blobs
 from scipy import special
 from sklearn.linear_model import Ridge
 
-from labeldp_jax import models, storage, training
+from labeldp_jax import augment, models, storage, training
 from labeldp_jax.training import fixmatch, members
 
 X, Y = blobs(7 * 12)
@@ -118,3 +118,50 @@ def test_a_fixmatch_step_follows_the_definition(model):
             X.mean(0) / 2,
             atol=1e-5,
         )
+
+
+IMAGES = np.random.default_rng(0).integers(256, size=(8, 6, 6), dtype=np.uint8)
+SHORT = training.FixMatch(steps=2, batch_size=4, unlabelled_batch_size=4, threshold=0.3)
+
+
+def taught(x, shared, **options):
+    member = members.fixmatch(models.Linear(3), SHORT, **options)
+    own = IMAGES[None], np.arange(8)[None] % 3
+    return training.train_ensemble(member, KEY, own, x, shared=shared)
+
+
+def test_fixmatch_scales_plain_views_and_predictions_alike():
+    def by_hand(key, images, shared):
+        return augment.weak_view(key, images) / shared["top"]
+
+    shared = {"pool": IMAGES, "seed": np.uint32(0), "top": np.float32(255)}
+    wanted = taught(IMAGES / np.float32(255), shared, weak=by_hand, strong=by_hand)
+    found = taught(IMAGES, {"pool": IMAGES}, strong=augment.weak_view)
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-9)
+    assert wanted.std() > 1e-6
+
+
+def test_fixmatch_takes_the_strong_view_as_it_is_and_a_scale():
+    seen = []
+
+    def scale(images):
+        seen.append(images.dtype)
+        return images / 128 - 1
+
+    member = members.fixmatch(models.Linear(3), SHORT, scale=scale)
+
+    def life(own, shared):
+        state, _ = member.step(member.init(KEY, own, shared), 0, own, shared)
+        return member.output(state, own[0])
+
+    jax.eval_shape(life, (IMAGES, np.arange(8) % 3), {"pool": IMAGES})
+    assert seen == [np.uint8] * 5  # The first batch, three views and the prediction.
+
+
+@pytest.mark.parametrize(
+    ("shared", "message"),
+    [(None, "pass shared="), ({"pool": 1.0 * IMAGES}, "same type")],
+)
+def test_fixmatch_needs_a_pool_like_its_rows(shared, message):
+    with pytest.raises(ValueError, match=message):
+        taught(IMAGES, shared)

@@ -1,0 +1,64 @@
+"""Runs any optax optimiser on a state that holds plain arrays, so that it can be saved."""
+
+import re
+from typing import Any
+
+import jax
+import optax
+from flax import struct
+
+from labeldp_jax.errors import SettingsError
+
+
+class _StoredKey(struct.PyTreeNode):
+    """A key of the optimiser's own, which is public, as integers."""
+
+    words: jax.Array
+    impl: Any = struct.field(pytree_node=False)
+
+
+def _stored(state: optax.OptState) -> optax.OptState:
+    def store(leaf: jax.Array) -> jax.Array | _StoredKey:
+        is_array = isinstance(leaf, jax.Array)
+        if is_array and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return _StoredKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+        return leaf
+
+    return jax.tree.map(store, state)
+
+
+def _live(state: optax.OptState) -> optax.OptState:
+    def revive(leaf: jax.Array | _StoredKey) -> jax.Array:
+        if isinstance(leaf, _StoredKey):
+            return jax.random.wrap_key_data(leaf.words, impl=leaf.impl)
+        return leaf
+
+    return jax.tree.map(revive, state, is_leaf=lambda n: isinstance(n, _StoredKey))
+
+
+def init(
+    optimizer: optax.GradientTransformation, params: optax.Params
+) -> optax.OptState:
+    """Returns the optimiser's first state."""
+    return _stored(optimizer.init(params))
+
+
+def update(
+    optimizer: optax.GradientTransformation,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params,
+    **extra: Any,
+) -> tuple[optax.Params, optax.OptState]:
+    """Returns the next parameters and state. An optimiser takes what it needs of `extra`."""
+    transform = optax.with_extra_args_support(optimizer).update
+    try:
+        updates, state = transform(grads, _live(state), params, **extra)
+    except TypeError as error:
+        if not (missing := re.search(r"missing \d+ required .*: (.*)", str(error))):
+            raise
+        raise SettingsError(
+            f"The optimizer needs {missing[1]}, which this step does not give. "
+            "Use one that needs only the gradient, such as optax.adamw."
+        ) from error
+    return optax.apply_updates(params, updates), _stored(state)
