@@ -1,6 +1,6 @@
 """The built-in networks, as flax linen modules called as `model(x, train)`."""
 
-from labeldp_jax.models.registry import Adapter, build, describe, name_of, restore
+from labeldp_jax.models.registry import build, describe, restore
 from labeldp_jax.models.resnets import ResNet18, WideResNet
 from labeldp_jax.models.small import CNN, MLP, Linear
 

@@ -6,11 +6,12 @@ matrix, and XLA's CPU backend runs their small, independent products side by sid
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from labeldp_jax.models.linear_map import Arrays, linear_map
 
 # Winograd's F(2x2, 3x3): 16 products in place of 36 (Lavin and Gray, 2016).
 _INPUT, _KERNEL, _OUTPUT = (
@@ -24,8 +25,7 @@ _INPUT, _KERNEL, _OUTPUT = (
 _THIN = 3  # Up to so many channels, 16 products would each be too small.
 
 
-@jax.custom_vjp
-def _places(x: jax.Array) -> list[jax.Array]:
+def _sliced(x: jax.Array) -> list[jax.Array]:
     """Returns what each patch has in each of its 16 places. Both sides are even."""
     _, height, width, _ = x.shape
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
@@ -46,34 +46,37 @@ def _overlap(parts: Sequence[jax.Array], axis: int) -> list[jax.Array]:
     return [parts[1] + shifted(parts[3], 1), parts[2] + shifted(parts[0], -1)]
 
 
-def _places_backward(_: None, slopes: list[jax.Array]) -> tuple[jax.Array]:
+def _places_backward(_: Arrays, slopes: Arrays) -> Arrays:
     channels, rows, columns, batch = slopes[0].shape
     halves = zip(*(_overlap(slopes[j::4], 1) for j in range(4)), strict=True)
     cells = jnp.stack([jnp.stack(_overlap(half, 2), 3) for half in halves], 2)
     return (cells.reshape(channels, 2 * rows, 2 * columns, batch),)
 
 
-_places.defvjp(lambda x: (_places(x), None), _places_backward)
+_places = jax.custom_jvp(_sliced)
 
 
-@jax.custom_vjp
-def _largest(corners: list[jax.Array]) -> jax.Array:
+@_places.defjvp
+def _places_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    moved = linear_map(lambda _, x: _sliced(*x), _places_backward, (), tangents)
+    return _places(*primals), moved
+
+
+@jax.custom_jvp
+def _largest(*corners: jax.Array) -> jax.Array:
     return functools.reduce(jnp.maximum, corners)
 
 
-def _largest_forward(corners: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    top, square = _largest(corners), jnp.float32(9)
+@_largest.defjvp
+def _largest_jvp(corners: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    top = _largest(*corners)
+    square = jnp.float32(9)
     for index in (2, 1, 0):
         square = jnp.where(corners[index] == top, index**2, square)
     # XLA will not repeat a square root, so it stores the winner and not its 16 inputs.
-    return top, jnp.sqrt(square)
-
-
-def _largest_backward(winner: jax.Array, slope: jax.Array) -> tuple[Any]:
-    return ([jnp.where(jnp.abs(winner - i) < 0.5, slope, 0) for i in range(4)],)
-
-
-_largest.defvjp(_largest_forward, _largest_backward)
+    winner = jnp.sqrt(square)
+    parts = (jnp.where(jnp.abs(winner - i) < 0.5, t, 0) for i, t in enumerate(tangents))
+    return top, functools.reduce(jnp.add, parts)
 
 
 def _signed_sums(signs: np.ndarray, parts: Sequence[jax.Array]) -> list[jax.Array]:
@@ -104,5 +107,5 @@ def conv_pool(x: jax.Array, kernel: jax.Array) -> jax.Array:
         pairs = zip(jnp.unstack(cells), _signed_sums(_INPUT, places), strict=True)
         products = [k.reshape(-1, channels) @ v.reshape(channels, -1) for k, v in pairs]
         corners = _signed_sums(_OUTPUT, products)
-    pooled = _largest(corners).reshape(-1, *places[0].shape[1:3], batch)
+    pooled = _largest(*corners).reshape(-1, *places[0].shape[1:3], batch)
     return pooled[:, : height // 2, : width // 2]

@@ -1,16 +1,14 @@
 """Networks by name, and the description of one in a saved model."""
 
 import dataclasses
-import functools
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
-from flax import nnx
 
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.models.adapter import Adapter, is_bridge, name_of
 from labeldp_jax.models.resnets import ResNet18, WideResNet
 from labeldp_jax.models.small import CNN, MLP, Linear
 
@@ -21,24 +19,6 @@ _KINDS: dict[str, Any] = {
     "resnet18": ResNet18,
     "wrn": WideResNet,
 }
-
-
-class Adapter(nn.Module):
-    """A linen module that stands for a model of another kind."""
-
-    def describe(self) -> dict[str, str | float]:
-        """Returns the names of the user's `class`, or of their `init` and `apply`.
-
-        A number under `constants` stands for the arrays that it does not save.
-        """
-        raise NotImplementedError
-
-
-def name_of(function: Callable[..., object]) -> str:
-    """Returns a name for a class, function or other callable that is alike in every run."""
-    if isinstance(function, functools.partial):
-        return name_of(function.func)
-    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def build(name: str, num_classes: int) -> nn.Module:
@@ -60,7 +40,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
             return {"kind": kind, **{n: getattr(model, n) for n in sorted(names)}}
     if isinstance(model, Adapter):
         return {"kind": "custom", **model.describe()}
-    own = model.nnx_class if isinstance(model, nnx.bridge.ToLinen) else type(model)
+    own = model.nnx_class if is_bridge(model) else type(model)
     return {"kind": "custom", "class": name_of(own)}
 
 

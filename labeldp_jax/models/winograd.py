@@ -4,12 +4,15 @@ Each 6x6 tile of the input, and the kernel, are mapped to a space in which convo
 is one matrix product for each of 36 cells. The result maps back to a 4x4 tile.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from labeldp_jax.models.linear_map import Arrays, linear_map
 
 # Interpolation at 0, 1, -1, 2, -2 and infinity.
 _INPUT = np.array(
@@ -72,28 +75,44 @@ def _by_groups(
     return carried, y.reshape(count, *y.shape[2:])
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _whole_tiles(x: jax.Array, kernel: jax.Array) -> jax.Array:
     cells = _cells(kernel)
     return _by_groups(lambda _, x: (None, _convolved(x, cells)), None, x)[1]
 
 
-def _backward(inputs: Any, slope: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _forward(inputs: Arrays, tangents: Arrays) -> Arrays:
+    """The product rule. Reverse mode traces it too, and XLA's convolution traces fastest."""
+    plain = functools.partial(
+        jax.lax.conv_general_dilated,
+        window_strides=(1, 1),
+        padding="SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    return [plain(tangents[0], inputs[1]) + plain(inputs[0], tangents[1])]
+
+
+def _backward(inputs: Arrays, slopes: Arrays) -> Arrays:
     x, kernel = inputs
     turned = _cells(kernel[::-1, ::-1].swapaxes(2, 3))
 
-    def add(total: jax.Array, x: jax.Array, slope: jax.Array) -> Any:
+    def add(
+        total: jax.Array, x: jax.Array, slope: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         count, height, width, features = slope.shape
         tiles = slope.reshape(count, height // 4, 4, width // 4, 4, features)
         tiles = _OUTPUT.T @ tiles.transpose(2, 4, 0, 1, 3, 5).reshape(16, -1)
         total += jnp.einsum("cti,cto->cio", _tiles(x), tiles.reshape(36, -1, features))
         return total, _convolved(slope, turned)
 
-    total, back = _by_groups(add, jnp.zeros_like(_cells(kernel)), x, slope)
+    total, back = _by_groups(add, jnp.zeros_like(_cells(kernel)), x, *slopes)
     return back, (_KERNEL.T @ total.reshape(36, -1)).reshape(kernel.shape)
 
 
-_whole_tiles.defvjp(lambda *inputs: (_whole_tiles(*inputs), inputs), _backward)
+@_whole_tiles.defjvp
+def _whole_tiles_jvp(inputs: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    (moved,) = linear_map(_forward, _backward, inputs, tangents)
+    return _whole_tiles(*inputs), moved
 
 
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:

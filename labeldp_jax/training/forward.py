@@ -11,7 +11,7 @@ import numpy as np
 
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.training import modes
-from labeldp_jax.training.adapters import Model, Variables, as_module
+from labeldp_jax.training.adapters import Model, Variables, as_module, bridged
 
 _VALUES_PER_BATCH = 2**18
 
@@ -23,7 +23,7 @@ def _keys(key: jax.Array) -> dict[str, jax.Array]:
 
 def init_variables(model: nn.Module, key: jax.Array, x: jax.Array) -> Variables:
     """Returns the parameters and the other collections, such as batch statistics."""
-    with modes.bridged(True):
+    with bridged(True):
         return dict(model.init(_keys(key), x, **modes.switches(model.__call__, True)))
 
 
@@ -57,7 +57,7 @@ def train_logits(
     if bfloat16:
         params, x = jax.tree.map(_halved, (variables["params"], x))
         variables = {**variables, "params": params}
-    with modes.bridged(True):
+    with bridged(True):
         logits, updated = model.apply(
             variables,
             x,
@@ -70,7 +70,7 @@ def train_logits(
 
 def eval_logits(model: nn.Module, variables: Variables, x: jax.Array) -> jax.Array:
     """Returns the logits in evaluation mode."""
-    with modes.bridged(False):
+    with bridged(False):
         return model.apply(variables, x, **modes.switches(model.__call__, False))  # type: ignore[return-value]
 
 

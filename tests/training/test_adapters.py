@@ -249,3 +249,9 @@ def test_an_nnx_module_trains_in_an_ensemble():
     logits = training.train_ensemble(member, KEY, own, X)
     assert logits.shape == (2, 16, 3)
     assert not np.allclose(*logits)  # Each has its own dropout.
+
+
+def test_a_bridge_keeps_the_names_under_which_its_variables_are_stored():
+    bridge = nnx.bridge.to_linen(ByAttribute)
+    found = training.abstract_variables(bridge, X)[0]
+    chex.assert_trees_all_equal_shapes(found, bridge.init(KEY, X))
