@@ -6,23 +6,31 @@ from typing import Any
 from labeldp_jax._moved import METHODS_NAMES, keep_old_modules
 from labeldp_jax.methods.alibi import Alibi, AlibiState, alibi
 from labeldp_jax.methods.dp_sgd.step import DpSgd
+from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
 from labeldp_jax.methods.pate.analysis import VoteAnalysis, account
 from labeldp_jax.methods.pd_sgd.step import PdSgd
+from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
 
 __all__ = [
     "Alibi",
     "AlibiState",
     "Comparison",
     "DpSgd",
+    "DpSgdMethod",
+    "DpSgdState",
     "FunctionModel",
     "Generation",
     "LlamaModel",
     "Manifest",
     "PdSgd",
+    "PdSgdMethod",
+    "PdSgdState",
     "Prompt",
     "Release",
     "VoteAnalysis",
     "alibi",
+    "dp_sgd",
+    "pd_sgd",
 ]
 
 keep_old_modules()

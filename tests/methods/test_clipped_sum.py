@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import pytest
 from helpers import chacha_key
-from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax.accounting import SampledGaussianEvent
@@ -113,11 +112,3 @@ def test_the_noisy_sum_depends_on_the_exact_sum_plus_the_noise_alone(stddev):
     grid = ldp.randomness.noise_grid(stddev)
     exact = np.rint((large.astype(float) + small + noise) / grid) * grid
     assert np.mean(found != exact.astype(np.float32)) < 1e-3
-
-
-def test_a_sample_is_in_a_uniform_order():
-    """The bound on rounding pairs neighbouring batches by this."""
-    samples = [stepper(DENSE, 4, 0.7).sample(chacha_key(n), 4) for n in range(600)]
-    pairs = [4 * s[0, 0] + s[0, 1] for s in samples if s.size and s[0, 1] >= 0]
-    counts = np.unique(pairs, return_counts=True)[1]
-    assert len(counts) == 12 and stats.chisquare(counts).pvalue > 1e-3

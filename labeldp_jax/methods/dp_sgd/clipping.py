@@ -13,12 +13,13 @@ are added in levels, and rows in blocks, whose sums are then added exactly.
 import collections
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
+import optax
 
 from labeldp_jax import errors
 from labeldp_jax.methods.dp_sgd import exact_sum
@@ -27,8 +28,10 @@ _UNIT = 2.0**-24  # The most relative error of one operation in float32.
 _SQUARES_PER_LEVEL = 256
 _LEAST_MARGIN = 1.001
 
+_Path = tuple[str, ...]
 
-def margin(params: Any, rounded_rows: int = 0) -> float:
+
+def margin(params: optax.Params, rounded_rows: int = 0) -> float:
     """Returns what to divide clipped rows by, so that one moves a sum by at most 1.
 
     It is 1.001 for a model of up to 25 million parameters.
@@ -39,7 +42,7 @@ def margin(params: Any, rounded_rows: int = 0) -> float:
     # A gradient's length takes at most six levels, and a dense layer's input four. The
     # square root halves that to five, and one more covers the products and quotients.
     length = 1 + 6 * _SQUARES_PER_LEVEL * _UNIT
-    # Two blocks differ between neighbours (see `DpSgd.sample`), so four sums err.
+    # Two blocks differ between neighbours (see `sampling.poisson`), so four sums err.
     blocks = 4 * exact_sum.BLOCK * (exact_sum.BLOCK + 2) * _UNIT
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     grid = 4 * math.sqrt(size) * exact_sum.GRID / 2
@@ -59,12 +62,12 @@ def _sum_in_levels(terms: jax.Array) -> jax.Array:
     return terms.sum()
 
 
-def _length(tree: Any) -> jax.Array:
+def _length(tree: optax.Updates) -> jax.Array:
     squares = [_sum_in_levels(leaf.ravel() ** 2) for leaf in jax.tree.leaves(tree)]
     return jnp.sqrt(_sum_in_levels(jax.lax.optimization_barrier(jnp.stack(squares))))
 
 
-def _clip(gradient: Any, clip_norm: float, weight: jax.Array) -> Any:
+def _clip(gradient: optax.Updates, clip_norm: float, weight: jax.Array) -> optax.Updates:
     """Returns it over `clip_norm`, cut to length 1, times `weight`. NaN and infinity are 0."""
     scaled = jax.tree.map(
         lambda leaf: jnp.nan_to_num(leaf / clip_norm, posinf=0, neginf=0), gradient
@@ -73,7 +76,7 @@ def _clip(gradient: Any, clip_norm: float, weight: jax.Array) -> Any:
     return jax.tree.map(lambda leaf: scale.astype(leaf.dtype) * leaf, scaled)
 
 
-def check_precision(params: Any) -> None:
+def check_precision(params: optax.Params) -> None:
     """Raises for half precision, in which rounding lets one row move a sum by far more than 1."""
     if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
         raise errors.SettingsError(
@@ -81,97 +84,113 @@ def check_precision(params: Any) -> None:
         )
 
 
-def _watching(watch: Callable[[tuple[str, ...], Any, Any], Any]) -> Any:
-    """Passes the name, input and output of each call of a dense layer through `watch`."""
+def _watching(
+    watch: Callable[[nn.Dense, jax.Array, jax.Array], jax.Array],
+) -> AbstractContextManager[None]:
+    """Passes each call of a dense layer, with its input and output, through `watch`."""
 
     def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         output = call(*args, **kwargs)
         if type(context.module) is nn.Dense and context.method_name == "__call__":
-            return watch(
-                (*context.module.path, "kernel"), (*args, *kwargs.values())[0], output
-            )
+            return watch(context.module, (*args, *kwargs.values())[0], output)
         return output
 
     return nn.intercept_methods(intercept)
 
 
 def _dense_kernels(
-    loss: Callable[..., jax.Array], params: Any, row: Any
-) -> list[tuple[str, ...]]:
-    """Returns the kernels whose only use is one plain product with a row, as one vector."""
-    calls = collections.defaultdict(list)
+    loss: Callable[..., jax.Array], leaves: list[jax.Array], row: tuple[Any, ...]
+) -> dict[_Path, int]:
+    """Finds the kernels whose only use is one plain product with a row, as one vector.
 
-    def note(name: tuple[str, ...], inputs: Any, output: Any) -> Any:
-        calls[name].append(inputs.shape)
-        return output
+    Returns:
+      For the path of each such layer, its kernel's place in `leaves`.
+    """
+    calls: collections.Counter[_Path] = collections.Counter()
+    places = {}
 
-    flat = traverse_util.flatten_dict(params)
-    with _watching(note):
-        traced = jax.make_jaxpr(
-            lambda flat, *row: loss(traverse_util.unflatten_dict(flat), *row)
-        )(flat, *row).jaxpr
-    return [
-        name
-        for name, value in zip(sorted(flat), traced.invars, strict=False)
-        if calls[name] == [(1, *flat[name].shape[:1])]
-        and [e.primitive.name for e in traced.eqns if any(v is value for v in e.invars)]
-        == ["dot_general"]
-    ]
+    def watched(leaves: list[jax.Array], *row: Any) -> jax.Array:
+        def note(layer: nn.Dense, inputs: jax.Array, output: jax.Array) -> jax.Array:
+            calls[layer.path] += 1
+            kernel = layer.get_variable("params", "kernel")
+            for place, leaf in enumerate(leaves):
+                if leaf is kernel and inputs.shape == (1, len(leaf)):
+                    places[layer.path] = place
+            return output
+
+        with _watching(note):
+            return loss(leaves, *row)
+
+    traced = jax.make_jaxpr(watched)(leaves, *row).jaxpr
+
+    def uses(place: int) -> list[str]:
+        value = traced.invars[place]
+        readers = [e for e in traced.eqns if any(v is value for v in e.invars)]
+        return [reader.primitive.name for reader in readers]
+
+    return {
+        path: place
+        for path, place in places.items()
+        if calls[path] == 1 and uses(place) == ["dot_general"]
+    }
 
 
 def add_clipped(
-    total: Any,
+    totals: list[exact_sum.ExactSum],
     loss: Callable[..., jax.Array],
-    params: Any,
-    rows: Any,
+    leaves: list[jax.Array],
+    rows: tuple[Any, ...],
     weights: jax.Array,
     clip_norm: float,
-) -> Any:
-    """Adds the rows' gradients to `total`, each clipped and then divided by `clip_norm`.
+) -> list[exact_sum.ExactSum]:
+    """Adds the rows' gradients to `totals`, each clipped and then divided by `clip_norm`.
 
     Args:
-      total: An `ExactSum` for each of `params`.
-      loss: Maps `params` and the arguments of one row to its loss.
-      rows: Those arguments, with a first axis of rows.
+      totals: One for each of `leaves`.
+      loss: Maps `leaves` and the arguments of one row to its loss.
+      leaves: The arrays of the parameters.
+      rows: The arguments, with a first axis of rows.
       weights: For each row, one over the `margin`, or 0 if it is padding.
     """
-    check_precision(params)
-    flat = traverse_util.flatten_dict(params)
-    kernels = _dense_kernels(loss, params, jax.tree.map(lambda array: array[0], rows))
-    start = flat | {
-        name: jnp.zeros(flat[name].shape[1], flat[name].dtype) for name in kernels
-    }
+    check_precision(leaves)
+    kernels = _dense_kernels(loss, leaves, jax.tree.map(lambda array: array[0], rows))
+    factored = set(kernels.values())
+    # In place of a factored kernel, a shift of its layer's output is differentiated.
+    start = [
+        jnp.zeros_like(leaf[0]) if place in factored else leaf
+        for place, leaf in enumerate(leaves)
+    ]
 
-    def watched(moved: Any, *row: Any) -> tuple[jax.Array, Any]:
+    def watched(
+        moved: list[jax.Array], *row: Any
+    ) -> tuple[jax.Array, dict[int, jax.Array]]:
         inputs = {}
 
-        def tap(name: tuple[str, ...], given: Any, output: Any) -> Any:
-            if name not in kernels:
+        def tap(layer: nn.Dense, given: jax.Array, output: jax.Array) -> jax.Array:
+            if (place := kernels.get(layer.path)) is None:
                 return output
-            inputs[name] = given[0].astype(flat[name].dtype)
-            return output + moved[name].astype(output.dtype)
+            inputs[place] = given[0].astype(leaves[place].dtype)
+            return output + moved[place].astype(output.dtype)
 
+        used = [leaves[i] if i in factored else leaf for i, leaf in enumerate(moved)]
         with _watching(tap):
-            return loss(
-                traverse_util.unflatten_dict(moved | {n: flat[n] for n in kernels}),
-                *row,
-            ), inputs
+            return loss(used, *row), inputs
 
-    def one(row: Any, weight: jax.Array) -> tuple[Any, Any]:
+    def one(
+        row: tuple[Any, ...], weight: jax.Array
+    ) -> tuple[optax.Updates, dict[int, jax.Array]]:
         gradient, inputs = jax.grad(watched, has_aux=True)(start, *row)
         directions = {}
-        for name, given in inputs.items():
+        for place, given in inputs.items():
             length = _length(given) + 1e-12
-            gradient[name] *= length
-            directions[name] = jnp.where(jnp.isfinite(length), given / length, 0)
+            gradient[place] *= length
+            directions[place] = jnp.where(jnp.isfinite(length), given / length, 0)
         return _clip(gradient, clip_norm, weight), directions
 
     clipped, directions = jax.vmap(one)(rows, weights)
-    return traverse_util.unflatten_dict(
-        {
-            name: before.add_products(directions[name], clipped[name])
-            if name in kernels
-            else before.add_rows(clipped[name])
-            for name, before in traverse_util.flatten_dict(total).items()
-        }
-    )
+    return [
+        total.add_products(directions[place], clipped[place])
+        if place in factored
+        else total.add_rows(clipped[place])
+        for place, total in enumerate(totals)
+    ]

@@ -13,6 +13,7 @@ from labeldp_jax.learners import choosing as learner
 from labeldp_jax.learners.predictor import Mixture, Network
 from labeldp_jax.methods.common import gradients as setup
 from labeldp_jax.methods.dp_sgd.step import DpSgd
+from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
 from labeldp_jax.runs.job import Facts, Job, Outcome, Plan, empty_ledger, stated
 from labeldp_jax.runtime import devices
 
@@ -135,13 +136,33 @@ def dp_sgd(settings: Settings, facts: Facts) -> Plan:
         unravel: Any = ravel_pytree(first.average)[1]
 
         team = devices.Team.of_all()
-        step, data = dataclasses.replace(stepper, team=team).step, team.copy((x, y))
+        method = DpSgdMethod(
+            trainer=stepper.trainer,
+            steps=steps,
+            batch_size=int(stepper.batch_size),
+            clip_norm=stepper.clip_norm,
+            noise_multiplier=stepper.event.noise_multiplier,
+            protect=options.protect,
+            microbatch_size=stepper.microbatch_size,
+        )
+        step = team.jit(lambda *arguments: method.step(*arguments)[0].train)
 
         def train(key: jax.Array) -> jax.Array:
-            # Steps that a kill loses were never seen, so a resume may take them afresh.
+            start = DpSgdState(
+                train=first,
+                noise_key=key,
+                taken=np.int32(0),
+                rows=len(x),
+                steps=np.int32(steps),
+                event=stepper.event,
+                ledger=ledger,
+            )
+            start, *data = team.copy((start, x, y))
+            # Only `train` is checkpointed. Steps that a kill loses were never seen, so
+            # a resume may take them afresh.
             state, _ = training.run_steps(
-                lambda state, n: (
-                    step(jax.random.fold_in(key, n), state, *data),
+                lambda train, n: (
+                    step(start.replace(train=train, taken=n), *data),
                     0.0,
                 ),
                 first,

@@ -15,6 +15,7 @@ from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.common import gradients as setup
 from labeldp_jax.methods.pd_sgd import tuning as pd_tuning
 from labeldp_jax.methods.pd_sgd.step import PdSgd
+from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState
 from labeldp_jax.runs.job import Facts, Job, Outcome, Plan
 from labeldp_jax.runtime import devices, hosts
 
@@ -112,23 +113,25 @@ def pd_sgd(settings: Settings, facts: Facts) -> Plan:
         )
 
         team = devices.Team.of_all()
+        method = PdSgdMethod(stepper, test)
 
         @team.jit
         def step(
-            key: jax.Array, carried: Any, number: Any, test: PrivacyTest, x: Any, y: Any
-        ) -> Any:
-            state, info = stepper.step(
-                jax.random.fold_in(key, number), carried[0], test, x, y
-            )
-            return (
-                state,
-                carried[1].at[info.rows].add(info.accepted.astype(jnp.int32)),
-            ), 0.0
+            state: PdSgdState, updates: jax.Array, x: jax.Array, y: jax.Array
+        ) -> tuple[training.TrainState, jax.Array]:
+            state, info = method.step(state, x, y)
+            return state.train, updates.at[info.rows].add(info.accepted.astype(jnp.int32))
 
         def train(key: jax.Array) -> np.ndarray:
-            key, *data = team.copy((key, x, y))
+            start = PdSgdState(
+                train=first, noise_key=key, taken=np.int32(0), rows=len(x), test=test
+            )
+            start, *data = team.copy((start, x, y))
             (state, updates), _ = training.run_steps(
-                lambda carried, number: step(key, carried, number, test, *data),
+                lambda kept, n: (
+                    step(start.replace(train=kept[0], taken=n), kept[1], *data),
+                    0.0,
+                ),
                 (first, jnp.zeros(len(x), jnp.int32)),
                 steps,
                 team=team,

@@ -1,0 +1,297 @@
+"""DP-SGD as an `init` and a pure `step`, for a training loop of your own."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.accounting.ledger import charge
+from labeldp_jax.methods.common import keyed_state
+from labeldp_jax.methods.dp_sgd.step import DpSgd
+from labeldp_jax.training.trainer import Augment, Loss
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class DpSgdState(keyed_state.KeyedState):
+    """A run of DP-SGD. Its `noise_key` is private, and the guarantee covers all the rest.
+
+    `flax.serialization` saves it without the key, and restores it with the template's.
+    For any other checkpoint, save `state.replace(noise_key=None)`, and go on from
+    `restored.replace(noise_key=secret_key())`.
+
+    Attributes:
+      train: The weights and the optimiser's state.
+      noise_key: The source of every batch and all noise. Whoever has it can remove the
+        noise. The last step replaces it by a key that tells nothing of the run.
+      taken: The steps so far.
+      rows: The number of rows, which is public.
+      steps: The steps that were paid for.
+      event: The noise and the sampling rate of each.
+      ledger: The account, in which all of `steps` are charged from the start.
+    """
+
+    steps: jax.Array | np.int32
+    event: accounting.SampledGaussianEvent = dataclasses.field(
+        metadata={"static": True}
+    )
+    ledger: accounting.Ledger
+
+    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
+        """Returns the ledger's guarantee."""
+        return self.ledger.guarantee(delta)
+
+
+class DpSgdInfo(NamedTuple):
+    """Whether a step was taken, and how many are left. Neither depends on the data."""
+
+    stepped: jax.Array
+    remaining: jax.Array
+
+
+@jax.custom_batching.custom_vmap
+def _one_run(train: training.TrainState) -> training.TrainState:
+    return train
+
+
+@_one_run.def_vmap
+def _refuse_many_runs(*_: object) -> NoReturn:
+    raise errors.SettingsError(
+        "Under vmap, many runs of DP-SGD would be charged as one. Call init for each "
+        "with the last one's ledger, and step them apart."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class DpSgdMethod:
+    """What `dp_sgd` returns."""
+
+    trainer: training.Trainer
+    steps: int
+    batch_size: int
+    clip_norm: float
+    budget: accounting.Budget | None = None
+    noise_multiplier: float | None = None
+    protect: str = "record"
+    microbatch_size: int = 32
+
+    def __post_init__(self) -> None:
+        errors.integer("steps", self.steps, 1, 2**31 - 1)
+        errors.integer("batch_size", self.batch_size, 1)
+        errors.integer("microbatch_size", self.microbatch_size, 1)
+        errors.positive("clip_norm", self.clip_norm)
+        if (self.budget is None) == (self.noise_multiplier is None):
+            raise errors.SettingsError(
+                "Give either epsilon and delta, or a noise_multiplier."
+            )
+        if self.noise_multiplier is not None:
+            errors.positive("noise_multiplier", self.noise_multiplier)
+        if self.protect not in ("record", "label"):
+            raise errors.SettingsError(
+                f"protect must be record or label, got {self.protect!r}."
+            )
+
+    def init(
+        self,
+        key: jax.Array,
+        noise_key: jax.Array,
+        x: Any,
+        y: Any,
+        *,
+        ledger: accounting.Ledger | None = None,
+    ) -> DpSgdState:
+        """Charges all the steps, and initialises the model.
+
+        Args:
+          key: The public key of the first weights.
+          noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
+            and marks the guarantee as not secret.
+          x: The features. Their number is public.
+          y: The labels, from 0; or with a loss of your own, any pytree of rows.
+          ledger: What these rows have cost so far, and any budget. One for replacing
+            a record makes the run hold for that, and not for adding or removing one.
+        """
+        train = keyed_state.first_train_state(self.trainer, key, noise_key, x, y)
+        ledger = ledger or self._empty_ledger()
+        if ledger.protects != self.protect:
+            raise errors.SettingsError(
+                f"This run protects a {self.protect}, and the ledger a "
+                f"{ledger.protects}. Make them agree."
+            )
+        event = self._event(len(x), replaces=ledger.neighbours == "replace-one")
+        self._stepper(event)  # It refuses too little noise.
+        secret = randomness.is_secret(noise_key)
+        ledger = charge(ledger, event, count=self.steps, secret_noise=secret)
+        return DpSgdState(
+            train=train,
+            # If a key is used again, two noises that differ only in scale would cancel.
+            noise_key=randomness.named_key(noise_key, f"dp-sgd {ledger.entries}"),
+            taken=jnp.int32(0),
+            rows=len(x),
+            steps=jnp.int32(self.steps),
+            event=event,
+            ledger=ledger,
+        )
+
+    def step(
+        self, state: DpSgdState, x: jax.Array, y: Any
+    ) -> tuple[DpSgdState, DpSgdInfo]:
+        """Draws a batch from all the rows given to `init`, and takes a noisy step.
+
+        Once the paid steps are taken, it returns `state` as it is, and `info.stepped`
+        is false.
+
+        The ledger pays for one line of states. Stepping from a state a second time
+        repeats its noise: on the same data that gives the same result, but on other
+        data or weights the noise cancels between the two. Keep only one of them.
+        """
+        return self._compiled(state, x, y)
+
+    def logits(self, state: DpSgdState, x: jax.Array) -> jax.Array:
+        """Returns the model's logits in evaluation mode."""
+        return self.trainer.logits(state.train, x)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., tuple[DpSgdState, DpSgdInfo]]:
+        return jax.jit(self._step)
+
+    def _step(
+        self, state: DpSgdState, x: jax.Array, y: Any
+    ) -> tuple[DpSgdState, DpSgdInfo]:
+        key = state._step_key(x)
+        _check_paid(state, key)
+        is_paid = state.taken < state.steps
+        train = jax.lax.cond(
+            is_paid,
+            lambda: self._stepper(state.event).step(key, state.train, x, y),
+            lambda: state.train,
+        )
+        taken = state.taken + is_paid
+        # No step uses this child, and it does not reveal its parent.
+        spent_key = jax.random.fold_in(state.noise_key, state.steps)
+        is_last = is_paid & (taken == state.steps)
+        after = state.replace(
+            train=_one_run(train),
+            noise_key=jax.lax.select(is_last, spent_key, state.noise_key),
+            taken=taken,
+        )
+        return after, DpSgdInfo(is_paid, state.steps - taken)
+
+    def _stepper(self, event: accounting.SampledGaussianEvent) -> DpSgd:
+        return DpSgd(
+            self.trainer, event, self.clip_norm, self.batch_size, self.microbatch_size
+        )
+
+    def _empty_ledger(self) -> accounting.Ledger:
+        if self.protect == "label":
+            return accounting.Ledger("label", "replace-one", self.budget)
+        return accounting.Ledger("record", "add-remove", self.budget)
+
+    def _event(self, rows: int, *, replaces: bool) -> accounting.SampledGaussianEvent:
+        rate = errors.integer("batch_size", self.batch_size, 1, rows) / rows
+        if self.budget is None:
+            assert self.noise_multiplier is not None
+            return accounting.SampledGaussianEvent(
+                self.noise_multiplier, rate, replaces
+            )
+        if self.budget.delta >= 1 / rows:
+            warnings.warn(
+                f"delta {self.budget.delta:g} is at least 1/rows ({1 / rows:.3g}), which "
+                "allows whole rows to be published. Choose a smaller one.",
+                errors.PrivacyWarning,
+                stacklevel=3,
+            )
+        noise = accounting.calibrate_sampled(
+            epsilon=self.budget.epsilon,
+            delta=self.budget.delta,
+            rate=rate,
+            steps=self.steps,
+            replaces=replaces,
+        )
+        return accounting.SampledGaussianEvent(noise, rate, replaces)
+
+
+def _check_paid(state: DpSgdState, key: jax.Array) -> None:
+    """Raises if the ledger does not describe the step that `state` would take."""
+    if state.event not in dict(state.ledger.entries):
+        raise errors.SettingsError(
+            f"This state's ledger has not paid for {state.event}. Restore a checkpoint "
+            "into a state with the settings and the rows that began it."
+        )
+    if state.ledger.secret_noise and not randomness.is_secret(key):
+        raise errors.SettingsError(
+            "This state's ledger promises secret noise, and its key is not secret. Go "
+            "on from state.replace(noise_key=labeldp_jax.secret_key())."
+        )
+
+
+def dp_sgd(
+    model: nn.Module,
+    optimizer: optax.GradientTransformation,
+    *,
+    steps: int,
+    batch_size: int,
+    clip_norm: float,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    noise_multiplier: float | None = None,
+    protect: str = "record",
+    loss: Loss = keyed_state.LOSS,
+    microbatch_size: int = 32,
+    ema_decay: float = 0.0,
+    augment: Augment | None = None,
+) -> DpSgdMethod:
+    """Returns DP-SGD (Abadi et al., 2016) for a model and an optimiser.
+
+    >>> import labeldp_jax as ldp
+    >>> x, y = ldp.data.read("digits").train
+    >>> method = dp_sgd(ldp.models.Linear(10), optax.adam(1e-2), steps=50,
+    ...                 batch_size=128, clip_norm=1.0, epsilon=3.0, delta=1e-5)
+    >>> state = method.init(jax.random.key(0), ldp.secret_key(), x, y)
+    >>> state, info = jax.lax.scan(lambda s, _: method.step(s, x, y), state, length=60)
+    >>> int(info.stepped.sum())
+    50
+    >>> print(state.ledger.guarantee())
+    epsilon = 3, delta = 1e-05 for each record (add-remove)
+
+    Args:
+      model: It has float32 parameters and no batch statistics.
+      optimizer: It gets the noisy mean gradient, in units of `clip_norm`.
+      steps: How many to pay for. Any more change nothing.
+      batch_size: The expected size of a step's Poisson sample.
+      clip_norm: The bound on one row's gradient.
+      epsilon: With `delta`, what all the steps may cost. The noise follows from them.
+      noise_multiplier: In their place, the noise over `clip_norm`. The guarantee is
+        then `state.ledger.guarantee(delta)`.
+      protect: "record" (added or removed), or "label" (replaced; features are public).
+      loss: Maps logits and labels to a loss for each row; by default, cross-entropy.
+      microbatch_size: The rows whose gradients are held at once.
+      ema_decay: See `training.Trainer`.
+      augment: Maps a key and a batch to a batch. It sees one row at a time.
+    """
+    budget = None
+    if epsilon is not None and delta:
+        budget = accounting.Budget(epsilon, delta)
+    elif epsilon is not None or delta is not None:
+        raise errors.SettingsError(
+            "Give epsilon together with a delta above 0, such as 1e-5. With a "
+            "noise_multiplier give neither, and ask for state.ledger.guarantee(delta)."
+        )
+    return DpSgdMethod(
+        trainer=training.Trainer(model, optimizer, loss, ema_decay, augment),
+        steps=steps,
+        batch_size=batch_size,
+        clip_norm=clip_norm,
+        budget=budget,
+        noise_multiplier=noise_multiplier,
+        protect=protect,
+        microbatch_size=microbatch_size,
+    )

@@ -1,0 +1,140 @@
+"""PD-SGD as an `init` and a pure `step`, for a training loop of your own."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.mechanisms import PrivacyTest
+from labeldp_jax.methods.common import keyed_state
+from labeldp_jax.methods.pd_sgd.step import PdInfo, PdSgd
+from labeldp_jax.training.trainer import Augment, Loss
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class PdSgdState(keyed_state.KeyedState):
+    """A run of PD-SGD. All of it is private but the last state's `train.average`.
+
+    The defence assumes that nobody learns which steps were rejected, or how many. The
+    state is checkpointed as a `DpSgdState` is, without its key.
+
+    Attributes:
+      train: The weights and the optimiser's state. Its `step` counts accepted steps.
+      noise_key: The source of every batch and all noise.
+      taken: The steps so far, accepted or not.
+      rows: The number of rows.
+      test: What a noisy gradient must pass.
+    """
+
+    test: PrivacyTest
+
+    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
+        """Returns the lack of one: PD-SGD has no epsilon, at any delta."""
+        return accounting.Guarantee()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PdSgdMethod:
+    """What `pd_sgd` returns."""
+
+    stepper: PdSgd
+    test: PrivacyTest
+
+    def init(self, key: jax.Array, noise_key: jax.Array, x: Any, y: Any) -> PdSgdState:
+        """Initialises the model.
+
+        Args:
+          key: The public key of weights, dropout and augmentation.
+          noise_key: A fresh `secret_key()`. Any other key makes the run repeatable.
+          x: The features.
+          y: The labels, from 0; or with a loss of your own, any pytree of rows.
+        """
+        trainer = self.stepper.trainer
+        train = keyed_state.first_train_state(trainer, key, noise_key, x, y)
+        others = max(len(x) // self.stepper.batch_size - 1, 0)
+        if others < self.test.threshold:
+            raise errors.SettingsError(
+                f"The threshold is {self.test.threshold} other batches, and there are "
+                f"{others}. Lower it or the batch size."
+            )
+        return PdSgdState(
+            train=train,
+            noise_key=randomness.named_key(noise_key, f"pd-sgd {self.test}"),
+            taken=jnp.int32(0),
+            rows=len(x),
+            test=PrivacyTest(
+                jnp.float32(self.test.sigma),
+                jnp.float32(self.test.gamma),
+                jnp.int32(self.test.threshold),
+            ),
+        )
+
+    def step(
+        self, state: PdSgdState, x: jax.Array, y: Any
+    ) -> tuple[PdSgdState, PdInfo]:
+        """Proposes one update from all the rows given to `init`.
+
+        The info is private: whether the update was `accepted`, the `rows` of its batch,
+        and how many other batches were `checked`.
+        """
+        return self._compiled(state, x, y)
+
+    def logits(self, state: PdSgdState, x: jax.Array) -> jax.Array:
+        """Returns the model's logits in evaluation mode."""
+        return self.stepper.trainer.logits(state.train, x)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., tuple[PdSgdState, PdInfo]]:
+        return jax.jit(self._step)
+
+    def _step(
+        self, state: PdSgdState, x: jax.Array, y: Any
+    ) -> tuple[PdSgdState, PdInfo]:
+        key = state._step_key(x)
+        keyed_state.check_targets(x, y)
+        train, info = self.stepper.step(key, state.train, state.test, x, y)
+        return state.replace(train=train, taken=state.taken + 1), info
+
+
+def pd_sgd(
+    model: nn.Module,
+    optimizer: optax.GradientTransformation,
+    *,
+    sigma: float,
+    gamma: float,
+    threshold: int,
+    batch_size: int,
+    loss: Loss = keyed_state.LOSS,
+    ema_decay: float = 0.0,
+    augment: Augment | None = None,
+) -> PdSgdMethod:
+    """Returns PD-SGD (Bao et al., 2025), an empirical defence that has no epsilon.
+
+    `sigma`, `gamma` and `threshold` are those of `mechanisms.PrivacyTest`. The last
+    three keywords are those of `training.Trainer`; the default loss is cross-entropy.
+
+    >>> import labeldp_jax as ldp
+    >>> x, y = ldp.data.read("digits").train
+    >>> method = pd_sgd(ldp.models.Linear(10), optax.adam(1e-2),
+    ...                 sigma=0.5, gamma=100.0, threshold=2, batch_size=128)
+    >>> state = method.init(jax.random.key(0), ldp.secret_key(), x, y)
+    >>> state, info = jax.jit(method.step)(state, x, y)
+    >>> print(state.guarantee())
+    none: this result does not protect its training data
+    """
+    test = PrivacyTest(
+        errors.positive("sigma", sigma),
+        errors.positive("gamma", gamma),
+        errors.integer("threshold", threshold, 1),
+    )
+    trainer = training.Trainer(model, optimizer, loss, ema_decay, augment)
+    return PdSgdMethod(
+        PdSgd(trainer, errors.integer("batch_size", batch_size, 1)), test
+    )
