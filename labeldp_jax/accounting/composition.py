@@ -66,6 +66,18 @@ def _pld_epsilon(
     return float(composed.get_epsilon_for_delta(delta - _FFT_ERROR))
 
 
+def renyi_dp(event: Event, orders: np.ndarray) -> np.ndarray:
+    """Bounds an event's Renyi DP at each order, leaving aside any delta of its own."""
+    if isinstance(event, DpEvent):
+        return renyi.pure_renyi_dp(event.epsilon, orders)
+    unsampled = orders * event.mu * event.mu / 2
+    if isinstance(event, GaussianEvent):
+        return unsampled
+    # Renyi DP grows with the order, so the next one that was computed is a bound.
+    computed = np.append(sampled.renyi_dp(event), np.inf)
+    return np.minimum(computed[np.searchsorted(sampled.ORDERS, orders)], unsampled)
+
+
 def _renyi_epsilon(entries: Sequence[tuple[Event, int]], spare: float) -> float:
     """Composes by Renyi DP, which is a little looser but holds at any delta and epsilon.
 
@@ -74,15 +86,7 @@ def _renyi_epsilon(entries: Sequence[tuple[Event, int]], spare: float) -> float:
     """
     is_sampled = any(isinstance(e, SampledGaussianEvent) for e, _ in entries)
     orders = sampled.ORDERS if is_sampled else _ORDERS
-
-    def curve(event: Event) -> np.ndarray:
-        if isinstance(event, DpEvent):
-            return renyi.pure_renyi_dp(event.epsilon, orders)
-        if isinstance(event, SampledGaussianEvent):
-            return sampled.renyi_dp(event)
-        return orders * event.mu * event.mu / 2
-
-    total = np.sum([float(n) * curve(event) for event, n in entries if n], axis=0)
+    total = np.sum([float(n) * renyi_dp(e, orders) for e, n in entries if n], axis=0)
     return float(renyi.renyi_epsilon(total, orders, spare))
 
 

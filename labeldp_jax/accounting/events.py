@@ -1,6 +1,7 @@
 """Descriptions of releases, under the neighbouring relation of their ledger."""
 
 import dataclasses
+from typing import Protocol, runtime_checkable
 
 from labeldp_jax import errors
 
@@ -61,3 +62,35 @@ class SampledGaussianEvent:
 
 
 Event = DpEvent | GaussianEvent | SampledGaussianEvent
+
+Charges = list[tuple[Event, int]]
+"""Events, each with its number of repeats."""
+
+
+@runtime_checkable
+class Priced(Protocol):
+    """The part of an aggregator that states its cost."""
+
+    def charges(self, queries: int, answers: int) -> Charges:
+        """Returns the worst-case cost of so many queries and teachers' answers."""
+
+
+def charges_of(aggregator: Priced, queries: int, answers: int) -> Charges:
+    """Returns an aggregator's charges, checked, and without those that never occur."""
+    if not isinstance(aggregator, Priced) or isinstance(aggregator, type):
+        raise errors.SettingsError(
+            f"Cannot price {type(aggregator).__name__}: give an aggregator from "
+            "labeldp_jax.mechanisms, or an object with a method charges(queries, answers)."
+        )
+    stated = aggregator.charges(queries, answers)
+    try:
+        pairs = [(event, count) for event, count in stated]
+    except (TypeError, ValueError):
+        pairs = None
+    if pairs is None or not all(isinstance(event, Event) for event, _ in pairs):
+        raise errors.SettingsError(
+            f"Cannot price {stated!r}: charges must return a list of (event, count), "
+            "with events from labeldp_jax.accounting."
+        )
+    counted = [(event, errors.integer("A charge's count", n, 0)) for event, n in pairs]
+    return [(event, count) for event, count in counted if count]

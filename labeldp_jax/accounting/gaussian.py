@@ -44,6 +44,11 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
     return _least(lambda epsilon: _log_delta(mu, epsilon) <= math.log(delta))
 
 
+def least_stddev(epsilon: float, delta: float) -> float:
+    """Returns the least noise at which sensitivity 1 costs (epsilon, delta > 0)."""
+    return _least(lambda stddev: _log_delta(1 / stddev, epsilon) <= math.log(delta))
+
+
 def calibrate_gaussian(
     *, epsilon: float, delta: float, l2_sensitivity: float, count: int = 1
 ) -> float:
@@ -59,6 +64,6 @@ def calibrate_gaussian(
         )
     shift = errors.positive("l2_sensitivity", l2_sensitivity)
     shift *= math.sqrt(errors.integer("count", count, 1))
-    stddev = shift * _least(lambda s: _log_delta(1 / s, epsilon) <= math.log(delta))
+    stddev = shift * least_stddev(epsilon, delta)
     # The margin keeps the ledger, which inverts the curve again, within the target.
     return stddev * (1 + 1e-9)

@@ -1,13 +1,37 @@
 """The data-dependent Renyi DP of PATE's steps (Papernot et al., 2017 and 2018).
 
 All of it depends on the votes, and so is private. `log_q` is the log of a bound on
-the chance that a step's output is not its likeliest one. Everything is float64.
+the chance that a step's output is not its likeliest one. NumPy arrays are priced in
+float64, and JAX arrays in JAX's own precision, so that they can be traced.
 """
 
 import math
+from types import ModuleType
+from typing import TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
+
+
+def namespace(array: object) -> ModuleType:
+    """Returns `jax.numpy` for a JAX array, and `numpy` for anything else."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def _log_ndtr(x: Array) -> Array:
+    return (jax.scipy.special if isinstance(x, jax.Array) else special).log_ndtr(x)
+
+
+def _union_bound(log_chances: Array) -> Array:
+    """Adds each class's chance to overtake the first, given with the likeliest first."""
+    xp = namespace(log_chances)
+    scaled = xp.exp(log_chances - log_chances[:, :1])
+    total = log_chances[:, 0] + xp.log(scaled.sum(1))
+    return xp.minimum(total, math.log1p(-1 / (log_chances.shape[1] + 1)))
 
 
 def log_q_of_ranked(ranked: np.ndarray, log_tails: np.ndarray) -> np.ndarray:
@@ -15,14 +39,18 @@ def log_q_of_ranked(ranked: np.ndarray, log_tails: np.ndarray) -> np.ndarray:
 
     `log_tails[gap]` is the log chance that a class so far behind overtakes the first.
     """
-    terms = log_tails[ranked[:, :1] - ranked[:, 1:]]
-    total = terms[:, 0] + np.log(np.exp(terms - terms[:, :1]).sum(1))
-    return np.minimum(total, math.log1p(-1 / ranked.shape[1]))
+    return _union_bound(log_tails[ranked[:, :1] - ranked[:, 1:]])
 
 
-def rank(votes: np.ndarray) -> np.ndarray:
+def rank(votes: Array) -> Array:
     """Sorts each row of counts, the largest first."""
-    return -np.sort(-np.asarray(votes, np.int64), axis=1)
+    xp = namespace(votes)
+    return -xp.sort(-xp.asarray(votes, int), axis=1)
+
+
+def _gaps(votes: Array) -> Array:
+    ranked = rank(votes)
+    return ranked[:, :1] - ranked[:, 1:]
 
 
 def gaussian_tails(sigma: float, most: int) -> np.ndarray:
@@ -30,66 +58,77 @@ def gaussian_tails(sigma: float, most: int) -> np.ndarray:
     return special.log_ndtr(-np.arange(most + 1) / (math.sqrt(2) * sigma))
 
 
-def gnmax_log_q(votes: np.ndarray, sigma: float) -> np.ndarray:
+def gnmax_log_q(votes: Array, sigma: float) -> Array:
     """Returns `log_q` of GNMax for each row of counts (2018, Proposition 7)."""
-    return log_q_of_ranked(rank(votes), gaussian_tails(sigma, int(np.max(votes))))
+    return _union_bound(_log_ndtr(-_gaps(votes) / (math.sqrt(2) * sigma)))
 
 
-def lnmax_log_q(votes: np.ndarray, scale: float) -> np.ndarray:
+def lnmax_log_q(votes: Array, scale: float) -> Array:
     """Returns `log_q` of LNMax for each row of counts (2017, Lemma 4)."""
-    gaps = np.arange(int(np.max(votes)) + 1) / scale
-    return log_q_of_ranked(rank(votes), np.log((2 + gaps) / 4) - gaps)
+    gaps = _gaps(votes) / scale
+    return _union_bound(namespace(gaps).log((2 + gaps) / 4) - gaps)
 
 
-def threshold_log_q(scores: np.ndarray, threshold: float, sigma: float) -> np.ndarray:
+def threshold_log_q(scores: Array, threshold: float, sigma: float) -> Array:
     """Returns `log_q` of the noisy comparison of each rounded score with `threshold`."""
-    return special.log_ndtr(-np.abs(np.floor(np.add(scores, 0.5)) - threshold) / sigma)
+    xp = namespace(scores)
+    return _log_ndtr(-xp.abs(xp.floor(xp.add(scores, 0.5)) - threshold) / sigma)
 
 
-def _log1m_exp(x: np.ndarray) -> np.ndarray:
-    return np.where(x < -1, np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+def _log1m_exp(x: Array) -> Array:
+    xp = namespace(x)
+    return xp.where(x < -1, xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x)))
 
 
-def gaussian_bound(
-    log_q: np.ndarray, sigma: float, order: np.ndarray | float
-) -> np.ndarray:
+def gaussian_bound(log_q: Array, sigma: float, order: np.ndarray | float) -> Array:
     """Returns the bound of 2018, Theorem 6, whether or not its conditions hold."""
+    xp = namespace(log_q)
     with np.errstate(all="ignore"):
-        second = sigma * np.sqrt(-log_q)
+        second = sigma * xp.sqrt(-log_q)
         log_rest = _log1m_exp(log_q)
         log_a = log_rest - _log1m_exp((log_q + second / sigma**2) * (1 - 1 / second))
         log_b = (second + 1) / sigma**2 - log_q / second
         terms = (log_rest + (order - 1) * log_a, log_q + (order - 1) * log_b)
-        return np.logaddexp(*terms) / (order - 1)
+        return xp.logaddexp(*terms) / (order - 1)
 
 
-def bound_applies(
-    log_q: np.ndarray, sigma: float, order: np.ndarray | float
-) -> np.ndarray:
+def bound_applies(log_q: Array, sigma: float, order: np.ndarray | float) -> Array:
     """Tells where the conditions of `gaussian_bound` hold."""
+    xp = namespace(log_q)
     with np.errstate(all="ignore"):
-        second = sigma * np.sqrt(-log_q)
-        ratios = np.log1p(1 / second) + np.log1p(1 / (second - 1))
+        second = sigma * xp.sqrt(-log_q)
+        ratios = xp.log1p(1 / second) + xp.log1p(1 / (second - 1))
         is_small = log_q <= (second - 1) * second / sigma**2 - second * ratios
         return (order < second + 1) & (second > 1) & is_small
 
 
-def gaussian_rdp(log_q: np.ndarray, sigma: float, orders: np.ndarray) -> np.ndarray:
+def gaussian_rdp(log_q: Array, sigma: float, orders: np.ndarray) -> Array:
     """Returns [queries, orders] for a step whose worst case is order / sigma^2."""
-    log_q, worst = np.asarray(log_q, float)[:, None], orders / sigma**2
-    bound = np.minimum(gaussian_bound(log_q, sigma, orders), worst)
-    return np.where(bound_applies(log_q, sigma, orders), bound, worst)
+    xp = namespace(log_q)
+    log_q = xp.asarray(log_q, float)[:, None]
+    worst = orders / sigma**2
+    bound = xp.minimum(gaussian_bound(log_q, sigma, orders), worst)
+    return xp.where(bound_applies(log_q, sigma, orders), bound, worst)
 
 
-def pure_rdp(log_q: np.ndarray, epsilon: float, orders: np.ndarray) -> np.ndarray:
+def threshold_rdp(
+    scores: Array, threshold: float, sigma: float, reach: int, orders: np.ndarray
+) -> Array:
+    """Returns [queries, orders] for the check of scores that one vote moves by `reach`."""
+    log_q = threshold_log_q(scores, threshold, sigma)
+    return gaussian_rdp(log_q, math.sqrt(2) * sigma / reach, orders)
+
+
+def pure_rdp(log_q: Array, epsilon: float, orders: np.ndarray) -> Array:
     """Returns [queries, orders] for an epsilon-DP step (2017, Theorem 3)."""
-    log_q = np.asarray(log_q, float)[:, None]
+    xp = namespace(log_q)
+    log_q = xp.asarray(log_q, float)[:, None]
     worst = np.minimum(orders * epsilon**2 / 2, epsilon)
     with np.errstate(all="ignore"):
         log_rest = _log1m_exp(log_q)
         likely = log_rest + (orders - 1) * (log_rest - _log1m_exp(epsilon + log_q))
-        bound = np.logaddexp(likely, log_q + (orders - 1) * epsilon) / (orders - 1)
-    return np.where(log_q <= -np.logaddexp(0, epsilon), np.minimum(bound, worst), worst)
+        bound = xp.logaddexp(likely, log_q + (orders - 1) * epsilon) / (orders - 1)
+    return xp.where(log_q <= -np.logaddexp(0, epsilon), xp.minimum(bound, worst), worst)
 
 
 def moments_epsilon(votes: np.ndarray, scale: float, delta: float) -> float:

@@ -1,6 +1,7 @@
 """Audits a mechanism by itself, on many coins, with no model in the way."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting import composition
+from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.audit import bounds, verdict
 from labeldp_jax.methods.alibi import check_randomizer
 from labeldp_jax.runs import job
@@ -61,31 +63,45 @@ def _sums_game(rule: mechanisms.LabelSums) -> Game:
 
 def _votes_game(rule: Any, neighbours: list[list[int]]) -> Game:
     """The evidence of an answer is learnt from a rehearsal with other coins."""
-    aggregate = jax.jit(lambda *arguments: rule.aggregate(*arguments).labels)
+    aggregate = jax.jit(lambda *arguments: rule.aggregate(*arguments))
 
-    def answers(key: jax.Array, coins: np.ndarray) -> np.ndarray:
+    def outcomes(key: jax.Array, coins: np.ndarray) -> np.ndarray:
+        """Numbers from 0 to 5 all that is released: the label, and who gave it."""
         votes = np.array(neighbours, np.int32)[coins]
         student = [rule.view(0.0 * votes, 1)] if hasattr(rule, "view") else []
-        return np.asarray(aggregate(key, votes, *student)) - mechanisms.NO_ANSWER
+        answers = aggregate(key, votes, *student)
+        labels = np.asarray(answers.labels)
+        if not np.isin(labels, (mechanisms.NO_ANSWER, 0, 1)).all():
+            raise errors.SettingsError(
+                "The aggregator must answer with NO_ANSWER or a column of the votes."
+            )
+        from_teachers = np.asarray(getattr(answers, "from_teachers", None), bool)
+        return 2 * (labels - mechanisms.NO_ANSWER) + from_teachers
 
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
-        rehearsed, seen = np.arange(len(coins)) % 2, np.ones((2, 3))
-        np.add.at(seen, (rehearsed, answers(jax.random.fold_in(key, 0), rehearsed)), 1)
-        return np.log(seen[1] / seen[0])[answers(jax.random.fold_in(key, 1), coins)]
+        rehearsed = np.arange(len(coins)) % 2
+        seen = np.ones((2, 6))
+        np.add.at(seen, (rehearsed, outcomes(jax.random.fold_in(key, 0), rehearsed)), 1)
+        return np.log(seen[1] / seen[0])[outcomes(jax.random.fold_in(key, 1), coins)]
 
     return play
 
 
+def _votes_games(rule: Any) -> list[Game]:
+    """Plays a near tie, and a count on each side of any threshold."""
+    if not hasattr(rule, "event"):
+        mechanisms.check_aggregator(rule, None if hasattr(rule, "view") else 2)
+    threshold = getattr(rule, "threshold", None)
+    top = 0 if threshold is None else math.ceil(max(float(threshold), 0))
+    pairs = [[[top + 1, top], [top, top + 1]]]
+    if top:
+        pairs.append([[top, 0], [top - 1, 1]])
+    return [_votes_game(rule, pair) for pair in pairs]
+
+
 def _games(rule: Any) -> list[Game]:
-    if hasattr(
-        rule, "aggregate"
-    ):  # A near tie, and a count on each side of a threshold.
-        top = int(np.ceil(getattr(rule, "threshold", 0)))
-        crossing = [[[top, 0], [top - 1, 1]]] if top else []
-        return [
-            _votes_game(rule, pair)
-            for pair in ([[top + 1, top], [top, top + 1]], *crossing)
-        ]
+    if hasattr(rule, "aggregate"):
+        return _votes_games(rule)
     if isinstance(rule, mechanisms.ClusterCounts):
         return [_counts_game(rule)]
     if isinstance(rule, mechanisms.LabelSums):
@@ -119,7 +135,7 @@ def mechanism(
       key: Fixes the audit; by default it uses a secret key, as a real release does.
     """
     games, trials = _games(rule), errors.integer("trials", trials, 1)
-    charges = rule.charges(1, 1) if hasattr(rule, "charges") else [(rule.event, 1)]
+    charges = charges_of(rule, 1, 1) if hasattr(rule, "charges") else [(rule.event, 1)]
     ledger = accounting.Ledger("label", "replace-one").add_all(
         charges, secret_noise=True
     )

@@ -3,16 +3,11 @@
 from typing import Any
 
 from labeldp_jax.mechanisms.aggregators import (
-    NO_ANSWER,
-    Aggregator,
-    Answers,
     ConfidentGNMax,
     GNMax,
     InteractiveGNMax,
     LNMax,
     build_aggregator,
-    cast_votes,
-    count_votes,
 )
 from labeldp_jax.mechanisms.cluster_counts import BinaryCounts, ClusterCounts
 from labeldp_jax.mechanisms.gaussian import Gaussian
@@ -41,6 +36,15 @@ from labeldp_jax.mechanisms.tokens import (
     coordinated_votes,
     independent_votes,
 )
+from labeldp_jax.mechanisms.voting import (
+    NO_ANSWER,
+    Aggregator,
+    Answers,
+    cast_votes,
+    check_aggregator,
+    count_votes,
+    describe_aggregator,
+)
 
 PURE: dict[str, Any] = {
     "rr": RandomizedResponse,
@@ -52,6 +56,7 @@ PURE: dict[str, Any] = {
 __all__ = [
     "NO_ANSWER",
     "POST_PROCESSINGS",
+    "Aggregator",
     "Answers",
     "BinaryCounts",
     "ClusterCounts",
@@ -70,8 +75,10 @@ __all__ = [
     "Randomizer",
     "SubsetSelection",
     "cast_votes",
+    "check_aggregator",
     "coordinated_votes",
     "count_votes",
+    "describe_aggregator",
     "estimate_accuracy",
     "independent_votes",
     "marginal_loss",

@@ -1,74 +1,66 @@
-"""PATE's noisy aggregators (Papernot et al., 2017 and 2018).
-
-`votes` is int[queries, classes]. Every teacher casts one vote a query, so a neighbour
-moves at most one vote in each row.
-"""
+"""PATE's noisy aggregators (Papernot et al., 2017 and 2018)."""
 
 import dataclasses
+import typing
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from labeldp_jax import errors, randomness
-from labeldp_jax.accounting import Event, GaussianEvent
+from labeldp_jax.accounting import GaussianEvent, vote_costs
+from labeldp_jax.accounting.events import Charges
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
-from labeldp_jax.mechanisms import counts
-
-NO_ANSWER = -1
-
-Charges = list[tuple[Event, int]]
-"""Events, each with its number of repeats."""
+from labeldp_jax.accounting.vote_costs import Array
+from labeldp_jax.mechanisms import counts, tables
+from labeldp_jax.mechanisms.voting import NO_ANSWER, Answers, as_votes
 
 
-class Answers(NamedTuple):
-    """What an aggregator releases.
+class StudentView(NamedTuple):
+    """The votes that a student expects, and its own label or `NO_ANSWER`."""
 
-    Attributes:
-      labels: A class for each query, or `NO_ANSWER`.
-      from_teachers: Which queries the teachers answered.
-    """
+    votes: jax.Array | np.ndarray
+    labels: jax.Array | np.ndarray
 
-    labels: Any
-    from_teachers: Any
 
-    def capped(self, most: int) -> "Answers":
-        """Returns what is released if querying stops at the teachers' answer `most`."""
-        asked = self.from_teachers.cumsum() - self.from_teachers < most
-        return Answers(
-            jnp.where(asked, self.labels, NO_ANSWER), self.from_teachers & asked
+class _Analysed:
+    """An aggregator whose cost is less where the teachers agree."""
+
+    def private_renyi_dp(
+        self, votes: Array, answered: Array, orders: np.ndarray, *student: StudentView
+    ) -> Array:
+        """Returns [queries, orders] of Renyi DP given the votes. It is PRIVATE."""
+        if not is_analysed(self):
+            raise errors.SettingsError(
+                f"{type(self).__name__} overrides part of its parent, so it has no "
+                "data-dependent analysis. An Accountant prices its worst case."
+            )
+        if isinstance(self, InteractiveGNMax) != bool(student):
+            raise errors.SettingsError(
+                "Interactive-GNMax needs the student's view, and no other takes it."
+            )
+        *queries, classes = as_votes(votes).shape
+        if classes < 2 or answered.shape != (tuple(queries) or (1,)):
+            raise errors.DataError(
+                "Give votes for at least two classes, and one answer for each row of them."
+            )
+        checks = self._check_rdp(votes, orders, *student)
+        return checks + answered[:, None] * self._answer_rdp(
+            votes.reshape(-1, classes), orders
         )
 
+    def _check_rdp(
+        self, votes: Array, orders: np.ndarray, *student: StudentView
+    ) -> Array | float:
+        return 0.0
 
-def cast_votes(logits: jax.Array) -> jax.Array:
-    """Returns one class for each row: the first on a tie, and never one that is NaN.
-
-    A row that is all NaN votes for the first class.
-    """
-    return jnp.where(jnp.isnan(logits), -jnp.inf, logits).argmax(-1).astype(jnp.int32)
-
-
-def count_votes(predictions: Any, num_classes: int) -> np.ndarray:
-    """Turns int[teachers, queries] of class positions into `votes`.
-
-    >>> count_votes([[0, 2], [0, 1], [1, 1]], 3).tolist()
-    [[2, 1, 0], [0, 2, 1]]
-    """
-    chosen = np.asarray(predictions)
-    is_valid = chosen.ndim == 2 and chosen.size and chosen.dtype.kind in "iu"
-    if not (is_valid and chosen.min() >= 0 and chosen.max() < num_classes):
-        raise errors.DataError(
-            f"Predictions must be [teachers, queries] of integers from 0 to {num_classes - 1}."
-        )
-    votes = np.zeros((chosen.shape[1], num_classes), np.int32)
-    for row in chosen:
-        votes[np.arange(len(row)), row] += 1
-    return votes
+    def _answer_rdp(self, votes: Array, orders: np.ndarray) -> Array:
+        raise NotImplementedError
 
 
-def _check_sigma(aggregator: Any, name: str, reach: int = 1) -> None:
+def _check_sigma(aggregator: object, name: str, reach: int = 1) -> None:
     sigma = errors.positive(name, getattr(aggregator, name))
     if not (least := reach * randomness.MIN_RELATIVE_STDDEV) <= sigma <= 1e30:
         raise errors.SettingsError(
@@ -78,11 +70,11 @@ def _check_sigma(aggregator: Any, name: str, reach: int = 1) -> None:
 
 
 def _all_answered(noisy: jax.Array) -> Answers:
-    return Answers(noisy.argmax(-1).astype(jnp.int32), jnp.ones(len(noisy), bool))
+    return Answers(noisy.argmax(-1).astype(jnp.int32), jnp.ones(noisy.shape[:-1], bool))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LNMax:
+class LNMax(_Analysed):
     """The argmax after Laplace noise. Each answer is pure DP, at 2 / `scale`.
 
     Laplace noise is an integer part plus an independent fraction. The integer part
@@ -104,6 +96,7 @@ class LNMax:
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
         """Answers every query."""
+        votes = as_votes(votes)
         whole_key, fraction_key = jax.random.split(key)
         whole = counts.add_noise(whole_key, votes, 2 / self.scale, self.num_teachers)
         uniform = jax.random.uniform(fraction_key, (2, *votes.shape))
@@ -112,9 +105,13 @@ class LNMax:
             whole - whole.max(-1, keepdims=True) + fractions[0] - fractions[1]
         )
 
+    def _answer_rdp(self, votes: Array, orders: np.ndarray) -> Array:
+        log_q = vote_costs.lnmax_log_q(votes, self.scale / (1 - tables.RING_MARGIN))
+        return vote_costs.pure_rdp(log_q, 2 / self.scale, orders)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GNMax:
+class GNMax(_Analysed):
     """The argmax after Gaussian noise.
 
     >>> votes = jnp.array([[90, 10], [5, 95]])
@@ -133,12 +130,16 @@ class GNMax:
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
         """Answers every query."""
-        chex.assert_type(votes, int)
+        votes = as_votes(votes)
         return _all_answered(votes + self.sigma * randomness.normal(key, votes.shape))
+
+    def _answer_rdp(self, votes: Array, orders: np.ndarray) -> Array:
+        log_q = vote_costs.gnmax_log_q(votes, self.sigma)
+        return vote_costs.gaussian_rdp(log_q, self.sigma, orders)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Thresholded:
+class _Thresholded(_Analysed):
     """GNMax at `sigma2`, where a score plus noise of `sigma1` reaches `threshold`."""
 
     threshold: float
@@ -162,13 +163,24 @@ class _Thresholded:
         return [(check, queries), *GNMax(sigma=self.sigma2).charges(queries, answers)]
 
     def _answer(
-        self, key: jax.Array, votes: jax.Array, scores: jax.Array, otherwise: Any
+        self, key: jax.Array, votes: jax.Array, scores: jax.Array, otherwise: ArrayLike
     ) -> Answers:
         check_key, answer_key = jax.random.split(key)
         noise = self.sigma1 * randomness.normal(check_key, scores.shape)
         passed = scores + noise >= self.threshold
         labels = GNMax(sigma=self.sigma2).aggregate(answer_key, votes).labels
         return Answers(jnp.where(passed, labels, otherwise), passed)
+
+    def _check_rdp(
+        self, votes: Array, orders: np.ndarray, *student: StudentView
+    ) -> Array:
+        scores = self.scores(votes, *student).reshape(-1)  # type: ignore[attr-defined]
+        return vote_costs.threshold_rdp(
+            scores, self.threshold, self.sigma1, self.reach, orders
+        )
+
+    def _answer_rdp(self, votes: Array, orders: np.ndarray) -> Array:
+        return GNMax(sigma=self.sigma2)._answer_rdp(votes, orders)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -186,23 +198,17 @@ class ConfidentGNMax(_Thresholded):
     def reach(self) -> int:
         return 2 if self.on_margin else 1
 
-    def scores(self, votes: Any) -> Any:
+    def scores(self, votes: Array) -> Array:
         """Returns what is compared with the threshold, for NumPy or JAX votes."""
         if not self.on_margin:
             return votes.max(-1)
-        ordered = votes.__array_namespace__().sort(votes, axis=-1)
-        return ordered[:, -1] - ordered[:, -2]
+        ordered = vote_costs.namespace(votes).sort(votes, axis=-1)
+        return ordered[..., -1] - ordered[..., -2]
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
         """Answers or abstains on each query."""
+        votes = as_votes(votes)
         return self._answer(key, votes, self.scores(votes), NO_ANSWER)
-
-
-class StudentView(NamedTuple):
-    """The votes that a student expects, and its own label or `NO_ANSWER`."""
-
-    votes: Any
-    labels: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -220,28 +226,51 @@ class InteractiveGNMax(_Thresholded):
         confidence = errors.fraction("confidence", self.confidence)
         object.__setattr__(self, "confidence", confidence)
 
-    def view(self, probabilities: Any, num_teachers: int) -> StudentView:
+    def view(self, probabilities: ArrayLike, num_teachers: int) -> StudentView:
         """Rounds the student's probabilities, so that scores are exact integers."""
-        shares = np.clip(np.nan_to_num(np.asarray(probabilities, float)), 0, 1)
-        labels = np.where(
+        xp = jnp if isinstance(probabilities, jax.core.Tracer) else np
+        shares = xp.clip(xp.nan_to_num(xp.asarray(probabilities, float)), 0, 1)
+        labels = xp.where(
             shares.max(-1) > self.confidence, shares.argmax(-1), NO_ANSWER
         )
-        expected = np.ceil(num_teachers * shares - 0.5)
+        expected = xp.ceil(num_teachers * shares - 0.5)
         return StudentView(expected.astype(np.int32), labels.astype(np.int32))
 
-    def scores(self, votes: Any, student: StudentView) -> Any:
+    def scores(self, votes: Array, student: StudentView) -> Array:
         """Returns what is compared with the threshold."""
-        chex.assert_equal_shape([votes, student.votes])
-        return (votes - student.votes).max(-1).clip(0)
+        if student.votes.shape != votes.shape:
+            raise errors.DataError(
+                f"The student's view has shape {student.votes.shape}, "
+                f"but the votes have {votes.shape}."
+            )
+        return (votes - student.votes).max(-1).clip(0)  # type: ignore[return-value]
 
     def aggregate(
         self, key: jax.Array, votes: jax.Array, student: StudentView
     ) -> Answers:
         """Answers, defers to the student, or abstains on each query."""
+        votes = as_votes(votes)
         return self._answer(key, votes, self.scores(votes, student), student.labels)
 
 
-Aggregator = LNMax | GNMax | ConfidentGNMax | InteractiveGNMax
+Analysed = LNMax | GNMax | ConfidentGNMax | InteractiveGNMax
+
+
+def is_analysed(aggregator: object) -> typing.TypeGuard[Analysed]:
+    """Tells whether the data-dependent bounds were proved for `aggregator`.
+
+    They hold for the four classes here, and for a subclass that overrides nothing.
+    Having a field of the same name proves nothing.
+    """
+    classes = type(aggregator).__mro__
+    ours = [c for c in classes if c in typing.get_args(Analysed)]
+    if not ours:
+        return False
+    names = {name for name in dir(ours[0]) if not name.startswith("__")}
+    names |= {field.name for field in dataclasses.fields(ours[0])}
+    names |= {"__post_init__", "__getattribute__"}
+    return all(names.isdisjoint(vars(c)) for c in classes if c not in ours[0].__mro__)
+
 
 AGGREGATORS = ("gnmax", "lnmax", "confident", "margin", "interactive")
 
@@ -253,7 +282,7 @@ def build_aggregator(
     sigma1: float | None,
     sigma2: float,
     teachers: int,
-) -> Aggregator:
+) -> Analysed:
     """Returns one of `AGGREGATORS`. For "lnmax", `sigma2` is the Laplace scale."""
     checks = (threshold, sigma1) != (None, None)
     name = aggregator or ("confident" if checks else "gnmax")

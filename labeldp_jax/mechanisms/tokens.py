@@ -11,15 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from labeldp_jax import errors, randomness
+from labeldp_jax.accounting.events import Charges
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.mechanisms import counts
-from labeldp_jax.mechanisms.aggregators import (
-    NO_ANSWER,
-    Answers,
-    Charges,
-    GNMax,
-    cast_votes,
-)
+from labeldp_jax.mechanisms.aggregators import GNMax
+from labeldp_jax.mechanisms.voting import NO_ANSWER, Answers, as_votes, cast_votes
 
 _STRAY = 0.01  # The chance that noise passes `noise_bound` on some token.
 
@@ -77,6 +73,7 @@ class _Histogram:
         return [(MovedVoteEvent(self.epsilon), queries)]
 
     def _noisy(self, key: jax.Array, votes: jax.Array) -> jax.Array:
+        votes = as_votes(votes)
         if self.epsilon is None:
             return votes + self.sigma * randomness.normal(key, votes.shape)
         return counts.add_noise(key, votes, self.epsilon, self.num_teachers)
@@ -111,13 +108,9 @@ class Heterogeneous(_Histogram):
         noise_key, pick_key = jax.random.split(key)
         noisy = self._noisy(noise_key, votes)
         running = jnp.where(noisy >= self.threshold, noisy, 0).cumsum(-1)
-        point = jax.random.uniform(pick_key, (len(votes), 1)) * jnp.maximum(
-            running[:, -1:], self.num_teachers
-        )
-        passed = (point < running)[:, -1]
+        total = jnp.maximum(running[..., -1:], self.num_teachers)
+        is_past = jax.random.uniform(pick_key, total.shape) * total < running
+        passed = is_past[..., -1]
         return Answers(
-            jnp.where(passed, (point < running).argmax(-1), NO_ANSWER).astype(
-                jnp.int32
-            ),
-            passed,
+            jnp.where(passed, is_past.argmax(-1), NO_ANSWER).astype(jnp.int32), passed
         )

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from labeldp_jax import mechanisms
+from labeldp_jax import errors, mechanisms
 from labeldp_jax.text.design import Design
 from labeldp_jax.text.language_models import LanguageModel, Teachers
 
@@ -48,13 +48,13 @@ class Decoder:
     charges_hits: bool
 
     @functools.cached_property
-    def _aggregate(self) -> Any:
+    def _aggregate(self) -> Callable[[jax.Array, np.ndarray], jax.Array]:
         return jax.jit(
             lambda key, votes: self.design.aggregator.aggregate(key, votes).labels[0]
         )
 
     def attempt(
-        self, key: jax.Array, noise_key: jax.Array, logits: list[Any]
+        self, key: jax.Array, noise_key: jax.Array, logits: list[jax.Array]
     ) -> tuple[int | None, int]:
         """Returns the teachers' token if they gave one, and the public model's."""
         votes = np.concatenate(
@@ -68,7 +68,12 @@ class Decoder:
             ]
         )
         counts = np.bincount(votes[:-1], minlength=self.model.size).astype(np.int32)
-        token, public = int(self._aggregate(noise_key, counts[None])), int(votes[-1])
+        token = int(self._aggregate(noise_key, counts[None]))
+        if not mechanisms.NO_ANSWER <= token < self.model.size:
+            raise errors.SettingsError(
+                f"The aggregator must answer with NO_ANSWER or one of {self.model.size} tokens."
+            )
+        public = int(votes[-1])
         is_miss = token == mechanisms.NO_ANSWER or (
             self.charges_hits and token == public
         )
@@ -78,7 +83,8 @@ class Decoder:
         self, key: jax.Array, noise_key: jax.Array, texts: int, max_tokens: int
     ) -> Iterator[Token]:
         """Yields tokens until the texts are written or the allowance is spent."""
-        left, numbers = self.design.allowance, itertools.count()
+        left = self.design.allowance
+        numbers = itertools.count()
         for text in range(texts):
             response: list[int] = []
             while left and len(response) < max_tokens:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from labeldp_jax import accounting, errors, mechanisms
 from labeldp_jax.accounting import composition
+from labeldp_jax.accounting.events import Charges, charges_of
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.accounting.target_charging import target_charged
 from labeldp_jax.mechanisms import counts, tokens
@@ -26,9 +27,9 @@ class Design(NamedTuple):
       delta: That at which to state it.
     """
 
-    aggregator: Any
+    aggregator: mechanisms.Aggregator
     allowance: int
-    charges: list[tuple[accounting.Event, int]]
+    charges: Charges
     delta: float
 
 
@@ -41,6 +42,19 @@ def _largest(cost: Callable[[float], float], epsilon: float, low: float) -> floa
     return low
 
 
+def _given(
+    aggregator: mechanisms.Aggregator, teachers: int, vocabulary: int, attempts: int
+) -> Charges:
+    """Checks the caller's own aggregator, and returns the cost of all the attempts."""
+    mechanisms.check_aggregator(aggregator, vocabulary)
+    if (built_for := getattr(aggregator, "num_teachers", teachers)) != teachers:
+        raise errors.SettingsError(
+            f"The aggregator is for {built_for} teachers, but there are {teachers}."
+        )
+    # Each attempt is a call of its own, so no discount for a batch applies.
+    return [(event, count * attempts) for event, count in charges_of(aggregator, 1, 1)]
+
+
 def choose(
     *,
     epsilon: float,
@@ -48,17 +62,23 @@ def choose(
     teachers: int,
     vocabulary: int,
     attempts: int,
-    aggregator: str,
+    aggregator: str | mechanisms.Aggregator,
     noise: str | None,
     threshold: float | None,
     max_hits: int | None,
 ) -> Design:
     """Raises, with the number needed, if the teachers could not outvote the noise."""
-    epsilon, delta = (
-        errors.positive("epsilon", epsilon),
-        errors.fraction("delta", delta),
-    )
+    epsilon = errors.positive("epsilon", epsilon)
+    delta = errors.fraction("delta", delta)
     check_delta(delta)
+    if not isinstance(aggregator, str):
+        if (noise, threshold, max_hits) != (None, None, None):
+            raise errors.SettingsError(
+                "An aggregator object has its own noise and threshold, and is not priced "
+                "by target charging; leave out noise, threshold and max_hits."
+            )
+        charges = _given(aggregator, teachers, vocabulary, attempts)
+        return Design(aggregator, attempts, charges, delta)
     noise = noise or ("gaussian" if delta and max_hits is None else "laplace")
     if aggregator not in _RULES or noise not in ("gaussian", "laplace"):
         raise errors.SettingsError(
@@ -72,7 +92,8 @@ def choose(
         sigma = accounting.calibrate_gaussian(
             epsilon=epsilon, delta=delta, l2_sensitivity=2**0.5, count=attempts
         )
-        level = {"sigma": (spread := max(sigma, 0.1))}
+        spread = max(sigma, 0.1)
+        level = {"sigma": spread}
     else:
 
         def cost(each: float) -> float:
@@ -86,12 +107,11 @@ def choose(
             epsilon,
             counts.MIN_EPSILON if max_hits else epsilon / attempts * (1 - 1e-12),
         )
-        level, spread = {"epsilon": each}, math.sqrt(counts.noise_variance(each))
+        spread = math.sqrt(counts.noise_variance(each))
+        level = {"epsilon": each}
 
-    bound, is_alike = (
-        tokens.noise_bound(vocabulary, **level),
-        aggregator == "homogeneous",
-    )
+    bound = tokens.noise_bound(vocabulary, **level)
+    is_alike = aggregator == "homogeneous"
     # Unanimous teachers should pass by two standard deviations.
     needed = (
         math.ceil(2 * (bound + 2 * spread))

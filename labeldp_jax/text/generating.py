@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax import accounting, errors, mechanisms, randomness, training
 from labeldp_jax.accounting import composition
 from labeldp_jax.data import records as reading
 from labeldp_jax.data.tables import files
@@ -98,7 +98,7 @@ def generate(
     record_tokens: int = 48,
     temperature: float = 1.0,
     coordinated: bool = True,
-    aggregator: str = "homogeneous",
+    aggregator: str | mechanisms.Aggregator = "homogeneous",
     noise: str | None = None,
     threshold: float | None = None,
     on_fail: str = "public",
@@ -128,7 +128,8 @@ def generate(
       record_tokens: A teacher's records are cut to so many tokens.
       temperature: That of each teacher's sampling.
       coordinated: False makes the teachers vote independently, as in ordinary PATE.
-      aggregator: "homogeneous" or "heterogeneous".
+      aggregator: "homogeneous", "heterogeneous", or a `mechanisms.Aggregator`, whose own
+        charges for all the attempts must fit in `epsilon` and `delta`.
       noise: "gaussian" (the default with a delta) or "laplace".
       threshold: In votes. By default it follows from the noise.
       on_fail: Take the "public" model's token; "retry" twice before that; or "stop".
@@ -209,10 +210,12 @@ def generate(
     if book is not None:
         book.priced(*entry)
 
-    say(
-        f"{teachers} teachers are reading; a token needs about "
-        f"{chosen.aggregator.threshold:.0f} votes"
-    )
+    fields = mechanisms.describe_aggregator(chosen.aggregator)
+    kind = fields.pop("name")
+    if isinstance(aggregator, str):
+        kind = aggregator
+        say(f"a token needs about {fields['threshold']:.0f} votes")
+    say(f"{teachers} teachers are reading")
     # The number of records is private here, and the teachers are a floor under it.
     if delta * teachers >= 1:
         warnings.warn(
@@ -242,7 +245,7 @@ def generate(
         tokens.append(token)
         if on_token is not None:
             on_token(token)
-    about = {"aggregator": aggregator, **dataclasses.asdict(chosen.aggregator)}
+    about = {"aggregator": kind, **fields}
     about["max_attempts" if max_hits is None else "max_hits"] = chosen.allowance
     return Generation(
         [*{token.text_number: token.text for token in tokens}.values()],

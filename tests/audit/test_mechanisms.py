@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
@@ -81,3 +82,20 @@ def test_an_aggregator_without_noise_is_caught():
 
     for rule in (Exact(sigma=SIGMA), ExactCheck(**CHECKED)):
         assert "VIOLATED" in str(run(rule, delta=1e-5))
+
+
+def test_any_object_is_audited_as_an_aggregator_on_all_that_it_releases():
+    honest = m.GNMax(sigma=SIGMA)
+
+    def telling(key, votes):
+        return honest.aggregate(key, votes)._replace(from_teachers=votes[:, 0] > 0)
+
+    def own(aggregate):
+        return SimpleNamespace(
+            aggregate=aggregate, charges=honest.charges, threshold=None
+        )
+
+    assert not run(own(honest.aggregate), delta=1e-5).violated
+    assert run(own(telling), delta=1e-5).violated
+    with pytest.raises(ValueError, match="must return Answers"):
+        run(own(lambda _, votes: votes.argmax(-1)), delta=1e-5)

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -257,3 +258,50 @@ def test_laplace_noise_at_a_delta_spends_all_of_the_budget_and_no_more():
         return chances @ -np.expm1(epsilon - half * (2 * heads - 80)).clip(max=0)
 
     assert delta(4.0) <= 1e-5 < delta(3.95)
+
+
+def own_aggregator(sigma, shift=0):
+    """GNMax as an object that is neither a dataclass nor hashable."""
+    rule = ldp.mechanisms.GNMax(sigma=sigma)
+
+    def aggregate(key, votes):
+        answers = rule.aggregate(key, votes)
+        return answers._replace(labels=answers.labels + shift)
+
+    return SimpleNamespace(sigma=sigma, aggregate=aggregate, charges=rule.charges)
+
+
+def test_an_aggregator_of_ones_own_is_priced_by_its_charges():
+    # Eight attempts at (4, 1e-5) need a sigma of 1.0812 * sqrt(2 * 8) = 4.325.
+    result = generate(aggregator=own_aggregator(4.33), max_tokens=8)
+    assert len(result.texts[0]) == 8 and set(result.texts[0]) <= set("abcd")
+    assert result.guarantee == ldp.Guarantee("record", "add-remove", 4, 1e-5, True)
+    assert result.chosen == {
+        "aggregator": "SimpleNamespace",
+        "sigma": 4.33,
+        "max_attempts": 8,
+    }
+    with pytest.raises(ldp.errors.BudgetExceededError):
+        generate(function=pytest.fail, aggregator=own_aggregator(4.32), max_tokens=8)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_hits": 2}, "target charging"),
+        ({"threshold": 9}, "leave out"),
+        ({"aggregator": ldp.mechanisms.LNMax(scale=99, num_teachers=9)}, "9 teachers"),
+        (
+            {
+                "aggregator": ldp.mechanisms.InteractiveGNMax(
+                    threshold=1, sigma1=99, sigma2=99
+                )
+            },
+            "student",
+        ),
+        ({"aggregator": own_aggregator(50, shift=99)}, "one of 10 tokens"),
+    ],
+)
+def test_an_aggregator_that_does_not_fit_is_refused(options, cause):
+    with pytest.raises(ldp.errors.SettingsError, match=cause):
+        generate(**{"aggregator": own_aggregator(50)} | options)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,9 +12,10 @@ from scipy import special
 
 from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
 from labeldp_jax.accounting import composition, smooth, vote_costs
-from labeldp_jax.mechanisms.aggregators import Charges
+from labeldp_jax.accounting.events import Priced, charges_of
+from labeldp_jax.mechanisms.aggregators import is_analysed
 from labeldp_jax.mechanisms.gaussian import check_delta
-from labeldp_jax.methods.pate.steps import Steps, is_analysed
+from labeldp_jax.methods.pate.steps import Steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,19 +23,10 @@ if TYPE_CHECKING:
 _POINTS = 40
 
 
-@runtime_checkable
-class Priced(Protocol):
-    """An aggregator that states its own cost."""
-
-    def charges(self, queries: int, answers: int) -> Charges:
-        """Returns the worst-case cost of so many queries and teachers' answers."""
-
-
 def _worst_case(aggregator: Priced, queries: int, answers: int, delta: float) -> float:
-    charges = aggregator.charges(queries, min(answers, queries))
-    entries = tuple((event, count) for event, count in charges if count)
-    # The ledger refuses what is not an event.
-    ledger = accounting.Ledger("label", "replace-one", entries=entries)
+    charges = charges_of(aggregator, queries, min(answers, queries))
+    # The ledger refuses an event that does not hold when a label is replaced.
+    ledger = accounting.Ledger("label", "replace-one", entries=tuple(charges))
     return composition.composed_epsilon(ledger.entries, delta)
 
 
@@ -53,7 +45,7 @@ def _worst_cases(
     priced, and those between take the next one's price.
     """
     asked = np.arange(1, queries + 1)
-    charges = aggregator.charges(queries, answers)
+    charges = charges_of(aggregator, queries, answers)
     is_quick = all(isinstance(event, accounting.GaussianEvent) for event, _ in charges)
     priced = asked if is_quick else _spaced(queries, answers)
     prices = np.array([_worst_case(aggregator, int(n), answers, delta) for n in priced])
@@ -303,11 +295,8 @@ def account(
       max_answers: The cap at which querying stops, if one was fixed in advance.
       student: [queries, classes] of probabilities, for Interactive-GNMax.
     """
-    if not isinstance(aggregator, Priced) or isinstance(aggregator, type):
-        raise errors.SettingsError(
-            f"Cannot price {type(aggregator).__name__}: give an aggregator from "
-            "labeldp_jax.mechanisms, or an object with a method charges(queries, answers)."
-        )
+    if not charges_of(aggregator, 1, 1):
+        raise errors.SettingsError("Cannot price an aggregator that charges nothing.")
     if isinstance(aggregator, mechanisms.InteractiveGNMax) != (student is not None):
         raise errors.SettingsError(
             "Interactive-GNMax needs the student's probabilities, and no other takes them."
