@@ -23,7 +23,7 @@ METHODS_NAMES = {
 
 # The modules of the classes in a pickled result, estimator, state or release.
 _MODULES = {
-    "alibi_step": "methods.alibi",
+    "alibi_step": "methods.alibi.step",
     "comparison": "api.comparison",
     "handover": "handover",
     "handover.manifest": "handover.manifest",

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 import labeldp_jax as ldp
-from labeldp_jax.runs import job
+from labeldp_jax.runs import vault
 
 
 def chacha_key(seed):
@@ -42,26 +42,26 @@ def published(folder):
 
 def hold_releases(monkeypatch):
     """Makes every later run get the releases of the first. Returns them, by name."""
-    drawn, draw_once = {}, job.Job.draw_once
+    drawn, draw = {}, vault.Access.draw
 
-    def replay(self, name, about, draw):
+    def replay(self, name, about, fresh):
         if name not in drawn:
-            drawn[name] = draw_once(self, name, about, draw)
+            drawn[name] = draw(self, name, about, fresh)
         return drawn[name]
 
-    monkeypatch.setattr(job.Job, "draw_once", replay)
+    monkeypatch.setattr(vault.Access, "draw", replay)
     return drawn
 
 
 def watch_features(monkeypatch):
-    """Returns a list that gets each run's features, in the order of its input."""
-    seen, init = [], job.Job.__init__
+    """Returns a list that gets each run's private features, in the order of its input."""
+    seen, init = [], vault.Vault.__init__
 
-    def watch(self, *arguments):
-        init(self, *arguments)
-        seen.append(np.asarray(self.x)[np.argsort(self.order)])
+    def watch(self, records, *arguments):
+        init(self, records, *arguments)
+        seen.append(np.asarray(records.features)[np.argsort(records.places)])
 
-    monkeypatch.setattr(job.Job, "__init__", watch)
+    monkeypatch.setattr(vault.Vault, "__init__", watch)
     return seen
 
 

@@ -2,143 +2,19 @@
 
 import contextlib
 import dataclasses
-import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
-import jax
-import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import accounting, data, mechanisms, storage, training
-from labeldp_jax.api import inputs, reading, reporting, result
-from labeldp_jax.api.settings import Settings, settings_from
-from labeldp_jax.data.tables.files import key as column_key
-from labeldp_jax.methods import registry
-from labeldp_jax.randomness import named_key
-from labeldp_jax.runs import folders, groups, job
-from labeldp_jax.runs import ledger_file as spending
-from labeldp_jax.runs.job import Job, Plan
-from labeldp_jax.runs.people import People
+from labeldp_jax.api import inputs, reading, reporting, result, running
+from labeldp_jax.api.settings import Settings
+from labeldp_jax.runs import caps, folders
+from labeldp_jax.runs.ledger_file import LedgerFile
 from labeldp_jax.runtime import hosts
-
-_Claim = Callable[[str, np.ndarray | None], None]
-
-
-def _charge(
-    book: spending.LedgerFile | None,
-    cost: accounting.Guarantee,
-    about: dict[str, Any],
-    workspace: storage.Workspace,
-    progress: training.Progress,
-) -> _Claim:
-    """Charges the run, and returns its `Job.claim`. A resume has the same name and is free."""
-    if book is None:
-        return lambda *_: None
-
-    def token(kept_as: str) -> np.ndarray:
-        return workspace.once(
-            kept_as, lambda: np.frombuffer(secrets.token_bytes(8), np.uint8)
-        )
-
-    name = token("name").tobytes().hex()
-    salt = token("salt")
-    hosts.by_leader(lambda: progress.say(f"ledger: {book.charge(name, cost, about)}"))
-
-    def claim(release_name: str, release: np.ndarray | None) -> None:
-        mark = None if release is None else storage.digest(salt, release)[:16]
-        hosts.by_leader(lambda: book.claim(name, release_name, mark))
-
-    return claim
-
-
-def _about(method: str, plan: Plan, given: inputs.Inputs, group: Any) -> dict[str, Any]:
-    """Returns what a ledger file keeps of the run, beside its guarantee."""
-    name = group if isinstance(group, str) else getattr(group, "name", None)
-    name = column_key(name) if isinstance(name, str) else None
-    about = {"command": "train", "method": method, "group": name, "mu": plan.mu}
-    if given.groups is None:
-        return about
-    people = People.of(name, given.groups, given.x)._asdict()
-    del people["name"]
-    return about | {"people": people}
-
-
-def _note_overlaps(given: inputs.Inputs, workspace: storage.Workspace) -> None:
-    """A warning would tell of the private records, so it goes to the private folder."""
-    if given.hides_features and workspace.folder and (found := given.overlaps()):
-        text = "".join(f"{line}\n" for line in found)
-        storage.write_bytes(
-            workspace.folder / "warnings.txt", text.encode(), private=True
-        )
-
-
-def _job(
-    settings: Settings,
-    plan: Plan,
-    given: inputs.Inputs,
-    workspace: storage.Workspace,
-    progress: training.Progress,
-    claim: _Claim,
-) -> Job:
-    key = jax.random.key(settings.seed)
-    # The workspace has checked that all hosts have the same data and settings.
-    noise_key = hosts.leaders_key(job.noise_key(settings.noise_seed))
-    if settings.method == "none" and settings.noise_seed is None:
-        noise_key = job.noise_key(settings.seed)
-
-    def ordered() -> np.ndarray:
-        order = data.canonical_order(named_key(noise_key, "order"), given.x)
-        if given.groups is None:
-            return order
-        cap_key = named_key(noise_key, "cap")
-        return order[
-            groups.capped(cap_key, given.groups[order], settings.max_rows_per_group)
-        ]
-
-    order = workspace.once("order", ordered)
-    x = storage.take(given.x, order)
-    pool = x if given.public is None else given.public
-    return Job(
-        x,
-        given.y[order],
-        key,
-        noise_key,
-        workspace,
-        progress,
-        plan.releases,
-        pool,
-        order,
-        claim,
-    )
-
-
-def _result(
-    settings: Settings,
-    plan: Plan,
-    given: inputs.Inputs,
-    outcome: job.Outcome,
-    private: Path | None,
-    start: float,
-) -> result.Result:
-    spent = dataclasses.replace(
-        outcome.guarantee, secret_noise=plan.guarantee.secret_noise
-    )
-    if spent != plan.guarantee:
-        raise RuntimeError(f"The run spent {outcome.guarantee}, not what it planned.")
-    return result.Result(
-        outcome.guarantee,
-        given.classes,
-        given.x.shape[1:],
-        reporting.build(settings, given, plan, outcome, start),
-        given.x.dtype.name,
-        outcome.network,
-        given.schema,
-        private and private.resolve(),
-    )
 
 
 def fit(
@@ -149,9 +25,9 @@ def fit(
     epsilon: float | None = None,
     delta: float | None = None,
     method: str = "auto",
-    mechanism: str | mechanisms.Randomizer | None = None,
+    mechanism: str | mechanisms.Randomizer | mechanisms.Totals | None = None,
     post_processing: str | None = None,
-    model: str | nn.Module | None = None,
+    model: str | training.Model | None = None,
     encoder: str | None = None,
     effort: str | None = None,
     test: Any = None,
@@ -199,10 +75,11 @@ def fit(
       method: "auto", "alibi", "rr", "subset", "lp-mst", "cluster-prior",
         "cluster-counts", "label-sums", "pate", "pate-fm", "dp-sgd", "pd-sgd", or
         "none" for no privacy.
-      mechanism: For "alibi": "laplace", "gaussian", "rr", "subset" or a `Randomizer`.
+      mechanism: For "alibi": "laplace", "gaussian", "rr", "subset" or a `Randomizer`. For
+        "cluster-counts" and "label-sums", a `Totals`. "auto" takes any of these.
       post_processing: One of `mechanisms.POST_PROCESSINGS`.
-      model: "linear", "mlp", "cnn", "resnet18", "wrn-DEPTH-WIDTH", or a flax linen
-        module that returns logits.
+      model: "linear", "mlp", "cnn", "resnet18", "wrn-DEPTH-WIDTH", or your own that
+        returns logits: a flax linen or NNX module, or a pair `(init, apply)`.
       encoder: "patches", "kernel", "whiten", "standardize", "scattering", "bytes" or
         "none", which your own module gets by default.
       effort: "high" buys accuracy with time; the default is "normal".
@@ -231,6 +108,7 @@ def fit(
       progress: Whether to report on standard error.
       **options: Fields of `training.Recipe`, such as `epochs`, and the method's own
         settings, such as `teachers`: the flags of `labeldp train`, with underscores.
+        `optimizer` may be any of optax's, and `aggregator` your own `Aggregator`.
 
     Raises:
       ValueError: a subclass from `labeldp_jax.errors`, for bad input, before any
@@ -239,21 +117,21 @@ def fit(
     start = time.perf_counter()
     begun = storage.begun(folders.private_path(out, private_dir))
     with hosts.all_or_none():
-        settings = settings_from(
-            options,
-            method=method,
-            epsilon=epsilon,
-            delta=delta,
-            mechanism=mechanism,
-            post_processing=post_processing,
-            model=model,
-            encoder=encoder,
-            effort=effort,
-            seed=seed,
-            noise_seed=noise_seed,
-            max_rows_per_group=groups.check_cap(group, max_rows_per_group),
-        )
-        book = spending.LedgerFile.at(ledger, budget)
+        named = {
+            "method": method,
+            "epsilon": epsilon,
+            "delta": delta,
+            "mechanism": mechanism,
+            "post_processing": post_processing,
+            "model": model,
+            "encoder": encoder,
+            "effort": effort,
+            "seed": seed,
+            "noise_seed": noise_seed,
+            "max_rows_per_group": caps.check_cap(group, max_rows_per_group),
+        }
+        settings = Settings.of(named | options)
+        book = LedgerFile.at(ledger, budget)
         how = reading.Reading(
             ignore=ignore,
             categorical=categorical,
@@ -261,34 +139,35 @@ def fit(
             group=group,
             allow_unlabelled=allow_unlabelled,
             image_size=image_size,
-            private_features=registry.hides_features(settings),
+            private_features=settings.hides_features,
         )
         given = inputs.check(
             x, y, classes, how, test=test, public=public, votes=votes, manifest=manifest
         )
         pa.default_memory_pool().release_unused()  # A large table is no longer needed.
-        facts = given.facts(settings.max_rows_per_group)._replace(begun=begun)
-        plan = groups.plan(settings, facts)
+        facts = given.facts(settings.max_rows_per_group)
+        plan = settings.plan(dataclasses.replace(facts, begun=begun))
         private = folders.private_folder(out, private_dir)
-        if given.manifest is not None:
-            book = None  # Training on a release spends nothing.
-        cost = dataclasses.replace(plan.guarantee, secret_noise=noise_seed is None)
-        about = {} if book is None else _about(method, plan, given, group)
         is_resume = private is not None and (private / "run.json").exists()
-        if book is not None and not is_resume and hosts.is_leader():
-            book.priced("this run", cost, about)
-        given.warn(plan.guarantee, settings.delta)
+        bill = None
+        if (
+            book is not None and given.manifest is None
+        ):  # A release is paid for already.
+            bill = running.Bill.of(book, settings, plan, given, group)
+            if not is_resume and hosts.is_leader():
+                bill.check()
+        given.warn(plan.promise.guarantee, settings.delta)
 
-    identity = settings.describe() | {"classes": given.classes.tolist()}
+    identity = settings.describe() | {"classes": given.space.values.tolist()}
     identity["releases"] = plan.releases
     if private is not None or hosts.are_many():
         identity |= given.digests()
     hosts.check_same(
         {
-            "ledger": book is None,
+            "ledger": bill is None,
             "out": out is None,
             "versions": reporting.versions(),
-            "guarantee": dataclasses.asdict(cost),
+            "guarantee": dataclasses.asdict(plan.promise.guarantee),
         }
     )
     with contextlib.ExitStack() as held:
@@ -296,16 +175,19 @@ def fit(
             reserved = folders.reserved(Path(out), may_resume=is_resume)
             hosts.by_leader(lambda: held.enter_context(reserved))
         workspace = held.enter_context(storage.open_workspace(private, identity))
-        hosts.by_leader(lambda: _note_overlaps(given, workspace))
-        reporter = training.Progress(progress)
-        if given.hides_features and (given.test or given.public is not None):
-            reporter.say(
-                "public rows that repeat private ones are not protected; any such "
-                "overlap is noted in the private folder alone"
-            )
-        claim = _charge(book, cost, about, workspace, reporter)
-        outcome = plan.run(_job(settings, plan, given, workspace, reporter, claim))
-        fitted = _result(settings, plan, given, outcome, private, start)
+        outcome, guarantee = running.run(
+            settings, plan, given, bill, workspace, training.Progress(progress)
+        )
+        fitted = result.Result(
+            guarantee,
+            given.space.values,
+            given.x.shape[1:],
+            reporting.build(settings, given, plan, outcome, guarantee, start),
+            given.x.dtype.name,
+            outcome.predictor,
+            given.schema,
+            private and private.resolve(),
+        )
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))
     return fitted

@@ -15,7 +15,8 @@ from labeldp_jax.data.order import share_copied
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.handover.manifest import Manifest
-from labeldp_jax.runs.job import Facts
+from labeldp_jax.labels import ClassSpace
+from labeldp_jax.methods.base import Facts, HandedOver
 from labeldp_jax.runtime import hosts
 
 _TEST_OVERLAP = (
@@ -29,39 +30,45 @@ _POOL_OVERLAP = (
 
 
 class Inputs(NamedTuple):
-    """The checked arrays. `y` holds class positions, votes, or a release that was handed over.
+    """The checked arrays.
 
     Attributes:
+      y: The labels; or with `teachers` their votes, and with `manifest` a release.
       hides_features: Whether whole records are private, and not only their labels.
       concerns: What to warn of, judging by how the sources were named.
     """
 
     x: np.ndarray
     y: np.ndarray
-    classes: np.ndarray
+    space: ClassSpace
     test: tuple[np.ndarray, np.ndarray] | None
     public: np.ndarray | None
     schema: Schema | None
     groups: np.ndarray | None
     manifest: Manifest | None
+    teachers: int | None
     hides_features: bool
     concerns: tuple[str, ...]
 
-    def facts(self, cap: int | None) -> Facts:
+    def facts(self, cap: int | None = None) -> Facts:
         """Returns what a method may know, once each group is cut to `cap` rows."""
         rows = len(self.x)
         if self.groups is not None:
-            rows = int(
-                np.unique(self.groups, return_counts=True)[1].clip(max=cap or 1).sum()
-            )
+            sizes = np.unique(self.groups, return_counts=True)[1]
+            rows = int(sizes.clip(max=cap or 1).sum())
+        manifest = self.manifest
         return Facts(
             rows,
-            len(self.classes),
+            self.space,
             self.x.shape[1:],
             self.x.dtype.name,
-            None if self.public is None else len(self.public),
-            int(self.y[0].sum()) if self.y.ndim == 2 and not self.manifest else None,
-            self.manifest,
+            public_rows=None if self.public is None else len(self.public),
+            teachers=self.teachers,
+            handed_over=HandedOver(
+                manifest.mechanism, manifest.randomizer, manifest.guarantee
+            )
+            if manifest
+            else None,
         )
 
     def digests(self) -> dict[str, str]:
@@ -221,6 +228,7 @@ def check(
         )
     dataset = _classes(data.read(x), classes, manifest)
     values = data.class_values(dataset.classes)  # type: ignore[arg-type]
+    space = ClassSpace(values)
     train = dataset.train if y is None else dataset.train._replace(y=y)
     how.check(train.x)
     reading.check_apart(how.used(train.x), y)
@@ -245,7 +253,7 @@ def check(
         ):
             secret = [column := files.find_label(train.x.column_names, column)]
         labelled = (
-            how.labels(train, column, values)
+            how.labels(train, column, space)
             if votes is None
             else reading.Labelled(data.check_votes(votes))
         )
@@ -265,7 +273,7 @@ def check(
     x, y = _paired(reading.features(train.x, schema, shape, row_by_row=True), labelled)
     if (test := _test(test, dataset)) is not None:
         rows = reading.features(test.x, schema, x.shape[1:], "test features")
-        test = _paired(rows, how.labels(test, column, values, "test "), "test ")
+        test = _paired(rows, how.labels(test, column, space, "test "), "test ")
     if public is not None:
         x = _as_public_type(x, public)
     elif (
@@ -278,6 +286,17 @@ def check(
             "Integer features must fit 32 bits. Convert them to float."
         )
     groups = None if groups is None else labelled.of(groups)
+    teachers = None if votes is None else int(y[0].sum())
     return Inputs(
-        x, y, values, test, public, schema, groups, manifest, hides_features, concerns
+        x,
+        y,
+        space,
+        test,
+        public,
+        schema,
+        groups,
+        manifest,
+        teachers,
+        hides_features,
+        concerns,
     )

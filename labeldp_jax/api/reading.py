@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import data, errors, storage
+from labeldp_jax import data, errors, options, storage
 from labeldp_jax.data.images import MAX_SIDE, Images
 from labeldp_jax.data.tables import files, labels, private, spans
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.handover.manifest import Manifest, path_for
+from labeldp_jax.labels import ClassSpace
 
 
 def features(
@@ -67,15 +68,12 @@ class Labelled(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
+class Reading(options.Reading):
     """The arguments of `fit` that say how to read the data; see there."""
 
-    ignore: Sequence[str] = ()
-    categorical: Sequence[str] = ()
     id: str | None = None
     group: Any = None
     allow_unlabelled: bool = False
-    image_size: int | None = None
     private_features: bool = False
 
     def __post_init__(self) -> None:
@@ -140,21 +138,19 @@ class Reading:
         return schema, None
 
     def labels(
-        self, split: data.Split, column: str | None, classes: np.ndarray, part: str = ""
+        self, split: data.Split, column: str | None, space: ClassSpace, part: str = ""
     ) -> Labelled:
         """Returns the positions of a split's own labels, or of those in `column`."""
         if split.y is not None:
-            return Labelled(data.encode_labels(split.y, classes, name=f"{part}label"))
+            return Labelled(space.encode(split.y, name=f"{part}label"))
         if not isinstance(split.x, pa.Table):
             raise DataError(
                 f"The {part}data have no labels. In an .npz, name them y; put images "
                 "in a folder a class."
             )
         label = files.find_label(split.x.column_names, column)
-        spans.check_labels(split.x, label, classes)
-        found = labels.positions(
-            split.x[label], classes, allow_empty=self.allow_unlabelled
-        )
+        spans.check_labels(split.x, label, space.values)
+        found = space.encode_cells(split.x[label], allow_empty=self.allow_unlabelled)
         return Labelled(found[found != labels.UNLABELLED], found != labels.UNLABELLED)
 
     def groups(self, x: Any, label: str | None) -> np.ndarray | None:

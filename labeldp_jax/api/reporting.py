@@ -8,12 +8,11 @@ from typing import Any
 
 import jax
 
-from labeldp_jax import storage
+from labeldp_jax import accounting, labels, storage
 from labeldp_jax._version import __version__
 from labeldp_jax.api.inputs import Inputs
 from labeldp_jax.api.settings import Settings
-from labeldp_jax.labels import classes as metrics
-from labeldp_jax.runs.job import Outcome, Plan
+from labeldp_jax.methods.base import Outcome, Plan
 
 
 def versions() -> dict[str, str]:
@@ -25,30 +24,36 @@ def versions() -> dict[str, str]:
 
 
 def build(
-    settings: Settings, given: Inputs, plan: Plan, outcome: Outcome, start: float
+    settings: Settings,
+    given: Inputs,
+    plan: Plan,
+    outcome: Outcome,
+    guarantee: accounting.Guarantee,
+    start: float,
 ) -> dict[str, Any]:
     """Scores any test data, and describes the run that began at the clock's `start`."""
-    scores: dict[str, Any] = dict.fromkeys(metrics.NAMES)
+    scores = dict.fromkeys(labels.SCORES)
     if given.test is not None:
-        scores = metrics.score_test(
-            outcome.network.logits(given.test[0], cache=True), given.test[1]
-        )
-    # A private record can take any time to read or to train on.
+        x, y = given.test
+        scores = given.space.score(outcome.predictor.logits(x, cache=True), y)
     seconds = round(time.perf_counter() - start, 2)
-    secrecy = {"secret_noise": outcome.guarantee.secret_noise}
+    secrecy = {"secret_noise": guarantee.secret_noise}
     return {
         **storage.header("report"),
         "method": settings.method,
-        "guarantee": dataclasses.asdict(outcome.guarantee),
+        "guarantee": dataclasses.asdict(guarantee),
         "other_guarantees": [
             dataclasses.asdict(other) | secrecy for other in plan.other_guarantees
         ],
         **scores,
+        # A private record can take any time to read or to train on.
         "seconds": None if given.hides_features else seconds,
         "rows": given.facts(settings.max_rows_per_group).rows,
-        "classes": given.classes.tolist(),
+        "classes": given.space.values.tolist(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
         "settings": settings.describe(),
         "versions": versions(),
-        **outcome.report,
+        "validation": outcome.validation,
+        "chosen": outcome.chosen,
+        "history": outcome.history or [],
     }

@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
 import numpy as np
 import pyarrow as pa
 from scipy import special
@@ -125,9 +124,10 @@ def write(result: Result, out: Path) -> None:
     storage.write_json(out / folders.REPORT, "report", result.report)
 
 
-def load(path: folders.PathLike, *, model: nn.Module | None = None) -> Result:
+def load(path: folders.PathLike, *, model: training.Model | None = None) -> Result:
     """Reads a saved result. If it was trained with your own module, pass that."""
     folder = Path(path)
+    own = None if model is None else training.as_module(model)
     if not (folder / folders.MODEL).exists():
         raise StorageError(
             f"{folder} holds no {folders.MODEL}. Give the folder of a finished run."
@@ -144,7 +144,7 @@ def load(path: folders.PathLike, *, model: nn.Module | None = None) -> Result:
     try:
         shape, dtype = tuple(described["input_shape"]), described["input_dtype"]
         example = np.zeros((1, *shape), dtype)
-        network = Mixture.restore(described["networks"], arrays, example, model)
+        network = Mixture.restore(described["networks"], arrays, example, own)
         schema = Schema.restore(described["table"]) if described.get("table") else None
         guarantee = accounting.Guarantee(**described["guarantee"])
         classes = data.class_values(described["classes"])

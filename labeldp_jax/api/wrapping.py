@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labeldp_jax import accounting, data, errors, mechanisms, randomness
+from labeldp_jax import accounting, data, errors, mechanisms, randomness, runs
 from labeldp_jax.api import reading
-from labeldp_jax.runs import job
 from labeldp_jax.runtime import hosts
 
 _LEAST = 1e-4  # A corrected probability of 0 would be surer than the data allow.
@@ -50,16 +49,14 @@ def fit(
     hosts.check_alone("Fitting a wrapped estimator")
     reading.check_apart(x, y)
     mechanism = mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=len(classes))
-    labels, key = data.encode_labels(y, classes), job.noise_key(noise_seed)
+    labels = data.encode_labels(y, classes)
+    key = randomness.noise_key(noise_seed)
     if (x.shape[0] if hasattr(x, "shape") else len(x)) != len(labels):
         raise errors.DataError("Each row of features needs one label.")
-    ledger = accounting.Ledger("label", "replace-one").add(
-        mechanism.event, secret_noise=randomness.is_secret(key)
-    )
     order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
     x = _safe_indexing(x, order)
-    release = job.randomized(
-        mechanism, randomness.named_key(key, "release"), labels[order]
-    )
+    promise = runs.Allowance(mechanism.epsilon).promise(runs.Cost.of(mechanism))
+    vault = runs.Vault(runs.Records(labels[order]), promise, ["release"], key)
+    release = vault.release("release", mechanism)
     estimator.fit(x.reset_index(drop=True) if hasattr(x, "iloc") else x, release)
-    return Wrapped(estimator, mechanism, ledger.guarantee())
+    return Wrapped(estimator, mechanism, vault.guarantee)

@@ -12,8 +12,6 @@ from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting import composition
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.audit import bounds, verdict
-from labeldp_jax.methods.alibi import check_randomizer
-from labeldp_jax.runs import job
 
 Game = Callable[[jax.Array, np.ndarray], np.ndarray]
 """Releases under each coin's neighbour, and returns the evidence that the coin is 1."""
@@ -24,7 +22,8 @@ _ROWS_PER_SUM = 512
 def _randomizer_game(rule: Any, pair: np.ndarray) -> Game:
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
         likelihood = np.asarray(
-            rule.log_likelihood(job.randomized(rule, key, pair[coins])), float
+            rule.log_likelihood(mechanisms.randomize_rows(rule, key, pair[coins])),
+            float,
         )
         with np.errstate(invalid="ignore"):
             return likelihood[:, pair[1]] - likelihood[:, pair[0]]
@@ -32,18 +31,22 @@ def _randomizer_game(rule: Any, pair: np.ndarray) -> Game:
     return play
 
 
-def _counts_game(rule: mechanisms.ClusterCounts) -> Game:
+def _counts_game(rule: mechanisms.Totals) -> Game:
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
-        apart = dataclasses.replace(rule, num_clusters=len(coins))
-        counts = np.asarray(
-            jax.jit(apart.release)(key, coins, np.arange(len(coins)))
-        ).clip(0, 1)
+        sized = rule
+        if isinstance(rule, mechanisms.ClusterCounts):
+            sized = dataclasses.replace(rule, num_clusters=len(coins))
+        counts = np.asarray(sized.release(key, coins, np.arange(len(coins))))
+        if isinstance(rule.event, accounting.DpEvent):
+            counts = counts.clip(
+                0, 1
+            )  # Under Laplace noise that keeps all the evidence.
         return counts[:, 1] - counts[:, 0]
 
     return play
 
 
-def _sums_game(rule: mechanisms.LabelSums) -> Game:
+def _sums_game(rule: mechanisms.Totals) -> Game:
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
         parts = np.split(coins, range(_ROWS_PER_SUM, len(coins), _ROWS_PER_SUM))
         sums = np.concatenate(
@@ -102,11 +105,10 @@ def _votes_games(rule: Any) -> list[Game]:
 def _games(rule: Any) -> list[Game]:
     if hasattr(rule, "aggregate"):
         return _votes_games(rule)
-    if isinstance(rule, mechanisms.ClusterCounts):
-        return [_counts_game(rule)]
-    if isinstance(rule, mechanisms.LabelSums):
-        return [_sums_game(rule)]
-    check_randomizer(rule)
+    if isinstance(rule, mechanisms.Totals):
+        over = mechanisms.checked_totals(rule).over
+        return [_counts_game(rule) if over == "clusters" else _sums_game(rule)]
+    mechanisms.checked_randomizer(rule)
     pairs = {(0, 1), (0, rule.num_classes - 1)}
     return [_randomizer_game(rule, np.array(pair, np.int32)) for pair in sorted(pairs)]
 

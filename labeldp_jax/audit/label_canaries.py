@@ -44,7 +44,7 @@ def canaries(
     """
     subject = Subject.of(x, y, train, options)
     given, rng = subject.given, subject.rng
-    rows, num_classes = len(given.x), len(given.classes)
+    rows, num_classes = len(given.x), given.space.outputs
     count = errors.integer(
         "count", max(min(1000, rows // 10), 1) if count is None else count, 1, rows
     )

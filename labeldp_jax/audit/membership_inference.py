@@ -147,7 +147,7 @@ def membership(
     attacked, unseen = order[:count], order[rows:][:_MOST_UNSEEN]
     if canaries:
         labels[attacked] = label_canaries.candidates(
-            rng, labels[attacked], len(given.classes)
+            rng, labels[attacked], given.space.outputs
         )[1]
     is_in, always = (
         _halves(rng, references + 2, count),
@@ -170,7 +170,7 @@ def membership(
             attacks.Outputs.of(logits[:, count:], labels[unseen]),
         )
         classes = {
-            str(given.classes[c]): labels[attacked] == c
+            str(given.space.values[c]): labels[attacked] == c
             for c in np.unique(labels[attacked])
         }
         measured = {

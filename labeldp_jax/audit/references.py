@@ -1,23 +1,22 @@
 """Trains many models by one method, each on its own rows, for an audit."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from labeldp_jax import storage, training
+from labeldp_jax import randomness, storage, training
 from labeldp_jax.api import fitting
 from labeldp_jax.api.inputs import Inputs
-from labeldp_jax.api.settings import settings_from
-from labeldp_jax.methods import registry
-from labeldp_jax.runs import job
-from labeldp_jax.runs.job import Plan
+from labeldp_jax.api.settings import Settings
+from labeldp_jax.methods.base import Plan
 
 
 def plan(given: Inputs, rows: int, options: dict[str, Any]) -> Plan:
     """Returns the plan of `fit(**options)` on so many of the rows."""
-    return registry.plan(settings_from(options), given.facts(None)._replace(rows=rows))
+    return Settings.of(options).plan(dataclasses.replace(given.facts(), rows=rows))
 
 
 def fit_many(
@@ -36,13 +35,11 @@ def fit_many(
       together: Train them as one ensemble, if the method can. Otherwise each is a call
         of `fit`, with its own seed and noise.
     """
-    lineup, seeded = (
-        plan(given, rows.shape[1], options).lineup,
-        options.get("noise_seed"),
-    )
+    lineup = plan(given, rows.shape[1], options).lineup
+    seeded = options.get("noise_seed")
     if together and lineup is not None:
         progress.say(f"training {len(rows)} models together")
-        found = lineup(given.x, given.y, rows, job.noise_key(seeded))
+        found = lineup(given.x, given.y, rows, randomness.noise_key(seeded))
         return training.train_ensemble(
             found.member,
             jax.random.key(options["seed"]),
@@ -63,7 +60,7 @@ def fit_many(
         result = fitting.fit(
             given.x[own],
             given.y[own],
-            classes=len(given.classes),
+            classes=given.space.outputs,
             public=given.public,
             **options | seeds,
         )

@@ -10,9 +10,8 @@ import numpy as np
 
 from labeldp_jax import accounting, errors, storage, training
 from labeldp_jax.api import inputs, reading
-from labeldp_jax.api.settings import settings_from
-from labeldp_jax.audit import references as many
-from labeldp_jax.methods import registry
+from labeldp_jax.api.settings import Settings
+from labeldp_jax.audit import references
 from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
@@ -52,9 +51,8 @@ class Subject:
         how = reading.Reading(
             **{name: options.pop(name) for name in names if name in options}
         )
-        is_hidden = train is None and registry.hides_features(
-            settings_from({n: options.get(n) for n in ("method", "protect")})
-        )
+        asked = Settings.of({name: options.get(name) for name in ("method", "protect")})
+        is_hidden = train is None and asked.hides_features
         how = dataclasses.replace(how, private_features=is_hidden)
         sources = {name: options.pop(name, None) for name in ("test", "public")}
         given = inputs.check(
@@ -92,12 +90,10 @@ class Subject:
     def guarantee(self, rows: int) -> accounting.Guarantee:
         """Checks the settings, and returns the best claim of training on so many rows."""
         if self.train is None:
-            plan = many.plan(self.given, rows, self.options)
-            held = (plan.guarantee, *plan.other_guarantees)
+            plan = references.plan(self.given, rows, self.options)
+            held = (plan.promise.guarantee, *plan.other_guarantees)
             replacing = [one for one in held if one.neighbours == "replace-one"]
-            return min(
-                replacing, key=lambda one: one.epsilon or 0, default=plan.guarantee
-            )
+            return min(replacing, key=lambda one: one.epsilon or 0, default=held[0])
         if "epsilon" not in self.options:
             return accounting.Guarantee()
         event = accounting.DpEvent(
@@ -110,11 +106,17 @@ class Subject:
         """Opens the cache of models' outputs. Your own code may change, so it has none."""
         identity = about | self.given.digests()
         if self.train is None:
-            identity |= settings_from(self.options).describe()
+            identity |= Settings.of(self.options).describe()
         with storage.open_workspace(self.private, identity) as workspace:
             parts = (
                 self.options.get(name)
-                for name in ("model", "teacher_model", "mechanism")
+                for name in (
+                    "model",
+                    "teacher_model",
+                    "mechanism",
+                    "aggregator",
+                    "optimizer",
+                )
             )
             is_ours = self.train is None and all(
                 isinstance(part, str | None) for part in parts
@@ -133,7 +135,7 @@ class Subject:
         """Trains a model on each line of `rows`, and returns [models, len(x), classes]."""
         given = self.given._replace(y=labels)
         if self.train is None:
-            return many.fit_many(
+            return references.fit_many(
                 given,
                 rows,
                 x,
@@ -148,7 +150,7 @@ class Subject:
             predict: Any = getattr(model, "predict_proba", model)
             found.append(np.asarray(predict(x), np.float64))
             if (
-                found[-1].shape != (len(x), len(given.classes))
+                found[-1].shape != (len(x), given.space.outputs)
                 or not (found[-1] >= 0).all()
             ):
                 raise errors.SettingsError(

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
 from typing import Any
 
 import labeldp_jax as ldp
@@ -23,6 +24,25 @@ def classes(text: str) -> int | list[int] | list[str]:
     except ValueError:
         return names(text)
     return numbers[0] if len(numbers) == 1 else numbers
+
+
+_BY_TYPE: dict[str, dict[str, Any]] = {
+    "int": {"type": int},
+    "float": {"type": float},
+    "str": {},
+    "bool": {"action": argparse.BooleanOptionalAction},
+    "Sequence[str]": {"type": names, "action": "extend"},
+}
+
+
+def add_options(parser: argparse.ArgumentParser, options: type) -> None:
+    """Declares a flag for each setting that this class of `labeldp_jax.options` adds."""
+    group = parser.add_argument_group(str(options.__doc__).rstrip("."))
+    for field in dataclasses.fields(options):
+        if field.metadata and field.name in options.__annotations__:
+            described = {name: value for name, value in field.metadata.items() if value}
+            how = _BY_TYPE[str(field.type).partition(" |")[0]]
+            group.add_argument(f"--{field.name.replace('_', '-')}", **described, **how)
 
 
 def add_table(parser: argparse.ArgumentParser) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import labeldp_jax as ldp
 from labeldp_jax.cli import flags
+from labeldp_jax.options import WITH_FLAGS
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) -> None:
@@ -25,144 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
         metavar="SRC",
         help="public features, for a method that protects records",
     )
-
-    add("--image-size", type=int, metavar="PIXELS", help="for a folder of images")
-
-    add = flags.add_table(parser)
     add(
-        "--ignore",
-        type=flags.names,
-        action="extend",
-        default=[],
-        metavar="A,B",
-        help="not features",
-    )
-    add(
-        "--categorical",
-        type=flags.names,
-        action="extend",
-        default=[],
-        metavar="A,B",
-        help="codes, not numbers",
+        "--votes",
+        metavar="FILE.npy",
+        help="for pate: your own teachers' counts, a row for each of --data",
     )
     add(
         "--manifest",
         metavar="FILE",
         help="of a randomized table, if it is not beside it",
     )
-
-    add = parser.add_argument_group("privacy").add_argument
-    add("--epsilon", type=float, metavar="E", help="the most to spend")
-    add("--delta", type=float, metavar="D", help="default: 0, pure DP")
-    add(
-        "--method",
-        metavar="M",
-        help="auto (default), alibi, rr, subset, lp-mst, cluster-prior, cluster-counts, "
-        "label-sums, pate, pate-fm, dp-sgd, pd-sgd or none",
-    )
-    add(
-        "--mechanism",
-        metavar="M",
-        help="for alibi: laplace (default), gaussian, rr or subset",
-    )
-    add("--stages", type=int, metavar="N", help="for lp-mst (default: 2)")
-    add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
-
-    add = parser.add_argument_group("training (defaults follow the data)").add_argument
-    add("--model", metavar="M", help="linear, mlp, cnn, resnet18 or wrn-DEPTH-WIDTH")
-    add(
-        "--encoder",
-        metavar="E",
-        help="patches, kernel, whiten, standardize, scattering, bytes or none",
-    )
-    add("--effort", metavar="normal|high", help="high buys accuracy with time")
-    add(
-        "--post-processing",
-        metavar="P",
-        help="posterior, debiased, uniform-prior, softmax, min-max, projection or argmax",
-    )
-    add("--optimizer", metavar="adamw|sgd", help="default: adamw")
-    add("--epochs", type=int, metavar="N")
-    add("--batch-size", type=int, metavar="N")
-    add("--learning-rate", type=float, metavar="X")
-    add("--weight-decay", type=float, metavar="X")
-    add("--ema-decay", type=float, metavar="X")
-    add("--flip", action=argparse.BooleanOptionalAction, help="mirror images at random")
-    add("--crop", type=int, metavar="PIXELS", help="shift images at random")
-    add(
-        "--bfloat16",
-        action=argparse.BooleanOptionalAction,
-        help="default: for convolutions on an accelerator",
-    )
-    add("--mixup", type=float, metavar="ALPHA")
-    add("--validation-fraction", type=float, metavar="X", help="share of rows held out")
-    add(
-        "--patience",
-        type=int,
-        metavar="N",
-        help="stop after N epochs without a new best",
-    )
-    add("--seed", type=int, default=0, metavar="N", help="fixes all but the noise")
-
-    add = parser.add_argument_group(
-        "pate and pate-fm (defaults follow the budget)"
-    ).add_argument
-    add("--teachers", type=int, metavar="N")
-    add(
-        "--aggregator",
-        metavar="A",
-        help="gnmax, lnmax, confident, margin or interactive",
-    )
-    add("--threshold", type=float, metavar="T", help="in votes; for pd-sgd, in batches")
-    add("--sigma1", type=float, metavar="S", help="the noise of the threshold check")
-    add("--sigma2", type=float, metavar="S", help="the noise of an answer")
-    add("--max-queries", type=int, metavar="N")
-    add("--max-answers", type=int, metavar="N")
-    add("--rounds", type=int, metavar="N", help="for interactive (default: 2)")
-    add("--teacher-model", metavar="M", help="--model names the student")
-    add(
-        "--teacher-epsilon",
-        type=float,
-        metavar="E",
-        help="for pate: train teachers by DP-SGD",
-    )
-    add("--teacher-epochs", type=int, metavar="N")
-    add(
-        "--votes",
-        metavar="FILE.npy",
-        help="counts from your own teachers, a row for each of --data",
-    )
-    add(
-        "--preset",
-        metavar="P",
-        help="for pate-fm: small (default), cifar10 or cifar100",
-    )
-    add("--teacher-steps", type=int, metavar="N", help="for pate-fm")
-    add("--steps", type=int, metavar="N", help="for pate-fm: the student's")
-    add("--unlabelled-ratio", type=int, metavar="N", help="for pate-fm")
-
-    add = parser.add_argument_group("dp-sgd").add_argument
-    add("--protect", metavar="record|label", help="default: record")
-    add("--clip-norm", type=float, metavar="X")
-    add("--noise-multiplier", type=float, metavar="X", help="default: from --epsilon")
-    add("--microbatch-size", type=int, metavar="N")
-
-    add = parser.add_argument_group("pd-sgd (tuned unless given)").add_argument
-    add("--sigma", type=float, metavar="X", help="the noise on a gradient")
-    add("--gamma", type=float, metavar="X", help="the tolerance of the test")
-    add(
-        "--tolerance",
-        type=float,
-        metavar="X",
-        help="the accuracy that tuning may give up",
-    )
-    add(
-        "--rejection",
-        type=float,
-        metavar="X",
-        help="the share of steps that it should reject",
-    )
-
+    flags.add_table(parser)
+    for options in WITH_FLAGS:
+        flags.add_options(parser, options)
     flags.add_ledger(parser)
     flags.add_hosts(parser)
     add = parser.add_argument_group("output").add_argument

@@ -2,12 +2,12 @@
 
 from labeldp_jax.features.clusters import cluster, cluster_means
 from labeldp_jax.features.encoder import (
-    ENCODERS,
-    FIXED,
-    SPECTRAL,
+    FEATURIZERS,
     Encoder,
-    check_encoder,
+    Featurizer,
+    featurizer,
     fit_encoder,
+    is_planar,
 )
 
 __all__ = ["Encoder", "fit_encoder"]

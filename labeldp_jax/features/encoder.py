@@ -14,38 +14,90 @@ from labeldp_jax.errors import SettingsError
 from labeldp_jax.features import patches, scattering, standardize, vectors
 
 
-class _Kind(NamedTuple):
-    fit: Callable[[np.ndarray, int], dict[str, np.ndarray]]
+def is_planar(shape: tuple[int, ...]) -> bool:
+    """Tells whether a row is [height, width] or [height, width, up to 4 channels]."""
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+
+
+class Featurizer(NamedTuple):
+    """A kind of encoder: how to fit one, and what the rest of the library may assume of it.
+
+    Saved models hold only a name and the arrays, so an `apply` must never change.
+
+    Attributes:
+      learn: Maps rows and an effort to the arrays; None if it reads no data.
+      ranked: Whether its columns are uncorrelated, the strongest first.
+      costly: Whether it is worth caching, and too slow to run at each training step.
+      flat: Whether it gives a vector, whatever the shape of a row.
+      wants_images: Whether it takes nothing else.
+    """
+
+    name: str
     apply: Callable[[dict[str, Any], jax.Array], jax.Array]
+    learn: Callable[[np.ndarray, int], dict[str, np.ndarray]] | None = None
+    ranked: bool = False
+    costly: bool = False
+    flat: bool = False
+    wants_images: bool = False
+
+    @property
+    def reads_data(self) -> bool:
+        """Whether it is fitted to features, which must then be public."""
+        return self.learn is not None
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        """Raises unless it takes rows of `shape`."""
+        if self.wants_images and not is_planar(shape):
+            raise SettingsError(
+                f"The encoder {self.name} takes images with their channels last, but a row "
+                f"has the shape {shape}. Use kernel or whiten."
+            )
+
+    def example(self, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
+        """Returns a batch of about the shape that it gives for such rows."""
+        dtype = dtype if self.name == "none" else "float32"
+        return jax.ShapeDtypeStruct((2, 64) if self.flat else (2, *shape), dtype)
+
+    def fit(self, x: np.ndarray, *, effort: int = 1, cache: bool = False) -> "Encoder":
+        """Returns the encoder for the public rows `x`."""
+        self.check(x.shape[1:])
+        if self.learn is None:
+            return Encoder(self.name)
+        learn = functools.partial(self.learn, x, effort)
+        arrays = (
+            _cached(self.name, x, lambda: f"fit{effort}", learn) if cache else learn()
+        )
+        return Encoder(self.name, arrays)
 
 
-# Saved models hold only a kind and its arrays, so an `apply` must never change.
-_KINDS = {
-    "standardize": _Kind(lambda x, _: standardize.fit(x), standardize.apply),
-    "whiten": _Kind(vectors.fit_whiten, vectors.apply),
-    "kernel": _Kind(vectors.fit_kernel, vectors.apply),
-    "patches": _Kind(patches.fit, patches.apply),
-    "scattering": _Kind(lambda *_: {}, scattering.apply),
-    "bytes": _Kind(lambda *_: {}, lambda _, x: x / 127.5 - 1),
+_PRINCIPAL = {"ranked": True, "costly": True, "flat": True}
+FEATURIZERS = {
+    kind.name: kind
+    for kind in (
+        Featurizer("none", lambda _, x: x),
+        Featurizer("standardize", standardize.apply, lambda x, _: standardize.fit(x)),
+        Featurizer("whiten", vectors.apply, vectors.fit_whiten, **_PRINCIPAL),
+        Featurizer("kernel", vectors.apply, vectors.fit_kernel, **_PRINCIPAL),
+        Featurizer(
+            "patches", patches.apply, patches.fit, **_PRINCIPAL, wants_images=True
+        ),
+        Featurizer("scattering", scattering.apply, flat=True, wants_images=True),
+        Featurizer("bytes", lambda _, x: x / 127.5 - 1),
+    )
 }
-ENCODERS = ("none", *_KINDS)
-SPECTRAL = ("whiten", "kernel", "patches")
-"""Encoders that give uncorrelated columns, the strongest first."""
-FIXED = ("none", "bytes", "scattering")
-"""Encoders that learn nothing from the features."""
 
 _WORTH_CACHING = 2**18  # Input values.
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(kind: str, arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    return _KINDS[kind].apply(arrays, x)
+    return FEATURIZERS[kind].apply(arrays, x)
 
 
 def _cached(
     kind: str, x: np.ndarray, name: Callable[[], str], compute: Callable[[], Any]
 ) -> dict[str, np.ndarray]:
-    if kind not in SPECTRAL or x.size < _WORTH_CACHING:
+    if not FEATURIZERS[kind].costly or x.size < _WORTH_CACHING:
         return compute()
     return storage.cached(
         f"{__version__}-{kind}-{name()}-{storage.digest(x)[:32]}", compute
@@ -59,11 +111,16 @@ class Encoder:
     kind: str = "none"
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
+    @property
+    def featurizer(self) -> Featurizer:
+        """What fitted it."""
+        return FEATURIZERS[self.kind]
+
     def __call__(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
         """Encodes `x`; with `cache`, through the disk cache. A mere scaling of `Rows` is lazy."""
         if self.kind == "none":
             return x
-        if isinstance(x, storage.Rows) and self.kind in ("standardize", "bytes"):
+        if isinstance(x, storage.Rows) and not self.featurizer.flat:
             return x.map(self)
         if cache:
             return _cached(
@@ -95,27 +152,15 @@ class Encoder:
         return jax.eval_shape(functools.partial(_apply, self.kind), self.arrays, batch)
 
 
-def check_encoder(kind: str, shape: tuple[int, ...]) -> None:
-    """Raises unless `kind` names an encoder that takes rows of `shape`."""
-    if kind not in ENCODERS:
-        raise SettingsError(f"Unknown encoder {kind!r}; use {', '.join(ENCODERS)}.")
-    if kind in ("patches", "scattering") and not (
-        len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
-    ):
-        raise SettingsError(
-            f"The encoder {kind} takes images with their channels last, but a row has "
-            f"the shape {shape}. Use kernel or whiten."
-        )
+def featurizer(name: str) -> Featurizer:
+    """Returns the kind of encoder that `fit` knows by this name."""
+    if name not in FEATURIZERS:
+        raise SettingsError(f"Unknown encoder {name!r}; use {', '.join(FEATURIZERS)}.")
+    return FEATURIZERS[name]
 
 
 def fit_encoder(
     kind: str, x: np.ndarray, *, effort: int = 1, cache: bool = False
 ) -> Encoder:
     """Fits an encoder that `fit` can name, with no randomness. `effort` multiplies its size."""
-    check_encoder(kind, x.shape[1:])
-    if kind == "none":
-        return Encoder()
-    fit = functools.partial(_KINDS[kind].fit, x, effort)
-    return Encoder(
-        kind, _cached(kind, x, lambda: f"fit{effort}", fit) if cache else fit()
-    )
+    return featurizer(kind).fit(x, effort=effort, cache=cache)

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import accounting, data, errors, randomness
+from labeldp_jax import accounting, data, errors, mechanisms, randomness
 from labeldp_jax.data.tables import files, labels, writing
 from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover import rewriting, series
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.handover.survey import Survey, survey
-from labeldp_jax.runs import folders, groups, job
-from labeldp_jax.runs import ledger_file as spending
+from labeldp_jax.runs import caps, folders, ledger_file
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
 from labeldp_jax.storage.drafts import drafted_with_sidecar
@@ -127,9 +126,12 @@ def randomize(
     hosts.check_alone("randomize")
     values, cap = (
         data.class_values(classes),
-        groups.check_cap(group, max_rows_per_group),
+        caps.check_cap(group, max_rows_per_group),
     )
-    book, key = spending.LedgerFile.at(ledger, budget), job.noise_key(noise_seed)
+    book, key = (
+        ledger_file.LedgerFile.at(ledger, budget),
+        randomness.noise_key(noise_seed),
+    )
     manifest = Manifest(
         mechanism,
         errors.positive("epsilon", epsilon),
@@ -191,11 +193,9 @@ def randomize(
         if found.groups is not None:
             room = np.broadcast_to(cap - used, len(true_labels))[rows]
             rows = rows[
-                groups.capped(
-                    randomness.named_key(key, "cap"), found.groups[rows], room
-                )
+                caps.capped(randomness.named_key(key, "cap"), found.groups[rows], room)
             ]
-        return rows, job.randomized(
+        return rows, mechanisms.randomize_rows(
             randomizer, randomness.named_key(key, "release"), true_labels[rows]
         )
 
@@ -218,7 +218,8 @@ def randomize(
         )
         batch_key = randomness.named_key(key, f"rows from {start}")
         return series.Drawn(
-            job.randomized(randomizer, batch_key, true_labels.clip(0)), true_labels >= 0
+            mechanisms.randomize_rows(randomizer, batch_key, true_labels.clip(0)),
+            true_labels >= 0,
         )
 
     rewriter = rewriting.Rewriter(manifest, found, release_of, is_text)

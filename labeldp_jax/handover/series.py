@@ -12,7 +12,7 @@ import numpy as np
 
 from labeldp_jax import errors, storage
 from labeldp_jax.handover.manifest import Manifest
-from labeldp_jax.runs import ledger_file as spending
+from labeldp_jax.runs import ledger_file
 
 Draw = Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
 """Maps the rows that may be labelled, and the rows that each one's group has used, to the
@@ -37,7 +37,7 @@ def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
 
 
 def extend(
-    ledger: spending.LedgerFile,
+    ledger: ledger_file.LedgerFile,
     name: str,
     about: dict[str, Any],
     manifest: Manifest,
@@ -104,4 +104,4 @@ def extend(
         np.concatenate([joined["release"][places], release]),
         len(ids),
     )
-    return drawn._replace(reused=len(places)), spending.balance(book)
+    return drawn._replace(reused=len(places)), ledger_file.balance(book)

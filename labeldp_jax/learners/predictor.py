@@ -71,6 +71,12 @@ class Mixture:
     networks: tuple[Network, ...]
     weights: tuple[float, ...] = (1.0,)
 
+    @classmethod
+    def of(cls, networks: Sequence[Network], weights: Sequence[float]) -> "Mixture":
+        """Returns the mixture of those networks that have any weight."""
+        kept = [pair for pair in zip(networks, weights, strict=True) if pair[1]]
+        return cls(*zip(*kept, strict=True))
+
     def logits(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
         """Returns [rows, classes] of log-probabilities."""
         return mix([n.logits(x, cache=cache) for n in self.networks], self.weights)

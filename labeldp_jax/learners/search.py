@@ -38,6 +38,10 @@ class Choice(NamedTuple):
     weights: np.ndarray
     history: training.History
 
+    def describe(self) -> dict[str, float]:
+        """Returns what was chosen, for the report."""
+        return {"prior_scale": self.prior_scale, "gain": self.gain}
+
 
 def sharpen(weights: np.ndarray, gain: float, x: np.ndarray) -> np.ndarray:
     """Multiplies the logits by `gain`, and moves the bias to keep the class shares.

@@ -13,13 +13,13 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import training
-from labeldp_jax.learners import search as head
+from labeldp_jax.learners import search
 
 _FISSION = 0.5
 _PRECISE = 0.02  # A standard error, relative to the rarest class's count.
 
 
-class Totals(NamedTuple):
+class Measurements(NamedTuple):
     """Noisy linear measurements of the one-hot labels of some points.
 
     A point is a row, or the mean of a group of rows.
@@ -42,7 +42,7 @@ def label_variance(num_classes: int) -> float:
     return 0.2 / num_classes
 
 
-def _misfit(logits: jax.Array, totals: Totals) -> jax.Array:
+def _misfit(logits: jax.Array, totals: Measurements) -> jax.Array:
     probabilities = jax.nn.softmax(logits)
     if totals.cells is None:
         predicted = (probabilities.T @ totals.design).T
@@ -55,7 +55,7 @@ def _misfit(logits: jax.Array, totals: Totals) -> jax.Array:
 
 
 def _match_shares(
-    weights: np.ndarray, points: np.ndarray, totals: Totals
+    weights: np.ndarray, points: np.ndarray, totals: Measurements
 ) -> np.ndarray:
     """Moves the bias to give the class shares of the counts, if those are precise.
 
@@ -86,12 +86,12 @@ def _match_shares(
 def fit(
     rng: np.random.Generator,
     points: np.ndarray,
-    totals: Totals,
+    totals: Measurements,
     *,
     precision: Any,
     passes: int,
     progress: training.Progress,
-) -> head.Choice:
+) -> search.Choice:
     """Returns the head, whose `weights` are final.
 
     The prior is chosen by data fission (Leiner et al., 2023): adding public noise
@@ -124,7 +124,7 @@ def fit(
         scale: float,
         start: np.ndarray | None,
         columns: int | None,
-        given: Totals = blurred,
+        given: Measurements = blurred,
     ) -> np.ndarray:
         curvature = precision * 0.03 / num_classes
         return solver.solve(
@@ -139,7 +139,7 @@ def fit(
     def validate(weights: np.ndarray) -> dict[str, float]:
         return {"validation_loss": solver.loss(weights, judge) / len(totals.values)}
 
-    choice = head.search(solve, validate, points, progress, cautious=True)
+    choice = search.search(solve, validate, points, progress, cautious=True)
     weights = solve(choice.prior_scale, choice.weights, None, totals)
-    weights = head.sharpen(weights, choice.gain, points)
+    weights = search.sharpen(weights, choice.gain, points)
     return choice._replace(weights=_match_shares(weights, points, totals))

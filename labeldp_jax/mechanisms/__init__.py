@@ -24,9 +24,19 @@ from labeldp_jax.mechanisms.plausibility import PrivacyTest
 from labeldp_jax.mechanisms.post_processing import (
     POST_PROCESSINGS,
     project_to_simplex,
+    release_loss,
     soft_targets,
 )
-from labeldp_jax.mechanisms.protocol import Randomizer
+from labeldp_jax.mechanisms.protocol import (
+    Likelihood,
+    Randomizer,
+    Totals,
+    check_totals_shape,
+    checked_randomizer,
+    checked_totals,
+    describe,
+    randomize_rows,
+)
 from labeldp_jax.mechanisms.randomized_response import RandomizedResponse
 from labeldp_jax.mechanisms.rr_with_prior import RRWithPrior
 from labeldp_jax.mechanisms.subset import SubsetSelection
@@ -74,6 +84,7 @@ __all__ = [
     "RandomizedResponse",
     "Randomizer",
     "SubsetSelection",
+    "Totals",
     "cast_votes",
     "check_aggregator",
     "coordinated_votes",

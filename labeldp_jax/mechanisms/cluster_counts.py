@@ -1,10 +1,13 @@
 """A noisy count of each class in each cluster of rows, and the prior that it gives."""
 
 import dataclasses
+import functools
+from typing import ClassVar
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax import errors
 from labeldp_jax.accounting import DpEvent
@@ -26,6 +29,7 @@ class ClusterCounts:
     num_classes: int
     num_clusters: int
     max_rows: int
+    over: ClassVar[str] = "clusters"
 
     def __post_init__(self) -> None:
         protocol.check_fields(self, "epsilon")
@@ -47,6 +51,7 @@ class ClusterCounts:
         """1 if the counts err independently, and 2 if their errors are opposite."""
         return 1
 
+    @functools.partial(jax.jit, static_argnums=0)
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
     ) -> jax.Array:
@@ -58,7 +63,7 @@ class ClusterCounts:
         exact = jnp.zeros(shape, jnp.int32).at[cells].add(1)
         return counts.add_noise(key, exact, self.epsilon, self.max_rows)
 
-    def prior(self, release: jax.Array) -> jax.Array:
+    def prior(self, release: jax.Array | np.ndarray) -> jax.Array:
         """Returns each cluster's class shares; uniform where no count is positive."""
         kept = jnp.maximum(release, 0)
         kept = jnp.where(kept.sum(-1, keepdims=True) > 0, kept, 1)
@@ -90,6 +95,7 @@ class BinaryCounts(ClusterCounts):
         """1 if the counts err independently, and 2 if their errors are opposite."""
         return 2
 
+    @functools.partial(jax.jit, static_argnums=0)
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
     ) -> jax.Array:

@@ -1,6 +1,7 @@
 """The sum of the feature rows of each class, with Gaussian noise."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,16 @@ class LabelSums:
     """
 
     noise: Gaussian
+    over: ClassVar[str] = "features"
+
+    @property
+    def num_classes(self) -> int:
+        return self.noise.num_classes
+
+    @property
+    def variance(self) -> float:
+        """The variance of the noise on one sum."""
+        return self.noise.stddev**2
 
     @property
     def event(self) -> GaussianEvent:

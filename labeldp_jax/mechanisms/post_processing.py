@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms import losses
-from labeldp_jax.mechanisms.protocol import Randomizer
+from labeldp_jax.mechanisms.protocol import Likelihood
 
 
 def project_to_simplex(noisy: jax.Array) -> jax.Array:
@@ -40,7 +41,7 @@ _OF_NOISY_ONE_HOT: dict[str, Callable[[jax.Array], jax.Array]] = {
 POST_PROCESSINGS = ("posterior", "debiased", "uniform-prior", *_OF_NOISY_ONE_HOT)
 
 
-def check_post_processing(name: str, mechanism: Randomizer) -> None:
+def check_post_processing(name: str, mechanism: Likelihood) -> None:
     """Raises unless `name` can be applied to what `mechanism` releases."""
     if name not in POST_PROCESSINGS:
         raise SettingsError(
@@ -55,7 +56,7 @@ def check_post_processing(name: str, mechanism: Randomizer) -> None:
 
 def soft_targets(
     name: str,
-    mechanism: Randomizer,
+    mechanism: Likelihood,
     release: jax.Array,
     *,
     logits: jax.Array,
@@ -86,3 +87,22 @@ def soft_targets(
         return mechanism.noisy_one_hot(key, released[None])[0]  # type: ignore[attr-defined]
 
     return _OF_NOISY_ONE_HOT[name](jax.vmap(noisy_row)(rows, release))
+
+
+def release_loss(
+    mechanism: Likelihood, post_processing: str
+) -> Callable[[jax.Array, tuple[jax.Array, jax.Array]], jax.Array]:
+    """Returns each row's loss, from logits and the targets `(release, rows)`."""
+    check_post_processing(post_processing, mechanism)
+
+    def loss(logits: jax.Array, targets: tuple[jax.Array, jax.Array]) -> jax.Array:
+        release, rows = targets
+        if post_processing == "posterior":
+            # The gradient of `posterior_loss`, with a value that compares across steps.
+            return losses.marginal_loss(logits, mechanism.log_likelihood(release))
+        soft = soft_targets(
+            post_processing, mechanism, release, logits=logits, rows=rows
+        )
+        return optax.softmax_cross_entropy(logits, soft)
+
+    return loss

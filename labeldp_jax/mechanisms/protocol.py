@@ -1,13 +1,25 @@
-"""What every label randomizer provides."""
+"""What every label randomizer provides, and every mechanism that releases totals."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
+import numpy as np
 
 from labeldp_jax import errors
 from labeldp_jax.accounting import Event
 
 MAX_CLASSES = 65_536
+_CELLS_PER_DRAW = 2**21
+
+
+class Likelihood(Protocol):
+    """The part of a `Randomizer` that learning needs."""
+
+    def log_likelihood(self, release: Any) -> jax.Array:
+        """Returns log P(release | class), [rows, classes], up to a row's constant."""
 
 
 @runtime_checkable
@@ -35,6 +47,116 @@ class Randomizer(Protocol):
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
         """Returns log P(release | class), [rows, classes], up to a row's constant."""
+
+
+@runtime_checkable
+class Totals(Protocol):
+    """A central mechanism: noisy totals of each class over many rows, and their price.
+
+    Any object with these five works as `mechanism=` in `fit`, and in `audit.mechanism`.
+    Its noise should have mean 0, since a model is fitted to match the totals.
+    """
+
+    @property
+    def over(self) -> str:
+        """What is added up: rows in "clusters", or the rows' "features"."""
+
+    @property
+    def num_classes(self) -> int:
+        """The size of the public class set."""
+
+    @property
+    def event(self) -> Event:
+        """The cost of one call of `release` when one label is replaced."""
+
+    @property
+    def variance(self) -> float:
+        """The variance of the noise on one total."""
+
+    def release(self, key: jax.Array, labels: Any, public: Any) -> Any:
+        """Maps int[rows] of labels to [totals, classes].
+
+        Over clusters, `public` is int[rows] of each row's cluster, and there is a total for
+        each. Over features it is float[rows, totals], whose rows have a length of at most 1.
+        """
+
+
+def _check_classes(mechanism: Randomizer | Totals, num_classes: int | None) -> None:
+    if num_classes not in (None, mechanism.num_classes):
+        raise errors.SettingsError(
+            f"The mechanism has {mechanism.num_classes} classes and the data have {num_classes}."
+        )
+
+
+def checked_randomizer(mechanism: object, num_classes: int | None = None) -> Randomizer:
+    """Returns `mechanism` if it is a `Randomizer`, of so many classes."""
+    if not isinstance(mechanism, Randomizer):
+        raise errors.SettingsError(
+            "A mechanism needs num_classes, event, randomize and log_likelihood; "
+            f"got {mechanism!r}."
+        )
+    _check_classes(mechanism, num_classes)
+    return mechanism
+
+
+def checked_totals(mechanism: Totals, num_classes: int | None = None) -> Totals:
+    """Returns `mechanism` if its fields make sense, for so many classes."""
+    if mechanism.over not in ("clusters", "features"):
+        raise errors.SettingsError(
+            f"Totals are over clusters or features, not {mechanism.over!r}."
+        )
+    errors.non_negative("variance", mechanism.variance)
+    _check_classes(mechanism, num_classes)
+    return mechanism
+
+
+def check_totals_shape(mechanism: Totals, release: np.ndarray, totals: int) -> None:
+    """Raises unless `release` has so many totals of each class."""
+    if release.shape != (wanted := (totals, mechanism.num_classes)):
+        raise errors.SettingsError(
+            f"The mechanism must release totals of shape {wanted}, but gave {release.shape}."
+        )
+
+
+def describe(mechanism: Randomizer | Totals) -> dict[str, Any]:
+    """Returns the mechanism's class, its numeric fields and its event as JSON."""
+    fields: dict[str, object] = (
+        getattr(mechanism, "__dict__", {})
+        if dataclasses.is_dataclass(mechanism)
+        else {}
+    )
+    numbers = {name: v for name, v in fields.items() if type(v) in (int, float)}
+    return {
+        "name": type(mechanism).__name__,
+        **numbers,
+        **dataclasses.asdict(mechanism.event),
+    }
+
+
+def _compiled(mechanism: Randomizer) -> Callable[..., jax.Array]:
+    return jax.jit(lambda *arguments: mechanism.randomize(*arguments))
+
+
+_compiled_once: Callable[[Randomizer], Callable[..., jax.Array]] = functools.lru_cache(
+    8
+)(_compiled)
+
+
+def randomize_rows(
+    mechanism: Randomizer, key: jax.Array, *inputs: np.ndarray
+) -> np.ndarray:
+    """Randomizes any number of labels, with any prior, in chunks that each have their own key."""
+    # A user's own mechanism may change between calls, or have no hash.
+    is_ours = type(mechanism).__module__.startswith(f"{__package__}.")
+    randomize = (_compiled_once if is_ours else _compiled)(mechanism)
+    size = max(1, _CELLS_PER_DRAW // mechanism.num_classes)
+    chunks = [
+        randomize(
+            jax.random.fold_in(key, start), *(a[start : start + size] for a in inputs)
+        )
+        for start in range(0, max(len(inputs[0]), 1), size)
+    ]
+    return np.concatenate(chunks)
 
 
 def check_fields(mechanism: Any, scale: str) -> None:

@@ -6,6 +6,7 @@ import math
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax.accounting import DpEvent
 from labeldp_jax.mechanisms import protocol, tables
@@ -69,7 +70,7 @@ class RRWithPrior:
         answer = jnp.where(redraw | (own >= k), drawn, own)
         return (ranks < k).astype(jnp.uint8) + (ranks == answer)
 
-    def log_likelihood(self, release: jax.Array) -> jax.Array:
+    def log_likelihood(self, release: jax.Array | np.ndarray) -> jax.Array:
         chex.assert_axis_dimension(release, -1, self.num_classes)
         k = (release != _LEFT_OUT).sum(-1, keepdims=True)
         kept = jnp.log(self._keep_rate(k))

@@ -6,6 +6,7 @@ import math
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax import errors, randomness
 from labeldp_jax.accounting import DpEvent
@@ -62,7 +63,7 @@ class SubsetSelection:
         start = own - randomness.sample_table(arc_key, self.weights, own.shape)
         return (places - start) % self.num_classes < self.size
 
-    def log_likelihood(self, release: jax.Array) -> jax.Array:
+    def log_likelihood(self, release: jax.Array | np.ndarray) -> jax.Array:
         chex.assert_axis_dimension(release, -1, self.num_classes)
         return min(self.epsilon, 1e4) * release.astype(jnp.float32)
 

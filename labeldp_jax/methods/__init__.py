@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from labeldp_jax._moved import METHODS_NAMES, keep_old_modules
-from labeldp_jax.methods.alibi import Alibi, AlibiState, alibi
+from labeldp_jax.methods.alibi.step import Alibi, AlibiState, alibi
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
 from labeldp_jax.methods.pate.analysis import VoteAnalysis, account

@@ -1,96 +1,112 @@
 """`auto`: picks a method from the rows, classes, shape, epsilon and delta alone."""
 
-import dataclasses
-
-from labeldp_jax import mechanisms
-from labeldp_jax.api.settings import Settings
-from labeldp_jax.learners import defaults
+from labeldp_jax import features, learners, mechanisms, options, runs
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
-from labeldp_jax.methods.common import central
-from labeldp_jax.methods.common import local as one_release
-from labeldp_jax.runs.job import Facts, Job, Outcome, Plan
+from labeldp_jax.methods import cluster_counts, label_sums
+from labeldp_jax.methods.alibi.method import randomizer
+from labeldp_jax.methods.base import Facts, Method, Outcome, Plan, refuse
+from labeldp_jax.methods.common import clusters, local
 
-_PLANS = {
-    "subset": one_release.best_local,
-    "alibi": one_release.best_local,
-    "label-sums": central.label_sums,
-    "cluster-counts": central.cluster_counts,
-}
-_DRAWN_BY = {
-    "release": ("subset", "alibi"),
-    "sums": ("label-sums",),
-    "counts": ("cluster-counts",),
-}
+_CENTRAL = {"label-sums": label_sums.plan, "cluster-counts": cluster_counts.plan}
+_BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
+_BY_RELEASE = {"release": "subset", "sums": "label-sums", "counts": "cluster-counts"}
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
 
 
-def choose(settings: Settings, facts: Facts) -> tuple[str, str]:
-    """Returns the method and the reason for it."""
-    if settings.mechanism is not None:
+def _cell_variance(subset: mechanisms.SubsetSelection) -> float:
+    """Returns the mean variance of a cell of `subset.unbiased_one_hot`."""
+    true, other = subset.rates
+    total = true * (1 - true) + (subset.num_classes - 1) * other * (1 - other)
+    return total / subset.num_classes / (true - other) ** 2
+
+
+def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | None:
+    """Returns the method and the reason for it, if the user's settings leave only one."""
+    if isinstance(own.mechanism, mechanisms.Totals):
+        return _BY_TOTALS[
+            mechanisms.checked_totals(own.mechanism).over
+        ], "you named a mechanism"
+    if own.mechanism is not None:
         return "alibi", "you named a mechanism"
-    epsilon = settings.needed_epsilon
-    if settings.post_processing is not None:
+    if own.post_processing is not None:
         return (
             "alibi",
             "you named a post-processing, which needs a release for each row",
         )
-    if settings.encoder in ("none", "standardize"):
+    if spec.encoder is not None and not features.featurizer(spec.encoder).ranked:
         return "subset", "the other methods need a fitted encoder"
+    return None
 
+
+def choose(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
+    """Returns the method with the least noise, and the reason for it."""
+    epsilon = allowance.gaussian() if allowance.delta else allowance.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
-    local = defaults.cell_variance(subset)
-    if local <= _LITTLE_NOISE:
+    randomized = _cell_variance(subset)
+    if randomized <= _LITTLE_NOISE:
         return "subset", (
             f"at epsilon {epsilon:g} with {facts.num_classes} classes a randomized label "
             "is little worse than a true one, and it keeps all detail"
         )
-    if settings.delta:
+    if allowance.delta:
         return "label-sums", (
             "a delta allows Gaussian noise, added once to sums over all rows in place "
             "of noise on every label"
         )
     if epsilon < MIN_EPSILON:
         return "subset", "epsilon is too small for counts"
-    size = facts.rows / defaults.num_clusters(facts.rows, facts.num_classes, epsilon)
-    # Counts blur the rows of a cluster together, so they must win by a margin.
+    size = facts.rows / clusters.how_many(facts.rows, facts.num_classes, epsilon)
     noise = contrast_variance(epsilon, facts.num_classes)
     pooled = noise * (1 - 1 / facts.num_classes) / size
-    if local <= 1.5 * pooled:
+    # Counts blur the rows of a cluster together, so they must win by a margin.
+    if randomized <= 1.5 * pooled:
         return "subset", (
             f"counting in clusters of about {size:.0f} rows would remove too little noise "
             "to pay for the detail that it loses"
         )
     return "cluster-counts", (
-        f"counts in clusters of about {size:.0f} rows carry {local / pooled:.1f} times less "
-        "noise variance than randomized labels, under pure DP"
+        f"counts in clusters of about {size:.0f} rows carry {randomized / pooled:.1f} times "
+        "less noise variance than randomized labels, under pure DP"
     )
 
 
-def _could(settings: Settings, name: str) -> bool:
-    """Tells whether any version could have chosen the method under these settings."""
-    is_local = settings.mechanism is not None or settings.post_processing is not None
-    return not is_local and (name != "label-sums" or bool(settings.delta))
+def _as_begun(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
+    """Returns `choose`, unless another version began the run and chose otherwise."""
+    name, reason = choose(allowance, facts)
+    for release, earlier in _BY_RELEASE.items():
+        is_possible = allowance.delta or earlier != "label-sums"
+        if release in facts.begun.releases and earlier != name and is_possible:
+            return earlier, "the run was begun with it"
+    return name, reason
 
 
-def auto(settings: Settings, facts: Facts) -> Plan:
+def plan(
+    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
     """Plans the chosen method, and records the choice."""
-    name, reason = choose(settings, facts)
-    for release, methods in _DRAWN_BY.items():
-        if (
-            release in facts.begun.releases
-            and name not in methods
-            and _could(settings, methods[0])
-        ):
-            name, reason = methods[0], "the run was begun with it"
-    if name == "subset":
-        settings = dataclasses.replace(settings, mechanism="subset")
-    plan = _PLANS[name](settings, facts)
+    name, reason = _by_settings(own, spec) or _as_begun(allowance, facts)
+    if name in _CENTRAL:
+        refuse("With totals", post_processing=own.post_processing)
+        chosen = _CENTRAL[name](
+            options.Central(mechanism=own.mechanism), allowance, facts, spec
+        )
+    else:
+        usual = "subset" if name == "subset" else "laplace"
+        asked = usual if own.mechanism is None else own.mechanism
+        mechanism = randomizer(asked, allowance, facts)
+        chosen = local.plan(
+            own, allowance, mechanism, *local.best_learners(spec, facts)
+        )
 
-    def run(job: Job) -> Outcome:
-        job.progress.say(f"auto chose {name}: {reason}")
-        outcome = plan.run(job)
-        chosen = {"method": name, "reason": reason, **outcome.report["chosen"]}
-        return outcome._replace(report={**outcome.report, "chosen": chosen})
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        context.progress.say(f"auto chose {name}: {reason}")
+        outcome = chosen.run(context, vault)
+        return outcome._replace(
+            chosen={"method": name, "reason": reason, **outcome.chosen}
+        )
 
-    return plan._replace(run=run)
+    return chosen._replace(run=run)
+
+
+METHOD = Method(plan, options.Alibi)

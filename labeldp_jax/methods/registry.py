@@ -1,76 +1,92 @@
 """The methods by name."""
 
-import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from labeldp_jax.api.settings import RECIPE_FIELDS, Settings
+from labeldp_jax import learners, options, runs
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods import auto
-from labeldp_jax.methods import lp_mst as stages
-from labeldp_jax.methods.common import central
-from labeldp_jax.methods.common import local as one_release
+from labeldp_jax.methods import (
+    auto,
+    cluster_counts,
+    cluster_prior,
+    handed_over,
+    label_sums,
+    lp_mst,
+    none,
+    rr,
+    subset,
+)
+from labeldp_jax.methods.alibi import method as alibi
+from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.dp_sgd import method as dp_sgd
-from labeldp_jax.methods.pate import method as supervised
-from labeldp_jax.methods.pate_fm import method as semi_supervised
+from labeldp_jax.methods.pate import method as pate
+from labeldp_jax.methods.pate_fm import method as pate_fm
 from labeldp_jax.methods.pd_sgd import method as pd_sgd
-from labeldp_jax.runs.job import Facts, Method, Plan
 
-
-class Entry(NamedTuple):
-    """A method, the dataclass of its own settings, and the further inputs it takes."""
-
-    plan: Method
-    options: type | None = None
-    takes: tuple[str, ...] = ()
-
-    @property
-    def option_names(self) -> list[str]:
-        return (
-            [f.name for f in dataclasses.fields(self.options)] if self.options else []
-        )
-
-
-METHODS = {
-    "auto": Entry(auto.auto),
-    "alibi": Entry(one_release.alibi),
-    "rr": Entry(one_release.named),
-    "subset": Entry(one_release.named),
-    "lp-mst": Entry(stages.lp_mst, stages.Options),
-    "cluster-prior": Entry(stages.cluster_prior),
-    "cluster-counts": Entry(central.cluster_counts),
-    "label-sums": Entry(central.label_sums),
-    "pate": Entry(supervised.pate, supervised.Options, ("public", "votes")),
-    "pate-fm": Entry(
-        semi_supervised.pate_fm, semi_supervised.Options, ("public", "votes")
-    ),
-    "dp-sgd": Entry(dp_sgd.dp_sgd, dp_sgd.Options, ("public",)),
-    "pd-sgd": Entry(pd_sgd.pd_sgd, pd_sgd.Options, ("public",)),
-    "none": Entry(one_release.none),
+METHODS: dict[str, Method] = {
+    "auto": auto.METHOD,
+    "alibi": alibi.METHOD,
+    "rr": rr.METHOD,
+    "subset": subset.METHOD,
+    "lp-mst": lp_mst.METHOD,
+    "cluster-prior": cluster_prior.METHOD,
+    "cluster-counts": cluster_counts.METHOD,
+    "label-sums": label_sums.METHOD,
+    "pate": pate.METHOD,
+    "pate-fm": pate_fm.METHOD,
+    "dp-sgd": dp_sgd.METHOD,
+    "pd-sgd": pd_sgd.METHOD,
+    "none": none.METHOD,
 }
+_FEW = 4  # Methods that are worth listing in a message.
 
 
-def hides_features(settings: Settings) -> bool:
+def _named(name: str) -> Method:
+    if name not in METHODS:
+        raise SettingsError(f"Unknown method {name!r}; use {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def _check_taken(method: Method, title: str, setting: str) -> None:
+    if method.accepts(setting):
+        return
+    takers = [name for name, other in METHODS.items() if other.accepts(setting)]
+    if not takers:
+        known = ", ".join(options.names(options.Training))
+        raise SettingsError(f"Unknown setting {setting!r}; training takes {known}.")
+    remedy = f"it is for {', '.join(takers)}" if len(takers) <= _FEW else "leave it out"
+    raise SettingsError(f"{title} takes no {setting}; {remedy}.")
+
+
+def hides_features(name: str, given: Mapping[str, object]) -> bool:
     """Tells whether the features are private even without a public pool."""
-    return settings.method in ("dp-sgd", "pd-sgd") and dp_sgd.protects_records(settings)
+    method = _named(name)
+    own = given.keys() & options.names(method.options)
+    return method.hides_features(method.options(**{n: given[n] for n in own}))
 
 
-def plan(settings: Settings, facts: Facts) -> Plan:
-    """Returns the named method's plan, having refused whatever it would ignore."""
-    if settings.method not in METHODS:
-        raise SettingsError(
-            f"Unknown method {settings.method!r}; use {', '.join(METHODS)}."
-        )
-    if facts.manifest is not None:
-        return one_release.handed_over(settings, facts)
-    inputs = {"public": facts.public_rows, "votes": facts.teachers}
-    for name in [*settings.options, *(n for n in inputs if inputs[n] is not None)]:
-        takers = [m for m, e in METHODS.items() if name in (*e.option_names, *e.takes)]
-        if not takers:
-            raise SettingsError(
-                f"Unknown setting {name!r}; training takes {', '.join(RECIPE_FIELDS)}."
-            )
-        if settings.method not in takers:
-            raise SettingsError(
-                f"The method {settings.method} takes no {name}; it is for {', '.join(takers)}."
-            )
-    return METHODS[settings.method].plan(settings, facts)
+def plan(
+    name: str,
+    given: Mapping[str, object],
+    allowance: runs.Allowance,
+    facts: Facts,
+    spec: learners.Spec,
+) -> Plan:
+    """Returns the named method's plan, having refused whatever it would ignore.
+
+    Args:
+      given: Every setting that the user gave, but for those that all methods take.
+    """
+    method, title = _named(name), f"The method {name}"
+    if facts.handed_over is not None:
+        method, title = handed_over.method(name), "Training on a release"
+    inputs = {
+        "public": facts.public_rows,
+        "votes": facts.teachers,
+        "group": allowance.rows_per_person,
+    }
+    for setting in [*given, *(n for n, size in inputs.items() if size is not None)]:
+        _check_taken(method, title, setting)
+    own = given.keys() & options.names(method.options)
+    return method.plan(
+        method.options(**{n: given[n] for n in own}), allowance, facts, spec
+    )

@@ -57,9 +57,11 @@ _places = jax.custom_jvp(_sliced)
 
 
 @_places.defjvp
-def _places_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+def _places_jvp(
+    primals: Arrays, tangents: Arrays
+) -> tuple[list[jax.Array], list[jax.Array]]:
     moved = linear_map(lambda _, x: _sliced(*x), _places_backward, (), tangents)
-    return _places(*primals), moved
+    return _places(*primals), list(moved)
 
 
 @jax.custom_jvp

@@ -11,7 +11,7 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax.errors import SettingsError
+from labeldp_jax.errors import SettingsError, integer
 from labeldp_jax.randomness import chacha
 
 # The first nonce word names the use, so that a child key never appears in its
@@ -89,6 +89,13 @@ def named_key(key: jax.Array, name: str) -> jax.Array:
     for word in np.frombuffer(hashlib.sha256(name.encode()).digest()[:12], "<u4"):
         key = jax.random.fold_in(key, word)
     return key
+
+
+def noise_key(seed: int | None) -> jax.Array:
+    """Returns the root of a run's noise: secret, unless the user gave a seed."""
+    if seed is None:
+        return secret_key()
+    return named_key(jax.random.key(integer("noise_seed", seed, 0, 2**32 - 1)), "noise")
 
 
 def is_secret(key: jax.Array) -> bool:

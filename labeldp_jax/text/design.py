@@ -12,7 +12,7 @@ from labeldp_jax.accounting.target_charging import target_charged
 from labeldp_jax.mechanisms import counts, tokens
 from labeldp_jax.mechanisms.gaussian import check_delta
 
-_RULES = {
+_RULES: dict[str, Callable[..., mechanisms.Aggregator]] = {
     "homogeneous": mechanisms.Homogeneous,
     "heterogeneous": mechanisms.Heterogeneous,
 }

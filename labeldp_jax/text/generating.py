@@ -14,8 +14,7 @@ from labeldp_jax import accounting, errors, mechanisms, randomness, training
 from labeldp_jax.accounting import composition
 from labeldp_jax.data import records as reading
 from labeldp_jax.data.tables import files
-from labeldp_jax.runs import job
-from labeldp_jax.runs import ledger_file as spending
+from labeldp_jax.runs import ledger_file
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
 from labeldp_jax.text import design
@@ -171,7 +170,7 @@ def generate(
     )
     given, noise_key = (
         reading.read(records, column=column, user=user),
-        job.noise_key(noise_seed),
+        randomness.noise_key(noise_seed),
     )
     language = LlamaModel(model) if isinstance(model, str | os.PathLike) else model
     prompt = Prompt(
@@ -205,7 +204,7 @@ def generate(
         "group": user and files.key(user),
         "mu": composition.gaussian_mu(chosen.charges) if is_gaussian else None,
     }
-    book = spending.LedgerFile.at(ledger, budget)
+    book = ledger_file.LedgerFile.at(ledger, budget)
     entry = (secrets.token_hex(8), guarantee, described)
     if book is not None:
         book.priced(*entry)

@@ -1,15 +1,20 @@
 """Trains any model on any loss. It knows nothing of privacy."""
 
 from labeldp_jax.training import members
-from labeldp_jax.training.adapters import Model, as_module, own_form
+from labeldp_jax.training.adapters import Model, Variables, as_module, own_form
 from labeldp_jax.training.ensemble import Member, train_ensemble
 from labeldp_jax.training.fixmatch import FixMatch
-from labeldp_jax.training.forward import abstract_variables, predict_logits
+from labeldp_jax.training.forward import (
+    abstract_variables,
+    check_logits,
+    predict_logits,
+)
 from labeldp_jax.training.linear import LinearSolver, linear_logits, linear_variables
 from labeldp_jax.training.loop import History, train
 from labeldp_jax.training.plot import plot_history
 from labeldp_jax.training.progress import Progress
 from labeldp_jax.training.recipe import Recipe
+from labeldp_jax.training.shapes import check_rows
 from labeldp_jax.training.steps import run_steps
 from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
 

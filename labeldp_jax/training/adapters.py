@@ -73,7 +73,7 @@ class FromPair(adapter.Adapter):
         return dict(zip(("init", "apply"), names, strict=True))
 
 
-def as_module(model: Model) -> nn.Module:
+def as_module(model: Model | object) -> nn.Module:
     """Returns any kind of model as a flax linen module; a linen module stays as it is.
 
     Args:

@@ -37,6 +37,16 @@ def abstract_variables(model: nn.Module, x: Any) -> tuple[Variables, Any]:
     )
 
 
+def check_logits(model: nn.Module, batch: Any, num_classes: int) -> None:
+    """Raises unless `model` maps `batch` to one logit a class."""
+    logits = abstract_variables(model, batch)[1]
+    if getattr(logits, "shape", None) != (batch.shape[0], num_classes):
+        raise SettingsError(
+            f"The model must return logits of shape {(batch.shape[0], num_classes)} "
+            f"for this batch, but returns {getattr(logits, 'shape', type(logits))}."
+        )
+
+
 def _halved(value: jax.Array) -> jax.Array:
     return value.astype(jnp.bfloat16) if value.dtype == jnp.float32 else value
 

@@ -26,7 +26,7 @@ def open_arguments(function: Callable[..., Any], positional: int) -> list[str]:
 
 def switches(
     function: Callable[..., Any], train: bool, positional: int = 0
-) -> dict[str, bool]:
+) -> dict[str, Any]:
     """Returns the keywords that set the mode of `function`, after its positional ones."""
     names = open_arguments(function, positional)
     return {name: value == train for name, value in SWITCHES.items() if name in names}

@@ -17,7 +17,7 @@ from labeldp_jax.models.adapter import Path, Variables
 from labeldp_jax.training.modes import SWITCHES, open_arguments, switches
 
 
-def _attributes(layer: object, train: bool) -> dict[str, bool]:
+def _attributes(layer: object, train: bool) -> dict[str, Any]:
     """Returns the new values of the switches that `layer` keeps as attributes."""
     return {
         name: value == train

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from labeldp_jax import augment, errors
+from labeldp_jax import augment, errors, options
 from labeldp_jax.training.adapters import Model, as_module
 from labeldp_jax.training.trainer import Loss, Trainer, decayed
 
 # The fields that only the named optimisers read, with their defaults.
-_OF_NAMED_OPTIMIZERS = {"learning_rate": 2e-3, "weight_decay": 0.05}
+_OF_NAMED_OPTIMIZERS = {
+    "learning_rate": options.Training.learning_rate,
+    "weight_decay": options.Training.weight_decay,
+}
 
 
 def _refuse_beside_own_optimizer(names: list[str]) -> None:
@@ -25,7 +28,7 @@ def _refuse_beside_own_optimizer(names: list[str]) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(options.Training):
     """How to train a network.
 
     Attributes:
@@ -49,19 +52,6 @@ class Recipe:
     >>> Recipe(epochs=5, optimizer=optax.lion(1e-4)).describe()["optimizer"]
     'custom'
     """
-
-    epochs: int
-    optimizer: str | optax.GradientTransformation = "adamw"
-    batch_size: int = 64
-    learning_rate: float = _OF_NAMED_OPTIMIZERS["learning_rate"]
-    weight_decay: float = _OF_NAMED_OPTIMIZERS["weight_decay"]
-    ema_decay: float = 0.998
-    flip: bool = False
-    crop: int = 0
-    mixup: float = 0.0
-    validation_fraction: float = 0.1
-    patience: int = 0
-    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         if all(hasattr(self.optimizer, name) for name in ("init", "update")):
@@ -90,6 +80,12 @@ class Recipe:
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    @classmethod
+    def checked(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns some of the fields as plain values, or raises if one is wrong."""
+        recipe = cls(epochs=1).replace(**given)
+        return {name: getattr(recipe, name) for name in given}
 
     def replace(self, **given: Any) -> "Recipe":
         """Returns a copy with the `given` fields.

@@ -38,3 +38,11 @@ def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:
             f"rows must be from 0 to {count - 1}, got {rows.min()} to {rows.max()}."
         )
     return rows
+
+
+def check_rows(rows: jax.Array, count: int) -> None:
+    """Checks `rows` as `row_numbers` does. Under a trace only their form can be seen."""
+    is_traced = isinstance(rows, jax.core.Tracer)
+    row_numbers(
+        np.zeros(rows.shape, rows.dtype) if is_traced else np.asarray(rows), count
+    )

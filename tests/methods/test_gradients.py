@@ -10,14 +10,13 @@ import numpy as np
 import optax
 import pyarrow as pa
 import pytest
-from helpers import blobs, chacha_key, published
+from helpers import blobs, chacha_key, hold_releases, published
 from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax import accounting
 from labeldp_jax.accounting import SampledGaussianEvent
 from labeldp_jax.mechanisms import PrivacyTest
-from labeldp_jax.runs import job
 
 X, Y = blobs(640)
 TEST = blobs(100, seed=1)
@@ -198,14 +197,7 @@ def test_dp_sgd_learns_states_both_relations_and_resumes_without_drawing(tmp_pat
 def test_7_with_the_weights_fixed_no_published_byte_depends_on_the_records(
     tmp_path, monkeypatch, options
 ):
-    drawn, draw_once = {}, job.Job.draw_once
-    monkeypatch.setattr(
-        job.Job,
-        "draw_once",
-        lambda *a: (
-            drawn[a[1]] if a[1] in drawn else drawn.setdefault(a[1], draw_once(*a))
-        ),
-    )
+    hold_releases(monkeypatch)
     fit(tmp_path / "a", **options)
     fit(tmp_path / "b", 2 * X + 1, 0 * Y, **options)
     assert published(tmp_path / "a") == published(tmp_path / "b")

@@ -13,7 +13,6 @@ from scipy import stats
 import labeldp_jax as ldp
 from labeldp_jax import errors, randomness, storage
 from labeldp_jax.data.tables import writing
-from labeldp_jax.runs import job
 from labeldp_jax.runs import ledger_file as spending
 
 CLASSES = ["no", "yes", "=maybe"]
@@ -48,7 +47,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def seeded(monkeypatch):
     key = chacha_key(0)
-    monkeypatch.setattr(randomness, "secret_key", lambda: key)
+    monkeypatch.setattr(randomness.keys, "secret_key", lambda: key)
 
 
 def test_rr_has_its_law_in_every_batch_and_the_order_is_lost(seeded, monkeypatch):
@@ -103,7 +102,9 @@ def test_with_the_release_fixed_no_byte_depends_on_the_labels(
     tmp_path, monkeypatch, seeded, out
 ):
     monkeypatch.setattr(
-        job, "randomized", lambda _, key, labels: np.arange(len(labels)) % 3
+        ldp.mechanisms,
+        "randomize_rows",
+        lambda _, key, labels: np.arange(len(labels)) % 3,
     )
     table, written = people(), []
     for name, labels in [("a", table.ill), ("b", "  NO")]:
@@ -134,7 +135,7 @@ def test_a_partner_filters_joins_and_trains_without_noise(
     release = randomize(table, epsilon=3.0, mechanism=mechanism, out="out.csv")
     theirs = pd.read_csv("out.csv").query("id % 5 > 0").assign(region="north")
     theirs[theirs.columns[::-1]].to_csv("out.csv", index=False)
-    monkeypatch.setattr(job, "randomized", None)
+    monkeypatch.setattr(ldp.mechanisms, "randomize_rows", None)
     result = ldp.fit(
         "out.csv",
         ignore=["id", "person", "region"],

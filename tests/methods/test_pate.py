@@ -4,13 +4,12 @@ import shutil
 import dp_accounting
 import numpy as np
 import pytest
-from helpers import blobs, published
+from helpers import blobs, hold_releases, published
 
 import labeldp_jax as ldp
-from labeldp_jax import storage
-from labeldp_jax.api.settings import settings_from
-from labeldp_jax.methods import registry
-from labeldp_jax.runs import job
+from labeldp_jax import labels, learners, storage
+from labeldp_jax.api.settings import Settings
+from labeldp_jax.methods.base import Facts
 
 X, Y = blobs(1200)
 POOL, TEST = blobs(200, seed=2)[0], blobs(100, seed=1)
@@ -74,7 +73,9 @@ def test_the_caps_spend_the_budget_and_a_resume_asks_nothing(
     ).all()
     before = published(out)
     shutil.rmtree(out)
-    monkeypatch.setattr(job.Job, "public_rng", lambda *_: np.random.default_rng(1))
+    monkeypatch.setattr(
+        learners.Context, "public_rng", lambda *_: np.random.default_rng(1)
+    )
     fit(out, test=TEST, **options)
     assert published(out) == before
 
@@ -107,10 +108,7 @@ def test_one_changed_label_changes_one_teacher_and_held_out_labels_none(tmp_path
 def test_7_with_the_answers_fixed_no_published_byte_depends_on_the_records(
     tmp_path, monkeypatch
 ):
-    drawn, draw_once = {}, job.Job.draw_once
-    monkeypatch.setattr(
-        job.Job, "draw_once", lambda *a: drawn.setdefault(a[1], draw_once(*a))
-    )
+    hold_releases(monkeypatch)
     cached = []
     monkeypatch.setattr(
         "labeldp_jax.features.encoder._cached",
@@ -219,14 +217,16 @@ def test_pate_fm_learns_and_reloads(tmp_path, options):
 
 
 def test_the_papers_cifar10_preset_has_a_worst_case_near_its_published_figure():
-    settings = settings_from({"method": "pate-fm", "delta": 1e-5, "preset": "cifar10"})
-    plan = registry.plan(settings, job.Facts(50_000, 10, (32, 32, 3), "uint8"))
+    settings = Settings.of({"method": "pate-fm", "delta": 1e-5, "preset": "cifar10"})
+    plan = settings.plan(
+        Facts(50_000, labels.ClassSpace(np.arange(10)), (32, 32, 3), "uint8")
+    )
     rule = {"sigma1": 800, "sigma2": 500}
     expected = priced_by_dp_accounting(
         {"aggregator": rule, "max_queries": 500, "max_answers": 250}
     )
     assert (
-        plan.guarantee.epsilon == pytest.approx(expected, rel=2e-3)
+        plan.promise.guarantee.epsilon == pytest.approx(expected, rel=2e-3)
         and 0.15 < expected < 0.18
     )
 

@@ -50,4 +50,4 @@ def test_the_rate_is_rounded_down(monkeypatch, rate, word, is_taken):
     monkeypatch.setattr(
         jax.random, "bits", lambda _, shape, dtype: jax.numpy.full(shape, word, dtype)
     )
-    assert sampling.poisson(jax.random.key(0), 1, rate).count == is_taken
+    assert sampling.poisson(jax.random.key(0), 1, rate).size == is_taken

@@ -9,7 +9,6 @@ from helpers import blobs, chacha_key, hold_releases, p_value, published
 import labeldp_jax as ldp
 from labeldp_jax import randomness, storage
 from labeldp_jax.methods import auto
-from labeldp_jax.runs import job
 
 X, Y = blobs(400)
 
@@ -27,8 +26,8 @@ def stored(out, name="release"):
 
 def test_1_the_release_has_the_noise_that_the_guarantee_states(tmp_path, monkeypatch):
     key = chacha_key(0)
-    monkeypatch.setattr(randomness, "secret_key", lambda: key)
-    monkeypatch.setattr(job, "_CELLS_PER_DRAW", 30_000)
+    monkeypatch.setattr(randomness.keys, "secret_key", lambda: key)
+    monkeypatch.setattr(ldp.mechanisms.protocol, "_CELLS_PER_DRAW", 30_000)
     x = np.arange(50_000.0)
     result = fit(
         tmp_path / "a", x, np.zeros(len(x)), method="rr", epochs=1, batch_size=5000
@@ -62,7 +61,7 @@ def test_2_a_noise_seed_repeats_the_run_and_marks_it(tmp_path):
 
 def test_2_the_key_is_written_nowhere(tmp_path, monkeypatch):
     key = chacha_key(7)
-    monkeypatch.setattr(randomness, "secret_key", lambda: key)
+    monkeypatch.setattr(randomness.keys, "secret_key", lambda: key)
     fit(tmp_path / "a")
     word = np.random.default_rng(7).integers(2**32, size=8, dtype=np.uint32)[0]
     for path in tmp_path.glob("*/*"):
@@ -188,10 +187,10 @@ def test_8_nor_can_a_later_result_be_saved_around_it(tmp_path):
 
 
 def test_8_two_runs_at_once_cannot_share_a_folder(tmp_path, monkeypatch):
-    randomized, refusals = job.randomized, []
+    randomized, refusals = ldp.mechanisms.randomize_rows, []
 
     def meanwhile(*arguments):
-        monkeypatch.setattr(job, "randomized", randomized)
+        monkeypatch.setattr(ldp.mechanisms, "randomize_rows", randomized)
         with futures.ThreadPoolExecutor() as pool:
             second = pool.submit(
                 fit, tmp_path / "a", epsilon=8.0, private_dir=tmp_path / "b"
@@ -199,7 +198,7 @@ def test_8_two_runs_at_once_cannot_share_a_folder(tmp_path, monkeypatch):
         refusals.append(str(second.exception()))
         return randomized(*arguments)
 
-    monkeypatch.setattr(job, "randomized", meanwhile)
+    monkeypatch.setattr(ldp.mechanisms, "randomize_rows", meanwhile)
     fit(tmp_path / "a")
     assert "Another run" in refusals[0] and not (tmp_path / "b").exists()
     assert ldp.load(tmp_path / "a").guarantee.epsilon == 1

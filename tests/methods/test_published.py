@@ -22,7 +22,6 @@ from PIL import Image
 import labeldp_jax as ldp
 from labeldp_jax import cli, randomness
 from labeldp_jax.methods import registry
-from labeldp_jax.runs import job
 
 ROWS = 120
 CLASSES = ["1", "2", "4a"]
@@ -199,7 +198,7 @@ def test_training_publishes_only_its_release(tmp_path, monkeypatch, method, kind
 @pytest.mark.parametrize("mechanism", ldp.mechanisms.PURE)
 def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, kind):
     """The shuffle is held fixed too: it is what hides the order of the rows."""
-    randomized, draw = job.randomized, randomness.permutation
+    randomized, draw = ldp.mechanisms.randomize_rows, randomness.permutation
     seen = []
     for labels, order in secrets(mechanism + kind):
         places = np.argsort(order)
@@ -208,7 +207,7 @@ def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, 
             fixed = randomized(rule, key, np.arange(ROWS) % 3)
             return fixed[order] if len(given) == ROWS else fixed[: len(given)]
 
-        monkeypatch.setattr(job, "randomized", release)
+        monkeypatch.setattr(ldp.mechanisms, "randomize_rows", release)
         monkeypatch.setattr(randomness, "permutation", lambda *a, p=places: p[draw(*a)])
         options = {
             "epsilon": 1.0,
@@ -235,7 +234,7 @@ def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, 
 
 
 PROTECT_RECORDS = [
-    m for m, entry in registry.METHODS.items() if "public" in entry.takes
+    m for m, entry in registry.METHODS.items() if entry.accepts("public")
 ]
 FOR_RECORDS = {"protect": None, "validation_fraction": None}
 

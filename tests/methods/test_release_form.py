@@ -16,7 +16,6 @@ import labeldp_jax as ldp
 from labeldp_jax import errors, randomness
 from labeldp_jax.cli import randomize as command
 from labeldp_jax.data.tables import writing
-from labeldp_jax.runs import job
 
 ROWS = 90
 FEATURES = {
@@ -28,8 +27,10 @@ FEATURES = {
 @pytest.fixture
 def fixed_release(monkeypatch):
     key = chacha_key(0)
-    monkeypatch.setattr(randomness, "secret_key", lambda: key)
-    monkeypatch.setattr(job, "randomized", lambda _, key, y: np.arange(len(y)) % 2)
+    monkeypatch.setattr(randomness.keys, "secret_key", lambda: key)
+    monkeypatch.setattr(
+        ldp.mechanisms, "randomize_rows", lambda _, key, y: np.arange(len(y)) % 2
+    )
     monkeypatch.setattr(writing, "ROWS_PER_BATCH", 32)
 
 
@@ -94,7 +95,7 @@ def test_no_byte_depends_on_the_labels_or_how_they_were_stored(
 
 
 def test_the_manifest_does_not_depend_on_the_order(monkeypatch):
-    monkeypatch.setattr(job, "randomized", lambda _, key, y: y)
+    monkeypatch.setattr(ldp.mechanisms, "randomize_rows", lambda _, key, y: y)
     monkeypatch.setattr(writing, "ROWS_PER_BATCH", 1000)
     rng = np.random.default_rng(0)
     cells = [*map(str, rng.normal(size=5997)), "unknown", "1e999", "-NaN"]

@@ -13,7 +13,6 @@ from helpers import blobs
 
 import labeldp_jax as ldp
 from labeldp_jax import errors
-from labeldp_jax.runs import job
 
 X, Y = blobs(100)
 GAUSSIAN = {"mechanism": "gaussian", "delta": 1e-5}
@@ -98,7 +97,7 @@ def test_copies_of_a_private_folder_cannot_each_draw_on_one_charge(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "randomized", die)
+        patch.setattr(ldp.mechanisms, "randomize_rows", die)
         fit(private_dir="a")
     shutil.copytree("a", "b")
     shutil.copytree("a", "c")

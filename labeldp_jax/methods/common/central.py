@@ -1,210 +1,117 @@
-"""The methods in which a trusted trainer releases totals over many rows, once."""
+"""What the methods share in which a trusted trainer releases totals over many rows, once."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 import optax
 from scipy import special
 
-from labeldp_jax import accounting, features, mechanisms, models, storage, training
-from labeldp_jax.api.settings import Settings, describe_mechanism
-from labeldp_jax.learners import choosing as learner
-from labeldp_jax.learners import defaults
-from labeldp_jax.learners import search as head
-from labeldp_jax.learners import totals as moments
-from labeldp_jax.learners.predictor import Mixture, Network
-from labeldp_jax.methods.common import clusters as cluster_release
-from labeldp_jax.methods.common import held_out
-from labeldp_jax.runs.job import (
-    Facts,
-    Job,
-    Outcome,
-    Plan,
-    empty_ledger,
-    gaussian_mu,
-    stated,
+from labeldp_jax import (
+    accounting,
+    features,
+    learners,
+    mechanisms,
+    options,
+    runs,
+    training,
 )
+from labeldp_jax.errors import SettingsError
+from labeldp_jax.learners import search, totals
+from labeldp_jax.methods.base import Facts, Outcome, Plan
+from labeldp_jax.methods.common import held_out
 
 
-class _Measured(NamedTuple):
-    """The arguments of `moments.fit`, the ledger, and a description."""
+class Measured(NamedTuple):
+    """The arguments of `totals.fit`, and the report's description of the mechanism."""
 
     points: np.ndarray
-    totals: moments.Totals
-    precision: Any
-    ledger: accounting.Ledger
-    about: dict[str, Any]
+    measurements: totals.Measurements
+    precision: float | np.ndarray
+    about: learners.Json
 
 
-_MOST_POINTS = 500_000
-
-_Measure = Callable[[Job, np.ndarray, np.ndarray, accounting.Ledger], _Measured]
-"""Releases totals of the given rows, from the encoded features of all rows."""
+Measure = Callable[[learners.Context, runs.Vault, np.ndarray, np.ndarray], Measured]
+"""Releases totals, given the encoded features of all rows and the rows to add up."""
 
 
-def _student(settings: Settings, facts: Facts) -> learner.Learner | None:
-    """Returns the network to distil the head into, if the user asked for one."""
-    if settings.model in (None, "linear") and not settings.wants_sgd:
+def check_ranked(encoder: str | None) -> None:
+    """Raises unless `encoder` is left open, or gives uncorrelated columns, strongest first."""
+    if encoder is not None and not features.featurizer(encoder).ranked:
+        ranked = [name for name, kind in features.FEATURIZERS.items() if kind.ranked]
+        raise SettingsError(f"This method needs a fitted encoder: {', '.join(ranked)}.")
+
+
+def own_totals(
+    own: options.Central, over: str, facts: Facts
+) -> mechanisms.Totals | None:
+    """Returns the user's mechanism, if there is one and it adds up what the method does."""
+    if own.mechanism is None:
         return None
-    return learner.plan(
-        dataclasses.replace(settings, encoder=None), facts, prefer_head=False
-    )
+    if not isinstance(own.mechanism, mechanisms.Totals) or own.mechanism.over != over:
+        raise SettingsError(
+            f"This method takes no mechanism but a Totals over {over}; leave it out."
+        )
+    return mechanisms.checked_totals(own.mechanism, facts.num_classes)
 
 
 def _distil(
-    job: Job, student: learner.Learner, logits: np.ndarray
-) -> tuple[Network, learner.Fitted]:
-    job.progress.say("distilling the linear head into the network")
-    encoder, x = student.encode(job)
+    context: learners.Context, student: learners.Learner, logits: np.ndarray
+) -> tuple[learners.Network, learners.Fitted]:
+    context.progress.say("distilling the linear head into the network")
+    encoder, x = student.encode(context)
     targets = special.softmax(logits, axis=-1)
-    task = learner.Task(x, optax.softmax_cross_entropy, targets, np.arange(len(x)))
-    fitted = student.fit(job, task, name="student")
-    return Network(encoder, student.model, fitted.variables), fitted
+    task = learners.Task(x, optax.softmax_cross_entropy, targets, np.arange(len(x)))
+    fitted = student.fit(context, task, name="student")
+    return learners.Network(encoder, student.model, fitted.variables), fitted
 
 
-def _plan(
-    settings: Settings,
+def plan(
+    allowance: runs.Allowance,
     facts: Facts,
-    name: str,
-    event: accounting.Event,
-    measure: _Measure,
+    spec: learners.Spec,
+    *,
+    release: str,
+    priced_as: mechanisms.Totals,
+    measure: Measure,
 ) -> Plan:
-    settings.refuse("mechanism", "post_processing")
-    settings.need_fitted_encoder(settings.encoder)
-    student = _student(settings, facts)
-    plain = dataclasses.replace(settings, model=None, recipe={})
-    teacher = learner.plan(plain, facts, prefer_head=True)
-    passes = head.PASSES if student else settings.recipe.get("epochs", head.PASSES)
+    """Fits a linear head to the totals, and distils it into a network if one is asked for."""
+    check_ranked(spec.encoder)
+    head = spec.for_model(None).choose(facts, prefer_head=True)
+    student = None
+    passes = spec.recipe.get("epochs", search.PASSES)
+    if spec.model not in (None, "linear") or spec.wants_steps:
+        student = dataclasses.replace(spec, encoder=None).choose(
+            facts, prefer_head=False
+        )
+        passes = search.PASSES
+    is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
+    holding = held_out.plan(spec, allowance, facts, beside_gaussian=is_gaussian)
+    promise = allowance.promise(runs.Cost.of(priced_as), *holding.costs)
 
-    holding, empty = held_out.plan(settings, facts), empty_ledger(settings)
-    promised = (empty.add(event, secret_noise=True), *holding.promised(empty))
-    promise = stated(settings, *promised)
-
-    def run(job: Job) -> Outcome:
-        encoder, x = teacher.encode(job)
-        rows, kept = job.split(holding.fraction)
-        measured = measure(job, x, rows, empty)
-        choice = moments.fit(
-            job.public_rng("fission"),
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        encoder, x = head.encode(context)
+        rows, kept = context.split(holding.fraction)
+        measured = measure(context, vault, x, rows)
+        choice = totals.fit(
+            context.public_rng("fission"),
             measured.points,
-            measured.totals,
+            measured.measurements,
             precision=measured.precision,
             passes=passes,
-            progress=job.progress,
+            progress=context.progress,
         )
-        network = Network(
-            encoder, teacher.model, training.linear_variables(choice.weights)
+        network = learners.Network(
+            encoder, head.model, training.linear_variables(choice.weights)
         )
-        chosen = {
-            "mechanism": measured.about,
-            "encoder": teacher.encoder,
-            "model": models.describe(teacher.model),
-            "prior_scale": choice.prior_scale,
-            "gain": choice.gain,
-        }
+        chosen = {"mechanism": measured.about, **head.describe(), **choice.describe()}
         if student is not None:
-            logits = training.linear_logits(choice.weights, x)
-            network, fitted = _distil(job, student, logits)
-            chosen["student"] = fitted.chosen
-        validation, ledgers = holding.report(job, kept, empty, network)
-        report = {"validation": validation, "chosen": chosen, "history": choice.history}
-        return Outcome(
-            Mixture((network,)), stated(settings, measured.ledger, *ledgers), report
-        )
-
-    return Plan(promise, (name, "validation"), run, mu=gaussian_mu(settings, *promised))
-
-
-def cluster_counts(settings: Settings, facts: Facts) -> Plan:
-    """Counts the classes in small clusters of rows, under pure DP."""
-    epsilon = settings.needed_epsilon
-    cluster_release.check(epsilon, facts)
-
-    def measure(
-        job: Job, x: np.ndarray, rows: np.ndarray, ledger: accounting.Ledger
-    ) -> _Measured:
-        count = defaults.num_clusters(len(rows), facts.num_classes, epsilon)
-        mechanism, cells, counts, ledger = cluster_release.release(
-            job,
-            x,
-            rows,
-            ledger,
-            epsilon=epsilon,
-            facts=facts,
-            count=count,
-        )
-        sizes = np.bincount(cells).astype(np.float32)
-        variances = mechanism.coupling * (
-            mechanism.variance + moments.label_variance(facts.num_classes) * sizes
-        )
-        # Of very many rows a sample from each cluster predicts its counts well enough.
-        kept = np.flatnonzero(
-            job.public_rng("points").random(len(rows)) * len(rows) < _MOST_POINTS
-        )
-        kept = np.union1d(kept, np.unique(cells, return_index=True)[1])
-        x, cells = x[rows[kept]], cells[kept]
-        design = (sizes / np.bincount(cells))[cells].astype(np.float32)
-        if x.size * facts.num_classes > head.MAX_WORK:
-            x, design = features.cluster_means(x, cells, len(sizes)), sizes
-            cells = np.arange(len(sizes), dtype=np.int32)
-        totals = moments.Totals(counts.astype(np.float32), variances, design, cells)
-        about = describe_mechanism(mechanism)
-        return _Measured(x, totals, float((sizes**2 / variances).sum()), ledger, about)
-
-    return _plan(settings, facts, "counts", accounting.DpEvent(epsilon), measure)
-
-
-def _sum_rows(x: np.ndarray, columns: int) -> np.ndarray:
-    """Returns the strongest columns, nearly whitened, and a constant; length <= 1."""
-    rows = x[:, :columns] / (x[:, :columns].std(0) + 1e-6) ** 0.8
-    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-    # Short rows waste the sensitivity, so all but the shortest reach the bound.
-    rows *= 0.97 / np.maximum(lengths, np.quantile(lengths, 0.2) + 1e-6)
-    return np.column_stack([rows, np.full(len(x), 0.24, np.float32)])
-
-
-def label_sums(settings: Settings, facts: Facts) -> Plan:
-    """Sums the encoded rows of each class, with Gaussian noise."""
-    noise = mechanisms.Gaussian.calibrated(
-        epsilon=settings.needed_epsilon,
-        delta=settings.delta or 0.0,
-        num_classes=facts.num_classes,
-    )
-    mechanism = mechanisms.LabelSums(noise)
-
-    def measure(
-        job: Job, x: np.ndarray, rows: np.ndarray, ledger: accounting.Ledger
-    ) -> _Measured:
-        x = x[rows]
-        design = _sum_rows(
-            x, defaults.num_summed_columns(len(x), facts.num_classes, noise.stddev)
-        )
-        about = describe_mechanism(mechanism) | {"columns": design.shape[1]}
-        ledger = job.charge(ledger, mechanism.event)
-
-        def draw(key: jax.Array) -> np.ndarray:
-            return mechanism.release(key, job.true_labels[rows], design)
-
-        sums = job.draw_once("sums", about | {"rows": storage.digest(rows)}, draw)
-        squares = np.square(design).sum(0)
-        variances = (
-            noise.stddev**2 + moments.label_variance(facts.num_classes) * squares
-        )
-        measured = len(x) * squares / variances
-        unmeasured = np.full(x.shape[1] + 1 - len(measured), measured[-2] / 10)
-        precision = np.concatenate([measured[:-1], unmeasured, measured[-1:]])
-        if x.size * facts.num_classes > head.MAX_WORK:
-            count = head.MAX_WORK // (x.shape[1] * facts.num_classes)
-            groups = cluster_release.find_clusters(
-                job, x, slice(None), count, facts.num_classes
+            network, fitted = _distil(
+                context, student, training.linear_logits(choice.weights, x)
             )
-            sizes = np.bincount(groups).astype(np.float32)
-            design = features.cluster_means(design, groups, len(sizes)) * sizes[:, None]
-            x = features.cluster_means(x, groups, len(sizes))
-        totals = moments.Totals(sums.astype(np.float32), variances, design)
-        return _Measured(x, totals, precision, ledger, about)
+            chosen["student"] = fitted.chosen
+        validation = holding.report(context, vault, kept, network)
+        return Outcome(learners.Mixture((network,)), chosen, validation, choice.history)
 
-    return _plan(settings, facts, "sums", mechanism.event, measure)
+    return Plan(promise, (release, "validation"), run)

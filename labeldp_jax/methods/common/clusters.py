@@ -1,65 +1,79 @@
-"""Clusters a job's rows without their labels, and releases the class counts."""
+"""Clusters a run's rows without their labels, and releases the class counts."""
 
-from typing import Any
+import math
 
-import jax
 import numpy as np
 
-from labeldp_jax import accounting, features, mechanisms, storage
-from labeldp_jax.api.settings import describe_mechanism
-from labeldp_jax.runs.job import Facts, Job
+from labeldp_jax import features, learners, mechanisms, runs, storage
+from labeldp_jax.mechanisms.counts import noise_variance
+from labeldp_jax.methods.base import Facts
+
+_MAX_COUNTS = 2 * 10**7
+_MAX_CLUSTERS = 30_000  # More take long to find, and their counts are noisier.
 
 
-def _counter(facts: Facts) -> type[mechanisms.ClusterCounts]:
-    """Returns the one with the least noise, unless the run was begun with the other."""
+def how_many(rows: int, num_classes: int, epsilon: float) -> int:
+    """Returns so many clusters that the top count of each stands clear of the noise."""
+    return how_many_under(rows, num_classes, noise_variance(epsilon))
+
+
+def how_many_under(rows: int, num_classes: int, variance: float) -> int:
+    """The same, for noise of this variance on each count.
+
+    The largest noise among the classes grows as the log of their number. There is
+    always room for more clusters than classes.
+    """
+    size = 5 * math.sqrt(variance) * max(1, math.log10(num_classes))
+    count = max(min(rows / max(size, 1), _MAX_CLUSTERS), 2 * num_classes)
+    count = min(count, _MAX_COUNTS / num_classes)
+    return max(1, round(min(count, rows)))
+
+
+def counter(
+    epsilon: float, facts: Facts, clusters: np.ndarray | None = None
+) -> mechanisms.ClusterCounts:
+    """Returns the counts with the least noise, unless the run was begun with others.
+
+    Without `clusters` it serves only for its price, which does not depend on them.
+    """
     begun_with = facts.begun.noise.get("counts", {}).get("name")
-    if facts.num_classes > 2 or begun_with == mechanisms.ClusterCounts.__name__:
-        return mechanisms.ClusterCounts
-    return mechanisms.BinaryCounts
-
-
-def check(epsilon: float, facts: Facts) -> None:
-    """Raises if counts cannot be drawn at `epsilon`."""
-    mechanisms.ClusterCounts(
-        epsilon=epsilon, num_classes=facts.num_classes, num_clusters=1, max_rows=1
+    is_binary = (
+        facts.num_classes == 2 and begun_with != mechanisms.ClusterCounts.__name__
     )
-
-
-def find_clusters(
-    job: Job, x: np.ndarray, rows: Any, count: int, num_classes: int
-) -> np.ndarray:
-    """Clusters `rows` on the strongest columns. A resume gets the same clusters."""
-    job.progress.say(f"finding about {count:,} clusters")
-    strongest = x.reshape(len(x), -1)[:, : max(100, min(num_classes, 256))]
-    return job.workspace.once(
-        "clusters",
-        lambda: features.cluster(job.public_rng("clusters"), strongest[rows], count),
-    )
-
-
-def release(
-    job: Job,
-    x: np.ndarray,
-    rows: np.ndarray,
-    ledger: accounting.Ledger,
-    *,
-    epsilon: float,
-    facts: Facts,
-    count: int,
-) -> tuple[mechanisms.ClusterCounts, np.ndarray, Any, accounting.Ledger]:
-    """Returns the mechanism, the cluster of each of `rows`, the counts and the ledger."""
-    clusters = find_clusters(job, x, rows, count, facts.num_classes)
-    sizes = np.bincount(clusters)
-    mechanism = _counter(facts)(
+    kind = mechanisms.BinaryCounts if is_binary else mechanisms.ClusterCounts
+    sizes = np.ones(1, int) if clusters is None else np.bincount(clusters)
+    return kind(
         epsilon=epsilon,
         num_classes=facts.num_classes,
         num_clusters=len(sizes),
         max_rows=sizes.max(),
     )
-    ledger = job.charge(ledger, mechanism.event)
-    counts = job.draw_once(
-        "counts",
-        describe_mechanism(mechanism) | {"rows": storage.digest(rows, clusters)},
-        lambda key: jax.jit(mechanism.release)(key, job.true_labels[rows], clusters),
+
+
+def find(
+    context: learners.Context,
+    x: np.ndarray,
+    rows: np.ndarray | slice,
+    count: int,
+    num_classes: int,
+) -> np.ndarray:
+    """Clusters `rows` on the strongest columns. A resume gets the same clusters."""
+    context.progress.say(f"finding about {count:,} clusters")
+    strongest = x.reshape(len(x), -1)[:, : max(100, min(num_classes, 256))]
+    return context.workspace.once(
+        "clusters",
+        lambda: features.cluster(
+            context.public_rng("clusters"), strongest[rows], count
+        ),
     )
-    return mechanism, clusters, counts, ledger
+
+
+def release(
+    vault: runs.Vault,
+    mechanism: mechanisms.Totals,
+    rows: np.ndarray,
+    clusters: np.ndarray,
+) -> np.ndarray:
+    """Returns the noisy counts of `rows`, each of which lies in one of `clusters`."""
+    about = {"rows": storage.digest(rows, clusters)}
+    return vault.release("counts", mechanism, rows, clusters, about=about)

@@ -1,98 +1,114 @@
 """The model, encoder and recipe of a method that treats the features as private."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import numpy as np
-import optax
+from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import features, models, training
-from labeldp_jax.api.settings import Settings
+from labeldp_jax import features, learners, runs, training
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.learners import choosing as learner
-from labeldp_jax.methods.dp_sgd.clipping import check_precision
-from labeldp_jax.runs.job import Facts, Job
+from labeldp_jax.learners import choosing
+from labeldp_jax.methods.base import STEPS, Facts, Outcome, refuse
+from labeldp_jax.methods.common.keyed_state import check_variables
 
-LOSS = optax.softmax_cross_entropy_with_integer_labels
+TAKES = (*STEPS, "optimizer", "public")
 
 
-def check_model(planned: learner.Learner, facts: Facts) -> None:
+def check_model(learner: learners.Learner, facts: Facts) -> None:
     """Raises if the model keeps statistics of its batches, or is in half precision."""
-    variables = training.abstract_variables(
-        planned.model, learner.example(planned.encoder, facts)
-    )[0]
-    check_precision(variables)
-    if others := sorted(variables.keys() - {"params"}):
-        raise SettingsError(
-            f"The model keeps {others[0]}, which would carry rows past the noise. Replace batch "
-            "norm by flax's GroupNorm or LayerNorm, or use linear, mlp or cnn."
-        )
+    batch = learner.featurizer.example(facts.shape, facts.dtype)
+    check_variables(training.abstract_variables(learner.model, batch)[0])
 
 
-def without_dropout(planned: learner.Learner, asked: Any) -> learner.Learner:
+def without_dropout(
+    learner: learners.NetworkLearner, spec: learners.Spec
+) -> learners.NetworkLearner:
     """Returns a named model without its dropout, since the noise regularises enough."""
-    if not isinstance(asked, str | None) or not hasattr(planned.model, "dropout"):
-        return planned
-    return dataclasses.replace(planned, model=planned.model.clone(dropout=0.0))
+    if not isinstance(spec.model, str | None) or not hasattr(learner.model, "dropout"):
+        return learner
+    return dataclasses.replace(learner, model=learner.model.clone(dropout=0.0))
 
 
-def plan(
-    settings: Settings, facts: Facts, *, can_fit: bool, **recipe: Any
-) -> learner.Learner:
-    """Chooses as `learner.plan` does.
+def _encoder(spec: learners.Spec, facts: Facts, can_fit: bool) -> str | None:
+    if spec.encoder is not None:
+        if features.featurizer(spec.encoder).reads_data and not can_fit:
+            fixed = [
+                n for n, kind in features.FEATURIZERS.items() if not kind.reads_data
+            ]
+            raise SettingsError(
+                f"The encoder {spec.encoder} is fitted to the features, which are private "
+                f"here. Give public rows with --public, or use {', '.join(fixed)}."
+            )
+        return spec.encoder
+    if facts.is_image and spec.model in (None, "linear") and min(facts.shape[:2]) >= 16:
+        return "scattering"
+    if can_fit:
+        return None
+    return (
+        "bytes"
+        if facts.dtype == "uint8" and isinstance(spec.model, str | None)
+        else "none"
+    )
+
+
+def choose(
+    spec: learners.Spec, facts: Facts, usual: training.Recipe, *, can_fit: bool
+) -> learners.NetworkLearner:
+    """Chooses as `Spec.choose` does. Nothing is held out, and no weight decays by default.
 
     Args:
+      usual: The method's defaults.
       can_fit: Whether there are public features to fit an encoder to.
-      **recipe: The method's defaults.
     """
-    settings.refuse(
-        "mechanism",
-        "post_processing",
-        "mixup",
-        "patience",
-        "validation_fraction",
-        "optimizer",
+    refuse("On single rows' gradients", bfloat16=spec.recipe.get("bfloat16") or None)
+    plain = learners.Spec(
+        spec.model or "linear", _encoder(spec, facts, can_fit), spec.effort
     )
-    if settings.recipe.get("bfloat16"):
-        settings.refuse("bfloat16")
-    encoder, is_linear = settings.encoder, settings.model in (None, "linear")
-    if not can_fit and encoder not in (None, *features.FIXED):
-        raise SettingsError(
-            f"The encoder {encoder} is fitted to the features, which are private here. Give "
-            f"public rows with --public, or use {', '.join(features.FIXED)}."
+    learner = without_dropout(plain.choose(facts, prefer_head=True), spec)
+    check_model(learner, facts)
+    recipe = usual.replace(weight_decay=0.0, validation_fraction=0.0).replace(
+        **spec.recipe
+    )
+    choosing.check_augmentation(recipe, learner.featurizer, facts)
+    return dataclasses.replace(learner, recipe=recipe)
+
+
+class Start(NamedTuple):
+    """The encoded rows and their labels, which are private, and the first weights."""
+
+    learner: learners.NetworkLearner
+    encoder: features.Encoder
+    x: np.ndarray
+    y: np.ndarray
+    train: training.TrainState
+
+    @classmethod
+    def of(
+        cls,
+        context: learners.Context,
+        access: runs.Access,
+        learner: learners.NetworkLearner,
+        trainer: training.Trainer,
+    ) -> "Start":
+        """Encodes the rows, and initialises the model without reading one."""
+        encoder, pool = learner.encode(context)
+        x = access.encoded(encoder, pool)
+        train = jax.jit(trainer.init)(
+            context.public_key("weights"), np.zeros_like(x[:2])
         )
-    if encoder is None and facts.is_image and is_linear and min(facts.shape[:2]) >= 16:
-        encoder = "scattering"
-    elif encoder is None and not can_fit:
-        encoder = (
-            "bytes"
-            if facts.dtype == "uint8" and isinstance(settings.model, str | None)
-            else "none"
+        return cls(learner, encoder, x, access.labels().astype(np.int32), train)
+
+    def outcome(self, weights: np.ndarray, **about: learners.Json) -> Outcome:
+        """Returns the model that has these flat weights, which are the run's release."""
+        variables = jax.device_get(
+            ravel_pytree(self.train.average)[1](jax.device_put(weights))
         )
-    plain = dataclasses.replace(
-        settings, encoder=encoder, model=settings.model or "linear", recipe={}
-    )
-    planned = without_dropout(
-        learner.plan(plain, facts, prefer_head=True), settings.model
-    )
-    check_model(planned, facts)
-    usual: Any = {"weight_decay": 0.0, "validation_fraction": 0.0}
-    chosen = training.Recipe(**usual | recipe | settings.recipe)
-    learner.check_augmentation(chosen, planned.encoder, facts)
-    return dataclasses.replace(planned, recipe=chosen)
-
-
-def encode(job: Job, planned: learner.Learner) -> tuple[features.Encoder, Any, Any]:
-    """Returns the encoder, and the job's encoded rows and labels."""
-    encoder, pool = planned.encode(job)
-    x = pool if job.pool is job.x else encoder(job.x)
-    return encoder, np.asarray(x), job.true_labels.astype(np.int32)
-
-
-def chosen(planned: learner.Learner) -> dict[str, Any]:
-    """Returns the report's description of it."""
-    return {
-        "encoder": planned.encoder,
-        "model": models.describe(planned.model),
-        "recipe": dataclasses.asdict(planned.recipe),
-    }
+        network = learners.Network(self.encoder, self.learner.model, variables)
+        chosen = {
+            **about,
+            **self.learner.describe(),
+            "recipe": self.learner.recipe.describe(),
+        }
+        return Outcome(learners.Mixture((network,)), chosen)

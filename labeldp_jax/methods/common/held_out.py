@@ -1,70 +1,97 @@
 """The rows that a central method keeps out of its totals or teachers, to score itself."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from labeldp_jax import accounting, mechanisms, storage
-from labeldp_jax.api.settings import Settings
-from labeldp_jax.learners import choosing as learner
-from labeldp_jax.learners import defaults
-from labeldp_jax.learners.predictor import Network
-from labeldp_jax.runs.job import Facts, Job
+from labeldp_jax import learners, mechanisms, runs, storage
+from labeldp_jax.methods.base import Facts
 
 _FRACTION = 0.03
 _WIDEST_USEFUL_MARGIN = 0.1
 
 
 class HeldOut(NamedTuple):
-    """How many rows, and what randomizes their labels.
+    """How many rows, and what randomizes their labels; with the defaults, none.
 
-    Nothing else may read those labels; their release then costs nothing on top.
+    Nothing else reads those labels, so their release costs nothing on top.
     """
 
-    fraction: float
-    rows: int
-    mechanism: Any
+    fraction: float = 0.0
+    rows: int = 0
+    mechanism: mechanisms.SubsetSelection | None = None
 
-    def promised(self, empty: accounting.Ledger) -> list[accounting.Ledger]:
-        """Returns the ledger that these rows will have, if there are any."""
-        return [empty.add(self.mechanism.event, secret_noise=True)] if self.rows else []
+    @property
+    def costs(self) -> list[runs.Cost]:
+        """What these rows pay, if there are any."""
+        return [runs.Cost.of(self.mechanism)] if self.mechanism and self.rows else []
 
     def release(
-        self, job: Job, rows: np.ndarray, empty: accounting.Ledger
-    ) -> tuple[learner.Validation | None, list[accounting.Ledger]]:
+        self, vault: runs.Vault, rows: np.ndarray
+    ) -> learners.Validation | None:
         """Randomizes the labels of `rows`."""
-        if not len(rows):
-            return None, []
-        release, ledger = job.release(
-            self.mechanism, empty, rows=rows, name="validation"
-        )
-        return learner.Validation(rows, release, self.mechanism), [ledger]
+        if self.mechanism is None or not len(rows):
+            return None
+        release = vault.release("validation", self.mechanism, rows)
+        return learners.Validation(rows, release, self.mechanism)
 
     def report(
-        self, job: Job, rows: np.ndarray, empty: accounting.Ledger, network: Network
-    ) -> tuple[dict[str, Any] | None, list[accounting.Ledger]]:
+        self,
+        context: learners.Context,
+        vault: runs.Vault,
+        rows: np.ndarray,
+        network: learners.Network,
+    ) -> learners.Json | None:
         """Releases `rows`, and returns the report's `validation` of `network`."""
-        validation, ledgers = self.release(job, rows, empty)
-        return validation and validation.report(
-            network.logits(storage.take(job.x, rows), cache=True)
-        ), ledgers
+        if (validation := self.release(vault, rows)) is None:
+            return None
+        return validation.report(
+            network.logits(storage.take(context.pool, rows), cache=True)
+        )
 
 
-def of_fraction(fraction: float, settings: Settings, facts: Facts) -> HeldOut:
-    """Holds out so many, at the run's epsilon."""
-    subset = mechanisms.SubsetSelection(
-        epsilon=settings.needed_epsilon, num_classes=facts.num_classes
-    )
+def of_fraction(fraction: float, epsilon: float, facts: Facts) -> HeldOut:
+    """Holds out so many, at the epsilon that a row may spend."""
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
     return HeldOut(fraction, int(fraction * facts.rows), subset)
 
 
-def plan(settings: Settings, facts: Facts, *, by_default: bool = True) -> HeldOut:
-    """Holds out what the user asks; or else 3%, if that gives a useful estimate."""
-    if (fraction := settings.recipe.get("validation_fraction")) is None and by_default:
-        usual = of_fraction(_FRACTION, settings, facts)
-        margin = 1.96 * math.sqrt(
-            defaults.score_variance(usual.mechanism) / max(usual.rows, 1)
-        )
-        fraction = _FRACTION * (margin <= _WIDEST_USEFUL_MARGIN and usual.rows >= 100)
-    return of_fraction(fraction, settings, facts) if fraction else HeldOut(0.0, 0, None)
+def if_useful(epsilon: float, facts: Facts) -> HeldOut:
+    """Holds out 3%, if that estimates accuracy well enough to be of use."""
+    rows = int(_FRACTION * facts.rows)
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
+    true, other = subset.rates
+    margin = 1.96 * 0.5 / (true - other) / math.sqrt(max(rows, 1))
+    is_useful = margin <= _WIDEST_USEFUL_MARGIN and rows >= 100
+    return HeldOut(_FRACTION, rows, subset) if is_useful else HeldOut()
+
+
+def plan(
+    spec: learners.Spec,
+    allowance: runs.Allowance,
+    facts: Facts,
+    *,
+    beside_gaussian: bool,
+    by_default: bool = True,
+) -> HeldOut:
+    """Holds out what the user asks; or else, `by_default`, what is useful.
+
+    Args:
+      beside_gaussian: Whether the other rows get Gaussian noise. A person's rows may lie
+        on both sides, so that decides what a held-out row may spend.
+    """
+    fraction = spec.recipe.get("validation_fraction")
+    is_wanted = (
+        by_default and allowance.epsilon is not None
+        if fraction is None
+        else fraction > 0
+    )
+    if not is_wanted:
+        return HeldOut()
+    epsilon = allowance.gaussian() if beside_gaussian else allowance.pure()
+    return (
+        if_useful(epsilon, facts)
+        if fraction is None
+        else of_fraction(fraction, epsilon, facts)
+    )

@@ -67,7 +67,9 @@ def _length(tree: optax.Updates) -> jax.Array:
     return jnp.sqrt(_sum_in_levels(jax.lax.optimization_barrier(jnp.stack(squares))))
 
 
-def _clip(gradient: optax.Updates, clip_norm: float, weight: jax.Array) -> optax.Updates:
+def _clip(
+    gradient: optax.Updates, clip_norm: float, weight: jax.Array
+) -> optax.Updates:
     """Returns it over `clip_norm`, cut to length 1, times `weight`. NaN and infinity are 0."""
     scaled = jax.tree.map(
         lambda leaf: jnp.nan_to_num(leaf / clip_norm, posinf=0, neginf=0), gradient
@@ -112,7 +114,7 @@ def _dense_kernels(
     def watched(leaves: list[jax.Array], *row: Any) -> jax.Array:
         def note(layer: nn.Dense, inputs: jax.Array, output: jax.Array) -> jax.Array:
             calls[layer.path] += 1
-            kernel = layer.get_variable("params", "kernel")
+            kernel: jax.Array = layer.get_variable("params", "kernel")
             for place, leaf in enumerate(leaves):
                 if leaf is kernel and inputs.shape == (1, len(leaf)):
                     places[layer.path] = place

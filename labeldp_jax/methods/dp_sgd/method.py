@@ -1,185 +1,144 @@
 """`dp-sgd`: protects whole records, or on request a label."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import accounting, errors, training
-from labeldp_jax.api.settings import Settings
-from labeldp_jax.learners import choosing as learner
-from labeldp_jax.learners.predictor import Mixture, Network
-from labeldp_jax.methods.common import gradients as setup
-from labeldp_jax.methods.dp_sgd.step import DpSgd
+from labeldp_jax import accounting, errors, learners, options, runs, training
+from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
+from labeldp_jax.methods.common import gradients
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
-from labeldp_jax.runs.job import Facts, Job, Outcome, Plan, empty_ledger, stated
 from labeldp_jax.runtime import devices
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The settings of `dp-sgd`.
-
-    Attributes:
-      protect: "record" (added or removed), or "label" (replaced; the features are public).
-      clip_norm: The bound on one row's gradient.
-      noise_multiplier: The noise over that bound. By default it follows from epsilon.
-      microbatch_size: The rows whose gradients are held at once.
-    """
-
-    protect: str = "record"
-    clip_norm: float = 0.1
-    noise_multiplier: float | None = None
-    microbatch_size: int = 32
-
-
-def protects_records(settings: Settings) -> bool:
-    """Tells whether the features are private."""
-    return settings.options.get("protect", "record") == "record"
-
-
 def calibrated(
-    planned: learner.Learner,
+    learner: learners.Learner,
+    facts: Facts,
     rows: int,
-    options: Options,
+    own: options.DpSgd,
+    allowance: runs.Allowance,
     *,
-    epsilon: float | None,
-    delta: float | None,
     replaces: bool,
-) -> tuple[DpSgd, int]:
-    """Returns the step for so many rows, and how many to take."""
-    if not delta:
+) -> DpSgdMethod:
+    """Returns DP-SGD for the learner's recipe on so many rows, with its noise settled."""
+    if not allowance.delta:
         raise errors.SettingsError("DP-SGD needs a delta, such as --delta 1e-5.")
-    recipe, noise = planned.recipe, options.noise_multiplier
-    steps, size = (
-        recipe.epochs * recipe.steps_per_epoch(rows),
-        min(recipe.batch_size, rows),
-    )
+    recipe = learner.recipe
+    steps = recipe.epochs * recipe.steps_per_epoch(rows)
+    batch_size = min(recipe.batch_size, rows)
+    noise = own.noise_multiplier
     if noise is None:
-        if epsilon is None:
+        if allowance.epsilon is None:
             raise errors.SettingsError("DP-SGD needs an epsilon, such as --epsilon 3.")
-        noise = accounting.calibrate_sampled(
-            epsilon=epsilon,
-            delta=delta,
-            rate=size / rows,
+        least = accounting.calibrate_sampled(
+            epsilon=allowance.epsilon,
+            delta=allowance.delta,
+            rate=batch_size / rows,
             steps=steps,
             replaces=replaces,
         )
-    event = accounting.SampledGaussianEvent(noise, size / rows, replaces)
-    trainer = recipe.trainer(planned.model, setup.LOSS, rows)
-    return DpSgd(
-        trainer, event, options.clip_norm, size, options.microbatch_size
-    ), steps
+        noise = facts.begun.at_least("weights", "noise_multiplier", least)
+    return DpSgdMethod(
+        trainer=recipe.trainer(learner.model, facts.space.loss, rows),
+        steps=steps,
+        batch_size=batch_size,
+        clip_norm=own.clip_norm,
+        noise_multiplier=noise,
+        protect=own.protect,
+        microbatch_size=own.microbatch_size,
+    )
 
 
-def dp_sgd(settings: Settings, facts: Facts) -> Plan:
+def _hides_features(own: options.DpSgd) -> bool:
+    return own.protect == "record"
+
+
+def _if_replaced(
+    event: accounting.SampledGaussianEvent, steps: int, delta: float
+) -> tuple[accounting.Guarantee, ...]:
+    """Returns what a run for added or removed records promises for a replaced one."""
+    replaced = dataclasses.replace(event, replaces=True)
+    if event.replaces or replaced.mu > 10:
+        return ()
+    ledger = accounting.Ledger("record", "replace-one")
+    return (ledger.add(replaced, count=steps, secret_noise=True).guarantee(delta),)
+
+
+def _train(
+    context: learners.Context,
+    method: DpSgdMethod,
+    state: DpSgdState,
+    x: np.ndarray,
+    y: np.ndarray,
+) -> jax.Array:
+    """Takes all the steps, and returns the flat weights.
+
+    Only `train` is checkpointed. Steps that a kill loses were never seen, so a resume may
+    take them afresh.
+    """
+    team = devices.Team.of_all()
+    step = team.jit(lambda *arguments: method.step(*arguments)[0].train)
+    first = state.train
+    state, *data = team.copy((state, x, y))
+    last, _ = training.run_steps(
+        lambda train, number: (
+            step(state.replace(train=train, taken=number), *data),
+            0.0,
+        ),
+        first,
+        method.steps,
+        team=team,
+        workspace=context.workspace,
+        progress=context.progress,
+    )
+    return ravel_pytree(last.average)[0]
+
+
+def plan(
+    own: options.DpSgd, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
     """Nothing is held out, and no loss is reported: either would read the records."""
-    options = Options(**settings.options)
-    if options.protect not in ("record", "label"):
-        raise errors.SettingsError(
-            f"protect must be record or label, got {options.protect!r}."
-        )
-    for_records = protects_records(settings)
-    if facts.public_rows is not None and not for_records:
+    for_records = _hides_features(own)
+    has_pool = facts.public_rows is not None
+    if has_pool and not for_records:
         raise errors.SettingsError(
             "When a label is protected all features are public; leave out --public."
         )
-    planned = setup.plan(
-        settings,
-        facts,
-        can_fit=facts.public_rows is not None or not for_records,
-        epochs=10 * settings.effort_factor,
+    usual = training.Recipe(
+        epochs=10 * spec.effort,
         batch_size=int(np.clip(facts.rows // 15, 64, 4096)),
         learning_rate=1e-2,
         ema_decay=0.98,
     )
-    stepper, steps = calibrated(
-        planned,
-        facts.rows,
-        options,
-        epsilon=settings.epsilon,
-        delta=settings.delta,
-        replaces=not for_records,
+    learner = gradients.choose(spec, facts, usual, can_fit=has_pool or not for_records)
+    method = calibrated(
+        learner, facts, facts.rows, own, allowance, replaces=not for_records
     )
-    if options.noise_multiplier is None:
-        noise = facts.begun.at_least(
-            "weights", "noise_multiplier", stepper.event.noise_multiplier
-        )
-        event = dataclasses.replace(stepper.event, noise_multiplier=noise)
-        stepper = dataclasses.replace(stepper, event=event)
-    empty = (
-        empty_ledger(settings, "record", "add-remove")
-        if for_records
-        else empty_ledger(settings)
+    ledger = method.empty_ledger()
+    event = method.event(facts.rows, ledger.neighbours)
+    cost = runs.Cost(((event, method.steps),))
+    promise = allowance.promise(
+        cost, protects=ledger.protects, neighbours=ledger.neighbours
     )
-    promise = stated(settings, empty.add(stepper.event, count=steps, secret_noise=True))
-    replaced = dataclasses.replace(stepper.event, replaces=True)
-    other = accounting.Ledger("record", "replace-one").add(
-        replaced, count=steps, secret_noise=True
-    )
-    others = (
-        (other.guarantee(settings.delta),) if for_records and replaced.mu <= 10 else ()
-    )
-    about = dataclasses.asdict(stepper.event) | {
-        "steps": steps,
-        "clip_norm": options.clip_norm,
+    about = dataclasses.asdict(event) | {
+        "steps": method.steps,
+        "clip_norm": own.clip_norm,
     }
 
-    def run(job: Job) -> Outcome:
-        ledger = job.charge(empty, stepper.event, steps)
-        encoder, x, y = setup.encode(job, planned)
-        first = jax.jit(stepper.trainer.init)(
-            job.public_key("weights"), np.zeros_like(x[:2])
-        )
-        unravel: Any = ravel_pytree(first.average)[1]
-
-        team = devices.Team.of_all()
-        method = DpSgdMethod(
-            trainer=stepper.trainer,
-            steps=steps,
-            batch_size=int(stepper.batch_size),
-            clip_norm=stepper.clip_norm,
-            noise_multiplier=stepper.event.noise_multiplier,
-            protect=options.protect,
-            microbatch_size=stepper.microbatch_size,
-        )
-        step = team.jit(lambda *arguments: method.step(*arguments)[0].train)
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        access = vault.open(cost)
+        start = gradients.Start.of(context, access, learner, method.trainer)
 
         def train(key: jax.Array) -> jax.Array:
-            start = DpSgdState(
-                train=first,
-                noise_key=key,
-                taken=np.int32(0),
-                rows=len(x),
-                steps=np.int32(steps),
-                event=stepper.event,
-                ledger=ledger,
-            )
-            start, *data = team.copy((start, x, y))
-            # Only `train` is checkpointed. Steps that a kill loses were never seen, so
-            # a resume may take them afresh.
-            state, _ = training.run_steps(
-                lambda train, n: (
-                    step(start.replace(train=train, taken=n), *data),
-                    0.0,
-                ),
-                first,
-                steps,
-                team=team,
-                workspace=job.workspace,
-                progress=job.progress,
-            )
-            return ravel_pytree(state.average)[0]
+            state = method.begin(start.train, key, facts.rows, ledger)
+            return _train(context, method, state, start.x, start.y)
 
-        weights = job.draw_once("weights", about, train)
-        network = Network(encoder, planned.model, jax.device_get(unravel(weights)))
-        report: dict[str, Any] = {
-            "validation": None,
-            "chosen": {"mechanism": about, **setup.chosen(planned)},
-            "history": [],
-        }
-        return Outcome(Mixture((network,)), stated(settings, ledger), report)
+        return start.outcome(access.draw("weights", about, train), mechanism=about)
 
+    others = _if_replaced(event, method.steps, allowance.delta)
     return Plan(promise, ("weights",), run, other_guarantees=others)
+
+
+METHOD = Method(plan, options.DpSgd, (*BUDGET, *gradients.TAKES), _hides_features)

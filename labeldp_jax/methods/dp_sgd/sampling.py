@@ -9,10 +9,10 @@ import numpy as np
 
 
 class Sample(NamedTuple):
-    """A batch, which is private: the first `count` of `rows`. Any others are padding."""
+    """A batch, which is private: the first `size` of `rows`. Any others are padding."""
 
     rows: jax.Array
-    count: jax.Array | int
+    size: jax.Array | int
 
 
 def poisson(key: jax.Array, rows: int, rate: float) -> Sample:

@@ -49,7 +49,12 @@ class DpSgd:
             )
 
     def clipped_sum(
-        self, key: jax.Array, params: optax.Params, x: jax.Array, y: Any, is_padding: jax.Array
+        self,
+        key: jax.Array,
+        params: optax.Params,
+        x: jax.Array,
+        y: Any,
+        is_padding: jax.Array,
     ) -> optax.Updates:
         """Returns the sum of the rows' gradients, each of length at most 1. It is private.
 
@@ -62,9 +67,12 @@ class DpSgd:
         weights = jnp.where(is_padding, 0, 1 / clipping.margin(params, len(x)))
         leaves, structure = jax.tree.flatten(params)
         totals = self._add(exact_sum.zeros_like(leaves), key, params, (x, y), weights)
-        return structure.unflatten(
-            sum(total.parts(leaf.dtype))
-            for leaf, total in zip(leaves, totals, strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                sum(total.parts(leaf.dtype))
+                for leaf, total in zip(leaves, totals, strict=True)
+            ],
         )
 
     def update(
@@ -139,12 +147,12 @@ class DpSgd:
             places = index * size + jnp.arange(size)
             rows = sample.rows.at[places].get(mode="clip")
             batch = jax.tree.map(lambda array: jnp.asarray(array)[rows], data)
-            weights = jnp.where(places < sample.count, weight, 0)
+            weights = jnp.where(places < sample.size, weight, 0)
             batch_key = jax.random.fold_in(key, index)
             return self._add(totals, batch_key, params, batch, weights)
 
         empty = exact_sum.zeros_like(jax.tree.leaves(params))
-        return jax.lax.fori_loop(0, (sample.count + size - 1) // size, add, empty)
+        return jax.lax.fori_loop(0, (sample.size + size - 1) // size, add, empty)
 
     def _add(
         self,
@@ -163,7 +171,7 @@ class DpSgd:
             augment_key, model_key = jax.random.split(key)
             if self.trainer.augment is not None:
                 x = self.trainer.augment(augment_key, x)
-            variables = {"params": structure.unflatten(leaves)}
+            variables = {"params": jax.tree.unflatten(structure, leaves)}
             logits, _ = forward.train_logits(
                 self.trainer.model, variables, model_key, x
             )
@@ -187,4 +195,4 @@ class DpSgd:
         )
         mean = unravel((noisy / self.batch_size).astype(flat.dtype))
         structure = jax.tree.structure(state.variables["params"])
-        return self.trainer.update(state, structure.unflatten(mean), {})
+        return self.trainer.update(state, jax.tree.unflatten(structure, mean), {})

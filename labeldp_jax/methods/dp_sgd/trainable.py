@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.accounting.guarantee import Neighbours
 from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.methods.common import keyed_state
 from labeldp_jax.methods.dp_sgd.step import DpSgd
@@ -120,14 +120,22 @@ class DpSgdMethod:
             a record makes the run hold for that, and not for adding or removing one.
         """
         train = keyed_state.first_train_state(self.trainer, key, noise_key, x, y)
-        ledger = ledger or self._empty_ledger()
+        return self.begin(train, noise_key, len(x), ledger or self.empty_ledger())
+
+    def begin(
+        self,
+        train: training.TrainState,
+        noise_key: jax.Array,
+        rows: int,
+        ledger: accounting.Ledger,
+    ) -> DpSgdState:
+        """The rest of `init`: charges all the steps from a `train` that has read no row."""
         if ledger.protects != self.protect:
             raise errors.SettingsError(
                 f"This run protects a {self.protect}, and the ledger a "
                 f"{ledger.protects}. Make them agree."
             )
-        event = self._event(len(x), replaces=ledger.neighbours == "replace-one")
-        self._stepper(event)  # It refuses too little noise.
+        event = self.event(rows, ledger.neighbours)
         secret = randomness.is_secret(noise_key)
         ledger = charge(ledger, event, count=self.steps, secret_noise=secret)
         return DpSgdState(
@@ -135,7 +143,7 @@ class DpSgdMethod:
             # If a key is used again, two noises that differ only in scale would cancel.
             noise_key=randomness.named_key(noise_key, f"dp-sgd {ledger.entries}"),
             taken=jnp.int32(0),
-            rows=len(x),
+            rows=rows,
             steps=jnp.int32(self.steps),
             event=event,
             ledger=ledger,
@@ -168,13 +176,14 @@ class DpSgdMethod:
     ) -> tuple[DpSgdState, DpSgdInfo]:
         key = state._step_key(x)
         _check_paid(state, key)
-        is_paid = state.taken < state.steps
+        assert state.noise_key is not None
+        is_paid = jnp.less(state.taken, state.steps)
         train = jax.lax.cond(
             is_paid,
-            lambda: self._stepper(state.event).step(key, state.train, x, y),
+            lambda: self.stepper(state.event).step(key, state.train, x, y),
             lambda: state.train,
         )
-        taken = state.taken + is_paid
+        taken = is_paid + state.taken
         # No step uses this child, and it does not reveal its parent.
         spent_key = jax.random.fold_in(state.noise_key, state.steps)
         is_last = is_paid & (taken == state.steps)
@@ -183,40 +192,46 @@ class DpSgdMethod:
             noise_key=jax.lax.select(is_last, spent_key, state.noise_key),
             taken=taken,
         )
-        return after, DpSgdInfo(is_paid, state.steps - taken)
+        return after, DpSgdInfo(is_paid, jnp.subtract(state.steps, taken))
 
-    def _stepper(self, event: accounting.SampledGaussianEvent) -> DpSgd:
+    def stepper(self, event: accounting.SampledGaussianEvent) -> DpSgd:
+        """Returns the step alone, which keeps no account."""
         return DpSgd(
             self.trainer, event, self.clip_norm, self.batch_size, self.microbatch_size
         )
 
-    def _empty_ledger(self) -> accounting.Ledger:
+    def empty_ledger(self) -> accounting.Ledger:
+        """Returns the ledger that `init` charges unless it is given one."""
         if self.protect == "label":
             return accounting.Ledger("label", "replace-one", self.budget)
         return accounting.Ledger("record", "add-remove", self.budget)
 
-    def _event(self, rows: int, *, replaces: bool) -> accounting.SampledGaussianEvent:
+    def event(
+        self, rows: int, neighbours: Neighbours
+    ) -> accounting.SampledGaussianEvent:
+        """Returns the cost of one step on so many rows."""
         rate = errors.integer("batch_size", self.batch_size, 1, rows) / rows
-        if self.budget is None:
-            assert self.noise_multiplier is not None
-            return accounting.SampledGaussianEvent(
-                self.noise_multiplier, rate, replaces
-            )
+        replaces = neighbours == "replace-one"
+        noise = self.noise_multiplier or self._calibrated(rows, rate, replaces)
+        event = accounting.SampledGaussianEvent(noise, rate, replaces)
+        return self.stepper(event).event  # It refuses too little noise.
+
+    def _calibrated(self, rows: int, rate: float, replaces: bool) -> float:
+        assert self.budget is not None
         if self.budget.delta >= 1 / rows:
             warnings.warn(
                 f"delta {self.budget.delta:g} is at least 1/rows ({1 / rows:.3g}), which "
                 "allows whole rows to be published. Choose a smaller one.",
                 errors.PrivacyWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
-        noise = accounting.calibrate_sampled(
+        return accounting.calibrate_sampled(
             epsilon=self.budget.epsilon,
             delta=self.budget.delta,
             rate=rate,
             steps=self.steps,
             replaces=replaces,
         )
-        return accounting.SampledGaussianEvent(noise, rate, replaces)
 
 
 def _check_paid(state: DpSgdState, key: jax.Array) -> None:
@@ -234,7 +249,7 @@ def _check_paid(state: DpSgdState, key: jax.Array) -> None:
 
 
 def dp_sgd(
-    model: nn.Module,
+    model: training.Model,
     optimizer: optax.GradientTransformation,
     *,
     steps: int,
@@ -286,7 +301,9 @@ def dp_sgd(
             "noise_multiplier give neither, and ask for state.ledger.guarantee(delta)."
         )
     return DpSgdMethod(
-        trainer=training.Trainer(model, optimizer, loss, ema_decay, augment),
+        trainer=training.Trainer(
+            training.as_module(model), optimizer, loss, ema_decay, augment
+        ),
         steps=steps,
         batch_size=batch_size,
         clip_norm=clip_norm,

@@ -4,64 +4,17 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import numpy as np
 
-from labeldp_jax import accounting, errors, mechanisms
-from labeldp_jax.api.settings import Settings
+from labeldp_jax import accounting, errors, mechanisms, runs
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import AGGREGATORS
+from labeldp_jax.options import Teachers
 
 _TEACHERS_PER_SIGMA = 15  # With fewer, the noise often outvotes a plurality.
 _ANSWERS_PER_CLASS = (30, 300)  # What a student needs, and past which it gains little.
 _CHECK_SHARE = 0.2  # Of the budget, for the threshold step.
 _MARGIN = 1 + 1e-9
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The settings of `pate`. `None` leaves the choice to the method.
-
-    Attributes:
-      teachers: How many shards the labelled rows are cut into.
-      aggregator: "gnmax" (the default), "lnmax" (the default without a delta),
-        "confident", "margin" or "interactive".
-      threshold: In votes, for an aggregator that has one.
-      sigma1: The noise of the check against the threshold.
-      sigma2: The noise of an answer; for "lnmax", the Laplace scale.
-      max_queries: Querying stops after so many queries,
-      max_answers: or after so many answers.
-      rounds: For "interactive": how often the student is refitted; 2 by default.
-      teacher_model: As `model`, which names the student. By default, a linear head.
-      teacher_epochs: Passes over its shard, for a teacher that takes steps.
-    """
-
-    teachers: int | None = None
-    aggregator: str | None = None
-    threshold: float | None = None
-    sigma1: float | None = None
-    sigma2: float | None = None
-    max_queries: int | None = None
-    max_answers: int | None = None
-    rounds: int | None = None
-    teacher_model: str | nn.Module | None = None
-    teacher_epochs: int | None = None
-
-    def __post_init__(self) -> None:
-        for name in (
-            "teachers",
-            "max_queries",
-            "max_answers",
-            "rounds",
-            "teacher_epochs",
-        ):
-            if getattr(self, name) is not None:
-                object.__setattr__(
-                    self, name, errors.integer(name, getattr(self, name), 1)
-                )
-        for name in ("sigma1", "sigma2"):
-            if getattr(self, name) is not None:
-                errors.positive(name, getattr(self, name))
 
 
 class Design(NamedTuple):
@@ -87,7 +40,8 @@ class Design(NamedTuple):
         return self.aggregator.charges(self.max_queries, self.max_answers)
 
 
-def _kind(options: Options, delta: float | None) -> str:
+def kind_of(options: Teachers, delta: float) -> str:
+    """Returns the name of the aggregator."""
     checks = options.threshold is not None or options.sigma1 is not None
     kind = options.aggregator or (
         "confident" if checks else "gnmax" if delta else "lnmax"
@@ -119,7 +73,7 @@ class _Budget(NamedTuple):
 
 
 def _size(
-    options: Options,
+    options: Teachers,
     budget: _Budget,
     rows: int,
     classes: int,
@@ -151,8 +105,8 @@ def _size(
 
 
 def choose(
-    settings: Settings,
-    options: Options,
+    options: Teachers,
+    allowance: runs.Allowance,
     *,
     rows: int,
     pool: int,
@@ -165,7 +119,7 @@ def choose(
       rows: The labelled rows that the teachers share out.
       pool: The rows that can be asked about.
     """
-    kind = _kind(options, settings.delta)
+    kind = kind_of(options, allowance.delta)
     checks = kind not in ("gnmax", "lnmax")
     if max(options.max_queries or 0, options.max_answers or 0) > pool:
         raise SettingsError(f"There are only {pool} rows to ask about; lower the caps.")
@@ -175,15 +129,15 @@ def choose(
     room = options.max_queries or (max(pool // 2, 1) if checks else pool)
 
     by_hand = options.sigma2 and options.max_answers and (options.sigma1 or not checks)
-    if by_hand and settings.epsilon is None:
+    if by_hand and allowance.epsilon is None:
         total, budget = math.inf, _Budget(0.0, 1.0 if kind == "lnmax" else 0.5)
     elif kind == "lnmax":
-        total, budget = math.inf, _Budget(2 / settings.needed_epsilon, 1.0)
+        total, budget = math.inf, _Budget(2 / allowance.pure(), 1.0)
     else:  # Gaussian steps add up their squared sensitivities over variances.
         total = (
             accounting.calibrate_gaussian(
-                epsilon=settings.needed_epsilon,
-                delta=settings.delta or 0.0,
+                epsilon=allowance.gaussian(),
+                delta=allowance.delta,
                 l2_sensitivity=1,
             )
             ** -2

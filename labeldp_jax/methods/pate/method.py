@@ -8,31 +8,25 @@ import jax
 import numpy as np
 import optax
 
-from labeldp_jax import accounting, errors, features, mechanisms, training
-from labeldp_jax.api.settings import Settings
-from labeldp_jax.learners import choosing as learner
-from labeldp_jax.learners.predictor import Network
-from labeldp_jax.methods.common import gradients as setup
-from labeldp_jax.methods.dp_sgd import method as dp_sgd
+from labeldp_jax import (
+    accounting,
+    errors,
+    features,
+    learners,
+    mechanisms,
+    options,
+    runs,
+    training,
+)
+from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
+from labeldp_jax.methods.common import gradients
+from labeldp_jax.methods.dp_sgd.method import calibrated
 from labeldp_jax.methods.pate import design, protocol
-from labeldp_jax.randomness import named_key
-from labeldp_jax.runs.job import Facts, Job, Plan
 from labeldp_jax.training import members
 
 _WRONG_ANSWERS = 0.1  # The share that the student expects.
 _MOST_NETWORKS = 250
 _TEACHER_STEPS = 200
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(design.Options):
-    """The settings of `pate`.
-
-    Attributes:
-      teacher_epsilon: Train the teachers by DP-SGD at this epsilon: a second guarantee.
-    """
-
-    teacher_epsilon: float | None = None
 
 
 def teacher_rows(
@@ -52,7 +46,7 @@ def teacher_rows(
 
 
 def _network_teacher(
-    teacher: learner.Learner, shard: int, epochs: int | None
+    teacher: learners.NetworkLearner, shard: int, epochs: int | None
 ) -> training.Member:
     recipe = teacher.recipe
     epochs = epochs or max(
@@ -68,40 +62,39 @@ def _network_teacher(
 
 
 def _private_teacher(
-    teacher: learner.Learner,
+    teacher: learners.NetworkLearner,
     facts: Facts,
     shard: int,
-    options: Options,
-    delta: float | None,
+    own: options.Pate,
+    delta: float,
 ) -> tuple[training.Member, accounting.Guarantee]:
     """Returns a teacher that takes full batches of DP-SGD, and what all of them promise.
 
     A replaced row is in one shard, and the student is post-processing of the teachers.
     """
-    setup.check_model(teacher, facts)
+    gradients.check_model(teacher, facts)
     recipe = training.Recipe(
-        epochs=options.teacher_epochs or 20,
+        epochs=own.teacher_epochs or 20,
         batch_size=shard,
         learning_rate=0.03,
         weight_decay=0,
         ema_decay=0,
     )
-    teacher = dataclasses.replace(
-        setup.without_dropout(teacher, options.teacher_model), recipe=recipe
-    )
-    epsilon = errors.positive("teacher_epsilon", options.teacher_epsilon or 0)
-    stepper, steps = dp_sgd.calibrated(
-        teacher, shard, dp_sgd.Options(), epsilon=epsilon, delta=delta, replaces=True
+    teacher = dataclasses.replace(teacher, recipe=recipe)
+    epsilon = errors.positive("teacher_epsilon", own.teacher_epsilon or 0)
+    allowance = runs.Allowance(epsilon, delta)
+    method = calibrated(
+        teacher, facts, shard, options.DpSgd(), allowance, replaces=True
     )
     ledger = accounting.Ledger(protocol.protects(facts), "replace-one")
-    return stepper.member(steps), ledger.add(
-        stepper.event, count=steps, secret_noise=True
-    ).guarantee(delta)
+    event = method.event(shard, ledger.neighbours)
+    spent = ledger.add(event, count=method.steps, secret_noise=True)
+    return method.stepper(event).member(method.steps), spent.guarantee(delta)
 
 
 def _teach(
-    job: Job,
-    student: learner.Learner,
+    context: learners.Context,
+    student: learners.NetworkLearner,
     encoder: features.Encoder,
     x: np.ndarray,
     labels: np.ndarray,
@@ -111,15 +104,16 @@ def _teach(
     classes = student.num_classes
     odds = (1 - _WRONG_ANSWERS) * (classes - 1) / _WRONG_ANSWERS
     errs = mechanisms.RandomizedResponse(epsilon=math.log(odds), num_classes=classes)
-    judges = np.arange(len(x) // 5 if len(x) >= 100 and student.passes else 0)
+    can_judge = len(x) >= 100 and isinstance(student, learners.HeadLearner)
+    judges = np.arange(len(x) // 5 if can_judge else 0)
     fitted = student.fit(
-        job,
-        learner.Task(
+        context,
+        learners.Task(
             x,
             mechanisms.marginal_loss,
             np.asarray(jax.jit(errs.log_likelihood)(labels)),
             np.arange(len(judges), len(x)),
-            learner.Validation(judges, labels[judges], errs),
+            learners.Validation(judges, labels[judges], errs),
         ),
         name=name,
     )
@@ -129,79 +123,112 @@ def _teach(
         for e in fitted.history
     ]
     return protocol.Taught(
-        Network(encoder, student.model, fitted.variables), fitted.chosen, history
+        learners.Network(encoder, student.model, fitted.variables),
+        fitted.chosen,
+        history,
     )
 
 
-def pate(settings: Settings, facts: Facts) -> Plan:
+def _student(
+    spec: learners.Spec, facts: Facts, answers: int
+) -> learners.NetworkLearner:
+    """Returns a learner for so many answers; by default it takes about 1,000 steps."""
+    student = spec.choose(facts, prefer_head=True, rows=answers)
+    if "epochs" in spec.recipe:
+        return student
+    epochs = math.ceil(1000 * spec.effort / student.recipe.steps_per_epoch(answers))
+    return dataclasses.replace(
+        student, recipe=dataclasses.replace(student.recipe, epochs=epochs)
+    )
+
+
+def plan(
+    own: options.Pate, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
     """Protects labels; or with a public pool, whole records."""
-    options = Options(**settings.options)
-    shared = {"bfloat16": False} if settings.recipe.get("bfloat16") is False else {}
-    plain = dataclasses.replace(settings, model=options.teacher_model, recipe=shared)
-    teacher = learner.plan(plain, facts._replace(rows=1), prefer_head=True)
-    is_hybrid = options.teacher_epsilon is not None
-    is_solved = bool(teacher.passes) and not is_hybrid
+    protocol.check_teachers_are_ours(own, facts, teacher_epsilon=own.teacher_epsilon)
+    their_spec = spec.for_model(own.teacher_model)
+    if spec.recipe.get("bfloat16") is False:
+        their_spec = their_spec.with_recipe(bfloat16=False)
+    teacher = their_spec.choose(facts, prefer_head=True, rows=1)
+    is_head = isinstance(teacher, learners.HeadLearner)
+    is_hybrid = own.teacher_epsilon is not None
+    is_solved = is_head and not is_hybrid
     if is_solved:
-        settings.refuse("teacher_epochs")
+        refuse("With linear heads as teachers", teacher_epochs=own.teacher_epochs)
     if is_hybrid:  # Held-out labels would fall outside the teachers' guarantee.
-        settings.refuse("validation_fraction")
-        settings = dataclasses.replace(
-            settings, recipe=settings.recipe | {"validation_fraction": 0.0}
+        refuse(
+            "With teacher_epsilon",
+            validation_fraction=spec.recipe.get("validation_fraction"),
         )
+        spec = spec.with_recipe(validation_fraction=0.0)
+        teacher = gradients.without_dropout(teacher, their_spec)
 
     def prepare(chosen: design.Design) -> protocol.Prepared:
-        student = learner.plan(
-            settings, facts._replace(rows=chosen.max_answers), prefer_head=True
-        )
-        if "epochs" not in settings.recipe:
-            steps = student.recipe.steps_per_epoch(chosen.max_answers)
-            recipe = dataclasses.replace(
-                student.recipe, epochs=math.ceil(1000 * student.effort / steps)
-            )
-            student = dataclasses.replace(student, recipe=recipe)
-
-        member, shard = members.ridge(facts.num_classes), facts.rows // chosen.teachers
+        student = _student(spec, facts, chosen.max_answers)
+        member = members.ridge(facts.num_classes)
         others: tuple[accounting.Guarantee, ...] = ()
         if is_hybrid:
+            shard = facts.rows // chosen.teachers
             member, guarantee = _private_teacher(
-                teacher, facts, shard, options, settings.delta
+                teacher, facts, shard, own, allowance.delta
             )
             others = (guarantee,)
 
-        def open_school(job: Job) -> protocol.School:
-            encoder, pool = student.encode(job)
-            same = teacher.encoder == student.encoder or facts.teachers is not None
-            their_encoder, their_pool = (encoder, pool) if same else teacher.encode(job)
+        def open_school(context: learners.Context) -> protocol.School:
+            encoder, pool = student.encode(context)
+            same = (
+                teacher.featurizer == student.featurizer or facts.teachers is not None
+            )
+            their_encoder, their_pool = (
+                (encoder, pool) if same else teacher.encode(context)
+            )
 
-            def predict(shards: np.ndarray, queries: np.ndarray) -> np.ndarray:
-                x = job.encoded_rows(their_encoder, their_pool, shards.ravel())
-                x, asked = x.reshape(*shards.shape, *x.shape[1:]), their_pool[queries]
-                if teacher.passes:
+            def predict(
+                access: runs.Access, shards: np.ndarray, queries: np.ndarray
+            ) -> np.ndarray:
+                x = access.encoded(their_encoder, their_pool, shards.ravel())
+                x = x.reshape(*shards.shape, *x.shape[1:])
+                asked = their_pool[queries]
+                if is_head:
                     scale = teacher_rows(their_pool)
                     x, asked = scale(x), scale(asked)
                 each = member
                 if not (is_solved or is_hybrid):
                     each = _network_teacher(
-                        teacher, shards.shape[1], options.teacher_epochs
+                        teacher, shards.shape[1], own.teacher_epochs
                     )
                 return training.train_ensemble(
                     protocol.voting(each),
-                    named_key(job.noise_key if is_hybrid else job.key, "teachers"),
-                    (x, job.true_labels[shards]),
+                    access.key("teachers")
+                    if is_hybrid
+                    else context.public_key("teachers"),
+                    (x, access.labels(shards)),
                     asked,
-                    workspace=job.workspace,
-                    progress=job.progress,
+                    workspace=context.workspace,
+                    progress=context.progress,
                 )
 
             def teach(
                 rows: np.ndarray, labels: np.ndarray, name: str
             ) -> protocol.Taught:
-                return _teach(job, student, encoder, pool[rows], labels, name)
+                return _teach(context, student, encoder, pool[rows], labels, name)
 
-            is_fitted = their_encoder.kind in features.SPECTRAL
-            return protocol.School(their_pool if is_fitted else None, predict, teach)
+            is_ranked = their_encoder.featurizer.ranked
+            return protocol.School(their_pool if is_ranked else None, predict, teach)
 
         return protocol.Prepared(open_school, others)
 
     limits = {} if is_solved else {"most_teachers": _MOST_NETWORKS}
-    return protocol.plan(settings, facts, options, prepare, **limits)
+    return protocol.plan(own, allowance, facts, spec, prepare, **limits)
+
+
+_TAKES = (
+    *BUDGET,
+    *STEPS,
+    "optimizer",
+    "mixup",
+    "validation_fraction",
+    *protocol.INPUTS,
+)
+METHOD = Method(plan, options.Pate, _TAKES)

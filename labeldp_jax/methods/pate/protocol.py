@@ -8,22 +8,24 @@ import jax
 import numpy as np
 from scipy import special
 
-from labeldp_jax import accounting, mechanisms, randomness, storage, training
+from labeldp_jax import (
+    accounting,
+    learners,
+    mechanisms,
+    options,
+    randomness,
+    runs,
+    storage,
+    training,
+)
 from labeldp_jax.accounting.guarantee import Unit
-from labeldp_jax.api.settings import Settings
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.learners.predictor import Mixture, Network
+from labeldp_jax.learners import Network
+from labeldp_jax.methods.base import Facts, Outcome, Plan, refuse
 from labeldp_jax.methods.common import held_out
 from labeldp_jax.methods.pate import design, querying
-from labeldp_jax.runs.job import (
-    Facts,
-    Job,
-    Outcome,
-    Plan,
-    empty_ledger,
-    gaussian_mu,
-    stated,
-)
+
+INPUTS = ("public", "votes")
 
 
 class Taught(NamedTuple):
@@ -39,20 +41,20 @@ class School(NamedTuple):
 
     Attributes:
       encoded: The pool under a fitted encoder, if there is one.
-      predict: Maps [teachers, shard] of the job's rows, and rows of the pool, to each
-        teacher's votes there.
+      predict: Maps the labelled rows, [teachers, shard] of indices into them, and rows of
+        the pool to each teacher's votes there.
       teach: Maps rows of the pool, their labels and a name to a student.
     """
 
     encoded: np.ndarray | None
-    predict: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    predict: Callable[[runs.Access, np.ndarray, np.ndarray], np.ndarray]
     teach: Callable[[np.ndarray, np.ndarray, str], Taught]
 
 
 class Prepared(NamedTuple):
     """A method's models, checked against the design, and what its teachers promise."""
 
-    open_school: Callable[[Job], School]
+    open_school: Callable[[learners.Context], School]
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
 
 
@@ -66,7 +68,7 @@ def voting(member: training.Member) -> training.Member:
     return member._replace(output=lambda *a: mechanisms.cast_votes(member.output(*a)))
 
 
-def shards(job: Job, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
+def shards(access: runs.Access, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
     """Cuts `rows` into [teachers, shard] by a secret shuffle; the remainder is unused.
 
     Rows come sorted by their features, so replacing a record can move them all. Under
@@ -76,77 +78,73 @@ def shards(job: Job, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
     def shuffle(key: jax.Array) -> np.ndarray:
         return rows[randomness.permutation(key, len(rows))]
 
-    order = job.draw_once(
+    order = access.draw(
         "shards", chosen.describe() | {"rows": storage.digest(rows)}, shuffle
     )
     teachers = chosen.teachers
     return order[: len(rows) // teachers * teachers].reshape(teachers, -1)
 
 
-def plan(
-    settings: Settings,
-    facts: Facts,
-    options: design.Options,
-    prepare: Callable[[design.Design], Prepared],
-    **limits: int,
-) -> Plan:
-    """Fixes the design and its guarantee. `prepare` checks the models against it."""
-    settings.refuse("mechanism", "post_processing", "patience")
-    if facts.teachers is not None:
-        settings.refuse(
-            "teachers",
-            "teacher_model",
-            "teacher_epochs",
-            "teacher_steps",
-            "teacher_epsilon",
-        )
-        options = dataclasses.replace(options, teachers=facts.teachers)
-    # Held-out labels cost the full epsilon, which would undo a data-dependent one.
-    can_hold_out = facts.public_rows is None and facts.teachers is None
-    wanted = can_hold_out and options.sigma2 is None
-    if settings.recipe.get("validation_fraction") and not (
-        can_hold_out and settings.epsilon
+def _held_out(
+    own: options.Teachers, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> held_out.HeldOut:
+    has_labels_alone = facts.public_rows is None and facts.teachers is None
+    if spec.recipe.get("validation_fraction") and not (
+        has_labels_alone and allowance.epsilon
     ):
         raise SettingsError(
             "Holding out labels needs an epsilon, and no votes or public pool."
         )
-    holding = held_out.plan(settings, facts, by_default=wanted)
+    return held_out.plan(
+        spec,
+        allowance,
+        facts,
+        beside_gaussian=design.kind_of(own, allowance.delta) != "lnmax",
+        # Held-out labels cost the full epsilon, which would undo a data-dependent one.
+        by_default=has_labels_alone and own.sigma2 is None,
+    )
+
+
+def plan(
+    own: options.Teachers,
+    allowance: runs.Allowance,
+    facts: Facts,
+    spec: learners.Spec,
+    prepare: Callable[[design.Design], Prepared],
+    **limits: int,
+) -> Plan:
+    """Fixes the design and its guarantee. `prepare` checks the models against it."""
+    holding = _held_out(own, allowance, facts, spec)
     rows = facts.rows - holding.rows
-    if facts.teachers is None and (options.teachers or 0) > rows:
+    if facts.teachers is not None:
+        own = dataclasses.replace(own, teachers=facts.teachers)
+    elif (own.teachers or 0) > rows:
         raise SettingsError(
-            f"{rows} rows cannot serve {options.teachers} teachers; use fewer."
+            f"{rows} rows cannot serve {own.teachers} teachers; use fewer."
         )
     pool = facts.public_rows or facts.rows
     chosen = design.choose(
-        settings, options, rows=rows, pool=pool, classes=facts.num_classes, **limits
+        own, allowance, rows=rows, pool=pool, classes=facts.num_classes, **limits
     )
     open_school, other_guarantees = prepare(chosen)
+    cost = runs.Cost(tuple(chosen.charges))
+    promise = allowance.promise(cost, *holding.costs, protects=protects(facts))
 
-    is_pure = isinstance(chosen.aggregator, mechanisms.LNMax)
-    empty = empty_ledger(
-        dataclasses.replace(settings, delta=None) if is_pure else settings,
-        protects(facts),
-    )
-    promised = (
-        empty.add_all(chosen.charges, secret_noise=True),
-        *holding.promised(empty),
-    )
-    promise = stated(settings, *promised)
-
-    def run(job: Job) -> Outcome:
-        school = open_school(job)
-        queries = querying.choose_queries(job, pool, school.encoded, chosen.max_queries)
-        used, kept = job.split(holding.fraction)
-        own = None if facts.teachers else shards(job, used, chosen)
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        school = open_school(context)
+        queries = querying.choose_queries(context, school.encoded, chosen.max_queries)
+        used, kept = context.split(holding.fraction)
+        access = vault.open(cost, used)
+        theirs = None if facts.teachers else shards(access, used, chosen)
 
         def vote() -> np.ndarray:
-            if own is None:
-                return job.true_labels[queries]
-            job.progress.say(
+            if theirs is None:
+                return access.labels(queries)
+            context.progress.say(
                 f"training {chosen.teachers:,} teachers on {rows // chosen.teachers} rows each"
             )
-            predictions = school.predict(own, queries)
-            return mechanisms.count_votes(predictions, facts.num_classes)
+            predictions = school.predict(access, theirs, queries)
+            return np.asarray(mechanisms.count_votes(predictions, facts.num_classes))
 
         def teach(labels: np.ndarray, name: str) -> Taught:
             known = labels != mechanisms.NO_ANSWER
@@ -156,35 +154,33 @@ def plan(
             if np.all(labels == mechanisms.NO_ANSWER):
                 return np.full((len(labels), facts.num_classes), 1 / facts.num_classes)
             student = teach(labels, f"student-{number}").network
-            return special.softmax(student.logits(job.pool[queries]), axis=-1)
+            return special.softmax(student.logits(context.pool[queries]), axis=-1)
 
-        ledger = empty.add_all(
-            chosen.charges, secret_noise=randomness.is_secret(job.noise_key)
-        )
-        votes = job.workspace.once("votes", vote)
-        answers = querying.ask(job, chosen, votes, guess, settings.delta)
+        votes = context.workspace.once("votes", vote)
+        answers = querying.ask(context, access, chosen, votes, guess, allowance.delta)
         count = int(answers.from_teachers.sum())
-        job.progress.say(f"the teachers answered {count:,} queries")
+        context.progress.say(f"the teachers answered {count:,} queries")
         if not count:
             raise SettingsError(
                 "No query passed the threshold, so there is no student. The budget is "
                 "spent; a new run with a lower threshold spends it again."
             )
-        student = teach(answers.labels, "student")
-        validation, ledgers = holding.report(job, kept, empty, student.network)
-        report = {
-            "validation": validation,
-            "chosen": chosen.describe() | {"answers": count} | student.chosen,
-            "history": student.history,
-        }
+        student = teach(np.asarray(answers.labels), "student")
         return Outcome(
-            Mixture((student.network,)), stated(settings, ledger, *ledgers), report
+            learners.Mixture((student.network,)),
+            chosen.describe() | {"answers": count} | student.chosen,
+            holding.report(context, vault, kept, student.network),
+            student.history,
         )
 
-    return Plan(
-        promise,
-        ("shards", *querying.release_names(chosen), "validation"),
-        run,
-        other_guarantees=other_guarantees,
-        mu=gaussian_mu(settings, *promised),
-    )
+    releases = ("shards", *querying.release_names(chosen), "validation")
+    return Plan(promise, releases, run, other_guarantees=other_guarantees)
+
+
+def check_teachers_are_ours(
+    own: options.Teachers, facts: Facts, **more: object
+) -> None:
+    """Raises if settings describe teachers whose votes were given in their place."""
+    if facts.teachers is not None:
+        names = ("teachers", "teacher_model", "teacher_epochs")
+        refuse("Given votes", **{name: getattr(own, name) for name in names}, **more)

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from labeldp_jax import features, mechanisms, storage
+from labeldp_jax import features, learners, mechanisms, runs, storage
 from labeldp_jax.mechanisms.aggregators import StudentView
 from labeldp_jax.methods.pate import analysis
 from labeldp_jax.methods.pate.design import Design
-from labeldp_jax.runs.job import Job
 from labeldp_jax.runtime import hosts
 
 _ROWS_PER_QUERY = 100  # The most that are clustered.
@@ -24,15 +23,17 @@ def release_names(design: Design) -> tuple[str, ...]:
 
 
 def choose_queries(
-    job: Job, pool: int, encoded: np.ndarray | None, count: int
+    context: learners.Context, encoded: np.ndarray | None, count: int
 ) -> np.ndarray:
     """Returns `count` rows of the pool in the order of asking. It reads no vote.
 
     With an encoding, they are the centres of clusters, which teach more than random rows.
     """
 
+    pool = len(context.pool)
+
     def choose() -> np.ndarray:
-        rng = job.public_rng("queries")
+        rng = context.public_rng("queries")
         rows = rng.permutation(pool)
         if encoded is None or 2 * count > pool:
             return rows[:count]
@@ -47,7 +48,7 @@ def choose_queries(
         spare = rows[~np.isin(rows, central)]
         return np.concatenate([rng.permutation(central), spare])[:count]
 
-    return job.workspace.once("queries", choose)
+    return context.workspace.once("queries", choose)
 
 
 def _draw(
@@ -61,7 +62,8 @@ def _draw(
 
 
 def ask(
-    job: Job,
+    context: learners.Context,
+    access: runs.Access,
     design: Design,
     votes: np.ndarray,
     guess: Callable[[np.ndarray, int], np.ndarray],
@@ -92,15 +94,15 @@ def ask(
                     design.aggregator.view(probabilities, design.teachers)
                 )
 
-            views[rows] = job.workspace.once(f"view-{number + 1}", view)
+            views[rows] = context.workspace.once(f"view-{number + 1}", view)
             inputs += (StudentView(views[rows, :-1], views[rows, -1]),)
         draw = functools.partial(_draw, design, inputs, left)
-        drawn[rows] = job.draw_once(name, design.describe(), draw)
+        drawn[rows] = access.draw(name, design.describe(), draw)
     answers = mechanisms.Answers(drawn[:, 0], drawn[:, 1].astype(bool))
     student = views[:, :-1] / design.teachers if is_interactive else None
     hosts.by_leader(
         lambda: _file(
-            job.workspace, design, votes, answers.from_teachers, student, delta
+            context.workspace, design, votes, drawn[:, 1].astype(bool), student, delta
         )
     )
     return answers

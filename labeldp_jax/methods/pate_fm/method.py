@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import errors, features, models, training
-from labeldp_jax.api.settings import Settings
+from labeldp_jax import errors, learners, models, options, runs, training
 from labeldp_jax.augment.views import check_images
-from labeldp_jax.learners import choosing as learner
-from labeldp_jax.learners.predictor import Network
-from labeldp_jax.methods.pate import design, protocol
-from labeldp_jax.methods.pate import method as supervised
+from labeldp_jax.learners import Network
+from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
+from labeldp_jax.methods.pate import protocol
+from labeldp_jax.methods.pate.method import teacher_rows
 from labeldp_jax.methods.pate_fm import views
-from labeldp_jax.runs.job import Facts, Job, Plan
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import members
 
@@ -23,25 +21,8 @@ _TEACHER_LENGTH = 12.0  # Of a head's rows: enough for it to grow sure in a shor
 _STUDENT_RATE = 1 / 7  # The encoder's rows are longer than that.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options(design.Options):
-    """The settings of `pate-fm`. An epoch is as many steps as the pool has batches.
-
-    Attributes:
-      preset: "small" (the default), or the paper's "cifar10" or "cifar100".
-      teacher_steps: In place of `teacher_epochs`.
-      steps: The student's, in place of `epochs`.
-      unlabelled_ratio: Rows without labels in a step, for each row with one.
-    """
-
-    preset: str | None = None
-    teacher_steps: int | None = None
-    steps: int | None = None
-    unlabelled_ratio: int | None = None
-
-
 class Preset(NamedTuple):
-    """Defaults: of `Options`, of both models, of `FixMatch`, and the student's epochs."""
+    """Defaults: of `options.PateFm`, of both models, of `FixMatch`, and the student's epochs."""
 
     options: dict[str, Any]
     model: str | None
@@ -85,33 +66,35 @@ PRESETS = {
 }
 
 
-def _with_preset(settings: Settings, facts: Facts) -> tuple[Options, Preset]:
-    given = settings.options
-    if (preset := PRESETS.get(given.get("preset", "small"))) is None:
+def _with_preset(
+    own: options.PateFm, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> tuple[options.PateFm, Preset]:
+    """Fills in the preset's values, but for those that the user's settings replace."""
+    if (preset := PRESETS.get(own.preset or "small")) is None:
         raise errors.SettingsError(
-            f"Unknown preset {given['preset']!r}; use {', '.join(PRESETS)}."
+            f"Unknown preset {own.preset!r}; use {', '.join(PRESETS)}."
         )
-    dropped: set[str] = set()
-    if settings.epsilon is not None:
+    dropped = {name for name in preset.options if getattr(own, name) is not None}
+    if allowance.epsilon is not None:
         dropped |= {"sigma1", "sigma2"}
-    if given.get("aggregator") in ("gnmax", "lnmax"):
+    if own.aggregator in ("gnmax", "lnmax"):
         dropped |= {"threshold", "sigma1"}
-    if "teachers" in given or facts.teachers:
+    if own.teachers or facts.teachers:
         dropped.add("threshold")
-    if "teacher_epochs" in given:
-        settings.refuse("teacher_steps")
+    if own.teacher_epochs:
+        refuse("With teacher_epochs", teacher_steps=own.teacher_steps)
         dropped.add("teacher_steps")
-    if "epochs" in settings.recipe:
-        settings.refuse("steps")
+    if "epochs" in spec.recipe:
+        refuse("With epochs", steps=own.steps)
         dropped.add("steps")
     kept = {
         name: value for name, value in preset.options.items() if name not in dropped
     }
-    return Options(**kept | given), preset
+    return dataclasses.replace(own, **kept), preset
 
 
 def _teach(
-    job: Job,
+    context: learners.Context,
     network: Network,
     recipe: training.FixMatch,
     source: views.Source,
@@ -121,7 +104,7 @@ def _teach(
     member = members.fixmatch(
         network.model, recipe, weak=source.weak, strong=source.strong
     )
-    first = jax.jit(member.init)(job.public_key(name), own, source.shared)
+    first = jax.jit(member.init)(context.public_key(name), own, source.shared)
     team = devices.Team.of_all()
     own, shared = team.copy((own, source.shared))
     step = team.jit(member.step, donate_argnums=0)  # type: ignore[arg-type]
@@ -130,9 +113,9 @@ def _teach(
         first,
         recipe.steps,
         team=team,
-        workspace=job.workspace,
+        workspace=context.workspace,
         name=name,
-        progress=job.progress,
+        progress=context.progress,
     )
     if not np.isfinite([*losses.values()]).all():
         raise errors.SettingsError(
@@ -152,19 +135,23 @@ def _teach(
     )
 
 
-def pate_fm(settings: Settings, facts: Facts) -> Plan:
+def plan(
+    own: options.PateFm, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
-    settings.refuse("mixup", "optimizer")
     check_images(facts.shape, facts.dtype)
-    options, preset = _with_preset(settings, facts)
-    given, pool = settings.recipe, facts.public_rows or facts.rows
+    protocol.check_teachers_are_ours(own, facts, teacher_steps=own.teacher_steps)
+    own, preset = _with_preset(own, allowance, facts, spec)
+    given = spec.recipe
+    pool = facts.public_rows or facts.rows
 
-    def planned(model: Any) -> learner.Learner:
-        plain = dataclasses.replace(settings, model=model or preset.model, recipe={})
-        return learner.plan(plain, facts, prefer_head=True)
+    def planned(model: options.Part) -> learners.NetworkLearner:
+        return spec.for_model(preset.model if model is None else model).choose(
+            facts, prefer_head=True
+        )
 
     def recipe(
-        who: learner.Learner,
+        who: learners.Learner,
         steps: int | None,
         epochs: int | None,
         *,
@@ -174,7 +161,7 @@ def pate_fm(settings: Settings, facts: Facts) -> Plan:
         usual = training.FixMatch(
             steps=1, **preset.recipe | {n: given[n] for n in names if n in given}
         )
-        ratio = 7 if options.unlabelled_ratio is None else options.unlabelled_ratio
+        ratio = 7 if own.unlabelled_ratio is None else own.unlabelled_ratio
         return dataclasses.replace(
             usual,
             steps=(epochs or 1) * max(1, pool // usual.batch_size)
@@ -187,76 +174,84 @@ def pate_fm(settings: Settings, facts: Facts) -> Plan:
             bfloat16=given.get("bfloat16", who.recipe.bfloat16),
         )
 
-    teacher, student = planned(options.teacher_model), planned(settings.model)
-    teacher_recipe = recipe(teacher, options.teacher_steps, options.teacher_epochs)
+    teacher, student = planned(own.teacher_model), planned(spec.model)
+    teacher_recipe = recipe(teacher, own.teacher_steps, own.teacher_epochs)
     student_recipe = recipe(
         student,
-        options.steps,
+        own.steps,
         given.get("epochs", preset.epochs),
-        rate=_STUDENT_RATE if student.encoder in features.SPECTRAL else 1.0,
+        rate=_STUDENT_RATE if student.featurizer.ranked else 1.0,
     )
     shift = 4 if preset.model else min(2, min(facts.shape[:2]) // 8)
     viewer = views.Views(given.get("flip", True), given.get("crop", shift))
 
-    def open_school(job: Job) -> protocol.School:
-        encoded = {who.encoder: who for who in (teacher, student)}
-        fitted = {kind: who.encode(job) for kind, who in encoded.items()}
-        source_of = functools.cache(lambda kind: viewer.source(job, *fitted[kind]))
+    def open_school(context: learners.Context) -> protocol.School:
+        encoded = {who.featurizer.name: who for who in (teacher, student)}
+        fitted = {kind: who.encode(context) for kind, who in encoded.items()}
+        source_of = functools.cache(lambda kind: viewer.source(context, *fitted[kind]))
 
-        def predict(shards: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        def predict(
+            access: runs.Access, shards: np.ndarray, queries: np.ndarray
+        ) -> np.ndarray:
             (encoder, their_pool), source = (
-                fitted[teacher.encoder],
-                source_of(teacher.encoder),
+                fitted[teacher.featurizer.name],
+                source_of(teacher.featurizer.name),
             )
             asked, rows = their_pool[queries], shards.ravel()
-            if teacher.encoder in features.SPECTRAL:
-                scale = supervised.teacher_rows(their_pool, 64, 0.5)
+            if teacher.featurizer.ranked:
+                scale = teacher_rows(their_pool, 64, 0.5)
                 source = source.through(lambda x: _TEACHER_LENGTH * scale(x))
                 asked = _TEACHER_LENGTH * scale(asked)
             # The shards' order is secret, so their views stay out of the cache.
             x = source.labelled(
-                job.x[rows], job.encoded_rows(encoder, their_pool, rows), False
+                np.asarray(access.features(context.pool, rows)),
+                access.encoded(encoder, their_pool, rows),
+                False,
             )
             member = members.fixmatch(
                 teacher.model, teacher_recipe, weak=source.weak, strong=source.strong
             )
             return training.train_ensemble(
                 protocol.voting(member),
-                job.public_key("teachers"),
-                (x.reshape(*shards.shape, *x.shape[1:]), job.true_labels[shards]),
+                context.public_key("teachers"),
+                (x.reshape(*shards.shape, *x.shape[1:]), access.labels(shards)),
                 asked,
                 shared=source.shared,
-                workspace=job.workspace,
-                progress=job.progress,
+                workspace=context.workspace,
+                progress=context.progress,
             )
 
         def teach(rows: np.ndarray, labels: np.ndarray, name: str) -> protocol.Taught:
             (encoder, its_pool), source = (
-                fitted[student.encoder],
-                source_of(student.encoder),
+                fitted[student.featurizer.name],
+                source_of(student.featurizer.name),
             )
-            own = (
-                source.labelled(job.pool[rows], its_pool[rows], False),
-                labels.astype(np.int32),
-            )
+            x = source.labelled(context.pool[rows], its_pool[rows], False)
+            blank = Network(encoder, student.model, {})
             return _teach(
-                job,
-                Network(encoder, student.model, {}),
+                context,
+                blank,
                 student_recipe,
                 source,
-                own,
+                (x, labels.astype(np.int32)),
                 name,
             )
 
-        has_axes = teacher.encoder in features.SPECTRAL
+        has_axes = teacher.featurizer.ranked
         return protocol.School(
-            fitted[teacher.encoder][1] if has_axes else None, predict, teach
+            fitted[teacher.featurizer.name][1] if has_axes else None, predict, teach
         )
 
     return protocol.plan(
-        settings,
+        own,
+        allowance,
         facts,
-        options,
+        spec,
         lambda _: protocol.Prepared(open_school),
         most_teachers=1000,
     )
+
+
+METHOD = Method(
+    plan, options.PateFm, (*BUDGET, *STEPS, "validation_fraction", *protocol.INPUTS)
+)

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import augment, features
-from labeldp_jax.runs.job import Job
+from labeldp_jax import augment, features, learners
 from labeldp_jax.training.members import View
 
 _BANK_ROWS = 16_384
@@ -51,12 +50,12 @@ class Views:
         return functools.partial(view, flip=self.flip, padding=self.padding)
 
     def source(
-        self, job: Job, encoder: features.Encoder, encoded: np.ndarray
+        self, context: learners.Context, encoder: features.Encoder, encoded: np.ndarray
     ) -> Source:
-        """Returns the views of the job's pool, whose plain encoding is `encoded`."""
-        seed = np.asarray(jax.random.bits(job.public_key("views"), (), jnp.uint32))
-        if encoder.kind in features.SPECTRAL:
-            return self._stored(job, encoder, encoded, seed)
+        """Returns the views of the run's pool, whose plain encoding is `encoded`."""
+        seed = np.asarray(jax.random.bits(context.public_key("views"), (), jnp.uint32))
+        if encoder.featurizer.costly:
+            return self._stored(context, encoder, encoded, seed)
 
         def live(view: Any) -> View:
             def make(key: jax.Array, images: jax.Array, shared: Any) -> jax.Array:
@@ -64,13 +63,21 @@ class Views:
 
             return make
 
-        shared = {"pool": np.asarray(job.pool), "seed": seed, "scales": encoder.arrays}
+        shared = {
+            "pool": np.asarray(context.pool),
+            "seed": seed,
+            "scales": encoder.arrays,
+        }
         return Source(
             shared, live(augment.weak_view), live(augment.strong_view), lambda x, *_: x
         )
 
     def _stored(
-        self, job: Job, encoder: features.Encoder, encoded: np.ndarray, seed: np.ndarray
+        self,
+        context: learners.Context,
+        encoder: features.Encoder,
+        encoded: np.ndarray,
+        seed: np.ndarray,
     ) -> Source:
         """An encoder is too slow to run at each step, so a row keeps a few views.
 
@@ -80,7 +87,7 @@ class Views:
         def encode(
             view: Any, name: str, images: np.ndarray, is_public: bool
         ) -> np.ndarray:
-            make, key = jax.jit(self._make(view)), job.public_key(name)
+            make, key = jax.jit(self._make(view)), context.public_key(name)
             parts = [
                 encoder(
                     np.asarray(
@@ -109,9 +116,9 @@ class Views:
 
             return view
 
-        job.progress.say("encoding weak and strong views")
-        rows = job.public_rng("views").permutation(len(encoded))[:_BANK_ROWS]
-        images = job.pool[rows]
+        context.progress.say("encoding weak and strong views")
+        rows = context.public_rng("views").permutation(len(encoded))[:_BANK_ROWS]
+        images = context.pool[rows]
         strong = [
             encode(augment.strong_view, f"strong-{i}", images, True)[:, None]
             for i in (1, 2)

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -58,7 +57,13 @@ class PdSgdMethod:
         """
         trainer = self.stepper.trainer
         train = keyed_state.first_train_state(trainer, key, noise_key, x, y)
-        others = max(len(x) // self.stepper.batch_size - 1, 0)
+        return self.begin(train, noise_key, len(x))
+
+    def begin(
+        self, train: training.TrainState, noise_key: jax.Array, rows: int
+    ) -> PdSgdState:
+        """The rest of `init`, from a `train` that has read no row."""
+        others = max(rows // self.stepper.batch_size - 1, 0)
         if others < self.test.threshold:
             raise errors.SettingsError(
                 f"The threshold is {self.test.threshold} other batches, and there are "
@@ -68,7 +73,7 @@ class PdSgdMethod:
             train=train,
             noise_key=randomness.named_key(noise_key, f"pd-sgd {self.test}"),
             taken=jnp.int32(0),
-            rows=len(x),
+            rows=rows,
             test=PrivacyTest(
                 jnp.float32(self.test.sigma),
                 jnp.float32(self.test.gamma),
@@ -104,7 +109,7 @@ class PdSgdMethod:
 
 
 def pd_sgd(
-    model: nn.Module,
+    model: training.Model,
     optimizer: optax.GradientTransformation,
     *,
     sigma: float,
@@ -134,7 +139,9 @@ def pd_sgd(
         errors.positive("gamma", gamma),
         errors.integer("threshold", threshold, 1),
     )
-    trainer = training.Trainer(model, optimizer, loss, ema_decay, augment)
+    trainer = training.Trainer(
+        training.as_module(model), optimizer, loss, ema_decay, augment
+    )
     return PdSgdMethod(
         PdSgd(trainer, errors.integer("batch_size", batch_size, 1)), test
     )

@@ -3,54 +3,15 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from labeldp_jax import accounting, data, mechanisms, randomness, training
 from labeldp_jax.accounting.ledger import charge
-from labeldp_jax.api.settings import describe_mechanism
 from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training.trainer import Augment, Loss, Mix
-
-
-def release_loss(mechanism: mechanisms.Randomizer, post_processing: str) -> Loss:
-    """Returns the loss of logits against the targets `(release, rows)`."""
-    check_post_processing(post_processing, mechanism)
-
-    def loss(logits: jax.Array, targets: tuple[jax.Array, jax.Array]) -> jax.Array:
-        release, rows = targets
-        if post_processing == "posterior":
-            # The gradient of `posterior_loss`, with a value that compares across steps.
-            return mechanisms.marginal_loss(logits, mechanism.log_likelihood(release))
-        soft = mechanisms.soft_targets(
-            post_processing, mechanism, release, logits=logits, rows=rows
-        )
-        return optax.softmax_cross_entropy(logits, soft)
-
-    return loss
-
-
-def check_randomizer(mechanism: Any) -> None:
-    """Raises unless `mechanism` follows the `Randomizer` protocol."""
-    if not isinstance(mechanism, mechanisms.Randomizer):
-        raise SettingsError(
-            "A mechanism needs num_classes, event, randomize and log_likelihood; "
-            f"got {mechanism!r}."
-        )
-
-
-def check_logits(model: nn.Module, batch: Any, num_classes: int) -> None:
-    """Raises unless `model` maps `batch` to one logit a class."""
-    logits = training.abstract_variables(model, batch)[1]
-    if getattr(logits, "shape", None) != (batch.shape[0], num_classes):
-        raise SettingsError(
-            f"The model must return logits of shape {(batch.shape[0], num_classes)} "
-            f"for this batch, but returns {getattr(logits, 'shape', type(logits))}."
-        )
+from labeldp_jax.training.trainer import Augment, Mix
 
 
 class AlibiState(NamedTuple):
@@ -100,7 +61,7 @@ class Alibi:
         hosts.check_alone("init")
         data.check_features(x)
         y = data.encode_labels(y, num_classes)
-        check_logits(self.trainer.model, x[:2], num_classes)
+        training.check_logits(self.trainer.model, x[:2], num_classes)
         ledger = ledger or accounting.Ledger("label", "replace-one")
         if ledger.protects != "label":
             raise SettingsError(f"ALIBI protects a label, not a {ledger.protects}.")
@@ -113,7 +74,7 @@ class Alibi:
         # The key and the labels are concrete, so even a vmap makes one release.
         ledger = charge(ledger, self.mechanism.event, secret_noise=secret)
         # If a key is used again, two noises that differ only in scale would cancel.
-        use = f"{describe_mechanism(self.mechanism)} {num_classes} {ledger.entries}"
+        use = f"{mechanisms.describe(self.mechanism)} {num_classes} {ledger.entries}"
         noise_key = randomness.named_key(noise_key, use)
         release = self.mechanism.randomize(noise_key, jnp.asarray(y))
         return AlibiState(jax.jit(self.trainer.init)(key, x[:2]), release, ledger)
@@ -123,6 +84,7 @@ class Alibi:
     ) -> tuple[AlibiState, training.StepInfo]:
         """Trains on the batch `x`, which is `rows` of the features given to `init`."""
         self._check_release(state.ledger)
+        training.check_rows(rows, len(state.release))
         train, info = self.trainer.step(state.train, x, (state.release[rows], rows))
         return state._replace(train=train), info
 
@@ -143,7 +105,7 @@ class Alibi:
 
 
 def alibi(
-    model: nn.Module,
+    model: training.Model,
     optimizer: optax.GradientTransformation,
     mechanism: mechanisms.Randomizer,
     *,
@@ -168,11 +130,17 @@ def alibi(
     >>> print(state.ledger.guarantee())
     epsilon = 2, delta = 0 for each label (replace-one)
     """
-    check_randomizer(mechanism)
-    loss = release_loss(mechanism, post_processing)
+    mechanisms.checked_randomizer(mechanism)
+    loss = mechanisms.release_loss(mechanism, post_processing)
     return Alibi(
         training.Trainer(
-            model, optimizer, loss, ema_decay, augment, mix, bfloat16=bfloat16
+            training.as_module(model),
+            optimizer,
+            loss,
+            ema_decay,
+            augment,
+            mix,
+            bfloat16=bfloat16,
         ),
         mechanism,
     )

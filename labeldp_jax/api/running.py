@@ -1,0 +1,150 @@
+"""Carries a plan out: charges the ledger file, fills the vault, and runs the method."""
+
+import dataclasses
+import secrets
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from labeldp_jax import accounting, data, learners, randomness, runs, storage, training
+from labeldp_jax.api.inputs import Inputs
+from labeldp_jax.api.settings import Settings
+from labeldp_jax.data.tables import files
+from labeldp_jax.methods.base import Outcome, Plan
+from labeldp_jax.runs import caps
+from labeldp_jax.runs.ledger_file import LedgerFile
+from labeldp_jax.runs.people import People
+from labeldp_jax.runs.vault import Claim
+from labeldp_jax.runtime import hosts
+
+
+class Bill(NamedTuple):
+    """What a run costs, and what else its ledger file keeps of it."""
+
+    book: LedgerFile
+    cost: accounting.Guarantee
+    about: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        book: LedgerFile,
+        settings: Settings,
+        plan: Plan,
+        given: Inputs,
+        group: object,
+    ) -> "Bill":
+        """Describes the run. `group` is the user's argument: a name, a Series or an array."""
+        name = group if isinstance(group, str) else getattr(group, "name", None)
+        name = files.key(name) if isinstance(name, str) else None
+        about: dict[str, Any] = {
+            "command": "train",
+            "method": settings.method,
+            "group": name,
+            "mu": plan.promise.mu,
+        }
+        if given.groups is not None:
+            people = People.of(name, given.groups, given.x)._asdict()
+            del people["name"]
+            about["people"] = people
+        is_secret = settings.noise_seed is None
+        return cls(
+            book,
+            dataclasses.replace(plan.promise.guarantee, secret_noise=is_secret),
+            about,
+        )
+
+    def check(self) -> None:
+        """Raises if the ledger would refuse it, and writes nothing."""
+        self.book.priced("this run", self.cost, self.about)
+
+    def pay(self, workspace: storage.Workspace, progress: training.Progress) -> Claim:
+        """Charges the ledger. A resume has the same name there, and is free."""
+
+        def token(kept_as: str) -> np.ndarray:
+            return workspace.once(
+                kept_as, lambda: np.frombuffer(secrets.token_bytes(8), np.uint8)
+            )
+
+        name = token("name").tobytes().hex()
+        salt = token("salt")
+        hosts.by_leader(
+            lambda: progress.say(
+                f"ledger: {self.book.charge(name, self.cost, self.about)}"
+            )
+        )
+
+        def claim(release_name: str, release: np.ndarray | None) -> None:
+            mark = None if release is None else storage.digest(salt, release)[:16]
+            hosts.by_leader(lambda: self.book.claim(name, release_name, mark))
+
+        return claim
+
+
+def _note_overlaps(
+    given: Inputs, workspace: storage.Workspace, progress: training.Progress
+) -> None:
+    """A warning would tell of the private records, so it goes to the private folder."""
+    if not given.hides_features or (given.test is None and given.public is None):
+        return
+    progress.say(
+        "public rows that repeat private ones are not protected; any such overlap is "
+        "noted in the private folder alone"
+    )
+    if workspace.folder and (found := given.overlaps()):
+        text = "".join(f"{line}\n" for line in found)
+        storage.write_bytes(
+            workspace.folder / "warnings.txt", text.encode(), private=True
+        )
+
+
+def _order(key: jax.Array, given: Inputs, cap: int | None) -> np.ndarray:
+    """Returns the rows to use, in an order that says nothing of the input's."""
+    order = data.canonical_order(randomness.named_key(key, "order"), given.x)
+    if given.groups is None:
+        return order
+    return order[
+        caps.capped(randomness.named_key(key, "cap"), given.groups[order], cap or 1)
+    ]
+
+
+def run(
+    settings: Settings,
+    plan: Plan,
+    given: Inputs,
+    bill: Bill | None,
+    workspace: storage.Workspace,
+    progress: training.Progress,
+) -> tuple[Outcome, accounting.Guarantee]:
+    """Returns what the method made, and the guarantee of all that it drew."""
+    hosts.by_leader(lambda: _note_overlaps(given, workspace, progress))
+    claim = bill.pay(workspace, progress) if bill else lambda *_: None
+    noise_seed = settings.noise_seed
+    if noise_seed is None and not plan.releases and given.manifest is None:
+        noise_seed = settings.seed  # A run with nothing to hide can repeat exactly.
+    # The workspace has checked that all hosts have the same data and settings.
+    noise_key = hosts.leaders_key(randomness.noise_key(noise_seed))
+    order = workspace.once(
+        "order", lambda: _order(noise_key, given, settings.max_rows_per_group)
+    )
+    x = storage.take(given.x, order)
+    y = given.y[order]
+
+    pool = x
+    if given.hides_features:
+        blank = np.zeros((1, *x.shape[1:]), x.dtype)
+        pool = blank if given.public is None else given.public
+    key = jax.random.key(settings.seed)
+    if given.manifest is not None:
+        context = learners.Context(
+            pool, len(x), key, workspace, progress, handed_over=y
+        )
+        empty = runs.Vault(runs.Records(y[:0]), runs.Promise(), (), noise_key)
+        return plan.run(context, empty), given.manifest.guarantee
+    context = learners.Context(pool, len(x), key, workspace, progress)
+    records = runs.Records(y, x if given.hides_features else None, order)
+    vault = runs.Vault(
+        records, plan.promise, plan.releases, noise_key, workspace, claim
+    )
+    return plan.run(context, vault), vault.guarantee

@@ -1,0 +1,152 @@
+"""What a learner is given and what it returns. All of it is public, or is a release."""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol
+
+import chex
+import flax.linen as nn
+import jax
+import numpy as np
+
+from labeldp_jax import features, labels, mechanisms, storage, training
+from labeldp_jax.randomness import named_key
+from labeldp_jax.training.trainer import Loss
+
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The number of labelled rows, what a label is, and the shape and type of a row."""
+
+    rows: int
+    space: labels.LabelSpace
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def num_classes(self) -> int:
+        return self.space.outputs
+
+    @property
+    def is_image(self) -> bool:
+        """Whether a row is [height, width] or [height, width, up to 4 channels]."""
+        return features.is_planar(self.shape) and min(self.shape[:2]) >= 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Context:
+    """The public side of one run.
+
+    Attributes:
+      pool: The public features. Under label DP they are those of the labelled rows, in
+        canonical order. Where records are protected they are other rows, or one blank row.
+      rows: The number of labelled rows.
+      key: The public key, from the seed.
+      workspace: Keeps checkpoints, and what a resume must find unchanged.
+      handed_over: The release of each row, if the labels came randomized already.
+    """
+
+    pool: np.ndarray
+    rows: int
+    key: jax.Array
+    workspace: storage.Workspace
+    progress: training.Progress
+    handed_over: np.ndarray | None = None
+
+    def public_key(self, name: str) -> jax.Array:
+        """Returns the public key for the use `name`."""
+        return named_key(self.key, name)
+
+    def public_rng(self, name: str) -> np.random.Generator:
+        """Returns a NumPy generator for the public use `name`."""
+        seed = jax.random.bits(self.public_key(name), (2,))
+        return np.random.default_rng(np.asarray(seed))
+
+    def split(self, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows to train on and to hold out, chosen without labels.
+
+        They are stored: under another generator a resume would read a label on both sides.
+        """
+        order = self.workspace.once(
+            "split", lambda: self.public_rng("split").permutation(self.rows)
+        )
+        held_out = int(len(order) * fraction)
+        return np.sort(order[held_out:]), np.sort(order[:held_out])
+
+
+class Validation(NamedTuple):
+    """Held-out rows, their release, and what released it."""
+
+    rows: np.ndarray
+    release: np.ndarray
+    mechanism: mechanisms.Likelihood
+
+    def score(self, logits: np.ndarray) -> dict[str, float]:
+        """Returns the loss and, if the mechanism allows, the accuracy estimate."""
+        likelihood = self.mechanism.log_likelihood(self.release)
+        losses = np.asarray(jax.jit(mechanisms.marginal_loss)(logits, likelihood))
+        scores = {"validation_loss": float(losses.mean(dtype=float))}
+        if hasattr(self.mechanism, "unbiased_one_hot"):
+            unbiased = self.mechanism.unbiased_one_hot(self.release)
+            estimate = mechanisms.estimate_accuracy(logits.argmax(-1), unbiased)
+            scores |= estimate._asdict()
+        return scores
+
+    def report(self, logits: np.ndarray) -> Json | None:
+        """Returns the report's `validation`; None without rows."""
+        if not len(self.rows):
+            return None
+        scores = self.score(logits)
+        estimate = {name: scores.get(name) for name in ("accuracy", "low", "high")}
+        return {**estimate, "rows": len(self.rows), "loss": scores["validation_loss"]}
+
+
+class Task(NamedTuple):
+    """Train on `rows` of the encoded `x` and of `targets`, choosing by `validation`.
+
+    Attributes:
+      flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
+    """
+
+    x: np.ndarray
+    loss: Loss
+    targets: chex.ArrayTree
+    rows: np.ndarray
+    validation: Validation | None = None
+    flat: bool = False
+
+    @property
+    def judge(self) -> Validation | None:
+        """The validation, if it has any rows."""
+        return (
+            self.validation if self.validation and len(self.validation.rows) else None
+        )
+
+
+class Fitted(NamedTuple):
+    """A fitted model, its logits on the held-out rows, and its part of the report."""
+
+    variables: training.Variables
+    held_out_logits: np.ndarray
+    chosen: Json
+    history: training.History
+
+
+class Learner(Protocol):
+    """Fits a model, behind an encoder of the public features, to a release."""
+
+    @property
+    def featurizer(self) -> features.Featurizer: ...
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def recipe(self) -> training.Recipe: ...
+
+    def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
+        """Fits the encoder to the public features, and encodes them."""
+
+    def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
+        """Carries the task out; `name` is that of its checkpoint."""

@@ -1,0 +1,72 @@
+"""Fits any model by minibatch steps."""
+
+import dataclasses
+
+import flax.linen as nn
+import numpy as np
+
+from labeldp_jax import features, models, storage, training
+from labeldp_jax.learners.base import Context, Fitted, Json, Task
+from labeldp_jax.runtime import hosts
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NetworkLearner:
+    """A `Learner` that follows its recipe. `effort` multiplies the size of its encoder."""
+
+    featurizer: features.Featurizer
+    effort: int
+    model: nn.Module
+    recipe: training.Recipe
+    num_classes: int
+
+    def describe(self) -> Json:
+        """Returns the encoder and the model, for the report."""
+        return {"encoder": self.featurizer.name, "model": models.describe(self.model)}
+
+    def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
+        """Fits the encoder to the public features, and encodes them."""
+        if not self.featurizer.costly:
+            encoder = self.featurizer.fit(context.pool)
+            return encoder, encoder(context.pool)
+        context.progress.say(f"encoding the features ({self.featurizer.name})")
+        # Another machine may find other eigenvectors, which no resume or other host may use.
+        if (arrays := context.workspace.get("encoder")) is None:
+            own = self.featurizer.fit(context.pool, effort=self.effort, cache=True)
+            arrays = hosts.by_leader(lambda: own.arrays) or {}
+            context.workspace.put("encoder", arrays)
+        encoder = features.Encoder(self.featurizer.name, arrays)
+        return encoder, encoder(context.pool, cache=True)
+
+    def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
+        """Trains for the recipe's epochs, and keeps the best."""
+        judge = task.judge
+
+        def held_out_logits(variables: training.Variables) -> np.ndarray:
+            if judge is None:
+                return np.empty((0, self.num_classes))
+            held_out = storage.take(task.x, judge.rows)
+            return training.predict_logits(self.model, variables, held_out)
+
+        trained = training.train(
+            self.recipe.trainer(self.model, task.loss, len(task.rows)),
+            self.recipe,
+            context.public_key(name),
+            task.x,
+            task.targets,
+            rows=task.rows,
+            validate=(lambda v: judge.score(held_out_logits(v))) if judge else None,
+            workspace=context.workspace,
+            name=name,
+            progress=context.progress,
+        )
+        chosen = self.describe() | {
+            "recipe": self.recipe.describe(),
+            "epoch": trained.epoch,
+        }
+        return Fitted(
+            trained.variables,
+            held_out_logits(trained.variables),
+            chosen,
+            trained.history,
+        )

@@ -1,0 +1,127 @@
+"""The shape of every method: a plan from public facts, and then a run."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import numpy as np
+
+from labeldp_jax import (
+    accounting,
+    errors,
+    features,
+    learners,
+    mechanisms,
+    options,
+    runs,
+    storage,
+    training,
+)
+
+BUDGET = ("epsilon", "delta", "group")
+STEPS = (
+    *("epochs", "batch_size", "learning_rate", "weight_decay", "ema_decay"),
+    *("flip", "crop", "bfloat16"),
+)
+"""The settings of any training by steps."""
+EPOCHS = (*STEPS, "optimizer", "mixup", "validation_fraction", "patience")
+"""The settings of a learner that validates each epoch."""
+
+
+class HandedOver(NamedTuple):
+    """What made labels that came randomized already, by name and as an object."""
+
+    name: str
+    randomizer: mechanisms.Randomizer
+    guarantee: accounting.Guarantee
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts(learners.Problem):
+    """All that a method may know when it chooses its mechanism.
+
+    Attributes:
+      public_rows: The size of the public pool. With one, the features are private too.
+      teachers: How many there are, if their votes take the place of the labels.
+      handed_over: The release, if one takes their place.
+      begun: What an earlier attempt chose. A resume must finish on that noise.
+    """
+
+    public_rows: int | None = None
+    teachers: int | None = None
+    handed_over: HandedOver | None = None
+    begun: storage.Begun = dataclasses.field(default_factory=storage.Begun)
+
+
+class Outcome(NamedTuple):
+    """What a run returns: the model, and its fields of the report. All of it is published."""
+
+    predictor: learners.Mixture
+    chosen: learners.Json
+    validation: learners.Json | None = None
+    history: training.History | None = None
+
+
+class Lineup(NamedTuple):
+    """The arguments of `train_ensemble` for many runs of a method, and their encoder."""
+
+    member: training.Member
+    own: chex.ArrayTree
+    shared: chex.ArrayTree
+    encoder: features.Encoder
+
+
+LineUp = Callable[[np.ndarray, np.ndarray, np.ndarray, jax.Array], Lineup]
+"""Maps features, labels, [runs, rows] of indices and a noise key to their `Lineup`."""
+
+
+class Plan(NamedTuple):
+    """What a method commits to before it sees data.
+
+    Attributes:
+      promise: The guarantee. The vault refuses any release that would break it.
+      releases: The names of all that the run may draw.
+      run: Carries the plan out. It gets every label from the vault, and passes only the
+        context and releases to its learners.
+      lineup: For an audit, if many runs can be trained together.
+      other_guarantees: Further guarantees that hold, if the noise is secret.
+    """
+
+    promise: runs.Promise
+    releases: tuple[str, ...]
+    run: Callable[[learners.Context, runs.Vault], Outcome]
+    lineup: LineUp | None = None
+    other_guarantees: tuple[accounting.Guarantee, ...] = ()
+
+
+class Method(NamedTuple):
+    """An entry of the registry.
+
+    Attributes:
+      plan: Maps an instance of `options`, the allowance, the facts and what is asked of
+        the learner to a `Plan`.
+      options: The dataclass of its own settings.
+      takes: The common settings and the further inputs that it honours. Others are refused.
+      hides_features: Tells from its options whether the features are private even
+        without a public pool.
+    """
+
+    plan: Callable[[Any, runs.Allowance, Facts, learners.Spec], Plan]
+    options: type = options.Nothing
+    takes: tuple[str, ...] = (*BUDGET, *EPOCHS)
+    hides_features: Callable[[Any], bool] = lambda _: False
+
+    def accepts(self, name: str) -> bool:
+        """Tells whether it honours a setting or an input."""
+        return name in self.takes or name in options.names(self.options)
+
+
+def refuse(when: str, **settings: object) -> None:
+    """Raises if one of these settings, which a method would ignore `when` so, is given."""
+    for name, value in settings.items():
+        if value is not None:
+            raise errors.SettingsError(
+                f"{when}, the method takes no {name}; leave it out."
+            )

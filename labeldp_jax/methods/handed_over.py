@@ -1,0 +1,48 @@
+"""Trains on labels that are randomized already. It draws nothing and spends nothing."""
+
+import functools
+
+from labeldp_jax import learners, mechanisms, options, runs
+from labeldp_jax.errors import SettingsError
+from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
+from labeldp_jax.methods.common import local
+
+
+def _plan(
+    name: str,
+    own: options.Local,
+    allowance: runs.Allowance,
+    facts: Facts,
+    spec: learners.Spec,
+) -> Plan:
+    assert facts.handed_over is not None
+    mechanism_name, mechanism, guarantee = facts.handed_over
+    if name not in ("auto", "alibi", mechanism_name):
+        raise SettingsError(
+            f"These labels are randomized already, so the method {name} does not apply."
+        )
+    if allowance.epsilon is not None and allowance.epsilon < (guarantee.epsilon or 0):
+        raise SettingsError(
+            f"These labels were released at epsilon {guarantee.epsilon:g}. Leave out --epsilon."
+        )
+    if name == "auto":
+        chosen = local.best_learners(spec, facts)
+    else:
+        chosen = [spec.choose(facts, prefer_head=False)]
+    course = local.Course(mechanism, own.post_processing or "posterior", *chosen)
+    about = {
+        "mechanism": mechanisms.describe(mechanism),
+        "guarantee_from": "the manifest",
+    }
+
+    def run(context: learners.Context, _: runs.Vault) -> Outcome:
+        assert context.handed_over is not None
+        outcome = course.learn(context, context.handed_over)
+        return outcome._replace(chosen=outcome.chosen | about)
+
+    return Plan(runs.Promise(guarantee), (), run)
+
+
+def method(name: str) -> Method:
+    """Returns what stands in for the method that the user named."""
+    return Method(functools.partial(_plan, name), options.Local)

@@ -1,0 +1,219 @@
+"""The settings of `fit`, from which the flags of `labeldp train` are made.
+
+This module imports no JAX, so that `--help` is quick. `None` leaves the choice to the method.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from labeldp_jax import errors
+
+Part = object
+"""A model, mechanism, aggregator or optimiser of the user's own. Its taker checks it."""
+
+
+def _flag(metavar: str | None, help: str | None = None, default: Any = None) -> Any:
+    return dataclasses.field(
+        default=default, metadata={"metavar": metavar, "help": help}
+    )
+
+
+def names(options: type) -> tuple[str, ...]:
+    """Returns the settings of one of these classes."""
+    return tuple(field.name for field in dataclasses.fields(options))
+
+
+def _check_given(options: object, check: Any, *settings: str) -> None:
+    for name in settings:
+        if (value := getattr(options, name)) is not None:
+            object.__setattr__(options, name, check(name, value))
+
+
+def _count(name: str, value: int) -> int:
+    return errors.integer(name, value, 1)
+
+
+def _seed(name: str, value: int) -> int:
+    return errors.integer(name, value, 0, 2**32 - 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read the features."""
+
+    ignore: Sequence[str] = _flag("A,B", "columns that are not features", ())
+    categorical: Sequence[str] = _flag("A,B", "columns of codes, not numbers", ())
+    image_size: int | None = _flag("PIXELS", "for a folder of images")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Common:
+    """The method, the budget and the model."""
+
+    method: str = _flag(
+        "M",
+        "auto (default), alibi, rr, subset, lp-mst, cluster-prior, cluster-counts, "
+        "label-sums, pate, pate-fm, dp-sgd, pd-sgd or none",
+        "auto",
+    )
+    epsilon: float | None = _flag("E", "the most to spend")
+    delta: float | None = _flag("D", "default: 0, pure DP")
+    model: str | Part | None = _flag(
+        "M", "linear, mlp, cnn, resnet18 or wrn-DEPTH-WIDTH"
+    )
+    encoder: str | None = _flag(
+        "E", "patches, kernel, whiten, standardize, scattering, bytes or none"
+    )
+    effort: str | None = _flag("normal|high", "high buys accuracy with time")
+    seed: int = _flag("N", "fixes all but the noise", 0)
+    noise_seed: int | None = _flag("N", "repeatable noise: NOT private")
+
+    def __post_init__(self) -> None:
+        _check_given(self, _seed, "seed", "noise_seed")
+        _check_given(self, errors.positive, "epsilon")
+        _check_given(self, errors.fraction, "delta")
+        if self.effort not in (None, "normal", "high"):
+            raise errors.SettingsError(
+                f"effort must be normal or high, got {self.effort!r}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """Training, whose defaults follow the data."""
+
+    epochs: int = _flag("N", default=dataclasses.MISSING)
+    optimizer: str | Part = _flag("adamw|sgd", "default: adamw", "adamw")
+    batch_size: int = _flag("N", default=64)
+    learning_rate: float = _flag("X", default=2e-3)
+    weight_decay: float = _flag("X", default=0.05)
+    ema_decay: float = _flag("X", "of the moving average of the weights", 0.998)
+    flip: bool = _flag(None, "mirror images at random", False)
+    crop: int = _flag("PIXELS", "shift images at random", 0)
+    mixup: float = _flag("ALPHA", default=0.0)
+    validation_fraction: float = _flag("X", "the share of rows held out", 0.1)
+    patience: int = _flag("N", "stop after N epochs without a new best", 0)
+    bfloat16: bool = _flag(None, "default: for convolutions on an accelerator", False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Nothing:
+    """A method with no settings of its own."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Local:
+    """Methods that randomize each label."""
+
+    post_processing: str | None = _flag(
+        "P",
+        "posterior, debiased, uniform-prior, softmax, min-max, projection or argmax",
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Alibi(Local):
+    """alibi, and auto."""
+
+    mechanism: str | Part | None = _flag(
+        "M", "laplace (default), gaussian, rr or subset"
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Central:
+    """Methods that release totals. From Python they take a `Totals` of your own."""
+
+    mechanism: Part | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LpMst:
+    """lp-mst."""
+
+    stages: int = _flag("N", "default: 2", 2)
+
+    def __post_init__(self) -> None:
+        errors.integer("stages", self.stages, 2, 20)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Teachers:
+    """pate and pate-fm, whose defaults follow the budget."""
+
+    teachers: int | None = _flag("N", "the shards that the labelled rows are cut into")
+    aggregator: str | Part | None = _flag(
+        "A",
+        "gnmax (default), lnmax (default without a delta), confident, margin or interactive",
+    )
+    threshold: float | None = _flag("T", "in votes; for pd-sgd, in batches")
+    sigma1: float | None = _flag("S", "the noise of the threshold check")
+    sigma2: float | None = _flag("S", "the noise of an answer; for lnmax, its scale")
+    max_queries: int | None = _flag("N", "stop after N queries")
+    max_answers: int | None = _flag("N", "or after N answers")
+    rounds: int | None = _flag("N", "for interactive (default: 2)")
+    teacher_model: str | Part | None = _flag("M", "--model names the student")
+    teacher_epochs: int | None = _flag("N")
+
+    def __post_init__(self) -> None:
+        counts = ("teachers", "max_queries", "max_answers", "rounds", "teacher_epochs")
+        _check_given(self, _count, *counts)
+        _check_given(self, errors.positive, "sigma1", "sigma2")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pate(Teachers):
+    """pate."""
+
+    teacher_epsilon: float | None = _flag("E", "train the teachers by DP-SGD")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PateFm(Teachers):
+    """pate-fm, where an epoch is as many steps as the pool has batches."""
+
+    preset: str | None = _flag("P", "small (default), cifar10 or cifar100")
+    teacher_steps: int | None = _flag("N", "in place of --teacher-epochs")
+    steps: int | None = _flag("N", "the student's, in place of --epochs")
+    unlabelled_ratio: int | None = _flag("N", "unlabelled rows for each labelled one")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DpSgd:
+    """dp-sgd."""
+
+    protect: str = _flag("record|label", "default: record", "record")
+    clip_norm: float = _flag("X", "the bound on one row's gradient", 0.1)
+    noise_multiplier: float | None = _flag("X", "default: from --epsilon")
+    microbatch_size: int = _flag("N", "the rows whose gradients are held at once", 32)
+
+    def __post_init__(self) -> None:
+        if self.protect not in ("record", "label"):
+            raise errors.SettingsError(
+                f"protect must be record or label, got {self.protect!r}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PdSgd:
+    """pd-sgd, which tunes what is not given."""
+
+    sigma: float | None = _flag("X", "the noise on a gradient")
+    gamma: float | None = _flag("X", "the tolerance of the test")
+    threshold: float | None = None  # PATE has the flag.
+    tolerance: float = _flag("X", "the accuracy that tuning may give up", 0.02)
+    rejection: float = _flag("X", "the share of steps that it should reject", 0.2)
+
+    def __post_init__(self) -> None:
+        _check_given(self, errors.positive, "sigma", "gamma", "threshold", "rejection")
+        _check_given(self, errors.fraction, "tolerance", "rejection")
+
+
+WITH_FLAGS = (
+    *(Reading, Common, Training),
+    *(Local, Alibi, LpMst, Teachers, Pate, PateFm, DpSgd, PdSgd),
+)
+"""Each becomes a group of flags, under the first line of its docstring."""

@@ -1,0 +1,35 @@
+"""People with several rows: caps their rows, so that a guarantee can be for each person."""
+
+import jax
+import numpy as np
+
+from labeldp_jax import errors, randomness
+
+MAX_ROWS = 1000
+
+
+def check_cap(group: object, cap: int | None) -> int | None:
+    """Returns the most labelled rows of one person: by default 1, or None without groups."""
+    if group is not None:
+        return errors.integer(
+            "max_rows_per_group", 1 if cap is None else cap, 1, MAX_ROWS
+        )
+    if cap is not None:
+        raise errors.SettingsError(
+            "max_rows_per_group needs the column of the groups, as --group."
+        )
+    return None
+
+
+def capped(key: jax.Array, groups: np.ndarray, most: int | np.ndarray) -> np.ndarray:
+    """Returns which rows stay: `most` of each group, one number or one for each row.
+
+    The choice is secret and uniform. Taking the first rows would read the file's order.
+    """
+    order = randomness.permutation(key, len(groups))
+    order = order[np.argsort(groups[order], kind="stable")]
+    ranks = np.empty(len(groups), int)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(
+        groups[order], groups[order]
+    )
+    return ranks < most
