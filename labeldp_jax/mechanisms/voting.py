@@ -31,7 +31,7 @@ class Answers(NamedTuple):
     labels: jax.Array | np.ndarray
     from_teachers: jax.Array | np.ndarray
 
-    def capped(self, most: int) -> "Answers":
+    def capped(self, most: int | jax.Array) -> "Answers":
         """Returns what is released if querying stops at the teachers' answer `most`."""
         so_far = self.from_teachers.cumsum().reshape(self.from_teachers.shape)
         asked = so_far - self.from_teachers < most

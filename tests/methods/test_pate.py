@@ -1,18 +1,35 @@
 import json
 import shutil
+import types
 
 import dp_accounting
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import blobs, hold_releases, published
 
 import labeldp_jax as ldp
-from labeldp_jax import labels, learners, storage
+from labeldp_jax import labels, learners, randomness, storage
 from labeldp_jax.api.settings import Settings
+from labeldp_jax.mechanisms import Answers, ConfidentGNMax, LNMax
 from labeldp_jax.methods.base import Facts
 
 X, Y = blobs(1200)
 POOL, TEST = blobs(200, seed=2)[0], blobs(100, seed=1)
+
+
+def quadrants(rows, seed):
+    """Each class fills two opposite quadrants, so no line and no two labels can learn it."""
+    x = np.random.default_rng(seed).uniform(-1, 1, (rows, 2)).astype(np.float32)
+    return x, (x.prod(1) > 0).astype(int)
+
+
+def on_digits(**options):
+    """One label a class scores about 60% here."""
+    digits = ldp.data.read("digits")
+    usual = {"x": digits.train.x, "y": digits.train.y, "test": digits.test}
+    return fit(classes=10, noise_seed=0, **usual | options)
 
 
 def fit(out=None, x=X, y=Y, **options):
@@ -24,6 +41,20 @@ def fit(out=None, x=X, y=Y, **options):
         "encoder": "whiten",
     }
     return ldp.fit(x, y, out=out, **usual | options)
+
+
+def own(sigma, least=0):
+    """A user's aggregator, whose noise is in no field. It is silent below `least` votes."""
+
+    def aggregate(key, votes):
+        noisy = votes + sigma * randomness.normal(key, votes.shape)
+        passed = noisy.max(-1) >= least if least else jnp.ones(len(votes), bool)
+        return Answers(jnp.where(passed, noisy.argmax(-1), -1), passed)
+
+    def charges(queries, answers):
+        return [(ldp.accounting.GaussianEvent(sigma, 2**0.5), answers)]
+
+    return types.SimpleNamespace(aggregate=aggregate, charges=charges)
 
 
 def private(out, name):
@@ -81,11 +112,13 @@ def test_the_caps_spend_the_budget_and_a_resume_asks_nothing(
 
 
 def test_without_a_delta_it_is_pure_and_learns():
-    result = fit(delta=None, epsilon=8.0, test=TEST, noise_seed=0)
+    result = on_digits(delta=None, epsilon=200.0)
     chosen = result.report["chosen"]
-    assert (result.guarantee.epsilon, result.guarantee.delta) == (8, 0)
-    assert chosen["max_answers"] * 2 / chosen["aggregator"]["scale"] == pytest.approx(8)
-    assert result.report["test_accuracy"] > 0.9
+    assert (result.guarantee.epsilon, result.guarantee.delta) == (200, 0)
+    assert chosen["max_answers"] * 2 / chosen["aggregator"]["scale"] == pytest.approx(
+        200
+    )
+    assert result.report["test_accuracy"] > 0.8
 
 
 def test_one_changed_label_changes_one_teacher_and_held_out_labels_none(tmp_path):
@@ -138,25 +171,82 @@ def test_7_shards_are_secret_and_a_pool_of_private_rows_gets_a_warning(tmp_path)
 
 
 def test_votes_from_elsewhere_and_noise_by_hand():
-    votes = 90 * np.eye(3, dtype=int)[Y] + 5
-    result = fit(
-        y=None,
-        votes=votes,
-        epsilon=None,
-        sigma2=52.76 / 4,
-        max_answers=100,
-        test=TEST,
-        noise_seed=0,
-    )
+    truth = ldp.data.read("digits").train.y
+    votes = 55 * np.eye(10, dtype=int)[truth] + 5
+    result = on_digits(y=None, votes=votes, epsilon=None, sigma2=10.0, max_answers=200)
     assert result.report["chosen"]["teachers"] == 105
     assert result.guarantee.epsilon == pytest.approx(
         priced_by_dp_accounting(result.report["chosen"]), rel=1e-3
     )
-    assert result.report["test_accuracy"] > 0.9
+    assert result.report["test_accuracy"] > 0.8
+
+
+def planned(**options):
+    settings = Settings.of({"method": "pate", "delta": 1e-5, **options})
+    return settings.plan(Facts(1200, labels.ClassSpace(np.arange(3)), (5,), "float32"))
+
+
+def gaussian_epsilon(sigma, answers):
+    return priced_by_dp_accounting(
+        {"aggregator": {"sigma": sigma}, "max_answers": answers}
+    )
+
+
+def test_ones_own_aggregator_answers_as_often_as_the_budget_allows(tmp_path):
+    result = fit(out := tmp_path / "a", aggregator=own(12), noise_seed=0)
+    answers = result.report["chosen"]["answers"]
+    assert gaussian_epsilon(12, answers) <= 4 < gaussian_epsilon(12, answers + 1)
+    assert result.guarantee.epsilon == pytest.approx(
+        gaussian_epsilon(12, answers), 1e-3
+    )
+    shutil.rmtree(out)
+    with pytest.raises(ldp.errors.StorageError, match="other noise"):
+        fit(out, aggregator=own(12.001), noise_seed=0)
+
+
+def test_silence_that_an_aggregator_does_not_price_is_paid_as_an_answer():
+    rule = own(12, least=60)
+    result = fit(aggregator=rule, max_queries=500, max_answers=30, noise_seed=0)
+    chosen = result.report["chosen"]
+    assert chosen["answers"] < chosen["max_queries"] == 30
+
+
+def test_a_built_in_aggregator_as_an_object_is_priced_for_both_steps():
+    rule = ConfidentGNMax(threshold=30, sigma1=20, sigma2=10)
+    plan = planned(aggregator=rule, max_answers=40)
+    caps = {"max_queries": 80, "max_answers": 40}
+    expected = priced_by_dp_accounting({"aggregator": vars(rule), **caps})
+    assert plan.promise.guarantee.epsilon == pytest.approx(expected, rel=1e-3)
+
+
+def test_ones_own_aggregator_is_compared_priced_and_audited():
+    entry = {"method": "pate", "aggregator": own(12), "delta": 1e-5}
+    (run,) = ldp.compare(
+        X,
+        Y,
+        classes=3,
+        test=TEST,
+        methods={"own": entry},
+        epsilons=[4],
+        draws=1,
+        encoder="whiten",
+        noise_seed=0,
+    ).runs
+    assert 3.9 < run["guarantee"]["epsilon"] <= 4
+    analysis = ldp.account([[9, 1]] * 50, own(12), delta=1e-5)
+    assert analysis.data_dependent_epsilon == pytest.approx(
+        gaussian_epsilon(12, 50), 1e-3
+    )
+
+    def is_caught(rule):
+        return ldp.audit.mechanism(rule, delta=1e-5, key=jax.random.key(0)).violated
+
+    liar = types.SimpleNamespace(aggregate=own(0.5).aggregate, charges=own(12).charges)
+    assert is_caught(liar) and not is_caught(own(12))
 
 
 def test_networks_as_teachers_and_student():
-    tiny = ldp.models.MLP(3, widths=(32,))
+    tiny = ldp.models.MLP(2, widths=(32,))
     options = {
         "teacher_model": tiny,
         "model": tiny,
@@ -164,10 +254,14 @@ def test_networks_as_teachers_and_student():
         "epochs": 300,
     }
     result = fit(
+        None,
+        *quadrants(1200, 0),
+        classes=2,
+        learning_rate=0.02,
         epsilon=50.0,
         encoder=None,
         teachers=21,
-        test=TEST,
+        test=quadrants(300, 1),
         noise_seed=0,
         max_answers=64,
         **options,
@@ -244,6 +338,13 @@ def test_the_papers_cifar10_preset_has_a_worst_case_near_its_published_figure():
         ({"aggregator": "gnmax", "threshold": 3}, "no threshold"),
         ({"aggregator": "best"}, "Unknown aggregator"),
         ({"epsilon": None}, "needs an epsilon"),
+        ({"aggregator": object()}, "Cannot price"),
+        ({"aggregator": own(20), "max_answers": 200}, "past the budget"),
+        ({"aggregator": own(0.2)}, "past the budget"),
+        ({"aggregator": own(20), "epsilon": None}, "needs an epsilon"),
+        ({"aggregator": own(20), "delta": None}, "needs a delta"),
+        ({"aggregator": own(20), "sigma2": 3.0}, "takes no sigma2"),
+        ({"aggregator": LNMax(scale=9, num_teachers=5), "teachers": 9}, "for 5"),
         ({"threshold": 5000}, "hardly ever"),
         ({"teachers": 5000}, "use fewer"),
         ({"max_queries": 5000}, "lower the caps"),

@@ -1,14 +1,18 @@
 """Chooses the teachers, the noise and the caps, from public facts alone."""
 
+import bisect
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from labeldp_jax import accounting, errors, mechanisms, runs
+from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.mechanisms.aggregators import AGGREGATORS
+from labeldp_jax.mechanisms.aggregators import AGGREGATORS, is_analysed
+from labeldp_jax.methods.base import refuse
+from labeldp_jax.methods.pate import stages
 from labeldp_jax.options import Teachers
 
 _TEACHERS_PER_SIGMA = 15  # With fewer, the noise often outvotes a plurality.
@@ -28,19 +32,32 @@ class Design(NamedTuple):
 
     def describe(self) -> dict[str, Any]:
         """Returns it as JSON."""
-        rule = {
-            "name": type(self.aggregator).__name__,
-            **dataclasses.asdict(self.aggregator),
-        }
+        rule: dict[str, object] = {**mechanisms.describe_aggregator(self.aggregator)}
+        if not is_analysed(self.aggregator):
+            # Its fields may not show its noise, which a resume must find unchanged.
+            rule["charges"] = [[repr(event), count] for event, count in self.charges]
         return self._asdict() | {"aggregator": rule}
 
     @property
     def charges(self) -> list[tuple[accounting.Event, int]]:
         """The cost of both caps in full, however early the querying stops."""
-        return self.aggregator.charges(self.max_queries, self.max_answers)
+        return charges_of(self.aggregator, self.max_queries, self.max_answers)
 
 
-def kind_of(options: Teachers, delta: float) -> str:
+def is_given(aggregator: object) -> bool:
+    """Tells whether it is an object, which brings its own noise, and not a name."""
+    return not isinstance(aggregator, str | None)
+
+
+def is_gaussian(options: Teachers, delta: float) -> bool:
+    """Tells whether the aggregator draws Gaussian noise."""
+    if not is_given(options.aggregator):
+        return _kind_of(options, delta) != "lnmax"
+    charges = charges_of(cast(mechanisms.Aggregator, options.aggregator), 1, 1)
+    return not runs.Cost(tuple(charges)).is_only(accounting.DpEvent)
+
+
+def _kind_of(options: Teachers, delta: float) -> str:
     """Returns the name of the aggregator."""
     checks = options.threshold is not None or options.sigma1 is not None
     kind = options.aggregator or (
@@ -56,7 +73,7 @@ def kind_of(options: Teachers, delta: float) -> str:
         raise SettingsError(
             f"The aggregator {kind} needs a delta, such as --delta 1e-5."
         )
-    return kind
+    return str(kind)
 
 
 class _Budget(NamedTuple):
@@ -72,6 +89,12 @@ class _Budget(NamedTuple):
         return (noise / _MARGIN / self.unit) ** (1 / self.power)
 
 
+def _useful_answers(classes: int, room: int) -> tuple[int, int]:
+    """Returns how many a student needs, and how many are plenty."""
+    wanted, plenty = (min(n * classes, room) for n in _ANSWERS_PER_CLASS)
+    return wanted, min(plenty, max(wanted, 5_000))
+
+
 def _size(
     options: Teachers,
     budget: _Budget,
@@ -81,8 +104,7 @@ def _size(
     most_teachers: int,
 ) -> tuple[int, int]:
     """Returns the teachers and the answers. The constants were tuned on images."""
-    wanted, plenty = (min(n * classes, room) for n in _ANSWERS_PER_CLASS)
-    plenty = min(plenty, max(wanted, 5_000))
+    wanted, plenty = _useful_answers(classes, room)
     spread = (
         _TEACHERS_PER_SIGMA * budget.power**0.5 * math.sqrt(2)
     )  # Laplace: sqrt(2) b.
@@ -119,10 +141,13 @@ def choose(
       rows: The labelled rows that the teachers share out.
       pool: The rows that can be asked about.
     """
-    kind = kind_of(options, allowance.delta)
-    checks = kind not in ("gnmax", "lnmax")
     if max(options.max_queries or 0, options.max_answers or 0) > pool:
         raise SettingsError(f"There are only {pool} rows to ask about; lower the caps.")
+    if is_given(options.aggregator):
+        usual = max(1, min(rows // max(2 * classes, 20), most_teachers))
+        return _around(options, allowance, rows, pool, classes, usual)
+    kind = _kind_of(options, allowance.delta)
+    checks = kind not in ("gnmax", "lnmax")
     if not checks and options.max_queries is not None:
         fewest = min(options.max_queries, options.max_answers or pool)
         options = dataclasses.replace(options, max_queries=fewest, max_answers=fewest)
@@ -163,6 +188,55 @@ def choose(
     )
     rounds = min(options.rounds or 2, queries) if kind == "interactive" else 1
     return Design(teachers, rule, queries, answers, rounds)
+
+
+def _around(
+    options: Teachers,
+    allowance: runs.Allowance,
+    rows: int,
+    pool: int,
+    classes: int,
+    usual_teachers: int,
+) -> Design:
+    """Fills in the teachers and the caps for an aggregator whose noise is fixed."""
+    rule = cast(mechanisms.Aggregator, options.aggregator)
+    is_interactive = isinstance(rule, mechanisms.InteractiveGNMax)
+    refuse(
+        "With an aggregator object",
+        threshold=options.threshold,
+        sigma1=options.sigma1,
+        sigma2=options.sigma2,
+        rounds=None if is_interactive else options.rounds,
+    )
+    teachers = options.teachers or getattr(rule, "num_teachers", usual_teachers)
+    if options.teachers is None and teachers > rows:
+        raise SettingsError(f"{rows} rows cannot serve {teachers} teachers; use fewer.")
+    stages.check_aggregator(rule, teachers, classes)
+    silence = charges_of(rule, 1, 0)
+    checks = silence and silence != charges_of(rule, 1, 1)
+
+    def with_answers(answers: int) -> Design:
+        queries = options.max_queries or min(2 * answers if checks else answers, pool)
+        answers = min(answers, queries)
+        if not silence:  # Silence tells of the votes too, so it is paid as an answer.
+            queries = answers
+        rounds = min(options.rounds or 2, queries) if is_interactive else 1
+        return Design(teachers, rule, queries, answers, rounds)
+
+    def is_too_dear(answers: int) -> bool:
+        try:
+            allowance.promise(runs.Cost(tuple(with_answers(answers).charges)))
+        except errors.BudgetExceededError:
+            return True
+        return False
+
+    if options.max_answers or (options.max_queries and not checks):
+        return with_answers(options.max_answers or pool)
+    if allowance.epsilon is None:
+        raise SettingsError("This aggregator needs an epsilon, or max_answers.")
+    plenty = _useful_answers(classes, options.max_queries or pool)[1]
+    affordable = bisect.bisect_left(range(1, plenty + 1), True, key=is_too_dear)
+    return with_answers(max(affordable, 1))
 
 
 def _share(

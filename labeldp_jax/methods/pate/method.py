@@ -21,7 +21,7 @@ from labeldp_jax import (
 from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
 from labeldp_jax.methods.common import gradients
 from labeldp_jax.methods.dp_sgd.method import calibrated
-from labeldp_jax.methods.pate import design, protocol
+from labeldp_jax.methods.pate import design, protocol, stages
 from labeldp_jax.training import members
 
 _WRONG_ANSWERS = 0.1  # The share that the student expects.
@@ -184,7 +184,7 @@ def plan(
                 (encoder, pool) if same else teacher.encode(context)
             )
 
-            def predict(
+            def vote(
                 access: runs.Access, shards: np.ndarray, queries: np.ndarray
             ) -> np.ndarray:
                 x = access.encoded(their_encoder, their_pool, shards.ravel())
@@ -198,13 +198,14 @@ def plan(
                     each = _network_teacher(
                         teacher, shards.shape[1], own.teacher_epochs
                     )
-                return training.train_ensemble(
-                    protocol.voting(each),
+                return stages.vote(
+                    each,
                     access.key("teachers")
                     if is_hybrid
                     else context.public_key("teachers"),
                     (x, access.labels(shards)),
                     asked,
+                    facts.num_classes,
                     workspace=context.workspace,
                     progress=context.progress,
                 )
@@ -215,7 +216,7 @@ def plan(
                 return _teach(context, student, encoder, pool[rows], labels, name)
 
             is_ranked = their_encoder.featurizer.ranked
-            return protocol.School(their_pool if is_ranked else None, predict, teach)
+            return protocol.School(their_pool if is_ranked else None, vote, teach)
 
         return protocol.Prepared(open_school, others)
 

@@ -1,10 +1,10 @@
-"""What both PATE methods do around their teachers and their student."""
+"""Drives PATE's stages for `fit`: the plan, the vault, and what a resume keeps."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from scipy import special
 
@@ -13,7 +13,6 @@ from labeldp_jax import (
     learners,
     mechanisms,
     options,
-    randomness,
     runs,
     storage,
     training,
@@ -23,7 +22,7 @@ from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Network
 from labeldp_jax.methods.base import Facts, Outcome, Plan, refuse
 from labeldp_jax.methods.common import held_out
-from labeldp_jax.methods.pate import design, querying
+from labeldp_jax.methods.pate import design, querying, stages
 
 INPUTS = ("public", "votes")
 
@@ -41,13 +40,13 @@ class School(NamedTuple):
 
     Attributes:
       encoded: The pool under a fitted encoder, if there is one.
-      predict: Maps the labelled rows, [teachers, shard] of indices into them, and rows of
-        the pool to each teacher's votes there.
+      vote: Maps the labelled rows, [teachers, shard] of indices into them, and rows of
+        the pool to the counts of the teachers' votes there.
       teach: Maps rows of the pool, their labels and a name to a student.
     """
 
     encoded: np.ndarray | None
-    predict: Callable[[runs.Access, np.ndarray, np.ndarray], np.ndarray]
+    vote: Callable[[runs.Access, np.ndarray, np.ndarray], np.ndarray]
     teach: Callable[[np.ndarray, np.ndarray, str], Taught]
 
 
@@ -63,26 +62,10 @@ def protects(facts: Facts) -> Unit:
     return "label" if facts.public_rows is None else "record"
 
 
-def voting(member: training.Member) -> training.Member:
-    """Returns `member` with one vote a row in place of its logits."""
-    return member._replace(output=lambda *a: mechanisms.cast_votes(member.output(*a)))
-
-
-def shards(access: runs.Access, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
-    """Cuts `rows` into [teachers, shard] by a secret shuffle; the remainder is unused.
-
-    Rows come sorted by their features, so replacing a record can move them all. Under
-    a secret shuffle the shards have the same law in any order, and one teacher changes.
-    """
-
-    def shuffle(key: jax.Array) -> np.ndarray:
-        return rows[randomness.permutation(key, len(rows))]
-
-    order = access.draw(
-        "shards", chosen.describe() | {"rows": storage.digest(rows)}, shuffle
-    )
-    teachers = chosen.teachers
-    return order[: len(rows) // teachers * teachers].reshape(teachers, -1)
+def _shards(access: runs.Access, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
+    about = chosen.describe() | {"rows": storage.digest(rows)}
+    order = access.draw("shards", about, functools.partial(stages.shuffle, rows))
+    return stages.cut(order, chosen.teachers)
 
 
 def _held_out(
@@ -95,13 +78,14 @@ def _held_out(
         raise SettingsError(
             "Holding out labels needs an epsilon, and no votes or public pool."
         )
+    is_by_hand = own.sigma2 is not None or design.is_given(own.aggregator)
     return held_out.plan(
         spec,
         allowance,
         facts,
-        beside_gaussian=design.kind_of(own, allowance.delta) != "lnmax",
+        beside_gaussian=design.is_gaussian(own, allowance.delta),
         # Held-out labels cost the full epsilon, which would undo a data-dependent one.
-        by_default=has_labels_alone and own.sigma2 is None,
+        by_default=has_labels_alone and not is_by_hand,
     )
 
 
@@ -135,7 +119,7 @@ def plan(
         queries = querying.choose_queries(context, school.encoded, chosen.max_queries)
         used, kept = context.split(holding.fraction)
         access = vault.open(cost, used)
-        theirs = None if facts.teachers else shards(access, used, chosen)
+        theirs = None if facts.teachers else _shards(access, used, chosen)
 
         def vote() -> np.ndarray:
             if theirs is None:
@@ -143,12 +127,11 @@ def plan(
             context.progress.say(
                 f"training {chosen.teachers:,} teachers on {rows // chosen.teachers} rows each"
             )
-            predictions = school.predict(access, theirs, queries)
-            return np.asarray(mechanisms.count_votes(predictions, facts.num_classes))
+            return school.vote(access, theirs, queries)
 
         def teach(labels: np.ndarray, name: str) -> Taught:
-            known = labels != mechanisms.NO_ANSWER
-            return school.teach(queries[known], labels[known], name)
+            known = stages.answered(queries, labels, facts.num_classes)
+            return school.teach(*known, name)
 
         def guess(labels: np.ndarray, number: int) -> np.ndarray:
             if np.all(labels == mechanisms.NO_ANSWER):

@@ -3,14 +3,13 @@
 import functools
 import io
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, runs, storage
-from labeldp_jax.mechanisms.aggregators import StudentView
-from labeldp_jax.methods.pate import analysis
+from labeldp_jax.mechanisms.aggregators import StudentView, is_analysed
+from labeldp_jax.methods.pate import analysis, stages
 from labeldp_jax.methods.pate.design import Design
 from labeldp_jax.runtime import hosts
 
@@ -52,12 +51,15 @@ def choose_queries(
 
 
 def _draw(
-    design: Design, inputs: tuple[Any, ...], most: int, key: jax.Array
+    design: Design,
+    votes: np.ndarray,
+    view: StudentView | None,
+    most: int,
+    key: jax.Array,
 ) -> np.ndarray:
     # What lies past the cap is dropped here, before anything is stored or used.
-    answers = jax.jit(lambda *a: design.aggregator.aggregate(*a).capped(most))(
-        key, *inputs
-    )
+    answer = functools.partial(stages.answer, design.aggregator, most=most)
+    answers = jax.jit(answer)(key, votes, view)
     return np.stack([answers.labels, answers.from_teachers], 1)
 
 
@@ -74,7 +76,8 @@ def ask(
     Args:
       guess: Maps the labels so far and a round's number to the student's probabilities
         for every query. Only the interactive aggregator calls it.
-      delta: That of the private analysis, which is made if there is one.
+      delta: That of the private analysis, which is made if there is one, and if the
+        aggregator has a data-dependent cost.
     """
     drawn = np.tile([mechanisms.NO_ANSWER, 0], (len(votes), 1))
     views = np.zeros((len(votes), votes.shape[1] + 1), np.int32)
@@ -85,7 +88,7 @@ def ask(
     ):
         if (left := design.max_answers - int(drawn[:, 1].sum())) <= 0:
             break
-        inputs: tuple[Any, ...] = (votes[rows],)
+        expected = None
         if is_interactive:
 
             def view(number: int = number, rows: np.ndarray = rows) -> np.ndarray:
@@ -95,8 +98,8 @@ def ask(
                 )
 
             views[rows] = context.workspace.once(f"view-{number + 1}", view)
-            inputs += (StudentView(views[rows, :-1], views[rows, -1]),)
-        draw = functools.partial(_draw, design, inputs, left)
+            expected = StudentView(views[rows, :-1], views[rows, -1])
+        draw = functools.partial(_draw, design, votes[rows], expected, left)
         drawn[rows] = access.draw(name, design.describe(), draw)
     answers = mechanisms.Answers(drawn[:, 0], drawn[:, 1].astype(bool))
     student = views[:, :-1] / design.teachers if is_interactive else None
@@ -129,7 +132,7 @@ def _file(
             storage.write_bytes(
                 workspace.folder / f"{name}.npy", content.getvalue(), private=True
             )
-    if delta:
+    if delta and is_analysed(design.aggregator):
         found = analysis.account(
             votes,
             design.aggregator,

@@ -11,7 +11,7 @@ from labeldp_jax import errors, learners, models, options, runs, training
 from labeldp_jax.augment.views import check_images
 from labeldp_jax.learners import Network
 from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
-from labeldp_jax.methods.pate import protocol
+from labeldp_jax.methods.pate import design, protocol, stages
 from labeldp_jax.methods.pate.method import teacher_rows
 from labeldp_jax.methods.pate_fm import views
 from labeldp_jax.runtime import devices
@@ -79,6 +79,8 @@ def _with_preset(
         dropped |= {"sigma1", "sigma2"}
     if own.aggregator in ("gnmax", "lnmax"):
         dropped |= {"threshold", "sigma1"}
+    if design.is_given(own.aggregator):
+        dropped |= {"threshold", "sigma1", "sigma2"}
     if own.teachers or facts.teachers:
         dropped.add("threshold")
     if own.teacher_epochs:
@@ -190,7 +192,7 @@ def plan(
         fitted = {kind: who.encode(context) for kind, who in encoded.items()}
         source_of = functools.cache(lambda kind: viewer.source(context, *fitted[kind]))
 
-        def predict(
+        def vote(
             access: runs.Access, shards: np.ndarray, queries: np.ndarray
         ) -> np.ndarray:
             (encoder, their_pool), source = (
@@ -211,11 +213,12 @@ def plan(
             member = members.fixmatch(
                 teacher.model, teacher_recipe, weak=source.weak, strong=source.strong
             )
-            return training.train_ensemble(
-                protocol.voting(member),
+            return stages.vote(
+                member,
                 context.public_key("teachers"),
                 (x.reshape(*shards.shape, *x.shape[1:]), access.labels(shards)),
                 asked,
+                facts.num_classes,
                 shared=source.shared,
                 workspace=context.workspace,
                 progress=context.progress,
@@ -239,7 +242,7 @@ def plan(
 
         has_axes = teacher.featurizer.ranked
         return protocol.School(
-            fitted[teacher.featurizer.name][1] if has_axes else None, predict, teach
+            fitted[teacher.featurizer.name][1] if has_axes else None, vote, teach
         )
 
     return protocol.plan(

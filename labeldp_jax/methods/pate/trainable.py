@@ -1,0 +1,454 @@
+"""PATE as an `init` and pure steps, for a loop of your own."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpy.typing import ArrayLike
+
+from labeldp_jax import accounting, data, errors, mechanisms, randomness, training
+from labeldp_jax.accounting.events import charges_of
+from labeldp_jax.accounting.filters import Composition
+from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.mechanisms.aggregators import StudentView
+from labeldp_jax.mechanisms.gaussian import check_delta
+from labeldp_jax.methods.pate import stages
+from labeldp_jax.runtime import hosts
+from labeldp_jax.training import members, shapes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _Accounted:
+    account: accounting.Account
+    accountant: accounting.Accountant = dataclasses.field(metadata={"static": True})
+
+    def guarantee(self) -> accounting.Guarantee:
+        """Returns the budget as a guarantee, however little of it was spent."""
+        return self.accountant.guarantee(self.account)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class PateState(_Accounted):
+    """The querying. Its `votes` and `noise_key` are PRIVATE; the guarantee covers the rest.
+
+    Attributes:
+      account: What the queries so far have left of the budget.
+      accountant: Its terms.
+      votes: int[queries, classes] of the teachers' exact counts.
+      noise_key: The source of all noise. Whoever has it can remove the noise.
+      queries: The row of the pool that each query is about, in the order of asking.
+      labels: The answer to each query so far, or `NO_ANSWER`.
+      taken: How many have been asked.
+    """
+
+    votes: jax.Array = dataclasses.field(repr=False)
+    noise_key: jax.Array = dataclasses.field(repr=False)
+    queries: jax.Array
+    labels: jax.Array
+    taken: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class StudentState(_Accounted):
+    """A student. It holds no vote and no secret, and the guarantee covers all of it.
+
+    Attributes:
+      account: What the answers that it learns from left of the budget.
+      accountant: Its terms.
+      train: The member's state: for a model, a `TrainState`.
+      examples: The rows of the pool that were answered, and their answers.
+      taken: The steps so far.
+    """
+
+    train: chex.ArrayTree
+    examples: tuple[jax.Array, jax.Array]
+    taken: jax.Array
+
+
+@jax.custom_batching.custom_vmap
+def _one_line(answers: mechanisms.Answers) -> mechanisms.Answers:
+    return answers
+
+
+@_one_line.def_vmap
+def _refuse_many_lines(*_: object) -> NoReturn:
+    raise errors.SettingsError(
+        "Under vmap, many answers would be charged as one. Ask under jax.lax.scan."
+    )
+
+
+def _check_concrete(*arguments: object) -> None:
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+        raise errors.SettingsError(
+            "Of PATE's stages, only ask, step and logits run under jit, vmap or scan. "
+            "Pass the others concrete keys and data."
+        )
+
+
+def _rows(x: ArrayLike, name: str) -> np.ndarray:
+    """Checks features but keeps their type, which one record must not decide for the rest."""
+    data.check_features(x, name=name)
+    return np.asarray(x)
+
+
+def _check_public(key: jax.Array) -> None:
+    if randomness.is_secret(key):
+        # Otherwise one key passed twice would tie the weights to the noise.
+        raise errors.SettingsError("The first key is public; use jax.random.key(seed).")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class PateMethod:
+    """What `pate` and `pate_fm` return.
+
+    `init` is `shard`, `vote` and `begin` in turn. To replace a stage, call the others
+    yourself, and hand the next one your own result.
+    """
+
+    teacher: training.Member
+    student: training.Member
+    aggregator: mechanisms.Aggregator
+    accountant: accounting.Accountant
+    num_teachers: int
+    num_classes: int
+
+    def __post_init__(self) -> None:
+        errors.integer("num_teachers", self.num_teachers, 1)
+        errors.integer("num_classes", self.num_classes, 2)
+        stages.check_aggregator(self.aggregator, self.num_teachers, self.num_classes)
+        check_delta(self.accountant.budget.delta)
+        unit = self.accountant.protects
+        if (
+            unit not in ("label", "record")
+            or self.accountant.neighbours != "replace-one"
+        ):
+            raise errors.SettingsError("PATE protects one replaced label or record.")
+        if not self.accountant.can_afford(self.accountant.init(), self.aggregator):
+            raise errors.BudgetExceededError(
+                "One answer would pass the budget. Give the aggregator more noise."
+            )
+
+    def init(
+        self,
+        key: jax.Array,
+        noise_key: jax.Array,
+        x: ArrayLike,
+        y: ArrayLike,
+        *,
+        pool: ArrayLike | None = None,
+        queries: ArrayLike | None = None,
+        account: accounting.Account | None = None,
+    ) -> PateState:
+        """Trains the teachers on secret shards, and counts their votes. It answers nothing.
+
+        Args:
+          key: The public key of the teachers' weights and of the queries' order.
+          noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
+            and marks the guarantee as not secret.
+          x: The features. Their number is public, and unless records are protected,
+            their values and order are too.
+          y: The labels, from 0 to `num_classes - 1`.
+          pool: Public rows without labels; by default `x`. To protect records, give
+            rows that are not among the private ones.
+          queries: The rows of the pool to ask about, in order and chosen without the
+            labels; by default all, shuffled.
+          account: That of an earlier run on these rows with the same budget, to go on from.
+        """
+        _check_concrete(key, noise_key, x, y, pool, queries, account)
+        _check_public(key)
+        if jax.process_count() > 1:
+            raise errors.SettingsError("init runs on one host; on several, use fit.")
+        if self.accountant.protects == "record" and (
+            pool is None or np.shares_memory(np.asarray(pool), np.asarray(x))
+        ):
+            raise errors.SettingsError(
+                "To protect records, give a pool of public rows that are not among x."
+            )
+        x = _rows(x, "features")
+        y = data.encode_labels(y, self.num_classes)
+        if len(x) != len(y):
+            raise errors.DataError(
+                f"Got {len(x)} rows of features and {len(y)} labels."
+            )
+        pool = x if pool is None else _rows(pool, "pool's rows")
+        if pool.shape[1:] != x.shape[1:]:
+            raise errors.DataError(
+                f"A row of the pool has the shape {pool.shape[1:]}, and one of x {x.shape[1:]}."
+            )
+        if queries is None:
+            queries = jax.random.permutation(
+                randomness.named_key(key, "queries"), len(pool)
+            )
+        queries = shapes.row_numbers(np.asarray(queries), len(pool))
+        shards = self.shard(noise_key, len(x))
+        votes = self.vote(key, x[shards], y[shards], pool[queries], pool=pool)
+        return self.begin(noise_key, votes, queries, account=account)
+
+    def shard(self, noise_key: jax.Array, rows: int) -> np.ndarray:
+        """Returns PRIVATE int[teachers, rows // teachers] of disjoint row numbers."""
+        if rows < self.num_teachers:
+            raise errors.SettingsError(
+                f"{rows} rows cannot serve {self.num_teachers} teachers; use fewer."
+            )
+        if (delta := self.accountant.budget.delta) >= 1 / rows:
+            warnings.warn(
+                f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows "
+                "whole rows to be published. Choose a smaller one.",
+                errors.PrivacyWarning,
+                stacklevel=2,
+            )
+        order = stages.shuffle(
+            np.arange(rows), randomness.named_key(noise_key, "shards")
+        )
+        return stages.cut(order, self.num_teachers)
+
+    def vote(
+        self,
+        key: jax.Array,
+        x: np.ndarray,
+        y: np.ndarray,
+        asked: np.ndarray,
+        *,
+        pool: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Trains the teachers under pmap and vmap, and returns their PRIVATE votes on `asked`.
+
+        Args:
+          x: [teachers, shard, ...] of features.
+          y: [teachers, shard] of labels.
+          pool: Public rows, which every teacher gets as `shared["pool"]`.
+        """
+        shared = None if pool is None else {"pool": pool}
+        key = randomness.named_key(key, "teachers")
+        return stages.vote(self.teacher, key, (x, y), asked, self.num_classes, shared)
+
+    def begin(
+        self,
+        noise_key: jax.Array,
+        votes: ArrayLike,
+        queries: ArrayLike | None = None,
+        *,
+        account: accounting.Account | None = None,
+    ) -> PateState:
+        """Opens the querying of any votes. It trusts that a row reached only one teacher.
+
+        Args:
+          noise_key: See `init`. It may be the one that `shard` got.
+          votes: int[queries, classes] of counts.
+          queries: The row of the pool that each is about; by default 0, 1, 2 and so on.
+        """
+        _check_concrete(noise_key, votes, queries, account)
+        hosts.check_alone("begin")
+        votes = data.check_votes(votes)
+        queries = np.arange(len(votes)) if queries is None else np.asarray(queries)
+        if (
+            votes.shape != (*queries.shape, self.num_classes)
+            or votes[0].sum() != self.num_teachers
+        ):
+            raise errors.DataError(
+                f"Give the counts of {self.num_teachers} teachers' votes for "
+                f"{self.num_classes} classes, with a row for each query."
+            )
+        account = self.accountant.init() if account is None else account
+        # This costs nothing, but marks the account if the shards' key is not secret.
+        account = self.accountant.spend(
+            account, self.aggregator, key=noise_key, count=0
+        )
+        # If a key is used again, two noises that differ only in scale would cancel.
+        use = f"pate {charges_of(self.aggregator, 1, 1)} {account.left.tolist()}"
+        return PateState(
+            account=account,
+            accountant=self.accountant,
+            votes=jnp.asarray(votes),
+            noise_key=randomness.named_key(noise_key, use),
+            queries=jnp.asarray(queries),
+            labels=jnp.full(len(votes), mechanisms.NO_ANSWER, jnp.int32),
+            taken=jnp.int32(0),
+        )
+
+    def ask(
+        self, state: PateState, view: StudentView | None = None
+    ) -> tuple[PateState, mechanisms.Answers]:
+        """Answers the next query and pays for it. `jax.lax.scan` takes it as it is.
+
+        Once the budget or the queries run out, it returns `state` as it is, and `NO_ANSWER`.
+
+        The account pays for one line of states. Asking from a state a second time
+        repeats its noise: with the same votes, view and aggregator that gives the same
+        answer, but with others it is a release that nothing paid for. Keep only one.
+
+        Args:
+          view: For Interactive-GNMax, what a student expects of this query.
+        """
+        return self._compiled_ask(state, view)
+
+    @functools.cached_property
+    def _compiled_ask(self) -> Callable[..., tuple[PateState, mechanisms.Answers]]:
+        return jax.jit(self._ask)
+
+    def _ask(
+        self, state: PateState, view: StudentView | None
+    ) -> tuple[PateState, mechanisms.Answers]:
+        go = state.accountant.can_afford(state.account, self.aggregator)
+        go &= state.taken < len(state.votes)
+        key = jax.random.fold_in(state.noise_key, state.taken)
+        votes, view = jax.tree.map(
+            lambda row: row[None], (state.votes[state.taken], view)
+        )
+        answers = stages.answer(self.aggregator, key, votes, view, most=go.astype(int))
+        answer = _one_line(jax.tree.map(lambda rows: rows[0], answers))
+        account = state.accountant.spend(
+            state.account, self.aggregator, answer, key=key, where=go
+        )
+        labels = state.labels.at[state.taken].set(answer.labels, mode="drop")
+        after = dataclasses.replace(
+            state, account=account, labels=labels, taken=state.taken + go
+        )
+        return after, answer
+
+    def init_student(
+        self, key: jax.Array, state: PateState, pool: ArrayLike
+    ) -> StudentState:
+        """Begins a student on the answers so far. Any number of students cost nothing more.
+
+        Args:
+          key: The public key of its weights.
+          pool: The public rows that the queries were about: `x`, if `init` got no pool.
+        """
+        _check_concrete(state, pool)
+        _check_public(key)
+        pool = _rows(pool, "pool's rows")
+        queries = shapes.row_numbers(np.asarray(state.queries), len(pool))
+        rows, labels = stages.answered(
+            queries, np.asarray(state.labels), self.num_classes
+        )
+        if not len(rows):
+            raise errors.SettingsError(
+                "No query has been answered, so there is no student. Call ask first."
+            )
+        examples = jnp.asarray(pool[rows]), jnp.asarray(labels)
+        train = jax.jit(self.student.init)(key, examples, {"pool": pool})
+        logits = jax.eval_shape(self.student.output, train, examples[0])
+        stages.check_logits(logits, len(rows), self.num_classes)
+        return StudentState(
+            account=state.account,
+            accountant=state.accountant,
+            train=train,
+            examples=examples,
+            taken=jnp.int32(0),
+        )
+
+    def step(
+        self, state: StudentState, pool: jax.Array | None = None
+    ) -> tuple[StudentState, training.StepInfo]:
+        """Trains the student on a batch of its examples. FixMatch needs the `pool` too.
+
+        After `student.steps` of them it returns `state` as it is, and a loss of 0.
+        """
+
+        def train() -> tuple[StudentState, training.StepInfo]:
+            if self.student.step is None:
+                return rest()
+            shared = None if pool is None else {"pool": jnp.asarray(pool)}
+            new, loss = self.student.step(
+                state.train, state.taken, state.examples, shared
+            )
+            after = dataclasses.replace(state, train=new, taken=state.taken + 1)
+            return after, training.StepInfo(jnp.float32(loss))
+
+        def rest() -> tuple[StudentState, training.StepInfo]:
+            return state, training.StepInfo(jnp.float32(0))
+
+        return jax.lax.cond(state.taken < self.student.steps, train, rest)
+
+    def logits(self, state: StudentState, x: jax.Array) -> jax.Array:
+        """Returns the student's logits in evaluation mode."""
+        return self.student.output(state.train, x)
+
+
+def _composition(aggregator: mechanisms.Aggregator, delta: float) -> Composition:
+    """Returns the sum that suits the aggregator's events."""
+    events = [event for event, _ in charges_of(aggregator, 1, 1)]
+    if not delta:
+        if all(isinstance(e, accounting.DpEvent) and not e.delta for e in events):
+            return "pure"
+        raise errors.SettingsError("This aggregator needs a delta, such as 1e-5.")
+    is_gaussian = all(isinstance(e, accounting.GaussianEvent) for e in events)
+    return "gaussian" if is_gaussian else "renyi"
+
+
+def pate(
+    teacher: training.Model | training.Member,
+    student: training.Model | training.Member,
+    aggregator: mechanisms.Aggregator,
+    *,
+    num_teachers: int,
+    num_classes: int,
+    epsilon: float,
+    delta: float = 0.0,
+    protect: Unit = "label",
+    optimizer: optax.GradientTransformation | None = None,
+    teacher_steps: int = 200,
+    steps: int = 1000,
+    batch_size: int = 64,
+) -> PateMethod:
+    """Returns PATE (Papernot et al., 2017) for a kind of teacher, a student and an aggregator.
+
+    >>> import labeldp_jax as ldp
+    >>> x, y = ldp.data.read("digits").train
+    >>> ridge = ldp.training.members.ridge(10)
+    >>> method = pate(ridge, ridge, ldp.mechanisms.GNMax(sigma=8), num_teachers=50,
+    ...               num_classes=10, epsilon=8.0, delta=1e-5)
+    >>> x = x.reshape(len(x), -1) / 64
+    >>> state = method.init(jax.random.key(0), ldp.secret_key(), x, y)
+    >>> state, answers = jax.lax.scan(method.ask, state, length=200)
+    >>> int(answers.from_teachers.sum())
+    88
+    >>> print(method.init_student(jax.random.key(1), state, x).guarantee())
+    epsilon = 8, delta = 1e-05 for each label (replace-one)
+
+    Args:
+      teacher: Any kind of model that `as_module` takes; or a `Member`, which brings its
+        own training. Its `own` is features and labels, and its output is logits.
+      student: The same.
+      aggregator: One of `labeldp_jax.mechanisms`, or your own.
+      num_teachers: The shards that the labelled rows are cut into.
+      num_classes: The labels are below it.
+      epsilon: With `delta`, the budget at which `ask` stops.
+      protect: "label" (features are public), or "record" (replaced; it needs a pool).
+      optimizer: That of a model; by default, Adam at 0.003.
+      teacher_steps: How many a teacher that is a model takes.
+      steps: How many a student that is a model takes.
+      batch_size: The rows of each of those steps.
+    """
+
+    def member(model: training.Model | training.Member, steps: int) -> training.Member:
+        if isinstance(model, training.Member):
+            return model
+        trainer = training.Trainer(
+            training.as_module(model),
+            optimizer or optax.adam(3e-3),
+            optax.softmax_cross_entropy_with_integer_labels,
+        )
+        return members.supervised(trainer, steps=steps, batch_size=batch_size)
+
+    budget = accounting.Budget(epsilon, delta)
+    return PateMethod(
+        teacher=member(teacher, teacher_steps),
+        student=member(student, steps),
+        aggregator=aggregator,
+        accountant=accounting.Accountant(
+            protect, "replace-one", budget, _composition(aggregator, delta)
+        ),
+        num_teachers=num_teachers,
+        num_classes=num_classes,
+    )
