@@ -19,11 +19,20 @@ def chacha_key(seed):
 
 
 def blobs(rows=300, classes=3, columns=5, seed=0):
-    """Well-separated clusters, one a class."""
+    """Well-separated clusters, one a class. Too easy to tell how well a method learns."""
     centres = 4 * np.random.default_rng(99).normal(size=(classes, columns))
     rng = np.random.default_rng(seed)
     y = rng.integers(classes, size=rows)
     return (centres[y] + rng.normal(size=(rows, columns))).astype(np.float32), y
+
+
+def wedges(rows=3000, seed=0):
+    """Three classes that share one round cloud, so only labels show where they part.
+
+    One label a class scores about 55%, and the right linear model 100%.
+    """
+    x = np.random.default_rng(seed).normal(size=(rows, 5)).astype(np.float32)
+    return x, x[:, :3].argmax(1)
 
 
 def p_value(draws, law):

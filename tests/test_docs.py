@@ -4,6 +4,8 @@ from pathlib import Path
 import build_api
 import pytest
 
+import labeldp_jax as ldp
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
@@ -17,7 +19,8 @@ def test_the_examples_run_and_use_secret_noise(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(python_blocks(page)), names)
-    assert names["result"].guarantee.secret_noise
+    found = [v for v in names.values() if isinstance(v, ldp.Result | ldp.Guarantee)]
+    assert all(getattr(value, "guarantee", value).secret_noise for value in found)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -2,13 +2,17 @@
 
 import dataclasses
 import itertools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from labeldp_jax import data, errors, training
+from labeldp_jax.accounting import Guarantee
+from labeldp_jax.api import inputs, own_training
 from labeldp_jax.api.fitting import fit
+from labeldp_jax.api.reading import Reading
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,6 +85,32 @@ class Comparison:
         return figure
 
 
+def _report_of_own(
+    x: Any, y: Any, classes: data.Classes, test: Any, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Calls the training function in `options`, and reports on it as `fit` would."""
+    names = options.keys() & {field.name for field in dataclasses.fields(Reading)}
+    how = Reading(**{name: options[name] for name in names})
+    given = inputs.check(
+        x, y, classes, how, test=test, public=None, votes=None, manifest=None
+    )
+    assert given.test is not None
+    test_x, test_y = given.test
+    start = time.perf_counter()
+    model = options["train"](given.x, given.y)
+    outputs = own_training.log_probabilities(model, test_x, given.space.outputs)
+    guarantee = getattr(model, "guarantee", None)
+    if not isinstance(guarantee, Guarantee):
+        guarantee = own_training.claim(options["epsilon"], options.get("delta"))
+    return {
+        "method": "custom",
+        "chosen": {},
+        "guarantee": dataclasses.asdict(guarantee),
+        "seconds": round(time.perf_counter() - start, 2),
+        **given.space.score(outputs, test_y),
+    }
+
+
 def compare(
     x: Any,
     y: Any,
@@ -100,10 +130,14 @@ def compare(
 
     Args:
       methods: Names of methods; or a mapping from any name to the arguments of `fit`
-        that set the entry apart, or to a function from epsilon to those.
-      **shared: Arguments of `fit` for all entries. Methods differ in their default
-        `encoder` and `model`, so give those to compare mechanisms alone. Draw i adds
-        i to `seed`, and to `noise_seed` if there is one.
+        that set the entry apart, or to a function from epsilon to those. The entry
+        `{"train": f}` is your own method, as in the audits: `f(x, y)` gets arrays and
+        returns a function to probabilities, or an object with `predict_proba`. Unless
+        that has a `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
+      **shared: Arguments of `fit` for all entries; for a training function, only those
+        that read the data count. Methods differ in their default `encoder` and `model`,
+        so give those to compare mechanisms alone. Draw i adds i to `seed`, and to
+        `noise_seed` if there is one.
     """
     entries = (
         methods if isinstance(methods, Mapping) else {m: {"method": m} for m in methods}
@@ -117,14 +151,21 @@ def compare(
     for (name, entry), epsilon, draw in itertools.product(
         entries.items(), epsilons, range(errors.integer("draws", draws, 1))
     ):
-        options = {"epsilon": epsilon, "seed": 0, **shared}
-        options |= entry(epsilon) if callable(entry) else entry
+        own = entry(epsilon) if callable(entry) else entry
+        if "train" in own and (unused := own.keys() - {"train", "epsilon", "delta"}):
+            raise errors.SettingsError(
+                f"Your own training function takes no {min(unused)}; leave it out."
+            )
+        options = {"epsilon": epsilon, "seed": 0, **shared, **own}
         for seed in ("seed", "noise_seed"):
             if options.get(seed) is not None:
                 options[seed] += draw
         if options.get("method") == "none":
             options |= {"epsilon": None, "delta": None}
-        report = fit(x, y, classes=classes, test=test, **options).report
+        if "train" in options:
+            report = _report_of_own(x, y, classes, test, options)
+        else:
+            report = fit(x, y, classes=classes, test=test, **options).report
         if (report["guarantee"]["epsilon"] or 0) > epsilon:
             raise errors.SettingsError(
                 f"{name} spent more than the epsilon {epsilon:g} that it is listed under."

@@ -1,5 +1,6 @@
 """Checks what `fit` is given, and says what may be known about it."""
 
+import dataclasses
 import os
 import warnings
 from pathlib import Path
@@ -266,13 +267,14 @@ def check(
     hides_features = how.private_features or public is not None
     concerns = _concerns(x, dataset, test, public, hides_features)
     public = None if public is None else data.read(public).train.x
-    schema, shape = how.layout(train.x, public, secret, values)
+    layout = how.layout(train.x, public, secret, values)
     if public is not None:
-        public = reading.features(public, schema, shape, "public features")
-        shape = public.shape[1:]
-    x, y = _paired(reading.features(train.x, schema, shape, row_by_row=True), labelled)
+        public = layout.rows(public, "public features")
+        layout = dataclasses.replace(layout, shape=public.shape[1:])
+    x, y = _paired(layout.rows(train.x, row_by_row=True), labelled)
+    layout = dataclasses.replace(layout, shape=x.shape[1:])
     if (test := _test(test, dataset)) is not None:
-        rows = reading.features(test.x, schema, x.shape[1:], "test features")
+        rows = layout.rows(test.x, "test features")
         test = _paired(rows, how.labels(test, column, space, "test "), "test ")
     if public is not None:
         x = _as_public_type(x, public)
@@ -293,7 +295,7 @@ def check(
         space,
         test,
         public,
-        schema,
+        layout.schema,
         groups,
         manifest,
         teachers,

@@ -8,37 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import data, errors, options, storage
-from labeldp_jax.data.images import MAX_SIDE, Images
+from labeldp_jax import data, features, options, storage
+from labeldp_jax.data.images import Images
 from labeldp_jax.data.tables import files, labels, private, spans
-from labeldp_jax.data.tables.columns import Column
-from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.handover.manifest import Manifest, path_for
 from labeldp_jax.labels import ClassSpace
-
-
-def features(
-    x: Any,
-    schema: Schema | None,
-    shape: tuple[int, ...] | None,
-    name: str = "features",
-    *,
-    row_by_row: bool = False,
-) -> np.ndarray:
-    """Returns checked rows from the features of a `Split`, for a model's `schema` and `shape`."""
-    if isinstance(x, Images):
-        x = x.pixels(shape or x.shape())
-    elif isinstance(x, pa.Table) and schema is not None:
-        x = schema.features(x, row_by_row=row_by_row)
-    elif isinstance(x, pa.Table):  # For a model of arrays, the columns in their order.
-        x = np.column_stack(
-            [
-                Column(n, c).read("number", ".")
-                for n, c in zip(x.column_names, x.columns, strict=True)
-            ]
-        )
-    return data.check_features(x, shape=shape, name=name)
 
 
 def _check_cut_cells(
@@ -102,40 +77,41 @@ class Reading(options.Reading):
             [files.find(x.column_names, name) for name in self.ignore]
         )
 
+    def _featurizer(
+        self, x: Any, public: Any, secret: Sequence[str]
+    ) -> features.Columns | features.Pixels | features.Arrays:
+        if isinstance(x, pa.Table):
+            named = [
+                n for n in (*self.ignore, self.id, self.group) if isinstance(n, str)
+            ]
+            ignore = [*secret, *(files.find(x.column_names, name) for name in named)]
+            return features.Columns(ignore=ignore, categorical=self.categorical)
+        if isinstance(x if public is None else public, Images):
+            may_look = public is not None or not self.private_features
+            return features.Pixels(side=self.image_size, reads_data=may_look)
+        return features.Arrays()
+
     def layout(
         self,
         x: Any,
         public: Any,
         secret: Sequence[str],
         classes: np.ndarray | None = None,
-    ) -> tuple[Schema | None, tuple[int, ...] | None]:
-        """Returns the schema of a table, or the shape of images, from public rows alone."""
+    ) -> features.Layout:
+        """Fits the first featurizer, to public rows alone."""
+        featurizer = self._featurizer(x, public, secret)
+        if featurizer.reads_data and self.private_features and public is None:
+            raise DataError(
+                "A table's column types, medians and categories would be read from private "
+                "records. Give public rows with --public; or for dp-sgd, use --protect label."
+            )
         source = x if public is None else public
-        if public is None and self.private_features:
-            if isinstance(x, pa.Table):
-                raise DataError(
-                    "A table's column types, medians and categories would be read from private "
-                    "records. Give public rows with --public; or for dp-sgd, use --protect label."
-                )
-            side = errors.integer("image_size", self.image_size or 32, 8, MAX_SIDE)
-            return None, (side, side, 3) if isinstance(x, Images) else None
-        if isinstance(source, Images):
-            return None, source.shape(self.image_size)
-        if not isinstance(x, pa.Table):
-            return None, None
-        if not isinstance(source, pa.Table):
-            raise DataError("The data are a table, so the public rows must be one too.")
-        if public is not None or classes is not None:
+        if isinstance(source, pa.Table) and (public is not None or classes is not None):
             _check_cut_cells(source, secret, classes)
-        named = [
-            *self.ignore,
-            *(n for n in (self.id, self.group) if isinstance(n, str)),
-        ]
-        ignored = [*secret, *(files.find(x.column_names, name) for name in named)]
-        schema = Schema.fit(source, ignore=ignored, categorical=self.categorical)
-        if public is not None:
-            private.check(x, public, schema)
-        return schema, None
+        layout = featurizer.fit(source)
+        if public is not None and layout.schema is not None:
+            private.check(x, public, layout.schema)
+        return layout
 
     def labels(
         self, split: data.Split, column: str | None, space: ClassSpace, part: str = ""

@@ -4,16 +4,19 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 from scipy import special
 
 from labeldp_jax import accounting, data, storage, training
-from labeldp_jax.api import reading
 from labeldp_jax.data.images import Images
 from labeldp_jax.data.tables import files, writing
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
+from labeldp_jax.features import Layout
 from labeldp_jax.learners.predictor import Mixture
 from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
@@ -42,10 +45,41 @@ class Result:
     _schema: Schema | None = dataclasses.field(default=None, repr=False)
     _private_dir: Path | None = dataclasses.field(default=None, repr=False)
 
+    @property
+    def params(self) -> chex.ArrayTree:
+        """The model's trained parameters; for an average of several models, a tuple."""
+        return self._network.params
+
+    def features(self, x: Any) -> np.ndarray:
+        """Returns [rows, *input_shape] of numbers, for features as `fit` takes them."""
+        return Layout(self._schema, self.input_shape)(x)
+
+    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+        """Returns [rows, classes] of log-probabilities, for a batch of `features`.
+
+        It includes the encoder. It is pure, and differentiable in both arguments.
+        """
+        if x.shape[1:] != self.input_shape:
+            raise DataError(
+                f"The model takes rows of shape {self.input_shape}, got {x.shape[1:]}."
+            )
+        return self._network.apply(params, x)
+
+    def own_model(self) -> Any:
+        """Returns what `training.own_form` makes of the model that you passed to `fit`.
+
+        That is a trained NNX module, a pair's parameters, or a linen module's variables.
+        """
+        if len(self._network.networks) > 1:
+            raise SettingsError("This result averages several models; use its params.")
+        network = self._network.networks[0]
+        batch = network.encoder(np.zeros((1, *self.input_shape), self._input_dtype))
+        return training.own_form(network.model, network.variables, jnp.asarray(batch))
+
     def predict_proba(self, x: Any) -> np.ndarray:
         """Returns [rows, classes] of probabilities, for features as `fit` takes them."""
-        x = reading.features(data.read(x).split().x, self._schema, self.input_shape)
-        return special.softmax(self._network.logits(x).astype(float), axis=-1)
+        logits = self._network.logits(self.features(x))
+        return special.softmax(logits.astype(float), axis=-1)
 
     def predict(self, x: Any) -> np.ndarray:
         """Returns each row's likeliest member of `classes`."""

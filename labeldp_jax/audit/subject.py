@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from labeldp_jax import accounting, errors, storage, training
-from labeldp_jax.api import inputs, reading
+from labeldp_jax.api import inputs, own_training, reading
+from labeldp_jax.api.own_training import Train
 from labeldp_jax.api.settings import Settings
 from labeldp_jax.audit import references
 from labeldp_jax.runs import folders
@@ -19,10 +20,6 @@ PRIVATE = (
     "An audit trains on the true labels again, so its models and scores "
     "are outside the guarantee."
 )
-
-Train = Callable[[np.ndarray, np.ndarray], Any]
-"""Maps features and class positions to a model: a function from features to
-probabilities, or an object with `predict_proba`."""
 
 _NOT_AUDITED = ("votes", "manifest", "ledger", "budget", "group", "max_rows_per_group")
 
@@ -94,12 +91,9 @@ class Subject:
             held = (plan.promise.guarantee, *plan.other_guarantees)
             replacing = [one for one in held if one.neighbours == "replace-one"]
             return min(replacing, key=lambda one: one.epsilon or 0, default=held[0])
-        if "epsilon" not in self.options:
-            return accounting.Guarantee()
-        event = accounting.DpEvent(
-            self.options["epsilon"], self.options.get("delta", 0.0)
+        return own_training.claim(
+            self.options.get("epsilon"), self.options.get("delta")
         )
-        return accounting.Guarantee("label", "replace-one", event.epsilon, event.delta)
 
     @contextlib.contextmanager
     def workspace(self, **about: Any) -> Iterator[storage.Workspace]:
@@ -144,19 +138,9 @@ class Subject:
                 self.progress,
                 together=together,
             )
-        found = []
-        for own in rows:
-            model = self.train(given.x[own], labels[own])
-            predict: Any = getattr(model, "predict_proba", model)
-            found.append(np.asarray(predict(x), np.float64))
-            if (
-                found[-1].shape != (len(x), given.space.outputs)
-                or not (found[-1] >= 0).all()
-            ):
-                raise errors.SettingsError(
-                    "Your model must return a probability for each row and class."
-                )
-        return np.log(np.maximum(found, 1e-300))
+        models = (self.train(given.x[own], labels[own]) for own in rows)
+        classes = given.space.outputs
+        return np.stack([own_training.log_probabilities(m, x, classes) for m in models])
 
     def file(self, kind: str, found: Any) -> None:
         """Writes the findings to the private folder, and to `out` only where they are."""

@@ -19,8 +19,8 @@ def is_planar(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
 
 
-class Featurizer(NamedTuple):
-    """A kind of encoder: how to fit one, and what the rest of the library may assume of it.
+class ArrayFeaturizer(NamedTuple):
+    """A `Featurizer` of arrays, and what the rest of the library may assume of it.
 
     Saved models hold only a name and the arrays, so an `apply` must never change.
 
@@ -74,15 +74,17 @@ _PRINCIPAL = {"ranked": True, "costly": True, "flat": True}
 FEATURIZERS = {
     kind.name: kind
     for kind in (
-        Featurizer("none", lambda _, x: x),
-        Featurizer("standardize", standardize.apply, lambda x, _: standardize.fit(x)),
-        Featurizer("whiten", vectors.apply, vectors.fit_whiten, **_PRINCIPAL),
-        Featurizer("kernel", vectors.apply, vectors.fit_kernel, **_PRINCIPAL),
-        Featurizer(
+        ArrayFeaturizer("none", lambda _, x: x),
+        ArrayFeaturizer(
+            "standardize", standardize.apply, lambda x, _: standardize.fit(x)
+        ),
+        ArrayFeaturizer("whiten", vectors.apply, vectors.fit_whiten, **_PRINCIPAL),
+        ArrayFeaturizer("kernel", vectors.apply, vectors.fit_kernel, **_PRINCIPAL),
+        ArrayFeaturizer(
             "patches", patches.apply, patches.fit, **_PRINCIPAL, wants_images=True
         ),
-        Featurizer("scattering", scattering.apply, flat=True, wants_images=True),
-        Featurizer("bytes", lambda _, x: x / 127.5 - 1),
+        ArrayFeaturizer("scattering", scattering.apply, flat=True, wants_images=True),
+        ArrayFeaturizer("bytes", lambda _, x: x / 127.5 - 1),
     )
 }
 
@@ -112,7 +114,7 @@ class Encoder:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
-    def featurizer(self) -> Featurizer:
+    def featurizer(self) -> ArrayFeaturizer:
         """What fitted it."""
         return FEATURIZERS[self.kind]
 
@@ -152,8 +154,8 @@ class Encoder:
         return jax.eval_shape(functools.partial(_apply, self.kind), self.arrays, batch)
 
 
-def featurizer(name: str) -> Featurizer:
-    """Returns the kind of encoder that `fit` knows by this name."""
+def featurizer(name: str) -> ArrayFeaturizer:
+    """Returns the `Featurizer` of arrays that `fit(encoder=name)` uses."""
     if name not in FEATURIZERS:
         raise SettingsError(f"Unknown encoder {name!r}; use {', '.join(FEATURIZERS)}.")
     return FEATURIZERS[name]

@@ -44,7 +44,7 @@ def _default_recipe(kind: str, rows: int, effort: int) -> training.Recipe:
 
 
 def check_augmentation(
-    recipe: training.Recipe, featurizer: features.Featurizer, problem: Problem
+    recipe: training.Recipe, featurizer: features.ArrayFeaturizer, problem: Problem
 ) -> None:
     """Raises if the recipe would flip or shift rows that are not images."""
     batch = featurizer.example(problem.shape, problem.dtype)

@@ -14,7 +14,7 @@ from labeldp_jax.runtime import hosts
 class NetworkLearner:
     """A `Learner` that follows its recipe. `effort` multiplies the size of its encoder."""
 
-    featurizer: features.Featurizer
+    featurizer: features.ArrayFeaturizer
     effort: int
     model: nn.Module
     recipe: training.Recipe

@@ -6,7 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import chex
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
@@ -34,6 +37,12 @@ class Network:
             for chunk in (x[start : start + size] for start in range(0, len(x), size))
         ]
         return np.concatenate(parts)
+
+    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+        """Returns the logits of one batch under other parameters. Pure."""
+        encoded = self.encoder.traced(jax.tree.map(jnp.asarray, self.encoder.arrays), x)
+        variables = {**self.variables, "params": params}
+        return training.eval_logits(self.model, variables, encoded)
 
     def describe(self) -> dict[str, Any]:
         """Returns the JSON half of the stored form."""
@@ -80,6 +89,23 @@ class Mixture:
     def logits(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
         """Returns [rows, classes] of log-probabilities."""
         return mix([n.logits(x, cache=cache) for n in self.networks], self.weights)
+
+    @property
+    def params(self) -> chex.ArrayTree:
+        """The parameters of the only network, or a tuple with those of each."""
+        each = tuple(network.variables["params"] for network in self.networks)
+        return each[0] if len(each) == 1 else each
+
+    def apply(self, params: Any, x: jax.Array) -> jax.Array:
+        """Returns the log-probabilities of one batch under other `params`. Pure."""
+        each = (params,) if len(self.networks) == 1 else params
+        terms = [
+            jax.nn.log_softmax(network.apply(own, x)) + math.log(weight)
+            for network, own, weight in zip(
+                self.networks, each, self.weights, strict=True
+            )
+        ]
+        return functools.reduce(jnp.logaddexp, terms)
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the JSON half of the stored form."""

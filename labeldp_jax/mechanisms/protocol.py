@@ -137,9 +137,9 @@ def _compiled(mechanism: Randomizer) -> Callable[..., jax.Array]:
     return jax.jit(lambda *arguments: mechanism.randomize(*arguments))
 
 
-_compiled_once: Callable[[Randomizer], Callable[..., jax.Array]] = functools.lru_cache(
-    8
-)(_compiled)
+_compiled_once: Callable[..., Callable[..., jax.Array]] = functools.lru_cache(8)(
+    _compiled
+)
 
 
 def randomize_rows(

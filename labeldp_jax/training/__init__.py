@@ -7,6 +7,7 @@ from labeldp_jax.training.fixmatch import FixMatch
 from labeldp_jax.training.forward import (
     abstract_variables,
     check_logits,
+    eval_logits,
     predict_logits,
 )
 from labeldp_jax.training.linear import LinearSolver, linear_logits, linear_variables

@@ -92,9 +92,8 @@ def as_module(model: Model | object) -> nn.Module:
         from labeldp_jax.training import nnx_adapter
 
         return nnx_adapter.from_nnx(model)  # type: ignore[arg-type]
-    is_pair = isinstance(model, tuple | list) and len(model) == 2
-    if is_pair and all(map(callable, model)):  # type: ignore[arg-type]
-        return FromPair(*model, parent=None)  # type: ignore[misc]
+    if isinstance(model, tuple | list) and [*map(callable, model)] == [True, True]:
+        return FromPair(model[0], model[1], parent=None)
     given = (
         f"the class {model.__name__}, not an instance"
         if isinstance(model, type)

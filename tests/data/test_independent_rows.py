@@ -23,8 +23,8 @@ def parsed(cells):
 
 
 def private_features(table, public, categorical):
-    schema, _ = Reading(categorical=categorical).layout(table, public, [])
-    return schema.features(table, row_by_row=True)
+    layout = Reading(categorical=categorical).layout(table, public, [])
+    return layout.rows(table, row_by_row=True)
 
 
 @pytest.mark.parametrize("odd", ["", "0.5", "?", "oops"])

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 import pytest
-from helpers import Erasure, blobs
+from helpers import Erasure, blobs, wedges
 from scipy import special
 
 import labeldp_jax as ldp
@@ -13,8 +13,8 @@ from labeldp_jax.learners import choosing
 from labeldp_jax.learners import search as head
 from labeldp_jax.runs import vault
 
-X, Y = blobs(600)
-TEST = blobs(200, seed=1)
+X, Y = wedges()
+TEST = wedges(500, seed=1)
 
 
 def fit(x=X, y=Y, **options):
@@ -52,7 +52,7 @@ def test_auto_chooses_explains_learns_and_is_saved_whole(
         options.get("epsilon", 1),
         delta,
     )
-    assert result.report["test_accuracy"] > 0.9
+    assert result.report["test_accuracy"] > 0.85
     np.testing.assert_array_equal(
         ldp.load(tmp_path / "run").predict_proba(X), result.predict_proba(X)
     )
@@ -110,7 +110,7 @@ def test_no_label_is_released_for_more_than_epsilon(monkeypatch, options):
 
 
 def test_a_cluster_prior_that_is_sure_still_teaches_the_model():
-    result = fit(*blobs(6000), method="cluster-prior", epsilon=0.5)
+    result = fit(*blobs(6000), test=blobs(seed=1), method="cluster-prior", epsilon=0.5)
     assert result.report["test_accuracy"] > 0.9
 
 

@@ -1,3 +1,6 @@
+import functools
+
+import numpy as np
 import pytest
 from helpers import Erasure, blobs
 
@@ -49,3 +52,25 @@ def test_an_entry_cannot_spend_more_than_its_column():
         ldp.compare(
             *blobs(), classes=3, test=blobs(seed=1), methods=methods, epsilons=[1]
         )
+
+
+def test_a_training_function_is_scored_under_its_claim():
+    x, y = blobs()
+    test = blobs(50, seed=1)
+
+    def constant(x, y):
+        return lambda rows: np.tile([0.5, 0.25, 0.25], (len(rows), 1))
+
+    def compare(entry):
+        options = {"classes": 3, "test": test, "epsilons": [1], "draws": 1}
+        return ldp.compare(x, y, methods={"mine": entry}, **options).runs[0]
+
+    run = compare({"train": constant, "delta": 1e-6})
+    assert run["test_accuracy"] == np.mean(test[1] == 0)
+    assert run["test_log_loss"] == pytest.approx(np.log(2) * (2 - run["test_accuracy"]))
+    assert (run["guarantee"]["epsilon"], run["guarantee"]["delta"]) == (1, 1e-6)
+    with pytest.raises(ValueError, match="takes no epochs"):
+        compare({"train": constant, "epochs": 3})
+    greedy = functools.partial(ldp.fit, classes=3, method="rr", epsilon=8, epochs=1)
+    with pytest.raises(ValueError, match="spent more"):
+        compare({"train": greedy})

@@ -4,7 +4,7 @@ import shutil
 import flax.linen as nn
 import numpy as np
 import pytest
-from helpers import Erasure, blobs
+from helpers import Erasure, blobs, wedges
 from sklearn import metrics
 
 import labeldp_jax as ldp
@@ -39,11 +39,28 @@ class Own(nn.Module):
     ],
 )
 def test_methods_learn_and_state_their_guarantee(options, epsilon, delta):
-    result = fit(test=TEST, **options)
-    assert result.report["test_accuracy"] > 0.9
+    result = fit(*wedges(), test=wedges(500, seed=1), epochs=10, **options)
+    assert result.report["test_accuracy"] > 0.85
     assert result.guarantee.epsilon == pytest.approx(epsilon)
     assert result.guarantee.delta == delta
     assert result.guarantee.protects == (epsilon and "label")
+
+
+def test_few_labels_are_not_enough_for_the_wedges():
+    x, y = wedges()
+    test_x, test_y = wedges(500, seed=1)
+    examples = np.stack([x[y == c][:50] for c in range(3)], 1)
+    guesses = [metrics.pairwise_distances_argmin(test_x, three) for three in examples]
+    assert np.mean(guesses == test_y) < 0.65
+
+
+def test_the_posterior_predicts_better_than_the_largest_noisy_cell():
+    options = {"epsilon": 1.0, "test": wedges(500, seed=1), "epochs": 30}
+    losses = {
+        name: fit(*wedges(), post_processing=name, **options).report["test_log_loss"]
+        for name in ("posterior", "argmax")
+    }
+    assert losses["posterior"] < 0.7 * losses["argmax"]
 
 
 def test_scores_agree_with_scikit_learn():

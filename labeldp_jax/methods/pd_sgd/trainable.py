@@ -57,12 +57,14 @@ class PdSgdMethod:
         """
         trainer = self.stepper.trainer
         train = keyed_state.first_train_state(trainer, key, noise_key, x, y)
+        # If a key is used again, two noises that differ only in scale would cancel.
+        noise_key = randomness.named_key(noise_key, f"pd-sgd {self.test}")
         return self.begin(train, noise_key, len(x))
 
     def begin(
         self, train: training.TrainState, noise_key: jax.Array, rows: int
     ) -> PdSgdState:
-        """The rest of `init`, from a `train` that has read no row."""
+        """The rest of `init`, from a `train` that has read no row and a key of its own."""
         others = max(rows // self.stepper.batch_size - 1, 0)
         if others < self.test.threshold:
             raise errors.SettingsError(
@@ -71,7 +73,7 @@ class PdSgdMethod:
             )
         return PdSgdState(
             train=train,
-            noise_key=randomness.named_key(noise_key, f"pd-sgd {self.test}"),
+            noise_key=noise_key,
             taken=jnp.int32(0),
             rows=rows,
             test=PrivacyTest(

@@ -1,0 +1,31 @@
+"""A training function of the user's own, which `compare` and the audits take for a method."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from labeldp_jax import accounting, errors
+
+Train = Callable[[np.ndarray, np.ndarray], Any]
+"""Maps features and class positions to a model: a function from features to
+probabilities, or an object with `predict_proba`."""
+
+
+def log_probabilities(model: Any, x: np.ndarray, num_classes: int) -> np.ndarray:
+    """Returns [rows, classes] from what a `Train` returned."""
+    predict = getattr(model, "predict_proba", model)
+    found = np.asarray(predict(x), np.float64)
+    if found.shape != (len(x), num_classes) or not (found >= 0).all():
+        raise errors.SettingsError(
+            "Your model must return a probability for each row and class."
+        )
+    return np.log(np.maximum(found, 1e-300))
+
+
+def claim(epsilon: float | None, delta: float | None) -> accounting.Guarantee:
+    """Returns the label DP that the user claims. Nothing shows that its noise is secret."""
+    if epsilon is None:
+        return accounting.Guarantee()
+    event = accounting.DpEvent(epsilon, delta or 0.0)
+    return accounting.Guarantee("label", "replace-one", event.epsilon, event.delta)

@@ -1,0 +1,96 @@
+"""The first featurizer of a chain: from a table, image files or an array to checked rows."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import data, errors
+from labeldp_jax.data.images import MAX_SIDE, Images
+from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.data.tables.schema import Schema
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Reads features as a model takes them: by a table's `schema`, and in one `shape`."""
+
+    schema: Schema | None = None
+    shape: tuple[int, ...] | None = None
+
+    def __call__(self, x: Any) -> np.ndarray:
+        """Returns the rows of anything that `data.read` takes."""
+        return self.rows(data.read(x).split().x)
+
+    def rows(
+        self, x: Any, name: str = "features", *, row_by_row: bool = False
+    ) -> np.ndarray:
+        """Returns the rows of a `Split`'s features, which messages call `name`."""
+        if isinstance(x, Images):
+            x = x.pixels(self.shape or x.shape())
+        elif isinstance(x, pa.Table) and self.schema is not None:
+            x = self.schema.features(x, row_by_row=row_by_row)
+        elif isinstance(x, pa.Table):  # For a model of arrays, the columns in order.
+            columns = map(Column, x.column_names, x.columns)
+            x = np.column_stack([column.read("number", ".") for column in columns])
+        return data.check_features(x, shape=self.shape, name=name)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Columns:
+    """A `Featurizer` of tables: finds each column's kind, and encodes it as numbers.
+
+    Attributes:
+      ignore: The columns that are not features. **Name the label here.**
+      categorical: Columns to read as categories, whatever they look like.
+    """
+
+    ignore: Sequence[str]
+    categorical: Sequence[str] = ()
+    reads_data: ClassVar[bool] = True
+
+    def fit(self, x: Any) -> Layout:
+        """Returns the encoder for a table or its file."""
+        table = data.read(x).train.x
+        if not isinstance(table, pa.Table):
+            raise errors.DataError(
+                "The data are a table, so the public rows must be one too."
+            )
+        return Layout(
+            Schema.fit(table, ignore=self.ignore, categorical=self.categorical)
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pixels:
+    """A `Featurizer` of image folders: scales all images to one shape.
+
+    Attributes:
+      side: By default, the images' own size if all share a small one, and else 32.
+      reads_data: Whether to look at the images. If not, all are taken to have colours.
+    """
+
+    side: int | None = None
+    reads_data: bool = True
+
+    def fit(self, x: Any) -> Layout:
+        """Returns the encoder for a folder of images."""
+        if not self.reads_data:
+            side = errors.integer("image_size", self.side or 32, 8, MAX_SIDE)
+            return Layout(shape=(side, side, 3))
+        images = data.read(x).train.x
+        if not isinstance(images, Images):
+            raise errors.DataError("Pixels takes a folder of images.")
+        return Layout(shape=images.shape(self.side))
+
+
+class Arrays:
+    """A `Featurizer` that leaves arrays as they are."""
+
+    reads_data = False
+
+    def fit(self, x: Any) -> Layout:
+        """Returns an encoder that only checks its rows."""
+        return Layout()
