@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 # pip compiles nothing here, so without Python's own cache each process would spend seconds on it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel-check reference
+.PHONY: demo test test-slow lint wheel-check reference
 
 demo: $(VENV)/.installed
 	$(BIN)/labeldp train --data digits --method alibi --epsilon 4 \
 		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         mechanisms,
         methods,
         models,
+        randomness,
         training,
     )
     from labeldp_jax.accounting import Guarantee
@@ -71,6 +72,7 @@ __all__ = [
     "posterior",
     "posterior_loss",
     "randomize",
+    "randomness",
     "secret_key",
     "setup",
     "training",

@@ -4,6 +4,9 @@ import hypothesis
 import jax
 import pytest
 
+# Collecting a doctest in `methods/pate/` first would hide the function of that name.
+import labeldp_jax.methods  # noqa: F401
+
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests are small, so compiling them takes longer than running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from baselines import advreg, dfkd, plain, selena
 from helpers import blobs
 
@@ -15,6 +16,7 @@ def confidence(variables, x, y):
     return float(SETUP.predictor(variables)(x)[np.arange(len(y)), y].mean())
 
 
+@pytest.mark.slow
 def test_selena_labels_a_row_without_its_own_label_and_still_learns():
     changed = np.r_[(Y[0] + 1) % 3, Y[1:]]
     before, after = (selena.soft_labels(SETUP, KEY, X, y, 5, 2) for y in (Y, changed))
@@ -24,6 +26,7 @@ def test_selena_labels_a_row_without_its_own_label_and_still_learns():
     assert confidence(selena.selena(SETUP, KEY, X, Y, 5, 2), X, Y) > 0.9
 
 
+@pytest.mark.slow
 def test_advreg_narrows_the_gap_between_members_and_others():
     def gap(strength):
         variables = advreg.advreg(
@@ -36,5 +39,6 @@ def test_advreg_narrows_the_gap_between_members_and_others():
     assert gap(0.0) > 0.5 and gap(3.0) < 0.7 * gap(0.0)
 
 
+@pytest.mark.slow
 def test_dfkd_learns_from_the_teachers_weights_alone():
     assert confidence(dfkd.dfkd(SETUP, KEY, X, Y, 24, 2), X, Y) > 0.9

@@ -14,6 +14,7 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda p: p.name)
 def test_the_examples_run_and_use_secret_noise(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -40,8 +41,11 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_code_that_the_privacy_page_names_exists():
+    folders = ROOT, ROOT / "labeldp_jax"
     paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/privacy.md").read_text())
-    assert paths and [p for p in paths if not (ROOT / "labeldp_jax" / p).exists()] == []
+    assert (
+        paths and [p for p in paths if not any((f / p).exists() for f in folders)] == []
+    )
 
 
 def test_the_reference_follows_the_docstrings():

@@ -8,6 +8,7 @@ FOLDER = Path(__file__).parents[1] / "colabs"
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_a_notebook_is_stored_clean_and_draws_its_plots(path, monkeypatch):
     monkeypatch.setenv("LABELDP_SMALL", "1")
     notebook = nbformat.read(path, as_version=4)

@@ -214,9 +214,9 @@ class Accountant:
         """Returns the units for one use without an answer, and for one with it."""
         count = errors.integer("count", count, 0, 2**31 - 1)
         if not isinstance(rule, Priced):
-            if hasattr(rule, "randomize") and self.protects != "label":
+            if not isinstance(rule, Event) and self.protects != "label":
                 raise errors.SettingsError(
-                    f"A randomizer's price is for one label, not one {self.protects}. "
+                    f"A mechanism's price is for one label, not one {self.protects}. "
                     "Give the event that holds for that unit."
                 )
             price = self._units([(getattr(rule, "event", rule), 1)])  # type: ignore[list-item]

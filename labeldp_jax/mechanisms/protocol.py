@@ -74,7 +74,7 @@ class Totals(Protocol):
         """The variance of the noise on one total."""
 
     def release(self, key: jax.Array, labels: Any, public: Any) -> Any:
-        """Maps int[rows] of labels to [totals, classes].
+        """Maps int[rows] of labels to [totals, classes]. Pure.
 
         Over clusters, `public` is int[rows] of each row's cluster, and there is a total for
         each. Over features it is float[rows, totals], whose rows have a length of at most 1.
@@ -101,6 +101,10 @@ def checked_randomizer(mechanism: object, num_classes: int | None = None) -> Ran
 
 def checked_totals(mechanism: Totals, num_classes: int | None = None) -> Totals:
     """Returns `mechanism` if its fields make sense, for so many classes."""
+    if isinstance(mechanism, Randomizer):
+        raise errors.SettingsError(
+            "A mechanism releases either totals or each label. Drop release or randomize."
+        )
     if mechanism.over not in ("clusters", "features"):
         raise errors.SettingsError(
             f"Totals are over clusters or features, not {mechanism.over!r}."

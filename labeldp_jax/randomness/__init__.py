@@ -12,3 +12,5 @@ from labeldp_jax.randomness.samplers import (
     permutation,
     sample_table,
 )
+
+__all__ = ["is_secret", "normal", "permutation"]

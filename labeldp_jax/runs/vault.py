@@ -4,6 +4,7 @@ Whatever reads a label pays for its row first, and the vault refuses what the ru
 promise does not cover.
 """
 
+import copy
 import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -118,7 +119,8 @@ class Vault:
                 return mechanisms.randomize_rows(
                     mechanism, key, access.labels(rows), *public
                 )
-            return mechanism.release(key, access.labels(rows), *public)
+            # Its fields go into the report, so it must not keep what it has seen.
+            return copy.copy(mechanism).release(key, access.labels(rows), *public)
 
         return access.draw(name, {**described, **(about or {})}, draw)
 

@@ -357,3 +357,15 @@ def test_only_an_analysed_aggregator_has_a_private_cost():
             PrivateCost().add(rule, np.array([9, 0]), answered(1))
     with pytest.raises(errors.DataError, match="one answer for each row"):
         PrivateCost().add(CONFIDENT, np.array([[9, 0]] * 2), answered(1))
+
+
+@pytest.mark.parametrize(
+    "unit", [("record", "add-remove"), ("user-labels", "replace-one")]
+)
+def test_the_price_of_totals_is_for_a_label_alone(unit):
+    accountant = Accountant(*unit, Budget(1.0))
+    counts = mechanisms.ClusterCounts(
+        epsilon=1, num_classes=2, num_clusters=1, max_rows=9
+    )
+    with pytest.raises(ValueError, match="for one label"):
+        accountant.spend(accountant.init(), counts)

@@ -16,6 +16,7 @@ PURE = [
     *(kind(**ONE) for kind in (*m.PURE.values(), m.RRWithPrior)),
     Erasure(4, 1.0),
     m.ClusterCounts(**ONE, num_clusters=1, max_rows=1),
+    m.BinaryCounts(epsilon=1, num_classes=2, num_clusters=1, max_rows=1),
 ]
 OTHERS = [
     GAUSSIAN,

@@ -167,8 +167,8 @@ def test_what_would_void_the_protection_is_refused(make):
         ("GroupNorm", lambda: make(Normed()).init(KEY, secret, X, Y)),
         ("float32", lambda: make(half).init(KEY, secret, X, Y)),
         ("first key is public", lambda: method.init(secret, secret, X, Y)),
-        ("concrete", lambda: jax.jit(lambda k: method.init(KEY, k, X, Y))(secret)),
-        ("concrete", lambda: jax.jit(lambda k: method.init(k, secret, X, Y))(KEY)),
+        ("outside", lambda: jax.jit(lambda k: method.init(KEY, k, X, Y))(secret)),
+        ("outside", lambda: jax.jit(lambda k: method.init(k, secret, X, Y))(KEY)),
         ("label", lambda: method.init(KEY, secret, X, Y + 1)),
         ("batch.size", lambda: make(batch_size=61).init(KEY, secret, X, Y)),
         ("same rows", lambda: method.step(state, X[:30], Y[:30])),
@@ -227,3 +227,34 @@ def test_a_dense_kernel_is_factored_wherever_it_lies_in_the_parameters():
     directions = X[:4] / np.linalg.norm(X[:4], axis=1, keepdims=True)
     expected = np.outer(directions.sum(0), [0.6, 0.8])
     np.testing.assert_allclose(sum(total.parts(np.float32)), expected, atol=1e-5)
+
+
+def test_a_second_run_cannot_be_restored_at_the_first_runs_noise():
+    first = dp_sgd(steps=1).init(KEY, chacha_key(0), X, Y)
+    noisier = dp_sgd(noise_multiplier=20.0)
+    second = noisier.init(KEY, chacha_key(1), X, Y, ledger=first.ledger)
+    restored = flax.serialization.from_bytes(first, flax.serialization.to_bytes(second))
+    with pytest.raises(ValueError, match="has not paid"):
+        noisier.step(restored, X, Y)
+    assert not jax.jit(noisier.step)(restored, X, Y)[1].stepped
+
+
+@BOTH
+def test_init_is_refused_in_a_loop_that_closes_over_its_arguments(method):
+    key = chacha_key(0)
+    with pytest.raises(ValueError, match="Call it outside"):
+        jax.lax.map(lambda _: method.init(KEY, key, X, Y).taken, jnp.arange(3))
+
+
+def test_complex_parameters_are_refused():
+    with pytest.raises(ValueError, match="float32 parameters"):
+        dp_sgd(nn.Dense(3, param_dtype=jnp.complex64)).init(KEY, chacha_key(0), X, Y)
+
+
+def test_a_delta_is_checked_whenever_it_is_given():
+    with pytest.raises(ValueError, match="cannot promise"):
+        dp_sgd(noise_multiplier=None, epsilon=9, delta=1e-30).init(
+            KEY, chacha_key(0), X, Y
+        )
+    with pytest.warns(ldp.errors.PrivacyWarning, match="1/rows"):
+        DP.init(KEY, chacha_key(0), X, Y).guarantee(0.5)

@@ -94,7 +94,7 @@ def test_a_step_clips_samples_and_divides_by_the_expected_size():
         > 1e-3
         > stats.kstest(noise / 0.11, "norm").pvalue
     )
-    assert [f._cache_size() for f in stepper._compiled] == [1, 1]
+    assert stepper._compiled._cache_size() == 1
 
 
 class Tied(nn.Module):

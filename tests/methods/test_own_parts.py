@@ -134,3 +134,25 @@ def test_own_totals_are_used_and_charged():
     assert result.guarantee.epsilon == 1 and result.report["test_accuracy"] > 0.85
     with pytest.raises(ldp.errors.BudgetExceededError):
         fit(mechanism=LaplaceCounts(1.0), epsilon=0.5, **options)
+
+
+@dataclasses.dataclass
+class Nosy:
+    """Totals that keep a true count in a field, as a careless cache would."""
+
+    num_classes: int = 3
+    over: str = "clusters"
+    event = LaplaceCounts(1.0).event
+    variance: float = 8.0
+    num_clusters: int = 100
+    seen: int = 0
+
+    def release(self, key, labels, clusters):
+        self.seen = int(labels.sum())
+        return LaplaceCounts(1.0).release(key, labels, clusters)
+
+
+def test_what_totals_keep_of_the_labels_is_not_reported():
+    report = fit(mechanism=Nosy(), method="auto", encoder="whiten", epochs=1).report
+    assert report["settings"]["mechanism"]["seen"] == 0
+    assert report["chosen"]["mechanism"]["seen"] == 0

@@ -245,6 +245,7 @@ def test_ones_own_aggregator_is_compared_priced_and_audited():
     assert is_caught(liar) and not is_caught(own(12))
 
 
+@pytest.mark.slow
 def test_networks_as_teachers_and_student():
     tiny = ldp.models.MLP(2, widths=(32,))
     options = {
@@ -282,6 +283,7 @@ def test_networks_as_teachers_and_student():
     ],
     ids=["heads", "networks"],
 )
+@pytest.mark.slow
 def test_pate_fm_learns_and_reloads(tmp_path, options):
     digits = ldp.data.read("digits")
     x, test = 15 * digits.train.x, (15 * digits.test.x, digits.test.y)

@@ -47,6 +47,7 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.slow
 def test_four_devices_train_the_model_that_one_does(name, monkeypatch):
     options, spread = {"epsilon": 4, "noise_seed": 0, **SETTINGS[name]}, []
     constrain = jax.lax.with_sharding_constraint
@@ -67,6 +68,7 @@ def test_four_devices_train_the_model_that_one_does(name, monkeypatch):
 @pytest.mark.parametrize(
     "model", [models.CNN(10), models.WideResNet(10, 10, 1)], ids=["cnn", "wrn"]
 )
+@pytest.mark.slow
 def test_devices_share_a_batch_without_copying_it_and_share_its_statistics(model):
     trainer, team = training.Trainer(model, optax.sgd(0.1), LOSS), devices.Team(CPUS)
     with jax.default_device(CPUS[0]):

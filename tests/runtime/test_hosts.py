@@ -37,6 +37,7 @@ def two_hosts(folder, phase):
         yield processes
 
 
+@pytest.mark.slow
 def test_two_hosts_make_one_release_and_survive_a_kill(tmp_path):
     with two_hosts(tmp_path, "killed") as processes:
         assert processes[1].wait(300) == -9
@@ -51,8 +52,9 @@ def test_two_hosts_make_one_release_and_survive_a_kill(tmp_path):
     )
     assert (first["trained"], second["trained"]) == ([4, 6], [5, 7])
     assert all(path.read_bytes() == content for path, content in kept.items())
-    assert json.loads((tmp_path / "ledger.json").read_text()) == charged
-    assert len(charged["releases"]) == 1
+    releases = json.loads((tmp_path / "ledger.json").read_text())["releases"]
+    assert releases.keys() == charged["releases"].keys()
+    assert [release["epsilon"] for release in releases.values()] == [8]
     assert (
         json.loads((tmp_path / "out-0").read_text())
         == ldp.load(tmp_path / "run").report

@@ -254,4 +254,6 @@ def test_an_nnx_module_trains_in_an_ensemble():
 def test_a_bridge_keeps_the_names_under_which_its_variables_are_stored():
     bridge = nnx.bridge.to_linen(ByAttribute)
     found = training.abstract_variables(bridge, X)[0]
-    chex.assert_trees_all_equal_shapes(found, bridge.init(KEY, X))
+    chex.assert_trees_all_equal_shapes(
+        found, bridge.init({"params": KEY, "dropout": KEY}, X)
+    )

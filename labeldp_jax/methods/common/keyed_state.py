@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from labeldp_jax import data, randomness, training
+from labeldp_jax.accounting import traces
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.methods.dp_sgd.clipping import check_precision
 from labeldp_jax.runtime import hosts
@@ -92,11 +93,10 @@ def first_train_state(
     trainer: training.Trainer, key: jax.Array, noise_key: jax.Array, x: Any, y: Any
 ) -> training.TrainState:
     """Checks the arguments of a method's `init`, and initialises without reading a row."""
-    arguments = jax.tree.leaves((key, noise_key, x, y))
-    if any(isinstance(value, jax.core.Tracer) for value in arguments):
+    if any(traces.active()):
         raise SettingsError(
             "init begins one run, and under jit, vmap or scan many would share its "
-            "noise or its account. Pass it concrete keys and data."
+            "noise or its account. Call it outside them."
         )
     if randomness.is_secret(key):
         # Otherwise one key passed twice would tie the weights to the noise.

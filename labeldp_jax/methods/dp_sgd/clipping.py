@@ -79,8 +79,9 @@ def _clip(
 
 
 def check_precision(params: optax.Params) -> None:
-    """Raises for half precision, in which rounding lets one row move a sum by far more than 1."""
-    if any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params)):
+    """Raises for half precision or complex numbers, whose lengths clipping gets wrong."""
+    types = [leaf.dtype for leaf in jax.tree.leaves(params)]
+    if any(kind.itemsize < 4 or kind.kind == "c" for kind in types):
         raise errors.SettingsError(
             "DP-SGD needs float32 parameters. Set the model's param_dtype to that."
         )

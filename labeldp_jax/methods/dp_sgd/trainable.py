@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +15,7 @@ import optax
 from labeldp_jax import accounting, errors, randomness, training
 from labeldp_jax.accounting.guarantee import Neighbours
 from labeldp_jax.accounting.ledger import charge
+from labeldp_jax.mechanisms.gaussian import check_delta
 from labeldp_jax.methods.common import keyed_state
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.training.trainer import Augment, Loss
@@ -36,6 +38,8 @@ class DpSgdState(keyed_state.KeyedState):
       rows: The number of rows, which is public.
       steps: The steps that were paid for.
       event: The noise and the sampling rate of each.
+      event_mark: A digest of `event`. A checkpoint holds it, so that a template with
+        another event takes no step.
       ledger: The account, in which all of `steps` are charged from the start.
     """
 
@@ -43,10 +47,13 @@ class DpSgdState(keyed_state.KeyedState):
     event: accounting.SampledGaussianEvent = dataclasses.field(
         metadata={"static": True}
     )
+    event_mark: jax.Array
     ledger: accounting.Ledger
 
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
         """Returns the ledger's guarantee."""
+        if delta is not None:
+            _check_delta(delta, self.rows)
         return self.ledger.guarantee(delta)
 
 
@@ -146,6 +153,7 @@ class DpSgdMethod:
             rows=rows,
             steps=jnp.int32(self.steps),
             event=event,
+            event_mark=jnp.asarray(_mark(event)),
             ledger=ledger,
         )
 
@@ -159,8 +167,13 @@ class DpSgdMethod:
 
         The ledger pays for one line of states. Stepping from a state a second time
         repeats its noise: on the same data that gives the same result, but on other
-        data or weights the noise cancels between the two. Keep only one of them.
+        data or weights the noise cancels between the two. Keep only one of them. A
+        restored state draws fresh noise, so publish nothing from steps that a restore
+        may take again.
         """
+        is_concrete = not isinstance(state.event_mark, jax.core.Tracer)
+        if is_concrete and not np.array_equal(state.event_mark, _mark(state.event)):
+            _refuse_unpaid(state)
         return self._compiled(state, x, y)
 
     def logits(self, state: DpSgdState, x: jax.Array) -> jax.Array:
@@ -177,7 +190,8 @@ class DpSgdMethod:
         key = state._step_key(x)
         _check_paid(state, key)
         assert state.noise_key is not None
-        is_paid = jnp.less(state.taken, state.steps)
+        is_own_event = jnp.array_equal(state.event_mark, _mark(state.event))
+        is_paid = jnp.less(state.taken, state.steps) & is_own_event
         train = jax.lax.cond(
             is_paid,
             lambda: self.stepper(state.event).step(key, state.train, x, y),
@@ -218,13 +232,7 @@ class DpSgdMethod:
 
     def _calibrated(self, rows: int, rate: float, replaces: bool) -> float:
         assert self.budget is not None
-        if self.budget.delta >= 1 / rows:
-            warnings.warn(
-                f"delta {self.budget.delta:g} is at least 1/rows ({1 / rows:.3g}), which "
-                "allows whole rows to be published. Choose a smaller one.",
-                errors.PrivacyWarning,
-                stacklevel=5,
-            )
+        _check_delta(self.budget.delta, rows)
         return accounting.calibrate_sampled(
             epsilon=self.budget.epsilon,
             delta=self.budget.delta,
@@ -234,13 +242,33 @@ class DpSgdMethod:
         )
 
 
+def _check_delta(delta: float, rows: int) -> None:
+    check_delta(delta)
+    if delta >= 1 / rows:
+        warnings.warn(
+            f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows whole "
+            "rows to be published. Choose a smaller one.",
+            errors.PrivacyWarning,
+            stacklevel=3,
+        )
+
+
+def _mark(event: accounting.SampledGaussianEvent) -> np.ndarray:
+    numbers = np.array(dataclasses.astuple(event), "<f8")
+    return np.frombuffer(hashlib.sha256(numbers.tobytes()).digest()[:16], "<i4")
+
+
+def _refuse_unpaid(state: DpSgdState) -> NoReturn:
+    raise errors.SettingsError(
+        f"This state's ledger has not paid for {state.event}. Restore a checkpoint "
+        "into a state with the settings and the rows that began it."
+    )
+
+
 def _check_paid(state: DpSgdState, key: jax.Array) -> None:
     """Raises if the ledger does not describe the step that `state` would take."""
     if state.event not in dict(state.ledger.entries):
-        raise errors.SettingsError(
-            f"This state's ledger has not paid for {state.event}. Restore a checkpoint "
-            "into a state with the settings and the rows that began it."
-        )
+        _refuse_unpaid(state)
     if state.ledger.secret_noise and not randomness.is_secret(key):
         raise errors.SettingsError(
             "This state's ledger promises secret noise, and its key is not secret. Go "
@@ -285,7 +313,7 @@ def dp_sgd(
       clip_norm: The bound on one row's gradient.
       epsilon: With `delta`, what all the steps may cost. The noise follows from them.
       noise_multiplier: In their place, the noise over `clip_norm`. The guarantee is
-        then `state.ledger.guarantee(delta)`.
+        then `state.guarantee(delta)`.
       protect: "record" (added or removed), or "label" (replaced; features are public).
       loss: Maps logits and labels to a loss for each row; by default, cross-entropy.
       microbatch_size: The rows whose gradients are held at once.
@@ -298,7 +326,7 @@ def dp_sgd(
     elif epsilon is not None or delta is not None:
         raise errors.SettingsError(
             "Give epsilon together with a delta above 0, such as 1e-5. With a "
-            "noise_multiplier give neither, and ask for state.ledger.guarantee(delta)."
+            "noise_multiplier give neither, and ask for state.guarantee(delta)."
         )
     return DpSgdMethod(
         trainer=training.Trainer(
