@@ -99,9 +99,12 @@ def _report_of_own(
     start = time.perf_counter()
     model = options["train"](given.x, given.y)
     outputs = own_training.log_probabilities(model, test_x, given.space.outputs)
-    guarantee = getattr(model, "guarantee", None)
+    claimed = own_training.claim(options["epsilon"], options.get("delta"))
+    guarantee = getattr(model, "guarantee", claimed)
     if not isinstance(guarantee, Guarantee):
-        guarantee = own_training.claim(options["epsilon"], options.get("delta"))
+        raise errors.SettingsError(
+            "Your model's guarantee must be a Guarantee, such as state.guarantee()."
+        )
     return {
         "method": "custom",
         "chosen": {},

@@ -90,11 +90,9 @@ def check_aggregator(aggregator: object, num_classes: int | None = None) -> None
     queries = num_classes + 1  # So that the two axes cannot be mistaken.
     votes = jax.ShapeDtypeStruct((queries, num_classes), jnp.int32)
     try:
-        answers = jax.eval_shape(
-            lambda *arguments: aggregator.aggregate(*arguments),
-            jax.random.key(0),
-            votes,
-        )
+        traced, answers = jax.make_jaxpr(
+            lambda *arguments: aggregator.aggregate(*arguments), return_shape=True
+        )(jax.random.key(0), votes)
     except TypeError as error:
         cause = str(error).partition("\n")[0]
         raise errors.SettingsError(
@@ -108,6 +106,12 @@ def check_aggregator(aggregator: object, num_classes: int | None = None) -> None
     ):
         raise errors.SettingsError(
             f"{name}.aggregate must return Answers(int[queries], bool[queries])."
+        )
+    key = traced.jaxpr.invars[0]
+    if not any(value is key for step in traced.eqns for value in step.invars):
+        raise errors.SettingsError(
+            f"{name}.aggregate must draw its noise from its key. Under jit, any other "
+            "generator gives every query the same noise."
         )
 
 

@@ -224,3 +224,43 @@ def test_the_example_learns_the_digits_within_its_budget(monkeypatch):
     count = int(names["answers"].from_teachers.sum())
     assert fits(count * 2 / 8**2, 8) and not fits((count + 1) * 2 / 8**2, 8)
     assert names["accuracy"] > 0.75
+
+
+def test_private_records_reach_neither_the_student_nor_the_type_of_the_others():
+    x = np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
+    x, y, pool = x[:20], np.arange(20) % 2, x[20:]
+    ridge, key = ldp.training.members.ridge(2), jax.random.key(0)
+    options = {"num_teachers": 4, "num_classes": 2, "epsilon": 9.0, "delta": 1e-5}
+    rule = ldp.mechanisms.GNMax(sigma=4)
+    method = ldp.methods.pate(ridge, ridge, rule, protect="record", **options)
+    state, _ = method.ask(method.init(key, chacha_key(0), x, y, pool=pool))
+    assert method.init_student(key, state, pool).examples[0][0] in pool
+    for remedy, call in [
+        ("never x", lambda: method.init_student(key, state, x)),
+        ("one type", lambda: method.init(key, chacha_key(0), x.tolist(), y, pool=pool)),
+        ("not among x", lambda: method.init(key, chacha_key(0), x, y, pool=x.copy())),
+    ]:
+        with pytest.raises(ldp.errors.LabelDPError, match=remedy):
+            call()
+
+
+def test_an_aggregator_that_ignores_its_key_or_charges_for_silence_alone_is_refused():
+    usual = ldp.mechanisms.GNMax(sigma=40)
+    event = ldp.accounting.GaussianEvent
+    keyless = types.SimpleNamespace(
+        aggregate=lambda _, votes: usual.aggregate(jax.random.key(0), votes),
+        charges=usual.charges,
+    )
+    dear_silence = types.SimpleNamespace(
+        aggregate=usual.aggregate,
+        charges=lambda asked, given: [
+            (event(40, 2), asked),
+            (event(2, 1), asked - given),
+        ],
+    )
+    x, y = np.arange(200.0), np.arange(200) % 2
+    for rule, remedy in [(keyless, "from its key"), (dear_silence, "silence alone")]:
+        with pytest.raises(ldp.errors.SettingsError, match=remedy):
+            ldp.fit(
+                x, y, classes=2, method="pate", aggregator=rule, epsilon=9, delta=1e-5
+            )

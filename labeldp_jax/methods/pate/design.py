@@ -1,6 +1,7 @@
 """Chooses the teachers, the noise and the caps, from public facts alone."""
 
 import bisect
+import collections
 import dataclasses
 import math
 from typing import Any, NamedTuple, cast
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from labeldp_jax import accounting, errors, mechanisms, runs
-from labeldp_jax.accounting.events import charges_of
+from labeldp_jax.accounting.events import Charges, charges_of
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import AGGREGATORS, is_analysed
 from labeldp_jax.methods.base import refuse
@@ -190,6 +191,10 @@ def choose(
     return Design(teachers, rule, queries, answers, rounds)
 
 
+def _tally(charges: Charges) -> collections.Counter[accounting.Event]:
+    return sum((collections.Counter({e: n}) for e, n in charges), collections.Counter())
+
+
 def _around(
     options: Teachers,
     allowance: runs.Allowance,
@@ -213,6 +218,11 @@ def _around(
         raise SettingsError(f"{rows} rows cannot serve {teachers} teachers; use fewer.")
     stages.check_aggregator(rule, teachers, classes)
     silence = charges_of(rule, 1, 0)
+    # Otherwise both caps in full would not be the worst case.
+    if _tally(silence) - _tally(charges_of(rule, 1, 1)):
+        raise SettingsError(
+            "The aggregator charges something for silence alone. Charge it for every query."
+        )
     checks = silence and silence != charges_of(rule, 1, 1)
 
     def with_answers(answers: int) -> Design:

@@ -13,7 +13,15 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from labeldp_jax import accounting, data, errors, mechanisms, randomness, training
+from labeldp_jax import (
+    accounting,
+    data,
+    errors,
+    mechanisms,
+    randomness,
+    storage,
+    training,
+)
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit
@@ -47,6 +55,7 @@ class PateState(_Accounted):
       queries: The row of the pool that each query is about, in the order of asking.
       labels: The answer to each query so far, or `NO_ANSWER`.
       taken: How many have been asked.
+      pool_mark: If records are protected, a digest of the public pool that `init` got.
     """
 
     votes: jax.Array = dataclasses.field(repr=False)
@@ -54,12 +63,15 @@ class PateState(_Accounted):
     queries: jax.Array
     labels: jax.Array
     taken: jax.Array
+    pool_mark: str | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class StudentState(_Accounted):
     """A student. It holds no vote and no secret, and the guarantee covers all of it.
+
+    It shows where its examples stood in the pool, whose order must not follow the labels.
 
     Attributes:
       account: What the answers that it learns from left of the budget.
@@ -82,7 +94,8 @@ def _one_line(answers: mechanisms.Answers) -> mechanisms.Answers:
 @_one_line.def_vmap
 def _refuse_many_lines(*_: object) -> NoReturn:
     raise errors.SettingsError(
-        "Under vmap, many answers would be charged as one. Ask under jax.lax.scan."
+        "Under vmap, many answers would be charged as one. Carry the state from each to "
+        "the next, as jax.lax.scan(method.ask, state) does. lax.map and pmap do not."
     )
 
 
@@ -98,6 +111,17 @@ def _rows(x: ArrayLike, name: str) -> np.ndarray:
     """Checks features but keeps their type, which one record must not decide for the rest."""
     data.check_features(x, name=name)
     return np.asarray(x)
+
+
+def _check_records(x: ArrayLike, pool: ArrayLike | None) -> None:
+    if not isinstance(x, np.ndarray | jax.Array) or x.dtype == object:
+        raise errors.DataError(
+            "Give private records as an array of one type, which no record may decide."
+        )
+    if pool is None or np.shares_memory(np.asarray(pool), x) or np.array_equal(pool, x):
+        raise errors.SettingsError(
+            "To protect records, give a pool of public rows that are not among x."
+        )
 
 
 def _check_public(key: jax.Array) -> None:
@@ -167,12 +191,9 @@ class PateMethod:
         _check_public(key)
         if jax.process_count() > 1:
             raise errors.SettingsError("init runs on one host; on several, use fit.")
-        if self.accountant.protects == "record" and (
-            pool is None or np.shares_memory(np.asarray(pool), np.asarray(x))
-        ):
-            raise errors.SettingsError(
-                "To protect records, give a pool of public rows that are not among x."
-            )
+        for_records = self.accountant.protects == "record"
+        if for_records:
+            _check_records(x, pool)
         x = _rows(x, "features")
         y = data.encode_labels(y, self.num_classes)
         if len(x) != len(y):
@@ -191,7 +212,9 @@ class PateMethod:
         queries = shapes.row_numbers(np.asarray(queries), len(pool))
         shards = self.shard(noise_key, len(x))
         votes = self.vote(key, x[shards], y[shards], pool[queries], pool=pool)
-        return self.begin(noise_key, votes, queries, account=account)
+        state = self.begin(noise_key, votes, queries, account=account)
+        mark = storage.digest(pool) if for_records else None
+        return dataclasses.replace(state, pool_mark=mark)
 
     def shard(self, noise_key: jax.Array, rows: int) -> np.ndarray:
         """Returns PRIVATE int[teachers, rows // teachers] of disjoint row numbers."""
@@ -264,7 +287,8 @@ class PateMethod:
             account, self.aggregator, key=noise_key, count=0
         )
         # If a key is used again, two noises that differ only in scale would cancel.
-        use = f"pate {charges_of(self.aggregator, 1, 1)} {account.left.tolist()}"
+        charges = charges_of(self.aggregator, 1, 1)
+        use = f"pate {charges} {account.left.tolist()} {storage.digest(queries)}"
         return PateState(
             account=account,
             accountant=self.accountant,
@@ -327,6 +351,10 @@ class PateMethod:
         _check_concrete(state, pool)
         _check_public(key)
         pool = _rows(pool, "pool's rows")
+        if state.pool_mark is not None and state.pool_mark != storage.digest(pool):
+            raise errors.SettingsError(
+                "The student is public, so give it the pool that init got, and never x."
+            )
         queries = shapes.row_numbers(np.asarray(state.queries), len(pool))
         rows, labels = stages.answered(
             queries, np.asarray(state.labels), self.num_classes
