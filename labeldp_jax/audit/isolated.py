@@ -93,7 +93,9 @@ def _votes_game(rule: Any, neighbours: list[list[int]]) -> Game:
 def _votes_games(rule: Any) -> list[Game]:
     """Plays a near tie, and a count on each side of any threshold."""
     if not hasattr(rule, "event"):
-        mechanisms.check_aggregator(rule, None if hasattr(rule, "view") else 2)
+        mechanisms.check_aggregator(
+            rule, None if hasattr(rule, "view") else 2, needs_noise=False
+        )
     threshold = getattr(rule, "threshold", None)
     top = 0 if threshold is None else math.ceil(max(float(threshold), 0))
     pairs = [[[top + 1, top], [top, top + 1]]]

@@ -67,7 +67,9 @@ class Aggregator(Protocol):
         """
 
 
-def check_aggregator(aggregator: object, num_classes: int | None = None) -> None:
+def check_aggregator(
+    aggregator: object, num_classes: int | None = None, *, needs_noise: bool = True
+) -> None:
     """Raises unless `aggregator` follows the `Aggregator` protocol. It draws no noise.
 
     >>> check_aggregator("gnmax")  # doctest: +IGNORE_EXCEPTION_DETAIL
@@ -76,6 +78,7 @@ def check_aggregator(aggregator: object, num_classes: int | None = None) -> None
 
     Args:
       num_classes: If given, `aggregate(key, votes)` is also traced, to check what it returns.
+      needs_noise: Whether that must use its key. An audit finds out for itself.
     """
     if not isinstance(aggregator, Aggregator) or isinstance(aggregator, type):
         raise errors.SettingsError(
@@ -108,7 +111,8 @@ def check_aggregator(aggregator: object, num_classes: int | None = None) -> None
             f"{name}.aggregate must return Answers(int[queries], bool[queries])."
         )
     key = traced.jaxpr.invars[0]
-    if not any(value is key for step in traced.eqns for value in step.invars):
+    is_used = any(value is key for step in traced.eqns for value in step.invars)
+    if needs_noise and not is_used:
         raise errors.SettingsError(
             f"{name}.aggregate must draw its noise from its key. Under jit, any other "
             "generator gives every query the same noise."

@@ -122,8 +122,8 @@ def test_a_second_run_goes_on_from_the_account_with_other_noise():
 
 def test_a_label_that_an_aggregator_does_not_own_up_to_is_dropped():
     rule = types.SimpleNamespace(
-        aggregate=lambda _, votes: Answers(
-            votes.argmax(-1), jnp.zeros(len(votes), bool)
+        aggregate=lambda key, votes: Answers(
+            jax.random.categorical(key, votes / 20), jnp.zeros(len(votes), bool)
         ),
         charges=GNMax(sigma=20).charges,
     )
