@@ -2,6 +2,7 @@
 
 from labeldp_jax.features.base import Featurizer, chain
 from labeldp_jax.features.clusters import cluster, cluster_means
+from labeldp_jax.features.column_map import ColumnMap
 from labeldp_jax.features.encoder import (
     FEATURIZERS,
     ArrayFeaturizer,

@@ -7,8 +7,10 @@ import chex
 import flax.linen as nn
 import jax
 import numpy as np
+from scipy import sparse
 
 from labeldp_jax import features, labels, mechanisms, storage, training
+from labeldp_jax.learners.predictor import Network
 from labeldp_jax.randomness import named_key
 from labeldp_jax.training.trainer import Loss
 
@@ -17,12 +19,17 @@ Json = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The number of labelled rows, what a label is, and the shape and type of a row."""
+    """The number of labelled rows, what a label is, and the shape and type of a row.
+
+    Attributes:
+      columns: Where the features come from, if from a table.
+    """
 
     rows: int
     space: labels.LabelSpace
     shape: tuple[int, ...]
     dtype: str
+    columns: features.ColumnMap | None = None
 
     @property
     def num_classes(self) -> int:
@@ -45,6 +52,7 @@ class Context:
       key: The public key, from the seed.
       workspace: Keeps checkpoints, and what a resume must find unchanged.
       handed_over: The release of each row, if the labels came randomized already.
+      terms: The sparse features of the pool's rows, if it has ids or text.
     """
 
     pool: np.ndarray
@@ -53,6 +61,11 @@ class Context:
     workspace: storage.Workspace
     progress: training.Progress
     handed_over: np.ndarray | None = None
+    terms: sparse.csr_array | None = None
+
+    def terms_of(self, rows: np.ndarray) -> sparse.csr_array | None:
+        """Returns the sparse features of these rows of the pool, if there are any."""
+        return None if self.terms is None else self.terms[rows]
 
     def public_key(self, name: str) -> jax.Array:
         """Returns the public key for the use `name`."""
@@ -93,6 +106,11 @@ class Validation(NamedTuple):
             scores |= estimate._asdict()
         return scores
 
+    def gain(self, logits: np.ndarray, others: np.ndarray) -> float:
+        """Returns by how many nats `logits` explain the release better than `others`."""
+        ours, theirs = (self.score(z)["validation_loss"] for z in (logits, others))
+        return len(self.rows) * (theirs - ours)
+
     def report(self, logits: np.ndarray) -> Json | None:
         """Returns the report's `validation`; None without rows."""
         if not len(self.rows):
@@ -107,6 +125,7 @@ class Task(NamedTuple):
 
     Attributes:
       flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
+      terms: Sparse features of the rows of `x`, for a learner that can use them.
     """
 
     x: np.ndarray
@@ -115,6 +134,7 @@ class Task(NamedTuple):
     rows: np.ndarray
     validation: Validation | None = None
     flat: bool = False
+    terms: sparse.csr_array | None = None
 
     @property
     def judge(self) -> Validation | None:
@@ -131,6 +151,11 @@ class Fitted(NamedTuple):
     held_out_logits: np.ndarray
     chosen: Json
     history: training.History
+    term_weights: np.ndarray | None = None
+
+    def network(self, encoder: features.Encoder, model: nn.Module) -> Network:
+        """Returns it as a predictor."""
+        return Network(encoder, model, self.variables, self.term_weights)
 
 
 class Learner(Protocol):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +11,14 @@ import jax
 
 from labeldp_jax import features, models, options, training
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.learners import search
-from labeldp_jax.learners.base import Problem
+from labeldp_jax.learners import additive, search
+from labeldp_jax.learners.additive import trees
+from labeldp_jax.learners.base import Learner, Problem
 from labeldp_jax.learners.head import HeadLearner
 from labeldp_jax.learners.network import NetworkLearner
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
+_MOST_ADDITIVE_CLASSES = 10
 _FOR_ANY_SOLVER = ("epochs", "validation_fraction", "bfloat16")
 
 
@@ -96,6 +99,11 @@ class Spec:
             linear head on a fitted encoder, or a network on standardised features.
           rows: The labelled rows that this model gets, if not all.
         """
+        if self.names_additive:
+            raise SettingsError(
+                f"This method trains a network, and not {self.model}. Use auto, or a "
+                "method that randomizes or counts the labels."
+            )
         rows = rows or problem.rows
         encoder = self.encoder
         may_be_head = self.model in (None, "linear") and not self.wants_steps
@@ -119,6 +127,60 @@ class Spec:
         if kind == "linear" and featurizer.ranked and not self.wants_steps:
             return HeadLearner(*parts, self.recipe.get("epochs", search.PASSES))
         return NetworkLearner(*parts)
+
+    @property
+    def names_additive(self) -> bool:
+        """Whether the user named trees or the sparse linear model."""
+        return isinstance(self.model, str) and self.model in additive.PARTS
+
+    def leans_additive(self, problem: Problem) -> bool:
+        """Tells whether trees and a sparse linear model are the default for such data.
+
+        Many plain numbers, as pixels and embeddings are, do better under a kernel.
+        """
+        is_open = self.model is None and self.encoder is None
+        if not is_open or self.recipe.keys() - {"validation_fraction"}:
+            return False
+        if len(problem.shape) > 1 or problem.num_classes > _MOST_ADDITIVE_CLASSES:
+            return False
+        width = problem.shape[0]
+        columns = problem.columns or features.ColumnMap.numbered(width)
+        is_plain = len(columns.names) == width and not len(columns.of_terms)
+        return not is_plain or width < (256 if problem.num_classes == 2 else 32)
+
+    def additive_learner(self, problem: Problem) -> additive.AdditiveLearner:
+        """Returns the learner of the named part; by default of both, as far as they run here."""
+        if not (self.model is None or self.names_additive):
+            raise SettingsError(
+                f"This method takes the model {' or '.join(additive.PARTS)}."
+            )
+        if unused := self.recipe.keys() - {"validation_fraction"}:
+            raise SettingsError(
+                f"The model {self.model} takes no {min(unused)}; leave it out."
+            )
+        parts = (str(self.model),) if self.model else additive.PARTS
+        if "trees" in parts and (cause := trees.missing()):
+            if self.model:
+                raise SettingsError(cause)
+            warnings.warn(f"Fitting a linear model alone. {cause}", stacklevel=2)
+            parts = ("sparse-linear",)
+        featurizer = features.featurizer(self.encoder or "none")
+        featurizer.check(problem.shape)
+        recipe = _default_recipe("linear", problem.rows, self.effort)
+        return additive.AdditiveLearner(
+            featurizer,
+            self.effort,
+            recipe.replace(**self.recipe),
+            problem.num_classes,
+            parts,
+            problem.columns if featurizer.name == "none" else None,
+        )
+
+    def any_kind(self, problem: Problem, *, prefer_head: bool) -> Learner:
+        """Returns `choose`, or the additive learner if that is named."""
+        if self.names_additive:
+            return self.additive_learner(problem)
+        return self.choose(problem, prefer_head=prefer_head)
 
     def _model(self, problem: Problem, rows: int, encoder: str | None) -> nn.Module:
         if isinstance(self.model, nn.Module):

@@ -7,9 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import training
-from labeldp_jax.learners import search
+from labeldp_jax.learners import search, signal
 from labeldp_jax.learners.base import Context, Fitted, Task
 from labeldp_jax.learners.network import NetworkLearner
+
+# In nats. Held-out rows that show less cannot choose a prior, so all rows do.
+_TELLING_GAIN = 5.0
+_NO_SCALE = 0.02
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +40,8 @@ class HeadLearner(NetworkLearner):
         )
         # The mean squared gradient at zero is the Fisher information of the release.
         zeros = jnp.zeros((len(used), self.num_classes))
-        slopes = jax.jit(jax.grad(lambda z, t: task.loss(z, t).sum()))(zeros, targets)
+        gradient = jax.jit(jax.grad(lambda z, t: task.loss(z, t).sum()))
+        slopes = gradient(zeros, targets)
         information = min(float(np.square(slopes).mean()), 1 / self.num_classes)
 
         def solve(
@@ -67,10 +72,26 @@ class HeadLearner(NetworkLearner):
             context.progress,
             flat=task.flat,
         )
+        has_signal = True
+        if not task.flat:
+            constant = solve(1.0, None, 0)
+            at_constant = training.linear_logits(constant, held_out)
+            found = search.sharpen(choice.weights, choice.gain, seen)
+            gain = judge.gain(training.linear_logits(found, held_out), at_constant)
+            if gain < _TELLING_GAIN:
+                logits = training.linear_logits(constant, seen)
+                measured = signal.measure(seen, np.asarray(gradient(logits, targets)))
+                has_signal = measured.is_found
+                scale = measured.scale if has_signal else _NO_SCALE
+                weights = solve(scale, constant)
+                choice = search.Choice(scale, 1.0, weights, choice.history)
+        if not has_signal:
+            context.progress.say(signal.NO_SIGNAL)
         judged = search.sharpen(choice.weights, choice.gain, seen)
         weights = solve(choice.prior_scale, choice.weights, counted=len(used))
         final = choice._replace(weights=search.sharpen(weights, choice.gain, seen))
-        return self.fitted(final, training.linear_logits(judged, held_out))
+        fitted = self.fitted(final, training.linear_logits(judged, held_out))
+        return fitted._replace(chosen=fitted.chosen | {"signal": has_signal})
 
     def fitted(self, choice: search.Choice, held_out_logits: np.ndarray) -> Fitted:
         """Returns a choice whose weights are final, as a learner's result."""

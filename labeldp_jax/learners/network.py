@@ -5,17 +5,15 @@ import dataclasses
 import flax.linen as nn
 import numpy as np
 
-from labeldp_jax import features, models, storage, training
+from labeldp_jax import models, storage, training
 from labeldp_jax.learners.base import Context, Fitted, Json, Task
-from labeldp_jax.runtime import hosts
+from labeldp_jax.learners.encoding import Encoding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class NetworkLearner:
-    """A `Learner` that follows its recipe. `effort` multiplies the size of its encoder."""
+class NetworkLearner(Encoding):
+    """A `Learner` that follows its recipe."""
 
-    featurizer: features.ArrayFeaturizer
-    effort: int
     model: nn.Module
     recipe: training.Recipe
     num_classes: int
@@ -23,20 +21,6 @@ class NetworkLearner:
     def describe(self) -> Json:
         """Returns the encoder and the model, for the report."""
         return {"encoder": self.featurizer.name, "model": models.describe(self.model)}
-
-    def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
-        """Fits the encoder to the public features, and encodes them."""
-        if not self.featurizer.costly:
-            encoder = self.featurizer.fit(context.pool)
-            return encoder, encoder(context.pool)
-        context.progress.say(f"encoding the features ({self.featurizer.name})")
-        # Another machine may find other eigenvectors, which no resume or other host may use.
-        if (arrays := context.workspace.get("encoder")) is None:
-            own = self.featurizer.fit(context.pool, effort=self.effort, cache=True)
-            arrays = hosts.by_leader(lambda: own.arrays) or {}
-            context.workspace.put("encoder", arrays)
-        encoder = features.Encoder(self.featurizer.name, arrays)
-        return encoder, encoder(context.pool, cache=True)
 
     def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
         """Trains for the recipe's epochs, and keeps the best."""

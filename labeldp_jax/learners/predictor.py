@@ -4,16 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from labeldp_jax import features, models, storage, training
+from labeldp_jax.errors import DataError
+from labeldp_jax.models.additive import Additive
+
+Terms: TypeAlias = sparse.csr_array | None
 
 _ROWS_PER_CHUNK = 16_384
 _VALUES_PER_CHUNK = 2**25
@@ -21,13 +25,29 @@ _VALUES_PER_CHUNK = 2**25
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
-    """Maps raw features to logits."""
+    """Maps raw features to logits.
+
+    Attributes:
+      term_weights: [terms, classes]: what a table's sparse features add to the logits.
+    """
 
     encoder: features.Encoder
     model: nn.Module
     variables: dict[str, Any] = dataclasses.field(repr=False)
+    term_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
-    def logits(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
+    def _of_terms(self, terms: Terms) -> np.ndarray | float:
+        if self.term_weights is None:
+            return 0.0
+        if terms is None:
+            raise DataError(
+                "This model reads ids or text, so it needs the rows' terms too."
+            )
+        return terms @ self.term_weights
+
+    def logits(
+        self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
+    ) -> np.ndarray:
         """Returns [rows, classes]."""
         size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
         parts = [
@@ -36,13 +56,17 @@ class Network:
             )
             for chunk in (x[start : start + size] for start in range(0, len(x), size))
         ]
-        return np.concatenate(parts)
+        return np.concatenate(parts) + self._of_terms(terms)
 
-    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+    def apply(
+        self, params: chex.ArrayTree, x: jax.Array, terms: Terms = None
+    ) -> jax.Array:
         """Returns the logits of one batch under other parameters. Pure."""
         encoded = self.encoder.traced(jax.tree.map(jnp.asarray, self.encoder.arrays), x)
         variables = {**self.variables, "params": params}
-        return training.eval_logits(self.model, variables, encoded)
+        return training.eval_logits(self.model, variables, encoded) + self._of_terms(
+            terms
+        )
 
     def describe(self) -> dict[str, Any]:
         """Returns the JSON half of the stored form."""
@@ -51,7 +75,11 @@ class Network:
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the array half of the stored form."""
         return storage.flatten(
-            {"encoder": self.encoder.arrays, "model": self.variables}
+            {
+                "encoder": self.encoder.arrays,
+                "model": self.variables,
+                "terms": self.term_weights,
+            }
         )
 
     @classmethod
@@ -67,10 +95,12 @@ class Network:
             description["encoder"], storage.under(arrays, "encoder")
         )
         model = models.restore(description["model"], own)
-        like = training.abstract_variables(model, encoder.output(example))[0]
-        return cls(
-            encoder, model, storage.unflatten(like, storage.under(arrays, "model"))
-        )
+        stored = storage.under(arrays, "model")
+        batch = encoder.output(example)
+        if isinstance(model, Additive):
+            return cls(encoder, model, model.unpack(stored, batch), arrays.get("terms"))
+        like = training.abstract_variables(model, batch)[0]
+        return cls(encoder, model, storage.unflatten(like, stored))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,9 +116,13 @@ class Mixture:
         kept = [pair for pair in zip(networks, weights, strict=True) if pair[1]]
         return cls(*zip(*kept, strict=True))
 
-    def logits(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
+    def logits(
+        self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
+    ) -> np.ndarray:
         """Returns [rows, classes] of log-probabilities."""
-        return mix([n.logits(x, cache=cache) for n in self.networks], self.weights)
+        return mix(
+            [n.logits(x, terms, cache=cache) for n in self.networks], self.weights
+        )
 
     @property
     def params(self) -> chex.ArrayTree:
@@ -96,16 +130,16 @@ class Mixture:
         each = tuple(network.variables["params"] for network in self.networks)
         return each[0] if len(each) == 1 else each
 
-    def apply(self, params: Any, x: jax.Array) -> jax.Array:
+    def apply(self, params: Any, x: jax.Array, terms: Terms = None) -> jax.Array:
         """Returns the log-probabilities of one batch under other `params`. Pure."""
         each = (params,) if len(self.networks) == 1 else params
-        terms = [
-            jax.nn.log_softmax(network.apply(own, x)) + math.log(weight)
+        parts = [
+            jax.nn.log_softmax(network.apply(own, x, terms)) + math.log(weight)
             for network, own, weight in zip(
                 self.networks, each, self.weights, strict=True
             )
         ]
-        return functools.reduce(jnp.logaddexp, terms)
+        return functools.reduce(jnp.logaddexp, parts)
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the JSON half of the stored form."""

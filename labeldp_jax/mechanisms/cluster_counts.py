@@ -47,6 +47,11 @@ class ClusterCounts:
         return counts.noise_variance(self.epsilon)
 
     @property
+    def decay(self) -> float:
+        """The noise k has a chance in proportion to exp(-decay |k|)."""
+        return self.epsilon / 2
+
+    @property
     def coupling(self) -> int:
         """1 if the counts err independently, and 2 if their errors are opposite."""
         return 1
@@ -89,6 +94,11 @@ class BinaryCounts(ClusterCounts):
     def variance(self) -> float:
         """The variance of the noise on one count."""
         return counts.noise_variance(2 * self.epsilon)
+
+    @property
+    def decay(self) -> float:
+        """The noise k has a chance in proportion to exp(-decay |k|)."""
+        return self.epsilon
 
     @property
     def coupling(self) -> int:

@@ -3,14 +3,20 @@
 from labeldp_jax import features, learners, mechanisms, options, runs
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
-from labeldp_jax.methods import cluster_counts, label_sums
+from labeldp_jax.methods import cluster_counts, label_sums, staged_counts
 from labeldp_jax.methods.alibi.method import randomizer
 from labeldp_jax.methods.base import Facts, Method, Outcome, Plan, refuse
 from labeldp_jax.methods.common import clusters, local
 
 _CENTRAL = {"label-sums": label_sums.plan, "cluster-counts": cluster_counts.plan}
 _BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
-_BY_RELEASE = {"release": "subset", "sums": "label-sums", "counts": "cluster-counts"}
+_BY_RELEASE = {
+    "release": "subset",
+    "sums": "label-sums",
+    "counts": "cluster-counts",
+    "counts-1": "staged-counts",
+}
+_LITTLE_NOISE_FOR_TREES = 0.15
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
 
 
@@ -34,7 +40,11 @@ def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | N
             "alibi",
             "you named a post-processing, which needs a release for each row",
         )
-    if spec.encoder is not None and not features.featurizer(spec.encoder).ranked:
+    if (
+        spec.encoder is not None
+        and not spec.names_additive
+        and not features.featurizer(spec.encoder).ranked
+    ):
         return "subset", "the other methods need a fitted encoder"
     return None
 
@@ -71,9 +81,27 @@ def choose(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
     )
 
 
-def _as_begun(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
-    """Returns `choose`, unless another version began the run and chose otherwise."""
-    name, reason = choose(allowance, facts)
+def _choose_for_table(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
+    """The same for the additive learner, which gains nothing from a delta."""
+    epsilon = allowance.pure()
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
+    if _cell_variance(subset) <= _LITTLE_NOISE_FOR_TREES or epsilon < MIN_EPSILON:
+        return (
+            "subset",
+            f"at epsilon {epsilon:g} counts would gain nothing on single labels",
+        )
+    return "staged-counts", (
+        f"at epsilon {epsilon:g} counts in small cells of a table carry less noise than "
+        "randomized labels"
+    )
+
+
+def _as_begun(
+    allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> tuple[str, str]:
+    """Returns the choice, unless another version began the run and chose otherwise."""
+    is_table = spec.names_additive or spec.leans_additive(facts)
+    name, reason = (_choose_for_table if is_table else choose)(allowance, facts)
     for release, earlier in _BY_RELEASE.items():
         is_possible = allowance.delta or earlier != "label-sums"
         if release in facts.begun.releases and earlier != name and is_possible:
@@ -85,8 +113,10 @@ def plan(
     own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Plans the chosen method, and records the choice."""
-    name, reason = _by_settings(own, spec) or _as_begun(allowance, facts)
-    if name in _CENTRAL:
+    name, reason = _by_settings(own, spec) or _as_begun(allowance, facts, spec)
+    if name == "staged-counts":
+        chosen = staged_counts.plan(options.Nothing(), allowance, facts, spec)
+    elif name in _CENTRAL:
         refuse("With totals", post_processing=own.post_processing)
         chosen = _CENTRAL[name](
             options.Central(mechanism=own.mechanism), allowance, facts, spec

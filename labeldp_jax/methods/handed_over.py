@@ -28,7 +28,7 @@ def _plan(
     if name == "auto":
         chosen = local.best_learners(spec, facts)
     else:
-        chosen = [spec.choose(facts, prefer_head=False)]
+        chosen = [spec.any_kind(facts, prefer_head=False)]
     course = local.Course(mechanism, own.post_processing or "posterior", *chosen)
     about = {
         "mechanism": mechanisms.describe(mechanism),

@@ -7,7 +7,15 @@ earlier one only if it is better on the held-out rows.
 import numpy as np
 from scipy import special
 
-from labeldp_jax import errors, learners, mechanisms, options, runs, storage, training
+from labeldp_jax import (
+    errors,
+    features,
+    learners,
+    mechanisms,
+    options,
+    runs,
+    storage,
+)
 from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
 
 _FIRST_SHARE = 0.4
@@ -20,7 +28,7 @@ def plan(
     epsilon = allowance.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
     with_prior = mechanisms.RRWithPrior(epsilon=epsilon, num_classes=facts.num_classes)
-    learner = spec.choose(facts, prefer_head=True)
+    learner = spec.any_kind(facts, prefer_head=True)
     fraction = learner.recipe.validation_fraction
     if facts.rows * (1 - fraction) < 5 * own.stages or facts.rows * fraction < 1:
         raise errors.DataError(
@@ -46,15 +54,19 @@ def plan(
             context.progress.say(f"stage {stage + 1} of {own.stages}")
             if fits:
                 part = rows[ends[stage - 1] : end]
-                variables = fits[int(np.argmin(losses))].variables
-                logits = training.predict_logits(
-                    learner.model, variables, storage.take(x, part)
-                )
+                best = fits[int(np.argmin(losses))]
+                network = best.network(features.Encoder(), learner.model)
+                logits = network.logits(storage.take(x, part), context.terms_of(part))
                 prior = special.softmax(logits, axis=-1)
                 release = vault.release(releases[stage], with_prior, part, prior)
                 likelihood[part] = with_prior.log_likelihood(release)
             task = learners.Task(
-                x, mechanisms.marginal_loss, likelihood, rows[:end], validation
+                x,
+                mechanisms.marginal_loss,
+                likelihood,
+                rows[:end],
+                validation,
+                terms=context.terms,
             )
             fits.append(learner.fit(context, task, name=f"checkpoint-{stage + 1}"))
             losses.append(validation.score(fits[-1].held_out_logits)["validation_loss"])
@@ -67,9 +79,7 @@ def plan(
         }
         best = fits[kept]
         return Outcome(
-            learners.Mixture(
-                (learners.Network(encoder, learner.model, best.variables),)
-            ),
+            learners.Mixture((best.network(encoder, learner.model),)),
             about | best.chosen,
             validation.report(best.held_out_logits),
             best.history,

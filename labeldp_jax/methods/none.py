@@ -27,7 +27,7 @@ def plan(
     _: options.Nothing, __: runs.Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Takes the labels themselves as the release."""
-    learner = spec.choose(facts, prefer_head=False)
+    learner = spec.any_kind(facts, prefer_head=False)
     course = local.Course(_Exact(facts.num_classes), "posterior", learner)
 
     def run(context: learners.Context, vault: runs.Vault) -> Outcome:

@@ -13,6 +13,7 @@ from labeldp_jax.methods import (
     lp_mst,
     none,
     rr,
+    staged_counts,
     subset,
 )
 from labeldp_jax.methods.alibi import method as alibi
@@ -30,6 +31,7 @@ METHODS: dict[str, Method] = {
     "lp-mst": lp_mst.METHOD,
     "cluster-prior": cluster_prior.METHOD,
     "cluster-counts": cluster_counts.METHOD,
+    "staged-counts": staged_counts.METHOD,
     "label-sums": label_sums.METHOD,
     "pate": pate.METHOD,
     "pate-fm": pate_fm.METHOD,

@@ -82,7 +82,7 @@ class LinearSolver:
           start: Where to begin; by default, zero. It may have fewer columns.
           columns: Use only so many of the leading columns.
         """
-        x = self._columns(min(columns or self._width, self._width))
+        x = self._columns(self._width if columns is None else min(columns, self._width))
         shape, used = (x.shape[1] + 1, self._num_classes), np.r_[: x.shape[1], -1]
         precision = np.full(
             (shape[0], 1), (self._squares[:-1].sum() + 1e-12) / scale**2

@@ -37,7 +37,9 @@ def plan(
     """Trains a network on one release of every label."""
     asked = "laplace" if own.mechanism is None else own.mechanism
     mechanism = randomizer(asked, allowance, facts)
-    return local.plan(own, allowance, mechanism, spec.choose(facts, prefer_head=False))
+    return local.plan(
+        own, allowance, mechanism, spec.any_kind(facts, prefer_head=False)
+    )
 
 
 METHOD = Method(plan, options.Alibi)

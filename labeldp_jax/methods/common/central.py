@@ -59,12 +59,14 @@ def own_totals(
 def _distil(
     context: learners.Context, student: learners.Learner, logits: np.ndarray
 ) -> tuple[learners.Network, learners.Fitted]:
-    context.progress.say("distilling the linear head into the network")
+    context.progress.say("distilling the linear head into the model")
     encoder, x = student.encode(context)
     targets = special.softmax(logits, axis=-1)
-    task = learners.Task(x, optax.softmax_cross_entropy, targets, np.arange(len(x)))
+    task = learners.Task(
+        x, optax.softmax_cross_entropy, targets, np.arange(len(x)), terms=context.terms
+    )
     fitted = student.fit(context, task, name="student")
-    return learners.Network(encoder, student.model, fitted.variables), fitted
+    return fitted.network(encoder, student.model), fitted
 
 
 def plan(
@@ -82,7 +84,7 @@ def plan(
     student = None
     passes = spec.recipe.get("epochs", search.PASSES)
     if spec.model not in (None, "linear") or spec.wants_steps:
-        student = dataclasses.replace(spec, encoder=None).choose(
+        student = dataclasses.replace(spec, encoder=None).any_kind(
             facts, prefer_head=False
         )
         passes = search.PASSES

@@ -1,10 +1,13 @@
 """Clusters a run's rows without their labels, and releases the class counts."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, runs, storage
+from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.counts import noise_variance
 from labeldp_jax.methods.base import Facts
 
@@ -73,7 +76,28 @@ def release(
     mechanism: mechanisms.Totals,
     rows: np.ndarray,
     clusters: np.ndarray,
+    name: str = "counts",
 ) -> np.ndarray:
     """Returns the noisy counts of `rows`, each of which lies in one of `clusters`."""
     about = {"rows": storage.digest(rows, clusters)}
-    return vault.release("counts", mechanism, rows, clusters, about=about)
+    return vault.release(name, mechanism, rows, clusters, about=about)
+
+
+class Counted(NamedTuple):
+    """One release of counts: the cell of each of `rows`, and [cells, classes] of counts."""
+
+    mechanism: mechanisms.ClusterCounts
+    rows: np.ndarray
+    cells: np.ndarray
+    counts: np.ndarray
+
+
+def evidence(releases: Sequence[Counted]) -> tuple[np.ndarray, additive.Counts]:
+    """Returns the rows cell after cell, and what releases with the same noise say of them."""
+    rows = [one.rows[np.argsort(one.cells, stable=True)] for one in releases]
+    sizes = np.concatenate([np.bincount(one.cells) for one in releases])
+    counts = np.concatenate([one.counts for one in releases])
+    noise = releases[0].mechanism
+    return np.concatenate(rows), additive.Counts(
+        sizes, counts, noise.variance, noise.decay
+    )

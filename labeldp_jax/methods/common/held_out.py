@@ -47,7 +47,9 @@ class HeldOut(NamedTuple):
         if (validation := self.release(vault, rows)) is None:
             return None
         return validation.report(
-            network.logits(storage.take(context.pool, rows), cache=True)
+            network.logits(
+                storage.take(context.pool, rows), context.terms_of(rows), cache=True
+            )
         )
 
 

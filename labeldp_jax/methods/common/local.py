@@ -39,9 +39,11 @@ class Course:
             learner: learners.Learner, name: str
         ) -> tuple[learners.Network, learners.Fitted]:
             encoder, x = learner.encode(context)
-            task = learners.Task(x, loss, targets, rows, validation, flat)
+            task = learners.Task(
+                x, loss, targets, rows, validation, flat, context.terms
+            )
             fitted = learner.fit(context, task, name=name)
-            return learners.Network(encoder, learner.model, fitted.variables), fitted
+            return fitted.network(encoder, learner.model), fitted
 
         network, fitted = fit(self.learner, "checkpoint")
         mixture = learners.Mixture((network,))
@@ -66,7 +68,9 @@ class Course:
     ) -> LineUp | None:
         """Returns the plan's `lineup`, if it trains one network for all its epochs."""
         learner = self.learner
-        if self.second or learner.featurizer.costly or learner.recipe.patience:
+        if self.second or not isinstance(learner, learners.NetworkLearner):
+            return None
+        if learner.featurizer.costly or learner.recipe.patience:
             return None
 
         def line_up(
@@ -92,7 +96,9 @@ class Course:
 
 
 def best_learners(spec: learners.Spec, facts: Facts) -> list[learners.Learner]:
-    """Returns a linear head, and a network too where one is likely to earn its time."""
+    """Returns the learner of a table; or a linear head, and a network where that earns its time."""
+    if spec.names_additive or spec.leans_additive(facts):
+        return [spec.additive_learner(facts)]
     first = spec.choose(facts, prefer_head=True)
     is_open = spec.model is None and spec.encoder is None
     can_weigh = (
@@ -130,6 +136,6 @@ def method_of(kind: Callable[..., mechanisms.Randomizer]) -> Method:
         own: options.Local, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
     ) -> Plan:
         mechanism = kind(epsilon=allowance.pure(), num_classes=facts.num_classes)
-        return plan(own, allowance, mechanism, spec.choose(facts, prefer_head=False))
+        return plan(own, allowance, mechanism, spec.any_kind(facts, prefer_head=False))
 
     return Method(plan_it, options.Local)

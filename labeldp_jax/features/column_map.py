@@ -1,0 +1,41 @@
+"""Which of a table's columns each feature comes from."""
+
+import dataclasses
+
+import numpy as np
+
+_MOST_NAMED = 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ColumnMap:
+    """The origin of the dense features, and of the sparse **terms**: ids and n-grams.
+
+    Attributes:
+      of_features: Each dense feature's place in `names`.
+      of_terms: The same for each term.
+      is_summary: Which dense features only repeat in short what the terms say.
+    """
+
+    names: tuple[str, ...]
+    of_features: np.ndarray
+    of_terms: np.ndarray
+    is_summary: np.ndarray
+
+    @classmethod
+    def numbered(cls, width: int) -> "ColumnMap":
+        """Returns that of an array, whose columns go by their numbers."""
+        places = np.arange(width)
+        return cls(tuple(map(str, places)), places, places[:0], np.zeros(width, bool))
+
+    def without_terms(self) -> "ColumnMap":
+        """Returns it for a learner that gets the dense features alone."""
+        nothing = np.zeros_like(self.is_summary)
+        return dataclasses.replace(self, of_terms=self.of_terms[:0], is_summary=nothing)
+
+    def shares(self, amounts: np.ndarray) -> dict[str, float]:
+        """Adds up an amount for each feature and then each term. The largest shares come first."""
+        totals = np.bincount(np.append(self.of_features, self.of_terms), amounts)
+        shares = (totals / (totals.sum() or 1)).round(3)
+        largest = np.argsort(-shares, stable=True)[:_MOST_NAMED]
+        return {self.names[i]: float(shares[i]) for i in largest if shares[i]}

@@ -1,0 +1,9 @@
+"""Learns a table by boosted trees and a sparse linear model, from any kind of release."""
+
+from labeldp_jax.learners.additive.evidence import Counts, Evidence
+from labeldp_jax.learners.additive.learner import (
+    PARTS,
+    AdditiveLearner,
+    Learnt,
+    most_rows,
+)

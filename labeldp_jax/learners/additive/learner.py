@@ -1,0 +1,182 @@
+"""Fits trees and a sparse linear model side by side, and blends them into one calibrated model."""
+
+import dataclasses
+from concurrent import futures
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import threadpoolctl
+from scipy import sparse, special
+
+from labeldp_jax import features, storage, training
+from labeldp_jax.learners.additive import folds as folding
+from labeldp_jax.learners.additive import linear, trees
+from labeldp_jax.learners.additive.evidence import Evidence, RowLosses
+from labeldp_jax.learners.base import Context, Fitted, Json, Task
+from labeldp_jax.learners.encoding import Encoding
+from labeldp_jax.learners.signal import NO_SIGNAL
+from labeldp_jax.models import additive
+
+PARTS = ("trees", "sparse-linear")
+
+_MOST_VALUES = 2**28  # Of the features that are held in memory.
+_LUCKY_GAIN = 2.0  # In nats: what choosing and blending gain on pure noise.
+_LEAST_TRUST = 0.02
+
+
+def most_rows(x: np.ndarray) -> int:
+    """Returns how many rows like those of `x` it learns from."""
+    return _MOST_VALUES // x[0].size
+
+
+class Learnt(NamedTuple):
+    """A blended model.
+
+    Attributes:
+      fitted: Its `held_out_logits` are for all rows, each by a fold that did not see it.
+      gain: Its held-out log-likelihood over that of the base rate, in nats.
+      importance: The share of the model that rests on each column of `x`.
+    """
+
+    fitted: Fitted
+    gain: float
+    importance: np.ndarray
+
+
+def _shares(amounts: np.ndarray) -> np.ndarray:
+    return amounts / (amounts.sum() or 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AdditiveLearner(Encoding):
+    """A `Learner` of some of `PARTS`. Of its recipe, only the share held out counts.
+
+    Attributes:
+      columns: Where the features come from, unless an encoder has mixed them.
+    """
+
+    recipe: training.Recipe
+    num_classes: int
+    parts: tuple[str, ...]
+    columns: features.ColumnMap | None
+
+    @property
+    def model(self) -> additive.Additive:
+        return additive.Additive(self.num_classes)
+
+    def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
+        """Cross-validates over all rows, the held-out ones too, and scores those out of fold."""
+        judged = task.rows[:0] if task.judge is None else task.judge.rows
+        rows = context.public_rng(f"{name}-rows").permutation(task.rows)
+        rows = np.append(judged, np.sort(rows[: most_rows(task.x)]))
+        targets = jax.tree.map(lambda array: array[rows], task.targets)
+        evidence = RowLosses(task.loss, targets, self.num_classes)
+        fitted = self.learn(
+            context, task.x, task.terms, rows, evidence, judged=len(judged)
+        ).fitted
+        return fitted._replace(held_out_logits=fitted.held_out_logits[: len(judged)])
+
+    def learn(
+        self,
+        context: Context,
+        x: np.ndarray,
+        terms: sparse.csr_array | None,
+        rows: np.ndarray,
+        evidence: Evidence,
+        *,
+        judged: int = 0,
+        is_final: bool = True,
+    ) -> Learnt:
+        """Fits `rows` of the encoded `x` and of `terms`, in the order of the evidence.
+
+        Args:
+          judged: So many of the first cells must each be held out of a fold.
+        """
+        context.progress.say(
+            f"fitting {' and '.join(self.parts)} to {len(rows):,} rows"
+        )
+        x = np.asarray(storage.take(x, rows), np.float32).reshape(len(rows), -1)
+        columns = self.columns or features.ColumnMap.numbered(x.shape[1])
+        if terms is None or self.columns is None:
+            columns = columns.without_terms()
+            terms = sparse.csr_array((len(x), 0), dtype=np.float32)
+        else:
+            terms = terms[rows]
+
+        rng = context.public_rng("folds")
+        folds = folding.Folds(rng, evidence.sizes, judged)
+        zeros = np.zeros((evidence.width, len(x)), np.float32)
+        base = folding.level(evidence, zeros)
+        shared = (evidence, folds, base, self.effort)
+        # The two take a core each, which threads in their small products would only slow.
+        with (
+            threadpoolctl.threadpool_limits(1, "blas"),
+            futures.ThreadPoolExecutor(1) as pool,
+        ):
+            used = np.flatnonzero(~columns.is_summary)
+            solving = None
+            if "sparse-linear" in self.parts:
+                solving = pool.submit(linear.fit, x, used, terms, *shared)
+            boosted = trees.boost(rng, x, *shared) if "trees" in self.parts else None
+            ridge = solving.result() if solving else None
+            learnt = self._blended(evidence, folds, base, boosted, ridge, columns)
+        if is_final and not learnt.fitted.chosen["signal"]:
+            context.progress.say(NO_SIGNAL)
+        return learnt
+
+    def _blended(
+        self,
+        evidence: Evidence,
+        folds: folding.Folds,
+        base: np.ndarray,
+        boosted: trees.Boosted | None,
+        ridge: linear.Ridge | None,
+        columns: features.ColumnMap,
+    ) -> Learnt:
+        outputs = np.stack([part.outputs for part in (boosted, ridge) if part])
+        unseen = np.stack([folds.out_of_fold(part) for part in outputs])
+        means = unseen.mean(-1, keepdims=True)
+        unseen -= means
+        weights, gain = folding.blend(evidence, folds, base, [*unseen])
+        has_signal = gain > _LUCKY_GAIN
+        weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _LEAST_TRUST
+        blended = np.tensordot(weights, unseen, 1) + base
+        shift = folding.level(evidence, blended)
+        weights *= folds.stretch(np.tensordot(weights, outputs, 1))
+        bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]
+
+        forest = additive.Trees.blank(evidence.width)
+        ramps = additive.Ramps.blank()
+        slopes = np.zeros((0, evidence.width))
+        term_weights = None
+        width = len(columns.of_features)
+        importance = np.zeros(width + len(columns.of_terms))
+        spreads = weights * unseen.std(-1).mean(-1)
+        chosen: Json = {"encoder": self.featurizer.name, "model": {"kind": "additive"}}
+        if boosted:
+            forest = boosted.trees._replace(values=weights[0] * boosted.trees.values)
+            importance[:width] += spreads[0] * _shares(boosted.importance)
+            chosen["trees"] = forest.values.shape[1] // folds.count
+        if ridge:
+            ramps = ridge.ramps
+            slopes = weights[-1] * ridge.weights
+            bias = bias + weights[-1] * ridge.bias
+            if len(ridge.term_weights):
+                term_weights = self._as_logits(weights[-1] * ridge.term_weights)
+            owners = np.append(ramps.columns, np.arange(width, len(importance)))
+            variances = np.bincount(owners, ridge.variances, len(importance))
+            importance += spreads[-1] * _shares(variances)
+            chosen["prior_scale"] = ridge.scale
+        chosen |= {
+            "weights": dict(zip(self.parts, weights.tolist(), strict=True)),
+            "signal": has_signal,
+            "importance": columns.shares(importance) if has_signal else {},
+        }
+        variables = self.model.pack(forest, ramps, slopes, bias)
+        logits = self._as_logits((blended + shift).T)
+        fitted = Fitted(variables, logits, chosen, [], term_weights)
+        return Learnt(fitted, gain, _shares(importance[:width]))
+
+    def _as_logits(self, outputs: np.ndarray) -> np.ndarray:
+        return np.pad(outputs, ((0, 0), (self.num_classes - outputs.shape[1], 0)))

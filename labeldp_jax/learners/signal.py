@@ -1,0 +1,37 @@
+"""Tests whether a release tells anything of the features, from all its rows at once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+NO_SIGNAL = "the release shows no signal, so the model predicts nearly the base rate"
+
+_SIGNIFICANT = 2.0  # Standard deviations.
+
+
+class Signal(NamedTuple):
+    """Whether there is any, and about how far it spreads a row's logit."""
+
+    is_found: bool
+    scale: float
+
+
+def measure(x: np.ndarray, slopes: np.ndarray) -> Signal:
+    """Returns the score test of a Gaussian prior on a linear head (Goeman et al., 2006).
+
+    Args:
+      x: [rows, columns] of centred and uncorrelated features.
+      slopes: [rows, classes]: the loss's gradient at the best constant logits.
+    """
+    rows, classes = slopes.shape
+    variances = np.square(x).mean(0, dtype=float)
+    information = np.square(slopes).mean(0, dtype=float).sum() + 1e-30
+    scores = np.square(x.T @ slopes, dtype=float).sum(1) / (rows * information)
+    excess = (scores - variances).sum()
+    power = np.square(variances).sum() + 1e-30
+    deviation = np.sqrt(2 * power / (classes - 1))
+    prior_variance = max(excess, 0) * (classes - 1) / (rows * information * power)
+    return Signal(
+        bool(excess > _SIGNIFICANT * deviation),
+        float(np.sqrt(prior_variance * variances.sum())),
+    )

@@ -1,0 +1,132 @@
+"""`staged-counts`: counts a table's classes in small cells, in two stages of disjoint rows.
+
+Cells that are made without labels spend their detail on columns that do not matter. So a
+first stage takes a part of the rows, and a model of its release shapes the cells of the
+rest. Each label is in one count.
+"""
+
+import functools
+
+import numpy as np
+from scipy import special
+
+from labeldp_jax import features, learners, mechanisms, options, runs, storage
+from labeldp_jax.features import cells as cutting
+from labeldp_jax.learners import additive
+from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
+from labeldp_jax.methods.common import clusters, held_out
+
+RELEASES = ("counts-1", "counts-2")
+
+_FIRST_SHARE = 0.2
+_MOST_FIRST_ROWS = 150_000
+_TELLING_GAIN = (
+    12.0  # In nats. A model that gains less would only mislead the next cells.
+)
+_USUAL_SPREAD = 0.1  # A guess at p (1 - p).
+_UNINFORMED_SHARE = 0.1  # Of the space, for columns that the model does not use yet.
+
+
+def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
+    """Returns cells that grow with the noise, and where the label is nearly certain.
+
+    The constants were tuned on splits of the training rows of seven tables.
+    """
+    return 2.5 * variance**0.75 * np.sqrt(_USUAL_SPREAD / spreads.clip(1e-4))
+
+
+def _blind_cells(
+    rng: np.random.Generator, space: cutting.Space, x: np.ndarray, variance: float
+) -> np.ndarray:
+    sizes = _wanted_sizes(np.full(len(x), _USUAL_SPREAD), variance)
+    return cutting.cut(rng, space.project(x, 32), sizes)
+
+
+def _guided_cells(
+    rng: np.random.Generator,
+    space: cutting.Space,
+    x: np.ndarray,
+    variance: float,
+    logits: np.ndarray,
+    importance: np.ndarray,
+) -> np.ndarray:
+    """Cuts half by the model's logits, and half by the columns that it rests on."""
+    variances = space.sample.var(0)
+    usual = variances / (variances.sum() + 1e-30)
+    shares = (1 - _UNINFORMED_SHARE) * importance + _UNINFORMED_SHARE * usual
+    contrasts = logits - logits.mean(1, keepdims=True)
+    contrasts /= np.sqrt(contrasts.var(0).sum()) + 1e-9
+    points = np.hstack([space.project(x, 16, shares), contrasts], dtype=np.float32)
+    likeliest = special.softmax(logits, axis=1).max(1)
+    return cutting.cut(
+        rng, points, _wanted_sizes(likeliest * (1 - likeliest), variance)
+    )
+
+
+def plan(
+    _: options.Nothing, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
+    """The learner cross-validates over cells, so any held-out rows only score the result."""
+    learner = spec.additive_learner(facts)
+    epsilon = allowance.pure()
+    priced_as = clusters.counter(epsilon, facts)
+    holding = held_out.plan(spec, allowance, facts, beside_gaussian=False)
+    promise = allowance.promise(runs.Cost.of(priced_as), *holding.costs)
+
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        encoder, x = learner.encode(context)
+        x = x.reshape(len(x), -1)
+        used, kept = context.split(holding.fraction)
+        # It is stored: under another generator a resume would put a row in both stages.
+        order = context.workspace.once(
+            "stages", lambda: context.public_rng("stages").permutation(used)
+        )
+        order = order[: additive.most_rows(x)]
+        end = min(round(_FIRST_SHARE * len(order)), _MOST_FIRST_ROWS) or 1
+        stages = [np.sort(rows) for rows in np.split(order, [end]) if len(rows)]
+        columns = learner.columns or features.ColumnMap.numbered(x.shape[1])
+        counted: list[clusters.Counted] = []
+
+        def learn(is_final: bool) -> additive.Learnt:
+            rows, evidence = clusters.evidence(counted)
+            return learner.learn(
+                context, x, context.terms, rows, evidence, is_final=is_final
+            )
+
+        def find_cells(rows: np.ndarray) -> np.ndarray:
+            rng = context.public_rng("cells")
+            own = storage.take(x, rows)
+            space = cutting.Space.fit(own, columns.is_summary)
+            learnt = learn(is_final=False) if counted else None
+            if learnt is None or learnt.gain < _TELLING_GAIN:
+                return _blind_cells(rng, space, own, priced_as.variance)
+            network = learnt.fitted.network(features.Encoder(), learner.model)
+            logits = network.logits(own, context.terms_of(rows))
+            return _guided_cells(
+                rng, space, own, priced_as.variance, logits, learnt.importance
+            )
+
+        for name, rows in zip(RELEASES, stages, strict=False):
+            cells = context.workspace.once(
+                f"{name}-cells", functools.partial(find_cells, rows)
+            )
+            mechanism = clusters.counter(epsilon, facts, cells)
+            context.progress.say(
+                f"counting {len(rows):,} rows in {mechanism.num_clusters:,} cells"
+            )
+            counts = clusters.release(vault, mechanism, rows, cells, name)
+            counted.append(clusters.Counted(mechanism, rows, cells, counts))
+
+        fitted = learn(is_final=True).fitted
+        about = {
+            "mechanism": mechanisms.describe(counted[-1].mechanism),
+            "stages": [{"rows": len(c.rows), "cells": len(c.counts)} for c in counted],
+        }
+        network = fitted.network(encoder, learner.model)
+        validation = holding.report(context, vault, kept, network)
+        return Outcome(learners.Mixture((network,)), about | fitted.chosen, validation)
+
+    return Plan(promise, (*RELEASES, "validation"), run)
+
+
+METHOD = Method(plan, takes=(*BUDGET, "validation_fraction"))
