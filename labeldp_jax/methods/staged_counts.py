@@ -124,7 +124,12 @@ def plan(
         }
         network = fitted.network(encoder, learner.model)
         validation = holding.report(context, vault, kept, network)
-        return Outcome(learners.Mixture((network,)), about | fitted.chosen, validation)
+        return Outcome(
+            learners.Mixture((network,)),
+            about | fitted.chosen,
+            validation,
+            fitted.history,
+        )
 
     return Plan(promise, (*RELEASES, "validation"), run)
 

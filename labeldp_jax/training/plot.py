@@ -9,12 +9,14 @@ if TYPE_CHECKING:
 
 
 def plot_history(history: History, chosen: dict[str, Any]) -> "Figure":
-    """Draws the losses and any accuracy estimate, by `epoch`, `step` or `prior_scale`."""
+    """Draws the losses and any accuracy estimate, by epoch, step, trees or prior scale."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     series = {name: [entry[name] for entry in history] for name in history[0]}
-    along = next(name for name in ("epoch", "step", "prior_scale") if name in series)
+    along = next(
+        name for name in ("epoch", "step", "trees", "prior_scale") if name in series
+    )
     steps, panels = series[along], 1 + ("accuracy" in series)
     figure = Figure(figsize=(5 * panels, 3.6), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]

@@ -21,6 +21,7 @@ class Folds:
 
     Attributes:
       is_trained: bool[count, cells].
+      judged: The number of cells that are held out.
       row_weights: float32[count, 1, rows]: 1 where a model trains on a row, and else 0.
     """
 
@@ -33,6 +34,7 @@ class Folds:
         self.is_trained = part != np.arange(self.count)[:, None]
         self.row_weights = np.repeat(self.is_trained, sizes, 1)[:, None].astype("f4")
         self._is_judged = part < self.count
+        self.judged = int(self._is_judged.sum())
         self._judged_rows = np.repeat(self._is_judged, sizes)
         self._judge = np.repeat(part.clip(max=self.count - 1), sizes)
 

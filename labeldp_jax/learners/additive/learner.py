@@ -173,9 +173,10 @@ class AdditiveLearner(Encoding):
             "signal": has_signal,
             "importance": columns.shares(importance) if has_signal else {},
         }
+        history = next((p.history for p in (boosted, ridge) if p and p.history), [])
         variables = self.model.pack(forest, ramps, slopes, bias)
         logits = self._as_logits((blended + shift).T)
-        fitted = Fitted(variables, logits, chosen, [], term_weights)
+        fitted = Fitted(variables, logits, chosen, history, term_weights)
         return Learnt(fitted, gain, _shares(importance[:width]))
 
     def _as_logits(self, outputs: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, sparse
 
+from labeldp_jax import training
 from labeldp_jax.features import spectrum
 from labeldp_jax.learners.additive.evidence import Evidence
 from labeldp_jax.learners.additive.folds import Folds
@@ -15,7 +16,7 @@ _GAINS = (1.0, 1.4, 2.0)
 _ITERATIONS = 10
 _QUANTILES = 4
 _MOST_RAMPS = 1024
-_MOST_VALUES = 2**26  # Of the ramps of all rows.
+_MOST_VALUES = 2**26  # Of the ramps of all rows, unless each column has only one.
 _SAMPLE_ROWS = 20_000
 _BIAS_PRECISION = 0.25
 
@@ -37,6 +38,7 @@ class Ridge(NamedTuple):
     outputs: np.ndarray
     variances: np.ndarray
     scale: float
+    history: training.History
 
 
 def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
@@ -45,7 +47,7 @@ def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
     levels = np.linspace(0, 1, np.clip(room // 2, 1, _QUANTILES) + 1)
     rows = spectrum.sample(x, _SAMPLE_ROWS)
     parts = [Ramps.blank()]
-    for column in columns if room else ():
+    for column in columns if len(columns) <= _MOST_RAMPS else ():
         values = rows[:, column]
         quantiles = np.quantile(values, levels, method="nearest")
         of_distinct = np.quantile(np.unique(values), levels, method="nearest")
@@ -58,16 +60,20 @@ def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
 class _Design:
     """Centred features: the ramps, turned to be uncorrelated; a sparse block; and a constant."""
 
-    def __init__(self, ramps: np.ndarray, block: sparse.csr_array) -> None:
-        self.ramp_means = ramps.mean(0, dtype=float).astype(np.float32)
-        centred = ramps - self.ramp_means
-        covariance = centred.T @ centred / len(ramps)
+    def __init__(self, x: np.ndarray, ramps: Ramps, block: sparse.csr_array) -> None:
+        sample = np.asarray(ramps.of(spectrum.sample(x, _SAMPLE_ROWS)))
+        self.ramp_means = sample.mean(0, dtype=float).astype(np.float32)
+        centred = sample - self.ramp_means
+        covariance = centred.T @ centred / len(sample)
         variances, self.turn = np.linalg.eigh(covariance)
         self.ramp_variances = covariance.diagonal()
-        self._dense = centred @ self.turn
+        self._dense = np.empty((len(x), len(variances)), np.float32)
+        for start in range(0, len(x), _SAMPLE_ROWS):
+            rows = slice(start, start + _SAMPLE_ROWS)
+            self._dense[rows] = (ramps.of(x[rows]) - self.ramp_means) @ self.turn
         self._block = block
-        self.block_means = block.sum(0) / np.float32(len(ramps))
-        squares = block.power(2).sum(0) / len(ramps) - self.block_means**2
+        self.block_means = block.sum(0) / np.float32(len(x))
+        squares = block.power(2).sum(0) / len(x) - self.block_means**2
         self.variances = np.concatenate([variances, squares, [1]]).clip(0).astype("f4")
 
     def parts(self, weights: np.ndarray) -> list[np.ndarray]:
@@ -89,8 +95,8 @@ class _Design:
 
 def _search(
     design: _Design, evidence: Evidence, folds: Folds, base: np.ndarray, effort: int
-) -> tuple[np.ndarray, float]:
-    """Widens the prior until the held-out loss stops falling. Returns the weights and its scale."""
+) -> tuple[np.ndarray, float, training.History]:
+    """Widens the prior until the held-out loss stops falling. Returns the best and all losses."""
     shape = (folds.count, evidence.width, int(evidence.sizes.sum()))
     constant = base + np.zeros((1, *shape[1:]), np.float32)
     information = evidence(constant).curvatures.sum() / evidence.width
@@ -123,16 +129,18 @@ def _search(
     weights = np.zeros((shape[0] * shape[1], len(design.variances)), np.float32)
     best = (weights, _SCALES[0])
     best_loss = np.inf
+    history = []
     for scale in _SCALES:
         weights = solve(scale, weights)
         unseen = folds.out_of_fold(design.times(weights).reshape(shape))
         loss = min(folds.judge(evidence, base + gain * unseen)[0] for gain in _GAINS)
+        history.append({"prior_scale": scale, "validation_loss": loss / folds.judged})
         if loss < best_loss:
             best = (weights, scale)
             best_loss = loss
         elif scale >= 1:
             break
-    return best
+    return *best, history
 
 
 def fit(
@@ -151,8 +159,8 @@ def fit(
     seen = np.flatnonzero(np.bincount(terms.indices, minlength=terms.shape[1]))
     ones = sparse.csr_array((x != 0)[:, flags], dtype=np.float32)
     block = sparse.hstack([ones, terms[:, seen]], format="csr")
-    design = _Design(np.asarray(ramps.of(x)), block)
-    weights, scale = _search(design, evidence, folds, base, effort)
+    design = _Design(x, ramps, block)
+    weights, scale, history = _search(design, evidence, folds, base, effort)
     outputs = design.times(weights).reshape(folds.count, evidence.width, -1)
 
     mean = weights.reshape(folds.count, evidence.width, -1).mean(0)
@@ -170,4 +178,6 @@ def fit(
         design.ramp_variances, design.variances[len(design.turn) : -1]
     )
     ramp_weights, term_weights = np.split(full, [len(ramps.columns)])
-    return Ridge(ramps, ramp_weights, term_weights, bias, outputs, variances, scale)
+    return Ridge(
+        ramps, ramp_weights, term_weights, bias, outputs, variances, scale, history
+    )

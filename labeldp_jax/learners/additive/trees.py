@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from labeldp_jax import training
 from labeldp_jax.learners.additive.evidence import Evidence
 from labeldp_jax.learners.additive.folds import Folds
 from labeldp_jax.models.additive import Trees
@@ -34,6 +35,7 @@ class Boosted(NamedTuple):
     trees: Trees
     outputs: np.ndarray
     importance: np.ndarray
+    history: training.History
 
 
 def _settings(information: float, x: np.ndarray, effort: int) -> dict[str, object]:
@@ -103,8 +105,11 @@ def boost(
 
     shape = (folds.count, evidence.width, len(x))
     best_outputs = np.zeros(shape, np.float32)
+    history: training.History = []
+    blank = Trees.blank(evidence.width)
+    no_trees = Boosted(blank, best_outputs, np.zeros(x.shape[1]), history)
     if not np.ptp(x, axis=0).any():
-        return Boosted(Trees.blank(evidence.width), best_outputs, np.zeros(x.shape[1]))
+        return no_trees
     information = evidence(base + best_outputs[:1]).curvatures.sum() / evidence.width
     settings = _settings(float(information), x, effort)
     settings |= {"num_class": shape[0] * shape[1], "seed": int(rng.integers(2**31))}
@@ -117,6 +122,7 @@ def boost(
         outputs = scores.T.astype(np.float32).reshape(shape)
         slopes = evidence(base + outputs)
         loss = folds.held_out_loss(slopes.losses)
+        history.append({"trees": rounds, "validation_loss": loss / folds.judged})
         if loss < best_loss or rounds <= _LEAST_ROUNDS:
             best_loss = loss
             best_round = rounds
@@ -130,6 +136,7 @@ def boost(
         if found_no_split or rounds - best_round >= _PATIENCE * effort:
             break
     if not best_round:
-        return Boosted(Trees.blank(evidence.width), best_outputs, np.zeros(x.shape[1]))
+        return no_trees
     trees = exported(booster.dump_model(best_round), evidence.width, folds.count)
-    return Boosted(trees, best_outputs, booster.feature_importance("gain", best_round))
+    importance = booster.feature_importance("gain", best_round)
+    return Boosted(trees, best_outputs, importance, history)
