@@ -6,6 +6,7 @@ import numbers
 __all__ = [
     "BudgetExceededError",
     "DataError",
+    "DataWarning",
     "LabelDPError",
     "PrivacyWarning",
     "SettingsError",
@@ -35,6 +36,10 @@ class BudgetExceededError(LabelDPError):
 
 class PrivacyWarning(UserWarning):
     """The guarantee holds as stated, but means less than it seems to."""
+
+
+class DataWarning(UserWarning):
+    """Some of the input was left out, or may not have been read as it was meant."""
 
 
 def _is_number(value: object) -> bool:

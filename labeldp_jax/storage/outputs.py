@@ -1,0 +1,48 @@
+"""Guards the files that a command did not write."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from labeldp_jax.errors import StorageError
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    """Sees through links of both kinds, and through names that do not exist yet."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_replaceable(
+    path: str | os.PathLike[str],
+    inputs: Iterable[object],
+    is_ours: Callable[[Path], bool],
+) -> None:
+    """Raises unless a command may write the file `path`.
+
+    Args:
+      path: The output.
+      inputs: What the command reads. Those that are not paths, such as None, are passed over.
+      is_ours: Tells whether a file is the command's own earlier output. One that it
+        cannot read is not.
+    """
+    path = Path(path)
+    for source in inputs:
+        if isinstance(source, str | os.PathLike) and _is_same(path, Path(source)):
+            raise StorageError(
+                f"{path} is an input, and writing there would replace it. "
+                "Choose another name."
+            )
+    if not os.path.lexists(path):
+        return
+    try:
+        is_replaceable = path.is_file() and is_ours(path)
+    except (OSError, ValueError):
+        is_replaceable = False
+    if not is_replaceable:
+        raise StorageError(
+            f"{path} exists, and is not this command's earlier output. "
+            "Choose another name, or remove it."
+        )
