@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a text a line, JSON Lines, or a table",
     )
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add("--column", metavar="COLUMN", help="of the texts (default: text)")
     add(
         "--user",

@@ -11,7 +11,13 @@ from labeldp_jax.cli import flags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags, which are the arguments of `randomize`."""
     add = parser.add_argument
-    add("--data", required=True, metavar="FILE", help="a CSV, TSV or Parquet table")
+    add(
+        "--data",
+        required=True,
+        metavar="FILE",
+        help="a table: CSV, TSV, Parquet, JSON Lines or xlsx",
+    )
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add(
         "--classes",
         required=True,

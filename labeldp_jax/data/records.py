@@ -1,10 +1,7 @@
 """Reads sensitive texts: a line each, JSON Lines, or a column of a table."""
 
-import codecs
 import json
-import math
 import os
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax.data import sources
-from labeldp_jax.data.tables import files, labels, quotes, spans
+from labeldp_jax.data.tables import decoding, files, labels, objects, sheets, spans
+from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
 
 
@@ -23,26 +21,17 @@ class Records(NamedTuple):
     users: np.ndarray | None
 
 
-def _lines(path: Path) -> list[str]:
-    with files.reading(path), quotes.open_bytes(path) as file:
-        content = file.read()
-    # A guess at the encoding would let one record change how all the others read.
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode(
-        "utf-16" if is_wide else "utf-8-sig",
-        "replace" if is_wide else "surrogateescape",
-    )
-    if bad := re.search("[\0\udc80-\udcff]", text):
-        raise DataError(
-            f"Line {text.count(chr(10), 0, bad.start()) + 1} of {path} is not UTF-8. "
-            "Save it as UTF-8."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+def _lines(path: Path, encoding: str | None) -> list[str]:
+    request = Request(encoding)
+    with files.reading(path):
+        lines = [*decoding.lines(path, request.codec(path))]
+    files.warn(request, None)
+    return lines
 
 
-def _json_table(path: Path, wanted: list[str]) -> pa.Table:
+def _json_table(path: Path, wanted: list[str], encoding: str | None) -> pa.Table:
     rows = []
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(_lines(path, encoding), 1):
         if not line.strip():
             continue
         try:
@@ -68,23 +57,28 @@ def _json_table(path: Path, wanted: list[str]) -> pa.Table:
     )
 
 
-def _text(cell: object) -> str:
-    """Spells a cell alike whether or not a blank one has turned its column into floats."""
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return ""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return str(cell).strip()
+def _is_table(path: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    is_named_so = name.endswith((".csv", ".tsv")) or files.is_parquet(path)
+    return is_named_so or sheets.is_workbook(path) or path.is_dir()
 
 
-def read(source: Any, *, column: str | None = None, user: str | None = None) -> Records:
-    """Reads a list of texts, a table, or a file. `column` is "text" by default."""
-    is_file = isinstance(source, str | os.PathLike)
-    name = Path(source).name.lower().removesuffix(".gz") if is_file else ""
-    if name.endswith((".jsonl", ".ndjson", ".json")):
-        table = _json_table(Path(source), [column or "text", *filter(None, [user])])
-    elif sources.is_table(source) or name.endswith((".csv", ".tsv", ".parquet", ".pq")):
-        table = files.read(source)
+def read(
+    source: Any,
+    *,
+    column: str | None = None,
+    user: str | None = None,
+    encoding: str | None = None,
+) -> Records:
+    """Reads a list of texts, a table, or a file. `column` is "text" by default.
+
+    Empty records are left out without a word, since their number is private.
+    """
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and objects.is_json_lines(path):
+        table = _json_table(path, [column or "text", *filter(None, [user])], encoding)
+    elif _is_table(path) if path else sources.is_tabular(source):
+        table = files.read(source, encoding=encoding, is_private=True)
         files.check_certain(table)
         spans.check_any_column(table)
     elif column or user:
@@ -92,12 +86,12 @@ def read(source: Any, *, column: str | None = None, user: str | None = None) -> 
             "Plain lines have no columns. For a column or users, give a table or JSON Lines."
         )
     else:
-        texts = _lines(Path(source)) if is_file else [*source]
+        texts = _lines(path, encoding) if path else [*source]
         if not all(isinstance(text, str) for text in texts):
             raise DataError("Each record must be a text.")
         table = pa.table({"text": pa.array(texts, pa.string())})
     cells = table[files.find(table.column_names, column or "text")].to_pylist()
-    texts = [_text(cell) for cell in cells]
+    texts = [(objects.text(cell) or "").strip() for cell in cells]
     kept = [row for row, text in enumerate(texts) if text]
     if not kept:
         raise DataError("There are no records.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from labeldp_jax.data import fashion_mnist, idx, images, npz, tfds
 from labeldp_jax.data.dataset import Dataset, Split
-from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables import files, objects, parquet
 from labeldp_jax.errors import DataError
 
 
@@ -30,7 +30,19 @@ def is_table(x: Any) -> bool:
     )
 
 
-def read(source: Any) -> Dataset:
+def is_tabular(source: Any) -> bool:
+    """Tells whether `source` is a table, dicts, or a path that may hold a table."""
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path or is_table(source) or objects.is_dicts(source)
+
+
+def read(
+    source: Any,
+    *,
+    encoding: str | None = None,
+    keep_empty_rows: bool = False,
+    label: str | None = None,
+) -> Dataset:
     """Reads a source by its name or path, or wraps features that are in memory.
 
     A table's features are an Arrow table, label and all, and an image folder's are
@@ -38,8 +50,16 @@ def read(source: Any) -> Dataset:
 
     >>> read("digits").train.x.shape
     (1438, 8, 8)
+
+    Args:
+      source: A name, a path, an array, a table, a dict, or a list of dicts.
+      encoding: That of a text file without a byte order mark, such as "cp1251".
+      keep_empty_rows: Whether a file's row of empty cells is a row, as for prediction.
+        A blank line is one only in a table of one column.
+      label: The column of true labels, on which no warning may then depend. By default,
+        any that is named label, target, class or y.
     """
-    if not (is_table(source) or isinstance(source, str | os.PathLike)):
+    if not is_tabular(source):
         return Dataset(Split(source, None))
     if isinstance(source, str | os.PathLike):
         if source == "digits":
@@ -54,7 +74,7 @@ def read(source: Any) -> Dataset:
                 f"{path} does not exist. Give a table, a folder of images, an .npz file, "
                 "digits, fashion_mnist or tfds:NAME."
             )
-        if path.is_dir():
+        if path.is_dir() and not parquet.is_folder(path):
             return (
                 idx.read_folder(path)
                 if idx.find(path, idx.FILES[0])
@@ -62,4 +82,7 @@ def read(source: Any) -> Dataset:
             )
         if path.suffix.lower() == ".npz":
             return npz.read(path)
-    return Dataset(Split(files.read(source), None))
+    table = files.read(
+        source, encoding=encoding, keep_empty_rows=keep_empty_rows, label=label
+    )
+    return Dataset(Split(table, None))

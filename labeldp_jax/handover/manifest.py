@@ -77,9 +77,9 @@ class Manifest:
         """The label's own for "rr"; otherwise LABEL:CLASS for each class."""
         if self.mechanism == "rr":
             return [self.label]
-        return [
-            writing.inert(f"{self.label.strip()}:{value}") for value in self.classes
-        ]
+        label = self.label.strip()
+        mark = "'" if label.startswith(tuple("=+-@")) else ""
+        return [f"{mark}{label}:{value}" for value in self.classes]
 
     @property
     def expected_changed(self) -> float:
@@ -153,23 +153,25 @@ class Manifest:
         names = pa.array(np.array(classes))
         return [names.take(pa.array(release, mask=~has_label))]
 
+    def _without_apostrophes(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Undoes `writing.inert`, except in a class that has an apostrophe of its own."""
+        own = [str(value) for value in self.classes if str(value).startswith("'")]
+        is_own = pc.is_in(text, pa.array(own, text.type))
+        return pc.if_else(is_own, text, pc.replace_substring_regex(text, "^'", ""))
+
     def decode(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """Returns the release of the rows that have one, and which rows they are."""
         names = table.column_names
-        own = {files.key(name): name for name in names}
+        own = {files.key(name.removeprefix("'")): name for name in names}
+        own |= {files.key(name): name for name in names}
         found = [
             table[own.get(files.key(name)) or files.find(names, name)]
             for name in self.columns
         ]
         if self.mechanism == "rr":
             text = found[0]
-            if not any(str(value).startswith("'") for value in self.classes):
-                text = (
-                    pc.replace_substring_regex(text.cast(pa.string()), "^'", "")
-                    if pa.types.is_string(text.type)
-                    or pa.types.is_large_string(text.type)
-                    else text
-                )
+            if pa.types.is_string(text.type) or pa.types.is_large_string(text.type):
+                text = self._without_apostrophes(text)
             release = labels.positions(text, self.classes, allow_empty=True)
             has_label = release != labels.UNLABELLED
             release = release[has_label]

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import accounting, data, errors, mechanisms, randomness
-from labeldp_jax.data.tables import files, labels, writing
+from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
+from labeldp_jax.data.tables import files, labels, names, parquet, writing
+from labeldp_jax.data.tables.request import Request
 from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover import rewriting, series
 from labeldp_jax.handover.manifest import Manifest
@@ -65,6 +66,48 @@ def _check_out(out: Path) -> None:
     folders.check_writable(out.parent)
 
 
+def _is_manifest(path: Path) -> bool:
+    try:
+        Manifest.read(path)
+    except errors.StorageError:
+        return False
+    return True
+
+
+def _check_apart(out: Path, table: object, ledger: PathLike | None) -> None:
+    """Raises if the release or its manifest would land on an input or a stranger's file."""
+    storage.check_replaceable(out, [table, ledger], lambda _: False)
+    storage.check_replaceable(manifests.path_for(out), [table, ledger], _is_manifest)
+    is_path = isinstance(table, str | os.PathLike)
+    if is_path and Path(str(table)).resolve() in out.resolve().parents:
+        raise errors.StorageError(
+            f"{out} lies in the folder of the true labels, and would be read as one of "
+            "its parts. Write it elsewhere."
+        )
+
+
+def _check_order(table: object, label: str) -> None:
+    """Raises if the order of the rows is known to be that of their labels."""
+    if not (isinstance(table, str | os.PathLike) and Path(table).is_dir()):
+        return
+    if files.key(label) in map(files.key, parquet.partition_columns(Path(table))):
+        raise errors.DataError(
+            f"{table} is partitioned by {label!r}, so the order of its rows gives the "
+            "labels away. Leave out --keep-order."
+        )
+
+
+def _warn_of_formulas(found: Survey) -> None:
+    if found.formulas:
+        warnings.warn(
+            f"Cells that a spreadsheet would run, {sum(found.formulas.values()):,} in "
+            f"{names.listed(sorted(found.formulas))}, go out with an apostrophe in front. "
+            "To hand them over exactly, write Parquet.",
+            errors.DataWarning,
+            stacklevel=3,
+        )
+
+
 def _warn(manifest: Manifest, found: Survey, keep_order: bool) -> None:
     concerns = []
     if manifest.expected_changed < _PRACTICALLY_NONE:
@@ -98,6 +141,7 @@ def randomize(
     ledger: PathLike | None = None,
     budget: float | accounting.Budget | None = None,
     noise_seed: int | None = None,
+    encoding: str | None = None,
 ) -> Release:
     """Replaces a table's labels by a pure-DP release that can be handed to a partner.
 
@@ -107,7 +151,7 @@ def randomize(
     (['age', 'ill'], 0.269)
 
     Args:
-      table: A CSV, TSV or Parquet file, or a pandas or Arrow table.
+      table: A table's file or folder; a pandas, polars or Arrow table; or dicts.
       classes: The public class set.
       epsilon: What the release spends.
       label: The column of the labels, unless one is named label, target, class or y.
@@ -122,6 +166,7 @@ def randomize(
       ledger: A file that adds up all releases, and refuses to pass its budget.
       budget: The total of a new ledger.
       noise_seed: Fixes the noise, for research. The guarantee is then not secret.
+      encoding: That of a text file, if it is not UTF-8 and has no byte order mark.
     """
     hosts.check_alone("randomize")
     values, cap = (
@@ -151,13 +196,15 @@ def randomize(
         )
     if path is not None:
         _check_out(path)
-    if not (data.is_table(table) or isinstance(table, str | os.PathLike)):
+        _check_apart(path, table, ledger)
+    if not data.is_tabular(table):
         raise errors.DataError(
             "randomize takes a table. For arrays, use a mechanism's own randomize."
         )
-    held = None if keep_order else collections.deque(files.batches(table))
+    request = Request(encoding)
+    held = None if keep_order else collections.deque(files.batches(table, request))
     found = survey(
-        held or files.batches(table),
+        held or files.batches(table, request),
         values,
         label=label,
         drop=[drop] if isinstance(drop, str) else drop,
@@ -165,12 +212,16 @@ def randomize(
         group=group,
         allow_unlabelled=allow_unlabelled,
     )
+    if keep_order:
+        _check_order(table, found.label)
+    files.warn(request, found.label)
     manifest = dataclasses.replace(manifest, label=found.label)
     unprotected = rewriting.unprotected(found)
     files.check_names([*unprotected, *manifest.columns])
     is_text = path is not None and not files.is_parquet(path)
     if is_text:
         writing.check_text(found.schema.empty_table().select(found.kept))
+        _warn_of_formulas(found)
     name = (
         secrets.token_hex(8)
         if id is None
@@ -224,7 +275,9 @@ def randomize(
 
     rewriter = rewriting.Rewriter(manifest, found, release_of, is_text)
     batches = rewriter(
-        (held.popleft() for _ in range(len(held))) if held else files.batches(table)
+        (held.popleft() for _ in range(len(held)))
+        if held
+        else files.batches(table, request)
     )
     shuffle_key = None if keep_order else randomness.named_key(key, "shuffle")
     arrange = functools.partial(rewriting.arranged, shuffle_key)

@@ -60,7 +60,7 @@ class Rewriter:
 
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         manifest = self.manifest
-        collector = witnesses.Collector(unprotected(self.found))
+        collector = witnesses.Collector([*map(self._name, unprotected(self.found))])
         totals = np.zeros(len(manifest.classes), np.int64)
         labelled = 0
         done = 0
@@ -71,13 +71,14 @@ class Rewriter:
                     or batch.schema != self.found.schema
                 ):
                     raise errors.DataError("The table changed while it was being read.")
-                hashed = background.submit(collector.hashes, batch)
+                kept = self._kept(batch)
+                hashed = background.submit(collector.hashes, kept)
                 release, has_label, _ = self.release_of(batch, done)
                 done += len(batch)
                 labelled += int(has_label.sum())
                 totals += manifest.tally(release[has_label])
                 columns = manifest.encode(release, has_label, as_text=self.as_text)
-                yield self._replaced(batch, columns)
+                yield self._replaced(kept, columns)
                 collector.add(hashed.result(), release[has_label], has_label)
         self.manifest = dataclasses.replace(
             manifest,
@@ -86,12 +87,24 @@ class Rewriter:
             witnesses=collector.witnesses(),
         )
 
-    def _replaced(self, batch: pa.Table, released: list[pa.Array]) -> pa.Table:
-        """Returns the columns that go out, in a table without the input's metadata."""
+    def _name(self, name: str) -> str:
+        return writing.inert(name) if self.as_text else name
+
+    def _kept(self, batch: pa.Table) -> pa.Table:
+        """Returns the columns that go out as they will be written, with the label blank."""
         kept = batch.select(self.found.kept)
+        columns = kept.columns
+        place = kept.column_names.index(self.found.label)
+        columns[place] = pa.nulls(len(kept))
+        if self.as_text:
+            columns = [*map(writing.inert_column, columns)]
+        return pa.table(columns, [*map(self._name, kept.column_names)])
+
+    def _replaced(self, kept: pa.Table, released: list[pa.Array]) -> pa.Table:
+        """Returns `kept` with the release in the label's place."""
         names = kept.column_names
         columns = kept.columns
-        place = names.index(self.found.label)
+        place = names.index(self._name(self.found.label))
         names[place : place + 1] = self.manifest.columns
         columns[place : place + 1] = released
         return pa.table(columns, names)

@@ -1,14 +1,16 @@
 """Reads a whole table once before anything is released, so that bad input costs nothing."""
 
+import collections
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from labeldp_jax import data
 from labeldp_jax.data.classes import match_labels
-from labeldp_jax.data.tables import cells, files, labels, spans
+from labeldp_jax.data.tables import cells, files, labels, spans, writing
 from labeldp_jax.errors import DataError
 
 
@@ -18,6 +20,7 @@ class Survey(NamedTuple):
     Attributes:
       kept: The places of the columns that go out, the label's among them.
       counters: Columns that go out and seem to number the rows.
+      formulas: How many cells a spreadsheet would run, in each such column that goes out.
       true_labels: With `ids` and `groups`, gathered only if one of those is asked for.
     """
 
@@ -25,6 +28,7 @@ class Survey(NamedTuple):
     label: str
     kept: list[int]
     counters: list[str]
+    formulas: dict[str, int]
     rows: int
     true_labels: np.ndarray | None
     ids: np.ndarray | None
@@ -50,6 +54,7 @@ def survey(
 ) -> Survey:
     """Checks every label, id and group."""
     rows = 0
+    formulas: collections.Counter[str] = collections.Counter()
     parts: dict[str, list[np.ndarray]] = {"labels": [], "id": [], "group": []}
     for batch in batches:
         if not rows:
@@ -69,6 +74,8 @@ def survey(
                 raise DataError(
                     f"The label {label.strip()!r} cannot be an id, a group or dropped."
                 )
+            kept = [p for p, name in enumerate(names) if files.key(name) not in dropped]
+            others = [p for p in kept if names[p] != label]
         spans.check_labels(batch, str(label), classes)
         if keys or dropped:  # No cell may carry one of those into another row.
             spans.check_any_column(batch)
@@ -79,6 +86,9 @@ def survey(
             parts[role].append(labels.identifiers(batch[name], name, rows + 1))
         if keys:
             parts["labels"].append(found)
+        for place in others:
+            if (is_formula := writing.is_formula(batch.column(place))) is not None:
+                formulas[names[place]] += pc.sum(is_formula).as_py()
         rows += len(batch)
 
     true_labels, ids, groups = (
@@ -91,10 +101,15 @@ def survey(
                 f"Rows {order[same[0]] + 1} and {order[same[0] + 1] + 1} have the same {id}. An id "
                 "names one row; for a person's several rows, use --group."
             )
-    kept = [place for place, name in enumerate(names) if files.key(name) not in dropped]
-    counters = [
-        names[p] for p in kept if names[p] != label and _counts_up(first.column(p))
-    ]
+    counters = [names[p] for p in others if _counts_up(first.column(p))]
     return Survey(
-        first.schema, str(label), kept, counters, rows, true_labels, ids, groups
+        first.schema,
+        str(label),
+        kept,
+        counters,
+        formulas,
+        rows,
+        true_labels,
+        ids,
+        groups,
     )

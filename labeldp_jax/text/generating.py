@@ -94,6 +94,7 @@ def generate(
     chat: bool = True,
     column: str | None = None,
     user: str | None = None,
+    encoding: str | None = None,
     record_tokens: int = 48,
     temperature: float = 1.0,
     coordinated: bool = True,
@@ -124,6 +125,7 @@ def generate(
       chat: Whether to use the model's chat template, if it has one.
       column: Where a table or JSON Lines has the texts; by default "text".
       user: The column of each record's user. All of one user's records are then protected.
+      encoding: That of a text file, if it is not UTF-8 and has no byte order mark.
       record_tokens: A teacher's records are cut to so many tokens.
       temperature: That of each teacher's sampling.
       coordinated: False makes the teachers vote independently, as in ordinary PATE.
@@ -169,7 +171,7 @@ def generate(
         else errors.integer("seed", seed, 0, 2**32 - 1)
     )
     given, noise_key = (
-        reading.read(records, column=column, user=user),
+        reading.read(records, column=column, user=user, encoding=encoding),
         randomness.noise_key(noise_seed),
     )
     language = LlamaModel(model) if isinstance(model, str | os.PathLike) else model
@@ -214,7 +216,7 @@ def generate(
     if isinstance(aggregator, str):
         kind = aggregator
         say(f"a token needs about {fields['threshold']:.0f} votes")
-    say(f"{teachers} teachers are reading")
+    say(f"{teachers} teachers are reading; empty records, if any, are left out")
     # The number of records is private here, and the teachers are a floor under it.
     if delta * teachers >= 1:
         warnings.warn(

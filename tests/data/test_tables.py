@@ -94,7 +94,7 @@ def test_new_rows_are_matched_by_name_and_may_have_new_categories(tmp_path):
         {
             "Town": ["Ulm"],
             "x": [0],
-            "PAY": ["1,5"],
+            "PAY": ["1.5"],
             "age": [None],
             "member": [1],
             "joined": ["03/02/2024"],
@@ -113,7 +113,7 @@ def test_new_rows_are_matched_by_name_and_may_have_new_categories(tmp_path):
     with pytest.raises(DataError, match="no column 'pay'"):
         schema.features(new.drop_columns("PAY"))
     with pytest.raises(DataError, match="'1,5' in row 1"):
-        schema.features(new, row_by_row=True)
+        schema.features(new.set_column(2, "PAY", [["1,5"]]), row_by_row=True)
 
 
 MANY = "".join(f"{i},no\n" for i in range(20))

@@ -87,7 +87,7 @@ def test_other_cells_are_unchanged_and_the_labels_spelling_is_gone(tmp_path):
         randomize(
             "in.csv", epsilon=40, out="out.csv", keep_order=True, allow_unlabelled=True
         )
-    rows[1][1], rows[2][1] = "yes", "'=maybe"
+    rows[1][1], rows[2][:2] = "yes", ["'=1+1", "'=maybe"]
     with (tmp_path / "out.csv").open(newline="", encoding="utf8") as file:
         assert list(csv.reader(file, delimiter=";")) == rows
     with pytest.raises(errors.StorageError, match="exists"):

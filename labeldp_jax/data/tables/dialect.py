@@ -1,27 +1,21 @@
-"""Finds how a text table was saved: its encoding, its delimiter and its header."""
+"""Finds how a text table was saved: its delimiter and its header."""
 
-import codecs
 import collections
 import contextlib
 import csv
 import io
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from labeldp_jax.data.tables import quotes, spans
-from labeldp_jax.data.tables.quotes import open_bytes
+from labeldp_jax.data.tables import decoding, names, quotes, spans
 from labeldp_jax.errors import DataError
 
-_SAMPLE_BYTES = 64
-_SAMPLE_LINES = 200
+SAMPLE_LINES = 200
 _DELIMITERS = ",;\t|"
-_BOMS = {
-    codecs.BOM_UTF8: "utf8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d+)?\s*")
 
 
 class Dialect(NamedTuple):
@@ -29,68 +23,64 @@ class Dialect(NamedTuple):
 
     Attributes:
       skipped: The lines before the first row: titles, and the header.
-      names: The header's cells, as they are.
-      rivals: The cells that another choice of header or delimiter would take for names.
+      titles: How many records stand above the header.
+      names: The header's cells, as they are. A byte that is not UTF-8 is a surrogate.
+      is_certain: Whether no other choice of header or delimiter has any of these names.
     """
 
-    encoding: str
     delimiter: str
     skipped: int
+    titles: int
     names: list[str]
-    rivals: list[str]
+    is_certain: bool
 
 
-def encoding(path: Path, sample: bytes) -> str:
-    """Returns UTF-16, UTF-8 or else Windows-1252, for a file that starts with `sample`."""
-    for mark, name in _BOMS.items():
-        if sample.startswith(mark):
-            return name
-    if sample.count(0) > len(sample) / 4:
-        return "utf-16-be" if sample[0] == 0 else "utf-16-le"
-    decoder = codecs.getincrementaldecoder("utf8")()
-    with open_bytes(path) as file:  # The first accent may come late.
-        try:
-            while block := file.read(2**22):
-                decoder.decode(block)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf8"
+class Record(NamedTuple):
+    """A row's cells, and the line on which it ends."""
 
-
-class _Record(NamedTuple):
     last_line: int
     cells: list[str]
 
 
-def _first_lines(path: Path, codec: str) -> list[str]:
+def _first_lines(path: Path, codec: str) -> list[bytes]:
     """Counts in lines, since a sample of so many bytes would depend on the labels' lengths."""
-    with io.TextIOWrapper(open_bytes(path), codec, "replace", newline="") as file:
-        lines = iter(lambda: file.readline(quotes.BLOCK_BYTES), "")
-        first = next(lines, "").removeprefix("\ufeff")
-        if "\0" in first[:200]:
-            raise DataError(f"{path} is not a text table. Save it as CSV or Parquet.")
-        return [first, *itertools.islice(lines, _SAMPLE_LINES - 1)]
+    sample = b""
+    lines: list[bytes] = []
+    for block in decoding.blocks(path, codec, quotes.BLOCK_BYTES):
+        sample += block
+        lines = sample.splitlines(keepends=True)
+        if len(lines) > SAMPLE_LINES or len(lines[-1]) > 2 * quotes.BLOCK_BYTES:
+            break
+    if lines and b"\0" in lines[0][:200]:
+        raise DataError(f"{path} is not a text table. Save it as CSV or Parquet.")
+    return lines[:SAMPLE_LINES] or [b""]
 
 
-def _records(lines: list[str], delimiter: str) -> list[_Record]:
-    """Returns each record that holds anything, up to any that is too long for `csv`."""
-    reader = csv.reader(lines, delimiter=delimiter)
-    records = []
-    with contextlib.suppress(csv.Error):
-        for row in reader:
-            if "".join(row).strip():
-                records.append(_Record(reader.line_num, row))
-    return records
+@contextlib.contextmanager
+def _long_cells() -> Iterator[None]:
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _width(records: list[_Record]) -> tuple[int, int]:
+def _records(lines: list[bytes], delimiter: str) -> list[Record]:
+    """Returns each record that holds anything."""
+    content = quotes.with_literal_quotes(b"".join(lines), delimiter)
+    text = io.StringIO(content.decode(errors="surrogateescape"), newline="")
+    reader = csv.reader(text, delimiter=delimiter)
+    with _long_cells():
+        return [Record(reader.line_num, row) for row in reader if "".join(row).strip()]
+
+
+def _width(records: list[Record]) -> tuple[int, int]:
     """Returns how many records have the commonest width above 1, and that width."""
     counts = collections.Counter(len(row) for _, row in records if len(row) > 1)
     return max(((n, width) for width, n in counts.items()), default=(0, 1))
 
 
-def _delimiter(parsed: dict[str, list[_Record]]) -> str:
+def _delimiter(parsed: dict[str, list[Record]]) -> str:
     """Returns the delimiter that splits the most records evenly."""
     splitting = [d for d, records in parsed.items() if _width(records[:1])[0]]
     # Under a wrong delimiter each line of a quoted text is a record, so those may be more.
@@ -103,12 +93,32 @@ def _delimiter(parsed: dict[str, list[_Record]]) -> str:
     return max(parsed, key=lambda d: _width(parsed[d]))
 
 
-def _is_one_column(records: list[_Record]) -> bool:
+def _is_one_column(records: list[Record]) -> bool:
     widths = [len(row) for _, row in records]
     return len(widths) > 8 and widths[0] == 1 and widths.count(1) > len(widths) / 2
 
 
-def _header(path: Path, records: list[_Record]) -> _Record:
+def _is_data(records: list[Record]) -> bool:
+    """Tells whether the first record holds a number, or a cell that recurs in its column."""
+    if not records:
+        return False
+    first, *later = (row for _, row in records)
+    return any(map(_NUMBER.fullmatch, first)) or any(
+        cell.strip() and cell == other
+        for row in later
+        if row != first
+        for cell, other in zip(first, row, strict=False)
+    )
+
+
+def _leaves_index_unnamed(row: list[str], width: int) -> bool:
+    """Tells whether the only cells without a name are the first, as pandas writes them."""
+    named = [*itertools.dropwhile(lambda cell: not cell.strip(), row)]
+    is_full = len(named) > 1 and all(map(str.strip, named))
+    return len(row) == width and is_full and not _is_data([Record(0, named)])
+
+
+def header(path: Path, records: list[Record]) -> Record:
     """Returns the first record that fills the table, with a name for each column."""
     records = [
         r
@@ -122,36 +132,64 @@ def _header(path: Path, records: list[_Record]) -> _Record:
     fullest = max(
         n for n, (_, row) in zip(filled, records, strict=True) if len(row) == width
     )
-    for count, (line, row) in zip(filled, records, strict=True):
+    for place, (line, row) in enumerate(records):
         # A header may leave out the name of an index, and of empty columns at the end.
-        if width - 1 <= len(row) <= width + 1 and count >= max(
+        if width - 1 <= len(row) <= width + 1 and filled[place] >= max(
             fullest - 1, min(fullest, 2)
         ):
             if len(row) < width and any(
                 r[-1].strip() for _, r in records if len(r) == width
             ):
                 continue
-            return _Record(line, [*row, ""][:width])
+            return Record(line, [*row, ""][:width])
+        if _leaves_index_unnamed(row, width) and _is_data(records[place + 1 :]):
+            return Record(line, row)
     raise DataError(f"{path} has no header. Give each column a name in the first row.")
 
 
-def sniff(path: Path) -> Dialect:
+def _has_row_names(lines: list[bytes], records: list[Record]) -> bool:
+    """Tells whether each row starts with a quoted name that the header lacks, as in R."""
+    if len(records) < 2:
+        return False
+    (_, first), *rows = records
+    # The sample's end may have cut the last one short.
+    whole = rows if len(lines) < SAMPLE_LINES else rows[:-1]
+    return (
+        min(len(first), len(whole)) > 1
+        and lines[0].startswith(b'"')
+        and all(lines[line].startswith(b'"') for line, _ in records[:-1])
+        and all(len(row) == len(first) + 1 and row[-1] for _, row in whole)
+        and len({row[0] for _, row in rows}) == len(rows)
+        and _is_data(rows)
+    )
+
+
+def is_certain(chosen: list[str], rivals: list[str]) -> bool:
+    """Tells whether none of the cells that might have been the header has a chosen name."""
+    return not ({*map(names.key, chosen)} & {*map(names.key, rivals)}) - {""}
+
+
+def sniff(path: Path, codec: str = "utf-8") -> Dialect:
     """Finds the dialect from the start of the file, and checks the quotes in all of it."""
-    with open_bytes(path) as file:
-        codec = encoding(path, file.read(_SAMPLE_BYTES))
     lines = _first_lines(path, codec)
-    if declared := re.fullmatch(r'"?sep=([\t -~])"?\s*', lines[0]):
-        lines[0] = "\n"
-    parsed = {d: _records(lines, d) for d in (declared[1] if declared else _DELIMITERS)}
+    if declared := re.fullmatch(rb'"?sep=([\t -~])"?\s*', lines[0]):
+        lines[0] = b"\n"
+    delimiters = declared[1].decode() if declared else _DELIMITERS
+    parsed = {d: _records(lines, d) for d in delimiters}
     delimiter = _delimiter(parsed)
     if is_one_column := _is_one_column(parsed[delimiter]):
         delimiter = next(iter(parsed))
     source = quotes.Text(path, codec, delimiter)
     source.check()
     records = parsed[delimiter]
-    skipped, names = records[0] if is_one_column else _header(path, records)
+    if is_one_column:
+        skipped, chosen = records[0]
+    elif _has_row_names(lines, records):
+        skipped, chosen = records[0].last_line, ["", *records[0].cells]
+    else:
+        skipped, chosen = header(path, records)
     titles = [row for line, row in records if line < skipped]
-    spans.check_head(source, titles, names)
+    spans.check_head(source, titles, chosen)
     own = next(row for line, row in records if line == skipped)
     rivals = [
         cell
@@ -159,4 +197,4 @@ def sniff(path: Path) -> Dialect:
         if line < skipped or (line == skipped and row != own)
         for cell in row
     ]
-    return Dialect(codec, delimiter, skipped, names, rivals)
+    return Dialect(delimiter, skipped, len(titles), chosen, is_certain(chosen, rivals))

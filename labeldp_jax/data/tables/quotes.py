@@ -4,7 +4,6 @@ A cell that was cut short loses its closing quote, and runs on over the cells an
 it. This module refuses what no writer of RFC 4180 produces. `spans` judges the rest.
 """
 
-import codecs
 import dataclasses
 import io
 import re
@@ -14,19 +13,15 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from labeldp_jax.data.tables import decoding
 from labeldp_jax.errors import DataError
 
-BLOCK_BYTES = 2**22  # Arrow reads no row that is longer than two blocks.
+BLOCK_BYTES = 2**22  # A row may be as long as two blocks.
 REMEDY = (
     "Close the quote; or if the cell really is so, save the table as Parquet or pass "
     "a DataFrame."
 )
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
-
-
-def open_bytes(path: Path) -> pa.NativeFile:
-    """Opens a file, through gzip if its name ends in .gz."""
-    return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else None)
 
 
 def _rows_pattern(mark: str) -> str:
@@ -46,6 +41,26 @@ def _rows_pattern(mark: str) -> str:
     return f"(?>{'|'.join(rows)})*"
 
 
+def with_literal_quotes(rows: bytes, delimiter: str) -> bytes:
+    """Respells each cell like `"Fine" he said` by RFC 4180, since parsers drop its quotes.
+
+    Every cell starts and ends where it did.
+    """
+    ends = rf"\x{ord(delimiter):02x}\r\n"
+    if b'"' not in rows or not _matches(
+        rows, rf'(\A|[{ends}]){_QUOTED}( *[^" {ends}]| +")'
+    ):
+        return rows
+
+    def respelt(cell: re.Match[bytes]) -> bytes:
+        if not cell[1].strip(b" "):
+            return cell[0]
+        return b'"' + cell[0].replace(b'"', b'""') + b'"'
+
+    quoted_cell = rf'(?<![^{ends}])(?>{_QUOTED})(?!")([^{ends}]*)'
+    return re.sub(quoted_cell.encode(), respelt, rows)
+
+
 @dataclasses.dataclass(frozen=True)
 class Text:
     """A text table, read as UTF-8 without a byte order mark. Offsets count those bytes."""
@@ -59,14 +74,14 @@ class Text:
         return rf"\x{ord(self.delimiter):02x}"
 
     def _blocks(self) -> Iterator[bytes]:
-        with open_bytes(self.path) as raw:
-            file = pa.transcoding_input_stream(raw, self.encoding, "utf8")
-            yield file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
-            while block := file.read(BLOCK_BYTES):
-                yield block
-        yield b"\n"
+        last = b""
+        for last in decoding.blocks(self.path, self.encoding, BLOCK_BYTES):
+            yield last
+        if not last.endswith((b"\n", b"\r")):
+            yield b"\n"
 
-    def _line_at(self, offset: int) -> int:
+    def line_at(self, offset: int) -> int:
+        """Returns the line that holds a byte, counting from 1."""
         decoder = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
         for block in self._blocks():
@@ -98,11 +113,11 @@ class Text:
             0,
         )
         return DataError(
-            f"The quote that opens on line {self._line_at(offset + start)} of {self.path} "
+            f"The quote that opens on line {self.line_at(offset + start)} of {self.path} "
             f"is not properly closed, so it may swallow other cells and rows. {REMEDY}"
         )
 
-    def _sound_rows(self) -> Iterator[tuple[int, bytes]]:
+    def sound_rows(self) -> Iterator[tuple[int, bytes]]:
         """Yields runs of whole rows with their offsets, and raises at an unsound row."""
         pattern = _rows_pattern(self._mark)
         some_rows = re.compile(pattern.encode())
@@ -122,21 +137,27 @@ class Text:
             rest = rest[len(rows) :]
             if len(rest) > 2 * BLOCK_BYTES:
                 break
-        if b'"' in rest:
+        if b'"' in rest and re.search(rb"[\r\n]", rest):
             raise self._unsound(rest, offset)
+        if rest:
+            raise DataError(
+                f"Line {self.line_at(offset)} of {self.path} is longer than "
+                f"{2 * BLOCK_BYTES:,} bytes. Shorten it, or save the table as Parquet."
+            )
 
     def check(self) -> None:
         """Raises, naming its line, at the first quote that is not properly closed."""
-        for _ in self._sound_rows():
+        for _ in self.sound_rows():
             pass
 
     def line_of(self, cell: str) -> int | None:
         """Returns the line on which a quoted cell with this text first opens."""
-        wanted = cell.rstrip(" ").encode()
-        for offset, rows in self._sound_rows():
+        wanted = cell.rstrip(" ")
+        for offset, rows in self.sound_rows():
             for found in self._quoted_cells(rows):
-                if found[0][1:-1].replace(b'""', b'"').rstrip(b" ") == wanted:
-                    return self._line_at(offset + found.start())
+                text = decoding.cell(found[0][1:-1].replace(b'""', b'"'))
+                if text.rstrip(" ") == wanted:
+                    return self.line_at(offset + found.start())
         return None
 
 

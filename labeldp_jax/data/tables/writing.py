@@ -16,12 +16,39 @@ from labeldp_jax.errors import DataError
 
 ROWS_PER_BATCH = 2**16
 
+# What a spreadsheet would compute. A sign or @ alone runs nothing, and starts many ids.
+_FORMULA = (
+    r"^[ \t\r\n]*(?:=[\s\S]|[-+@][\s\S]*(?:"
+    r"[A-Za-z][A-Za-z0-9_.]*\s*\("  # A function.
+    r"|\|[\s\S]*!"  # A call of another program.
+    r"|['\]][^\s!']*![$A-Za-z]"  # A cell of another file.
+    r")|[-+][0-9.]+[+*^][0-9])"
+)
+
+
+def is_formula(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """Tells which cells a spreadsheet would run, or returns None if it would run none."""
+    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+        return None
+    contents = (bytes(chunk.buffers()[2] or b"") for chunk in column.chunks)
+    if not any(mark in content for content in contents for mark in b"=+-@"):
+        return None
+    found = pc.match_substring_regex(column, _FORMULA)
+    return found if pc.any(found).as_py() else None
+
+
+def inert_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Puts an apostrophe before each formula, which makes it text to a spreadsheet."""
+    if (found := is_formula(column)) is None:
+        return column
+    return pc.if_else(found, pc.binary_replace_slice(column, 0, 0, "'"), column)
+
 
 def inert(value: Any) -> Any:
-    """Keeps a spreadsheet from running text of ours as a formula."""
-    if not (isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))):
-        return value
-    return value if value[1:].replace(".", "", 1).isdigit() else f"'{value}"
+    """Is `inert_column` for one value."""
+    if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")):
+        return inert_column(pa.chunked_array([[value]]))[0].as_py()
+    return value
 
 
 def evenly(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -89,7 +116,7 @@ def write(
                 writer.write_table(batch)
         return
     delimiter = "\t" if name.removesuffix(".gz").endswith(".tsv") else delimiter
-    header = pa.table([[n] for n in first.column_names], first.column_names)
+    header = pa.table([[inert(n)] for n in first.column_names], first.column_names)
     rows = arrange(_lines(batch, delimiter) for batch in batches)
     zipped = gzip.GzipFile("", "wb", 1, file, mtime=0) if name.endswith(".gz") else None
     with zipped or contextlib.nullcontext(file) as sink:

@@ -1,0 +1,143 @@
+"""Reads CSV and its like. Every cell comes as it is, as text."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from labeldp_jax.data.tables import decoding, dialect, quotes, spans
+from labeldp_jax.data.tables.names import check_names
+from labeldp_jax.data.tables.request import Request
+from labeldp_jax.errors import DataError
+
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+
+
+def _without_blank_rows(table: pa.Table) -> pa.Table:
+    is_blank = None
+    for column in table.columns:
+        is_empty = pc.equal(pc.utf8_trim_whitespace(column), "")
+        is_blank = is_empty if is_blank is None else pc.and_(is_blank, is_empty)
+        if not pc.any(is_blank).as_py():
+            return table
+    return table.filter(pc.invert(is_blank))
+
+
+def _runs(source: quotes.Text, skipped: int) -> Iterator[tuple[int, bytes]]:
+    """Yields runs of whole rows after the first `skipped` lines, with their offsets."""
+    ended_in_return = False
+    for offset, rows in source.sound_rows():
+        start = int(ended_in_return and rows.startswith(b"\n"))
+        if rows:
+            ended_in_return = rows.endswith(b"\r")
+        for end in itertools.islice(_LINE_END.finditer(rows, start), skipped):
+            start = end.end()
+            skipped -= 1
+        if start < len(rows):
+            yield offset + start, rows[start:]
+
+
+def _parsed(
+    source: quotes.Text, offset: int, rows: bytes, width: int, codec: str
+) -> list[pa.ChunkedArray]:
+    """Returns the columns of a run. Only in a table of one column is a blank line a row."""
+    places = [str(i) for i in range(width)]
+    ragged = []
+
+    def on_ragged(row: csv.InvalidRow) -> str:
+        if not row.text.strip(f' \t"{source.delimiter}'):
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    # A first line to skip keeps Arrow from taking a cell's start for a byte order mark.
+    content = b"\n" + quotes.with_literal_quotes(rows, source.delimiter)
+    try:
+        return csv.read_csv(
+            pa.BufferReader(content.decode(codec).encode()),
+            csv.ReadOptions(
+                use_threads=False,
+                block_size=2 * len(content) + 1,
+                skip_rows=1,
+                column_names=places,
+            ),
+            csv.ParseOptions(
+                delimiter=source.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=width > 1,
+                invalid_row_handler=on_ragged,
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
+        ).columns
+    except pa.ArrowInvalid:
+        if not ragged:
+            raise
+    whole_row = rb"[\r\n]" + re.escape(ragged[0].text.encode(codec)) + rb"[\r\n]"
+    found = re.search(whole_row, content)
+    above = content[1 : found.start() + 1] if found else b""
+    line = source.line_at(offset) + len(_LINE_END.findall(above))
+    raise DataError(
+        f"Line {line} of {source.path} has {ragged[0].actual_columns} cells and the header "
+        f"has {width}. Remove the line, or put quotes around a cell that holds "
+        f"{source.delimiter!r}."
+    )
+
+
+def _decoded(column: pa.ChunkedArray) -> tuple[pa.Array, bool]:
+    """Decodes a column that was parsed as Latin-1, and tells whether all of it is UTF-8."""
+    cells = column.combine_chunks()
+    is_accented = pc.invert(pc.string_is_ascii(cells))
+    contents = [
+        cell.encode("latin-1") for cell in cells.filter(is_accented).to_pylist()
+    ]
+    texts = pa.array(map(decoding.cell, contents), pa.string())
+    is_utf8 = all(map(decoding.is_utf8, contents))
+    return pc.replace_with_mask(cells, is_accented, texts), is_utf8
+
+
+def _undecodable(source: quotes.Text, offset: int, rows: bytes) -> DataError:
+    above = itertools.takewhile(decoding.is_utf8, rows.splitlines())
+    line = source.line_at(offset) + len([*above])
+    return decoding.wrong_encoding(source.path, line, source.encoding)
+
+
+def batches(path: Path, request: Request) -> Iterator[pa.Table]:
+    """Yields the rows. Unless an encoding is declared, each cell is decoded by itself."""
+    codec = request.codec(path)
+    found = dialect.sniff(path, codec or "utf-8")
+    source = quotes.Text(path, codec or "utf-8", found.delimiter)
+    names = []
+    for name in found.names:
+        content = name.encode(errors="surrogateescape")
+        names.append(decoding.cell(content))
+        if not decoding.is_utf8(content):
+            if codec:
+                raise decoding.wrong_encoding(path, found.skipped, codec)
+            request.guessed[names[-1]] = path
+    check_names(names)
+    request.note_titles(path, found.titles, found.skipped)
+    metadata = {
+        "delimiter": found.delimiter,
+        "encoding": source.encoding,
+        "path": os.fsencode(path),
+        "header": "certain" if found.is_certain else "uncertain",
+    }
+    for offset, rows in _runs(source, found.skipped):
+        if decoding.is_utf8(rows):
+            columns = _parsed(source, offset, rows, len(names), "utf-8")
+        elif codec:
+            raise _undecodable(source, offset, rows)
+        else:
+            columns = _parsed(source, offset, rows, len(names), "latin-1")
+            for place, name in enumerate(names):
+                columns[place], is_utf8 = _decoded(columns[place])
+                if not is_utf8:
+                    request.guessed[name] = path
+        table = pa.table(columns, names, metadata=metadata)
+        spans.check_evident(table)
+        yield table if request.keep_empty_rows else _without_blank_rows(table)

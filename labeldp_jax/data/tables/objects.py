@@ -1,0 +1,123 @@
+"""Reads rows that name their own cells: JSON Lines, dicts, and lists of dicts."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax.data.tables import decoding, frames, names
+from labeldp_jax.data.tables.request import Request
+from labeldp_jax.errors import DataError
+
+_CELLS_PER_BATCH = 2**19
+
+
+def is_json_lines(path: Path) -> bool:
+    """Goes by the name."""
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith((".jsonl", ".ndjson", ".json"))
+
+
+def is_dicts(source: object) -> bool:
+    """Tells whether `source` is one row, a dict of columns, or a list of rows."""
+    if isinstance(source, list | tuple) and source:
+        source = source[0]
+    return isinstance(source, Mapping)
+
+
+def text(cell: object) -> str | None:
+    """Spells a value by itself alone, and a whole number alike as an integer or a float."""
+    if isinstance(cell, np.generic):
+        cell = cell.item()
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return None
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return str(cell).encode(errors="replace").decode()
+
+
+class _Number(str):
+    """A number of JSON, spelt as in its file."""
+
+
+def _json(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_json, value))}]"
+    if isinstance(value, dict):
+        pairs = (f"{_json(key)}: {_json(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    return (
+        value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _json_cell(value: object) -> str | None:
+    return text(value if value is None or isinstance(value, str) else _json(value))
+
+
+def _json_rows(path: Path, codec: str | None) -> Iterator[dict[str, object]]:
+    decoder = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
+    for number, line in enumerate(decoding.lines(path, codec), 1):
+        if not line.strip():
+            continue
+        try:
+            row = decoder.decode(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            raise DataError(
+                f"Line {number} of {path} is not a JSON object. Write one object a line, "
+                'as pandas does with to_json(orient="records", lines=True).'
+            )
+        yield row
+
+
+def batches(path: Path, request: Request) -> Iterator[pa.Table]:
+    """Yields JSON Lines as text, like CSV, so that no cell's type bears on another."""
+    codec = request.codec(path)
+    header = names.united(map(tuple, _json_rows(path, codec)))
+    names.check_names(header)
+    rows = _json_rows(path, codec)
+    size = _CELLS_PER_BATCH // max(len(header), 1)
+    while some := [*itertools.islice(rows, size)]:
+        columns = [[_json_cell(row.get(name)) for row in some] for name in header]
+        yield pa.table([pa.array(cells, pa.string()) for cells in columns], header)
+
+
+def _column(cells: Sequence[object]) -> pa.Array:
+    """Keeps the cells' type if they share one. Arrow would convert them to the first."""
+    cells = [cell.item() if isinstance(cell, np.number) else cell for cell in cells]
+    kinds = {type(cell) for cell in cells if cell is not None}
+    if len(kinds) == 1 or kinds == {int, float}:
+        try:
+            return pa.array(cells, from_pandas=True)
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            pass
+    return pa.array(map(text, cells), pa.string())
+
+
+def _is_column(value: object) -> bool:
+    is_cell = isinstance(value, str | bytes | Mapping)
+    return hasattr(value, "__len__") and not is_cell
+
+
+def from_dicts(source: Mapping[Any, Any] | Sequence[Mapping[Any, Any]]) -> pa.Table:
+    """Reads one row, a dict of columns, or a list of rows. A cell left out is missing."""
+    if isinstance(source, Mapping) and all(map(_is_column, source.values())):
+        columns = {
+            str(name): _column(cells) if isinstance(cells, list | tuple) else cells
+            for name, cells in source.items()
+        }
+        return frames.from_memory(columns)
+    rows = [source] if isinstance(source, Mapping) else source
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise DataError("Some rows of the list are dicts and some are not. Give dicts.")
+    rows = [{str(name): cell for name, cell in row.items()} for row in rows]
+    header = names.united(map(tuple, rows))
+    names.check_names(header)
+    return pa.table([_column([row.get(n) for row in rows]) for n in header], header)

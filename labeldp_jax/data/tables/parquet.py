@@ -1,0 +1,116 @@
+"""Reads Parquet: one file, or a folder of parts with any partitions such as year=2024/."""
+
+import os
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from labeldp_jax.data.tables import frames, names
+from labeldp_jax.data.tables.request import Request
+from labeldp_jax.errors import DataError
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def is_parquet(path: Path) -> bool:
+    """Goes by the name."""
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+def _is_data(name: str) -> bool:
+    """Tells a file or folder from what writers keep beside it, such as _SUCCESS."""
+    return "=" in name or not name.startswith((".", "_"))
+
+
+def _contents(folder: Path) -> tuple[list[Path], int]:
+    """Returns the parts by sorted path, and the number of other files."""
+    found: list[Path] = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = filter(_is_data, folders)
+        found += (Path(parent, name) for name in files if _is_data(name))
+    parts = sorted(filter(is_parquet, found))
+    return parts, len(found) - len(parts)
+
+
+def is_folder(folder: Path) -> bool:
+    """Tells a folder of parts from one of images, which may have a table of metadata."""
+    parts, others = _contents(folder)
+    return bool(parts) and (len(parts) >= others or is_parquet(folder))
+
+
+def _partition(folder: Path, part: Path) -> dict[str, str | None]:
+    """Returns the cells that a part's path holds. They stay text: 007 is not 7."""
+    pairs = (name.partition("=") for name in part.parent.relative_to(folder).parts)
+    unquote = urllib.parse.unquote
+    return {
+        unquote(name): None if value == _NULL_PARTITION else unquote(value)
+        for name, equals, value in pairs
+        if equals
+    }
+
+
+def partition_columns(folder: Path) -> set[str]:
+    """Returns the columns by which the folder's rows are ordered."""
+    return {name for part in _contents(folder)[0] for name in _partition(folder, part)}
+
+
+def file_batches(path: Path) -> Iterator[pa.Table]:
+    """Yields the rows of one file."""
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        names.check_names(file.schema_arrow.names)
+        for batch in file.iter_batches(min(2**17, 2**23 // max(len(file.schema), 1))):
+            yield frames.plain(pa.Table.from_batches([batch]))
+
+
+def _schema(folder: Path, parts: list[Path]) -> pa.Schema:
+    """Returns the columns of all the parts, in a form that their order does not change."""
+    from pyarrow import parquet
+
+    schemas = []
+    for part in parts:
+        own = frames.plain(parquet.read_schema(part).empty_table()).schema
+        added = [n for n in _partition(folder, part) if n not in own.names]
+        schemas.append(pa.schema([*own, *((name, pa.string()) for name in added)]))
+    try:
+        united = pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The parts in {folder} disagree ({error}). Give each column one type."
+        ) from None
+    header = names.united(schema.names for schema in schemas)
+    names.check_names(header)
+    return pa.schema(map(united.field, header))
+
+
+def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
+    """Yields the rows of every part. A column that a part lacks is missing there."""
+    parts, others = _contents(folder)
+    if not parts:
+        raise DataError(f"{folder} holds no Parquet file. Give a table.")
+    if (folder / "_delta_log").exists():
+        raise DataError(
+            f"{folder} is a Delta table, whose parts may repeat rows. Export it to Parquet."
+        )
+    if others:
+        request.notes.append(
+            f"{folder} has other files than Parquet parts, {others:,} in all, which were "
+            "left out. End a part's name in .parquet."
+        )
+    schema = _schema(folder, parts)
+    for part in parts:
+        cells = _partition(folder, part)
+        for batch in file_batches(part):
+            own = dict(zip(batch.column_names, batch.columns, strict=True))
+            columns = [
+                own[field.name].cast(field.type)
+                if field.name in own
+                else pa.repeat(
+                    pa.scalar(cells.get(field.name)).cast(field.type), len(batch)
+                )
+                for field in schema
+            ]
+            yield pa.table(columns, schema=schema)
