@@ -1,14 +1,16 @@
 """`LabelDPClassifier`, for scikit-learn."""
 
+import dataclasses
 import os
 from typing import Any, Self
 
 import numpy as np
-from sklearn import base
+import pyarrow as pa
+from sklearn import base, utils
 from sklearn.utils.validation import check_is_fitted
 
 from labeldp_jax import data, errors
-from labeldp_jax.api import fitting, wrapping
+from labeldp_jax.api import conventions, fitting, wrapping
 
 _PRIVATE_OPTIONS = ("group", "votes")
 _WITHHELD = "(withheld from the copy of a fitted model)"
@@ -38,9 +40,13 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
       epsilon: What one `fit` spends.
       delta: As in `labeldp_jax.fit`, like `method`, `seed` and `noise_seed`.
       estimator: Another classifier, to train on labels from randomized response. Its
-        probabilities are corrected for that noise.
+        probabilities are corrected for that noise, and its `class_weight` goes by class.
       options: Further arguments of `labeldp_jax.fit`. Arrays of `group` and `votes` are
         private, so a fitted model's pickle leaves them out.
+
+    Attributes:
+      feature_names_in_: The names of a table's columns, if all are text.
+      n_features_in_: The number of columns of a table or a matrix.
     """
 
     def __init__(
@@ -64,6 +70,15 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         self.noise_seed = noise_seed
         self.options = options
 
+    def __sklearn_tags__(self) -> utils.Tags:
+        tags = super().__sklearn_tags__()
+        tags.non_deterministic = self.noise_seed is None
+        tags.input_tags.sparse = True
+        if isinstance(self.estimator, base.BaseEstimator):
+            takes = utils.get_tags(self.estimator).input_tags
+            tags.input_tags = dataclasses.replace(takes, pairwise=False)
+        return tags
+
     def __getstate__(self) -> dict[str, Any]:
         """Makes a fitted model safe to share. Workers still get all of an unfitted one."""
         state = dict(super().__getstate__())
@@ -82,6 +97,11 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
                     f"This copy was saved without its {name}. Set it in options again."
                 )
         given = data.class_values(self.classes)
+        has_labels = data.is_tabular(X) or "votes" in (self.options or {})
+        y = conventions.target(
+            y, given, is_needed=self.estimator is not None or not has_labels
+        )
+        X = conventions.features(X, is_checked=self.estimator is None)
         shared: Any = {
             "classes": given,
             "epsilon": self.epsilon,
@@ -107,14 +127,35 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
             self.estimator_ = self._fitted.estimator
         self._order = np.argsort(given)
         self.classes_, self.guarantee_ = given[self._order], self._fitted.guarantee
+        self._note_columns(X)
+        return self
+
+    def _note_columns(self, X: Any) -> None:
+        for earlier in ("n_features_in_", "feature_names_in_"):
+            self.__dict__.pop(earlier, None)
         if len(getattr(X, "shape", ())) == 2:
             self.n_features_in_ = X.shape[1]
-        return self
+        if data.is_table(X):
+            names = [*(X.column_names if isinstance(X, pa.Table) else X.columns)]
+            if all(isinstance(name, str) for name in names):
+                self.feature_names_in_ = np.array(names, object)
+
+    def _checked(self, X: Any) -> Any:
+        """A table's columns are found by name, and a wrapped estimator has its own rules."""
+        is_counted = self.estimator is None and hasattr(self, "n_features_in_")
+        X = conventions.features(X, is_checked=is_counted)
+        is_matrix = not data.is_tabular(X) and len(getattr(X, "shape", ())) == 2
+        if is_counted and is_matrix and X.shape[1] != self.n_features_in_:
+            raise errors.DataError(
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        return X
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns [rows, classes], in the order of `classes_`."""
         check_is_fitted(self)
-        return self._fitted.predict_proba(X)[:, self._order]
+        return self._fitted.predict_proba(self._checked(X))[:, self._order]
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns each row's likeliest class."""

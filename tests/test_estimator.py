@@ -1,11 +1,119 @@
 import pickle
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import blobs
-from sklearn import base, exceptions, pipeline, preprocessing, tree
+from sklearn import base, exceptions, model_selection, pipeline, preprocessing, tree
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.utils import estimator_checks
 
 import labeldp_jax as ldp
+
+RULED_OUT = {
+    "check_classifiers_classes": "It expects classes_ to follow y, for three sets of labels.",
+    "check_classifiers_train": "It expects two classes and then three of one estimator.",
+}
+
+
+class Told(ldp.LabelDPClassifier):
+    """Is told the class set of each check. That would void a real guarantee."""
+
+    def fit(self, X, y):
+        self.classes = np.unique(y)
+        return super().fit(X, y)
+
+
+def wrapped(kind=ldp.LabelDPClassifier):
+    return kind(4, epsilon=20.0, noise_seed=0, estimator=LogisticRegression())
+
+
+@estimator_checks.parametrize_with_checks(
+    [wrapped()], expected_failed_checks=lambda _: RULED_OUT
+)
+def test_scikit_learns_checks_pass(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("name", RULED_OUT)
+def test_the_other_checks_fail_by_the_class_set_alone(name):
+    check = getattr(estimator_checks, name)
+    with pytest.raises((AssertionError, ldp.errors.DataError)):
+        check("LabelDPClassifier", wrapped())
+    check("Told", wrapped(Told))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "check_classifier_data_not_an_array",
+        "check_classifiers_regression_target",
+        "check_complex_data",
+        "check_estimators_empty_data_messages",
+        "check_estimators_pickle",
+        "check_fit1d",
+        "check_fit2d_predict1d",
+        "check_n_features_in_after_fitting",
+        "check_requires_y_none",
+    ],
+)
+def test_our_own_methods_take_input_as_scikit_learn_expects(name):
+    model = ldp.LabelDPClassifier(4, epsilon=20.0, noise_seed=0)
+    getattr(estimator_checks, name)("LabelDPClassifier", model)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pa.table])
+def test_it_has_the_feature_names_of_its_last_fit(table):
+    x, y = blobs()
+    model = ldp.LabelDPClassifier(3, epsilon=5.0, options={"encoder": "whiten"})
+    model.fit(table({"b": x[:, 0], "a": x[:, 1]}), y)
+    assert model.feature_names_in_.tolist() == ["b", "a"]
+    assert model.n_features_in_ == 2
+    assert not hasattr(model.fit(x[:, :2], y), "feature_names_in_")
+
+
+def test_an_error_shows_no_features():
+    with pytest.raises(ldp.errors.DataError, match="Reshape your data") as caught:
+        ldp.LabelDPClassifier(2, epsilon=1.0).fit([7777, 7777], [0, 1])
+    assert "7777" not in str(caught.value)
+
+
+def test_a_wrapped_pipeline_takes_a_list_of_texts():
+    steps = pipeline.make_pipeline(CountVectorizer(), LogisticRegression())
+    model = wrapped().set_params(estimator=steps).fit(["bad", "good"] * 20, [0, 1] * 20)
+    assert model.predict(["good", "bad"]).tolist() == [1, 0]
+
+
+def weighted(weights, place):
+    if place == "search":
+        grid = {"class_weight": [weights]}
+        return model_selection.GridSearchCV(LogisticRegression(), grid, cv=2)
+    inner = LogisticRegression(class_weight=weights)
+    if place == "pipeline":
+        return pipeline.make_pipeline(preprocessing.StandardScaler(), inner)
+    return inner
+
+
+@pytest.mark.parametrize("place", ["alone", "pipeline", "search"])
+@pytest.mark.parametrize("classes", [[1, 0], ["yes", "no"], [7, 3]])
+def test_class_weights_go_by_class(classes, place):
+    rare, common = classes
+    weights = {common: 1, rare: 20}
+    x, y = np.zeros((100, 1)), [rare] * 20 + [common] * 80
+    model = ldp.LabelDPClassifier(
+        classes, epsilon=20.0, noise_seed=0, estimator=weighted(weights, place)
+    ).fit(x, y)
+    assert model.predict_proba(x[:1])[0, 1] == pytest.approx(400 / 480, abs=0.01)
+    assert weights == {common: 1, rare: 20}
+
+
+def test_a_weight_for_no_class_is_refused():
+    inner = LogisticRegression(class_weight={"maybe": 2})
+    with pytest.raises(ldp.errors.SettingsError, match="not all are classes"):
+        wrapped().set_params(estimator=inner).fit(*blobs())
 
 
 def test_it_clones_and_works_in_a_pipeline():

@@ -30,6 +30,35 @@ class Wrapped(NamedTuple):
         return corrected / corrected.sum(1, keepdims=True)
 
 
+def _by_position(name: str, value: Any, classes: np.ndarray) -> Any:
+    """Rewrites the class weights in a parameter, or in a search's grid of parameters."""
+    if isinstance(value, list):
+        return [_by_position(name, item, classes) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not name.endswith("class_weight"):
+        return {key: _by_position(str(key), v, classes) for key, v in value.items()}
+    try:
+        places = data.encode_labels([*value], classes).tolist()
+    except errors.DataError:
+        raise errors.SettingsError(
+            f"{name} has the keys {[*value]}, and not all are classes. Correct them."
+        ) from None
+    return dict(zip(places, value.values(), strict=True))
+
+
+def _weigh_by_position(estimator: Any, classes: np.ndarray) -> None:
+    """The user weighs classes, but the estimator sees their positions, as some demand."""
+    names = ("class_weight", "param_grid", "param_distributions")
+    weights = {
+        name: _by_position(name, value, classes)
+        for name, value in estimator.get_params().items()
+        if name.endswith(names) and isinstance(value, dict | list)
+    }
+    if weights:
+        estimator.set_params(**weights)
+
+
 def fit(
     estimator: Any,
     x: Any,
@@ -47,6 +76,7 @@ def fit(
             f"{type(estimator).__name__} has no predict_proba to correct."
         )
     hosts.check_alone("Fitting a wrapped estimator")
+    _weigh_by_position(estimator, classes)
     reading.check_apart(x, y)
     mechanism = mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=len(classes))
     labels = data.encode_labels(y, classes)

@@ -76,6 +76,14 @@ def _lines(found: dict[str, Any]) -> list[str]:
     ]
 
 
+def _check_plot(plot: Path, inputs: list[str | None]) -> None:
+    from labeldp_jax import storage
+
+    if plot.suffix.lower() != ".png":
+        raise StorageError(f"The plot is a PNG image; name it {plot.stem}.png.")
+    storage.check_replaceable(plot, inputs, lambda p: storage.is_figure(p, "account"))
+
+
 def run(
     *,
     votes: str,
@@ -93,8 +101,8 @@ def run(
     """Reads, prices and prints."""
     if release_order is None and (beta, sigma_ss) != (None, None):
         raise SettingsError("--beta and --sigma-ss go with --release-order.")
-    if plot is not None and plot.suffix.lower() != ".png":
-        raise StorageError(f"The plot is a PNG image; name it {plot.stem}.png.")
+    if plot is not None:
+        _check_plot(plot, [votes, answered, student])
     counts = ldp.data.check_votes(votes)
     analysis = ldp.account(
         counts,

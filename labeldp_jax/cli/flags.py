@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+import csv
 import dataclasses
 from typing import Any
 
@@ -13,17 +14,24 @@ SOURCES = (
 
 
 def names(text: str) -> list[str]:
-    """Splits at commas."""
-    return [name.strip() for name in text.split(",")]
+    """Splits at commas. As in a CSV file, double quotes keep a name with one whole."""
+    try:
+        cells = next(csv.reader([text], skipinitialspace=True, strict=True))
+    except csv.Error:  # The quotes are then part of a name.
+        cells = text.split(",")
+    return [name.strip() for name in cells or [""]]
 
 
 def classes(text: str) -> int | list[int] | list[str]:
-    """Reads a count, or a list of numbers or names."""
+    """Reads a count, or a list of numbers or names. Numbers such as 01 keep their spelling."""
+    given = names(text)
     try:
-        numbers = [int(name) for name in names(text)]
+        numbers = [int(name) for name in given]
     except ValueError:
-        return names(text)
-    return numbers[0] if len(numbers) == 1 else numbers
+        return given
+    if len(numbers) == 1:
+        return numbers[0]
+    return numbers if [*map(str, numbers)] == given else given
 
 
 _BY_TYPE: dict[str, dict[str, Any]] = {

@@ -21,6 +21,8 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
+        if message.endswith("expected one argument"):
+            message += "; write one that begins with a dash as --flag=VALUE"
         self.exit(2, f"labeldp: error: {message}. See '{self.prog} --help'.\n")
 
 

@@ -69,10 +69,10 @@ def unknown_label(
     label: Any, place: str, classes: Classes, name: str = "label"
 ) -> DataError:
     """Returns the error for a label that is not among the classes."""
-    values = class_values(classes).tolist()
-    listed = ", ".join(
-        map(str, values if len(values) <= 10 else [*values[:3], "...", values[-1]])
-    )
+    names = [
+        f'"{v}"' if "," in v else v for v in map(str, class_values(classes).tolist())
+    ]
+    listed = ", ".join(names if len(names) <= 10 else [*names[:3], "...", names[-1]])
     return DataError(
         f"The {name} {label!r} in {place} is not among the classes ({listed}). "
         "Correct it, or give other classes."

@@ -1,103 +1,140 @@
-"""Reads folders of PNG and JPEG files, with a folder for each class."""
+"""Reads folders of images, with a folder for each class."""
 
-import collections
 import dataclasses
+import itertools
 import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from labeldp_jax import errors
-from labeldp_jax.data import scratch
+from labeldp_jax.data import pictures, scratch
+from labeldp_jax.data.classes import Classes
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.errors import DataError
 
 MAX_SIDE = 512
-_SUFFIXES = (".png", ".jpg", ".jpeg")
 _USUAL_SIDE, _LARGEST_KEPT = 32, 64
-
-
-def _open(path: Path, shape: tuple[int, ...] | None = None) -> Image.Image:
-    """Returns the file's header; or with `shape`, its pixels at about that size."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path, formats=("PNG", "JPEG")) as image:
-                if shape is None:
-                    return image
-                image.draft(None, (2 * max(shape),) * 2)
-                return ImageOps.exif_transpose(image)
-    except (Image.DecompressionBombWarning, Image.DecompressionBombError):
-        raise DataError(
-            f"{path} has more than {Image.MAX_IMAGE_PIXELS:,} pixels. Shrink it."
-        ) from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise DataError(
-            f"{path} is damaged, or is not PNG or JPEG. Replace or remove it."
-        ) from error
-
-
-def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns bytes of `shape`: the centre of the image, scaled, on white where clear."""
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(
-            Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-        )
-    image = image.convert("RGB" if shape[2:] == (3,) else "L")
-    return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)
+# Systems leave one in each folder, so their number would tell how many classes occur.
+_LITTER = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 @dataclasses.dataclass(frozen=True)
 class Images:
-    """Files that are not read yet, since their size is for the model to say."""
+    """Files that are not read yet, since their size is for the model to say.
+
+    Attributes:
+      loose: Images beside the class folders. They have no label, and are not in `paths`.
+      skipped: How many other files of the source no split reads.
+    """
 
     folder: Path
     paths: tuple[Path, ...]
+    loose: tuple[Path, ...] = ()
+    skipped: int = 0
 
     def __len__(self) -> int:
         return len(self.paths)
 
+    def warn(self) -> None:
+        """Counts what is left out, over all classes together. Not for private records."""
+        animated, spans = 0, set()
+        for path in self.paths:
+            with pictures.opened(path) as image:
+                # A camera's MPO file is one photograph and its previews.
+                if getattr(image, "is_animated", False) and image.format != "MPO":
+                    animated += 1
+                if pictures.is_deep(image):
+                    spans.add(pictures.span(image))
+        counts = {
+            "Files skipped: {}. They are not images of a known format, or lie outside the "
+            "folders that are read. Convert or move any that you need.": self.skipped,
+            "Images skipped: {}. They lie beside the class folders, and so have no label. "
+            "Move each into its class's folder.": len(self.loose),
+            "Files with several frames: {}. Only the first frame is read. Save any other "
+            "that you need as a file of its own.": animated,
+            "Images of more than 8 bits are read on {} different scales, each by its own "
+            "values. If their brightness must be comparable, convert all to 8 bits on one "
+            "scale.": len(spans) if len(spans) > 1 else 0,
+        }
+        for text, count in counts.items():
+            if count:
+                message = f"{self.folder}: {text.format(count)}"
+                warnings.warn(message, errors.DataWarning, stacklevel=3)
+
     def shape(self, side: int | None = None) -> tuple[int, ...]:
-        """Returns their common size if it is small, or else 32 a side; grey if all are."""
-        headers = collections.Counter((i.size, i.mode) for i in map(_open, self.paths))
-        sizes = {size[::-1] for size, _ in headers}
+        """Returns their common size if it is small, or else 32 a side; grey if all are.
+
+        It looks at them all, so they must be public; and so it may also `warn`.
+        """
+        sizes, modes = set(), set()
+        for path in self.paths:
+            with pictures.opened(path) as image:
+                sizes.add(image.size[::-1])
+                modes.add(Image.getmodebase(image.mode))
         if side is not None:
             sizes = {(errors.integer("image_size", side, 8, MAX_SIDE),) * 2}
         elif len(sizes) > 1 or max(max(sizes)) > _LARGEST_KEPT:
             sizes = {(_USUAL_SIDE,) * 2}
-        is_grey = all(mode[0] in "1LI" for _, mode in headers)
-        return (*sizes.pop(), *(() if is_grey else (3,)))
+        self.warn()
+        return (*sizes.pop(), *(() if modes == {"L"} else (3,)))
 
     def pixels(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Returns uint8[images, *shape]."""
+        """Returns uint8[images, *shape]. No image sways another, and nothing is said."""
         if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
             raise DataError(f"The model takes rows of shape {shape}, not images.")
-        return scratch.join_arrays(
-            resized(_open(p, shape), shape)[None] for p in self.paths
-        )
+        return scratch.join_arrays(pictures.read(p, shape)[None] for p in self.paths)
 
 
-def _split(folder: Path) -> Split:
-    found = (path.relative_to(folder) for path in folder.glob("*/**/*"))
-    # Images beside the folders are strays, unless there are no others.
-    for candidates in (found, (path.relative_to(folder) for path in folder.iterdir())):
-        paths = sorted(
-            path
-            for path in candidates
-            if path.suffix.lower() in _SUFFIXES
-            and not any(part.startswith((".", "__MACOSX")) for part in path.parts)
+def _labelled(images: Images) -> Split:
+    """Labels each image by the folder that it is in; a loose one by an empty name."""
+    places = (path.relative_to(images.folder).parts for path in images.paths)
+    labels = [parts[0] if len(parts) > 1 else "" for parts in places]
+    return Split(images, np.array(labels) if any(labels) else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Folders(Dataset):
+    """Loose images are left out where labels are needed, and are predicted like any other."""
+
+    needs_labels: bool = False
+
+    def with_classes(self, classes: Classes | None) -> Dataset:
+        return _Folders(
+            self.train, self.test, super().with_classes(classes).classes, True
         )
-        if paths:
-            labels = (
-                np.array([path.parts[0] for path in paths])
-                if len(paths[0].parts) > 1
-                else None
-            )
-            return Split(Images(folder, tuple(folder / path for path in paths)), labels)
-    raise DataError(f"{folder} holds no PNG, JPEG or IDX files.")
+
+    def split(self, name: str | None = None) -> Split:
+        """Returns images to score or to predict. Those are public, so it warns."""
+        images = super().split(name).x
+        if not self.needs_labels:
+            paths = tuple(sorted(images.paths + images.loose))
+            images = dataclasses.replace(images, paths=paths, loose=())
+        images.warn()
+        return _labelled(images)
+
+
+def _files(folder: Path) -> set[Path]:
+    """Returns the files at any depth. The folder's own entries may be links to folders."""
+    return {
+        path
+        for path in itertools.chain(folder.glob("*"), folder.glob("*/**/*"))
+        if not any(part.startswith(_LITTER) for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    }
+
+
+def _images(folder: Path, files: set[Path]) -> Images:
+    found = sorted(filter(pictures.is_image, files))
+    if not found:
+        raise DataError(
+            f"{folder} holds no images, IDX files or parts of a table. "
+            "Give a folder that does, or a file."
+        )
+    inside = tuple(path for path in found if path.parent != folder)
+    beside = tuple(path for path in found if path.parent == folder)
+    return Images(folder, inside, beside) if inside else Images(folder, beside)
 
 
 def read_folder(folder: Path) -> Dataset:
@@ -105,9 +142,15 @@ def read_folder(folder: Path) -> Dataset:
 
     The folders' names are labels, never the class set: an absent class would show.
     """
+    parts = [folder]
     if any(path.is_dir() for path in folder.glob("train/*")):
-        test = folder / "test"
-        return Dataset(
-            _split(folder / "train"), _split(test) if test.is_dir() else None
-        )
-    return Dataset(_split(folder))
+        parts = [part for part in (folder / "train", folder / "test") if part.is_dir()]
+    files = {part: _files(part) for part in {folder, *parts}}
+    splits = [_images(part, files[part]) for part in parts]
+    unread = set().union(*files.values())
+    for images in splits:
+        unread.difference_update(images.paths, images.loose)
+    train, *tests = (
+        _labelled(dataclasses.replace(images, skipped=len(unread))) for images in splits
+    )
+    return _Folders(train, tests[0] if tests else None)

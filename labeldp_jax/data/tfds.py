@@ -82,9 +82,9 @@ def _small(row: Any, feature: Any) -> Any:
         return row
     from PIL import Image
 
-    from labeldp_jax.data import images
+    from labeldp_jax.data import pictures
 
-    return images.resized(
+    return pictures.resized(
         Image.fromarray(row[..., 0] if row.shape[2] == 1 else row), (_SIDE, _SIDE, 3)
     )
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import filelock
 
+from labeldp_jax import storage
 from labeldp_jax.errors import StorageError
 
 PathLike = str | os.PathLike[str]
@@ -16,8 +17,22 @@ REPORT = "report.json"  # Written last, so it marks a finished run.
 _LOCK = ".lock"
 
 
-def check_out(out: Path, *, may_resume: bool) -> None:
-    """Raises if a result cannot be written to `out`, or would replace another."""
+def _check_names(out: Path, inputs: Iterable[object], *, may_resume: bool) -> None:
+    """Raises if a file that a run or an audit writes in `out` would replace a user's."""
+    ours: dict[str, Callable[[Path], object]] = {
+        REPORT: lambda path: False,
+        MODEL: lambda path: storage.read_json(path, "model"),
+        WEIGHTS: lambda path: storage.read_arrays(path) is not None,
+        CURVES: lambda path: storage.is_figure(path, or_unmarked=may_resume),
+        "audit.json": lambda path: storage.read_json(path, "audit"),
+    }
+    inputs = [*inputs]
+    for name, is_ours in ours.items():
+        storage.check_replaceable(out / name, inputs, is_ours)
+
+
+def check_out(out: Path, *, may_resume: bool, inputs: Iterable[object] = ()) -> None:
+    """Raises if a result cannot be written to `out`, or would replace another file."""
     names = [REPORT] if may_resume else [REPORT, MODEL, WEIGHTS]
     if any((out / name).exists() for name in names):
         raise StorageError(
@@ -28,12 +43,14 @@ def check_out(out: Path, *, may_resume: bool) -> None:
         for path in out.glob(marker):  # The private folder of some other run.
             check_apart(out, path.parent)
     check_writable(out)
+    _check_names(out, inputs, may_resume=may_resume)
 
 
 @contextlib.contextmanager
 def reserved(out: Path, *, may_resume: bool) -> Iterator[None]:
     """Keeps `out` for one run, from before its noise is drawn until its result is written."""
     made = [p for p in (out, *out.absolute().parents) if not p.exists()]
+    storage.check_lock(out / _LOCK)
     lock = filelock.FileLock(out / _LOCK, timeout=0)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -82,10 +99,16 @@ def private_path(out: PathLike | None, private_dir: PathLike | None) -> Path | N
     return None if out is None else Path(f"{Path(out).resolve()}.private")
 
 
-def private_folder(out: PathLike | None, private_dir: PathLike | None) -> Path | None:
-    """Checks `out`, and returns `private_path`."""
+def private_folder(
+    out: PathLike | None, private_dir: PathLike | None, inputs: Iterable[object] = ()
+) -> Path | None:
+    """Checks `out`, and returns `private_path`.
+
+    Args:
+      inputs: Files that the run needs and that may not exist yet, such as a new ledger.
+    """
     private = private_path(out, private_dir)
     if out is not None and private is not None:
         check_apart(Path(out), private)
-        check_out(Path(out), may_resume=(private / "run.json").exists())
+        check_out(Path(out), may_resume=(private / "run.json").exists(), inputs=inputs)
     return private

@@ -6,6 +6,7 @@ from labeldp_jax.storage.files import (
     digest,
     drafted,
     header,
+    is_figure,
     read_arrays,
     read_json,
     write_arrays,
@@ -13,7 +14,7 @@ from labeldp_jax.storage.files import (
     write_figure,
     write_json,
 )
-from labeldp_jax.storage.outputs import check_replaceable
+from labeldp_jax.storage.outputs import check_lock, check_replaceable
 from labeldp_jax.storage.rows import Rows, chunks, most_bytes, prefetched, take
 from labeldp_jax.storage.trees import flatten, under, unflatten
 from labeldp_jax.storage.workspace import Begun, Workspace, begun, open_workspace

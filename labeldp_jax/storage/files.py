@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import safetensors
 import safetensors.numpy
 
 from labeldp_jax.errors import StorageError
+from labeldp_jax.storage import fields
 from labeldp_jax.storage.drafts import drafted
 from labeldp_jax.storage.rows import chunks
 
@@ -47,10 +49,26 @@ def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:
         file.write(content)
 
 
-def write_figure(path: Path, figure: Any, *, private: bool = False) -> None:
-    """Writes a matplotlib figure as a PNG image."""
-    figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+def write_figure(
+    path: Path, figure: Any, *, private: bool = False, kind: str = "figure"
+) -> None:
+    """Writes a matplotlib figure as a PNG image, which names its `kind`."""
+    image = io.BytesIO()
+    mark = {"Source": f"labeldp_jax.{kind}"}
+    figure.savefig(image, format="png", dpi=120, metadata=mark)
     write_bytes(path, image.getvalue(), private=private)
+
+
+def is_figure(path: Path, kind: str = "figure", *, or_unmarked: bool = False) -> bool:
+    """Tells whether `write_figure` wrote the file.
+
+    Args:
+      or_unmarked: Whether any of matplotlib's images will do, as version 0.1 wrote them.
+    """
+    with path.open("rb") as file:
+        start = file.read(512)
+    is_marked = f"tEXtSource\0labeldp_jax.{kind}".encode() in start
+    return is_marked or (or_unmarked and b"tEXtSoftware\0Matplotlib" in start)
 
 
 def header(kind: str) -> dict[str, Any]:
@@ -63,9 +81,14 @@ def _check_header(path: Path, kind: str, document: Any) -> None:
         not isinstance(document, dict)
         or document.get("format") != f"labeldp_jax.{kind}"
     ):
-        raise StorageError(f"{path} is not a labeldp_jax {kind} file.")
+        raise StorageError(
+            f"{path} is not a labeldp_jax {kind} file, or is damaged. "
+            "Check the name, or restore a copy."
+        )
     version = document.get("format_version")
-    if version not in range(1, VERSIONS[kind] + 1):
+    if type(version) is not int or version < 1:
+        raise _unreadable(path, ValueError("wrong format_version"))
+    if version > VERSIONS[kind]:
         raise StorageError(
             f"{path} has format version {version!r}, and this labeldp_jax reads up to "
             f"{VERSIONS[kind]}. Upgrade labeldp_jax."
@@ -91,13 +114,31 @@ def write_json(
     write_bytes(path, json_bytes(kind, content), private=private)
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("a number is not finite")
+    return number
+
+
+def _whole(text: str) -> int:
+    _finite(text)
+    return int(text)
+
+
 def read_json(path: Path, kind: str) -> dict[str, Any]:
     """Reads what `write_json` wrote, format and version included."""
     try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        document = json.loads(
+            path.read_bytes(),
+            parse_float=_finite,
+            parse_constant=_finite,
+            parse_int=_whole,
+        )
+    except (OSError, ValueError, RecursionError) as error:
         raise _unreadable(path, error) from error
     _check_header(path, kind, document)
+    if wrong := fields.first_wrong(kind, document):
+        raise _unreadable(path, ValueError(f"wrong {wrong}"))
     return document
 
 

@@ -18,7 +18,7 @@ def _is_same(first: Path, second: Path) -> bool:
 def check_replaceable(
     path: str | os.PathLike[str],
     inputs: Iterable[object],
-    is_ours: Callable[[Path], bool],
+    is_ours: Callable[[Path], object],
 ) -> None:
     """Raises unless a command may write the file `path`.
 
@@ -46,3 +46,18 @@ def check_replaceable(
             f"{path} exists, and is not this command's earlier output. "
             "Choose another name, or remove it."
         )
+
+
+def check_lock(path: Path) -> None:
+    """Raises if taking a lock would empty a file. Our own locks hold nothing."""
+    if path.is_symlink() or _size(path):
+        raise StorageError(
+            f"{path} is in the way of a lock. Choose another folder, or remove it."
+        )
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0

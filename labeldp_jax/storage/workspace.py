@@ -11,9 +11,9 @@ import numpy as np
 
 from labeldp_jax.errors import StorageError
 from labeldp_jax.runtime import hosts
-from labeldp_jax.storage import files
+from labeldp_jax.storage import files, outputs
 
-_RUN, _LOCK = "run.json", "lock"
+_RUN, _LOCK, _DRAFTS = "run.json", "lock", ".*.draft"
 
 
 class Workspace:
@@ -126,12 +126,17 @@ def _claim(folder: Path) -> filelock.BaseFileLock:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         foreign = [
-            p for p in folder.iterdir() if p.name != _LOCK and p.suffix != ".draft"
+            p for p in folder.iterdir() if p.name != _LOCK and not p.match(_DRAFTS)
         ]
-        if foreign and not (folder / _RUN).exists():
+        if (folder / _RUN).exists():
+            files.read_json(
+                folder / _RUN, "run"
+            )  # Another program's may have the name.
+        elif foreign:
             raise StorageError(
                 f"{folder} holds other files. Choose an empty or new private folder."
             )
+        outputs.check_lock(folder / _LOCK)
         folder.chmod(0o700)
         lock = filelock.FileLock(folder / _LOCK, timeout=0, mode=0o600)
         lock.acquire()
@@ -142,10 +147,22 @@ def _claim(folder: Path) -> filelock.BaseFileLock:
     return lock
 
 
+def _respelt(classes: Any) -> list[int] | None:
+    """Version 0.1 stored `--classes 01,02` as the numbers 1 and 2."""
+    try:
+        return [int(name, 10) for name in classes]
+    except (TypeError, ValueError):
+        return None
+
+
 def _begin(folder: Path, identity: Mapping[str, Any]) -> bool:
     """Checks or writes the run's file. Returns whether it was there."""
     if resumed := (folder / _RUN).exists():
         before = files.read_json(folder / _RUN, "run")["identity"]
+        if (numbers := _respelt(identity.get("classes"))) and numbers == before.get(
+            "classes"
+        ):
+            identity = {**identity, "classes": numbers}
         # A setting that a later version adds is None unless the user sets it.
         names = before.keys() | identity.keys()
         if changed := sorted(n for n in names if before.get(n) != identity.get(n)):
@@ -157,7 +174,7 @@ def _begin(folder: Path, identity: Mapping[str, Any]) -> bool:
     else:
         run = {"identity": identity, "drawn": []}
         files.write_json(folder / _RUN, "run", run, private=True)
-    for draft in folder.glob(".*.draft"):
+    for draft in folder.glob(_DRAFTS):
         draft.unlink()
     return resumed
 

@@ -221,7 +221,7 @@ class VoteAnalysis:
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
         """Writes the plot as a PNG image that only its owner can read."""
-        storage.write_figure(Path(path), self.plot(), private=True)
+        storage.write_figure(Path(path), self.plot(), private=True, kind="account")
 
 
 def _scores(aggregator: Priced, votes: np.ndarray, student: Any) -> np.ndarray | None:

@@ -1,0 +1,115 @@
+"""Turns one image file into pixels, by its own content alone."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from labeldp_jax.errors import DataError
+
+# Pillow decodes these itself. EPS runs Ghostscript, and IPTC may hold an EPS file.
+_STILL_FORMATS = (
+    "PNG JPEG WEBP TIFF BMP GIF AVIF JPEG2000 PPM QOI BLP CUR DCX DDS DIB FITS FTEX GBR "
+    "ICNS ICO MCIDAS MSP PCX PIXAR PSD SGI SUN XBM XPM XVTHUMB IM IMT PCD SPIDER TGA"
+)
+_FULL_SCALES = (2**8, 2**12, 2**16)
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in _STILL_FORMATS.split() if name in Image.OPEN)
+
+
+@functools.cache
+def _suffixes() -> frozenset[str]:
+    formats = {*_formats(), "MPO"}  # The reader of JPEG opens these.
+    known = Image.registered_extensions()
+    return frozenset(suffix for suffix, name in known.items() if name in formats)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """Yields the image, whose pixels are decoded when they are first used."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's would tell of a private record.
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(path, formats=_formats()) as image:
+                yield image
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError):
+        raise DataError(
+            f"{path} has more than {Image.MAX_IMAGE_PIXELS:,} pixels. Shrink it."
+        ) from None
+    except Exception as error:  # Each decoder fails in its own way.
+        raise DataError(
+            f"{path} is damaged, or is not an image that can be read. "
+            "Replace or remove it."
+        ) from error
+
+
+def is_image(path: Path) -> bool:
+    """Goes by the file's suffix, or by its content if it has none."""
+    if path.suffix:
+        return path.suffix.lower() in _suffixes()
+    if not path.is_file():
+        return False
+    try:
+        with opened(path):
+            return True
+    except DataError:
+        return False
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Tells whether a grey value takes more than a byte."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+
+
+def span(image: Image.Image) -> tuple[float, float]:
+    """Returns the values that are black and white in a deep image.
+
+    Cameras and scanners put 8 or 12 bits into 16-bit files, and do not say so.
+    """
+    values = _values(image)
+    low, high = float(values.min()), float(values.max())
+    if low < 0 or high >= _FULL_SCALES[-1]:
+        return low, high
+    if image.mode == "F" and high <= 1:
+        return 0, 1
+    return 0, next(scale for scale in _FULL_SCALES if high < scale)
+
+
+def _as_bytes(image: Image.Image) -> Image.Image:
+    black, white = span(image)
+    levels = 256 * (_values(image) - black) / max(white - black, 1e-6)
+    return Image.fromarray(levels.clip(max=255).astype(np.uint8))
+
+
+def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns bytes of `shape`: the centre of the image, scaled, on white where clear."""
+    if is_deep(image):
+        image = _as_bytes(image)
+    if image.mode == "LAB":  # Pillow converts it to nothing else.
+        image = image.convert("RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+        )
+    image = image.convert("RGB" if shape[2:] == (3,) else "L")
+    return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)
+
+
+def read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the file's first frame, upright and `resized`."""
+    with opened(path) as image:
+        image.draft(None, (2 * max(shape),) * 2)
+        return resized(ImageOps.exif_transpose(image), shape)
