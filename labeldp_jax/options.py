@@ -46,6 +46,7 @@ class Reading:
 
     ignore: Sequence[str] = _flag("A,B", "columns that are not features", ())
     categorical: Sequence[str] = _flag("A,B", "columns of codes, not numbers", ())
+    encoding: str | None = _flag("NAME", "of text files, such as cp1252")
     image_size: int | None = _flag("PIXELS", "for a folder of images")
 
 

@@ -36,6 +36,7 @@ def fit(
     manifest: Any = None,
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    encoding: str | None = None,
     id: str | None = None,
     allow_unlabelled: bool = False,
     image_size: int | None = None,
@@ -65,7 +66,7 @@ def fit(
 
     Args:
       x: The public features: an array [rows, ...] (images have their channels last),
-        a pandas or Arrow table, or the name or path of a source.
+        a table, a list of dicts, or the name or path of a source.
       y: The private labels, or the name of their column. A source may have its own.
       classes: The public class set: a count N for 0 to N - 1, or a list. Do not
         compute it from `y`. A source's metadata may give it.
@@ -92,6 +93,7 @@ def fit(
         The labels are then taken as released, and nothing is spent.
       ignore: Columns that are not features.
       categorical: Columns to read as categories, whatever they look like.
+      encoding: That of text files without a byte order mark, such as "cp1251".
       id: The column that names each row; it is not a feature.
       allow_unlabelled: Leave out rows with an empty label. Which they are is public.
       image_size: The side to which a folder's images are scaled.
@@ -116,6 +118,7 @@ def fit(
     """
     start = time.perf_counter()
     begun = storage.begun(folders.private_path(out, private_dir))
+    rules = reading.rules_of(folders.private_path(out, private_dir))
     with hosts.all_or_none():
         named = {
             "method": method,
@@ -135,11 +138,13 @@ def fit(
         how = reading.Reading(
             ignore=ignore,
             categorical=categorical,
+            encoding=encoding,
             id=id,
             group=group,
             allow_unlabelled=allow_unlabelled,
             image_size=image_size,
             private_features=settings.hides_features,
+            rules=rules,
         )
         given = inputs.check(
             x, y, classes, how, test=test, public=public, votes=votes, manifest=manifest
@@ -147,7 +152,7 @@ def fit(
         pa.default_memory_pool().release_unused()  # A large table is no longer needed.
         facts = given.facts(settings.max_rows_per_group)
         plan = settings.plan(dataclasses.replace(facts, begun=begun))
-        private = folders.private_folder(out, private_dir)
+        private = folders.private_folder(out, private_dir, [ledger])
         is_resume = private is not None and (private / "run.json").exists()
         bill = None
         if (
@@ -156,6 +161,7 @@ def fit(
             bill = running.Bill.of(book, settings, plan, given, group)
             if not is_resume and hosts.is_leader():
                 bill.check()
+        given.say_columns(training.Progress(progress))
         given.warn(plan.promise.guarantee, settings.delta)
 
     identity = settings.describe() | {"classes": given.space.values.tolist()}

@@ -3,17 +3,18 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import accounting, data, errors, storage
+from labeldp_jax import accounting, data, errors, storage, training
 from labeldp_jax.api import reading
 from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.order import share_copied
-from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.labels import ClassSpace
@@ -80,7 +81,26 @@ class Inputs(NamedTuple):
             "public": self.public,
             "groups": self.groups,
         }
-        return {name: storage.digest(a) for name, a in arrays.items() if a is not None}
+        found = {name: storage.digest(a) for name, a in arrays.items() if a is not None}
+        if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
+            found["table rules"] = str(rules)
+        return found
+
+    def say_columns(self, progress: training.Progress) -> None:
+        """Says how each column was read. Private records had no say in that."""
+        if self.schema is None:
+            return
+        alike: dict[str, list[str]] = {}
+        for name, how in self.schema.readings.items():
+            alike.setdefault(how, []).append(name)
+        progress.say("columns:")
+        for how, names in sorted(alike.items()):
+            progress.say(f"  {how}: {', '.join(names)}")
+        if self.hides_features:
+            progress.say(
+                "the public rows settled this; in private rows, other categories have no "
+                "feature and words among numbers are missing, and neither is counted"
+            )
 
     def overlaps(self) -> list[str]:
         """Names the public data that repeat training rows. It is as private as the features."""
@@ -152,19 +172,23 @@ def _classes(
     return dataset.with_classes(manifest.classes)
 
 
-def _test(test: Any, dataset: data.Dataset) -> data.Split | None:
+def _own_test(dataset: data.Dataset) -> data.Split | None:
+    has_labels = dataset.test is not None and dataset.test.y is not None
+    return dataset.test if has_labels else None
+
+
+def _test(
+    test: Any, dataset: data.Dataset, how: reading.Reading, label: str | None
+) -> data.Split | None:
     """Returns the rows that are declared public: those named, or the source's own."""
     if test is None:
-        return (
-            dataset.test
-            if dataset.test is not None and dataset.test.y is not None
-            else None
-        )
-    if isinstance(test, tuple | list):
+        return _own_test(dataset)
+    is_sequence = isinstance(test, tuple | list)
+    if is_sequence and not (test and all(isinstance(row, Mapping) for row in test)):
         if len(test) != 2:
             raise errors.DataError("test must be a pair of features and labels.")
-        return data.Split(data.read(test[0]).train.x, test[1])
-    return data.read(test).with_classes(dataset.classes).split()
+        return data.Split(how.read(test[0], label).train.x, test[1])
+    return how.read(test, label).with_classes(dataset.classes).split()
 
 
 def _is_shared(source: Any, other: Any) -> bool:
@@ -186,7 +210,7 @@ def _concerns(
         if isinstance(x, str)
         else False
     )
-    if test is None and _test(None, dataset) is not None and not is_published:
+    if test is None and _own_test(dataset) is not None and not is_published:
         found.append(
             f"{x} has a test split, whose labels are taken as public and scored exactly. "
             "If they are secret, remove that split; if not, name it with --test."
@@ -227,7 +251,8 @@ def check(
         raise errors.DataError(
             f"The {given[0]} would take the place of the labels; give only one."
         )
-    dataset = _classes(data.read(x), classes, manifest)
+    label = column if manifest is None else manifest.label
+    dataset = _classes(how.read(x, label), classes, manifest)
     values = data.class_values(dataset.classes)  # type: ignore[arg-type]
     space = ClassSpace(values)
     train = dataset.train if y is None else dataset.train._replace(y=y)
@@ -266,14 +291,14 @@ def check(
     groups = how.groups(train.x, column)
     hides_features = how.private_features or public is not None
     concerns = _concerns(x, dataset, test, public, hides_features)
-    public = None if public is None else data.read(public).train.x
+    public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, values)
     if public is not None:
-        public = layout.rows(public, "public features")
+        public = layout.rows(public, "public features", row_by_row=True)
         layout = dataclasses.replace(layout, shape=public.shape[1:])
     x, y = _paired(layout.rows(train.x, row_by_row=True), labelled)
     layout = dataclasses.replace(layout, shape=x.shape[1:])
-    if (test := _test(test, dataset)) is not None:
+    if (test := _test(test, dataset, how, column)) is not None:
         rows = layout.rows(test.x, "test features")
         test = _paired(rows, how.labels(test, column, space, "test "), "test ")
     if public is not None:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ import pyarrow as pa
 
 from labeldp_jax import data, features, options, storage
 from labeldp_jax.data.images import Images
-from labeldp_jax.data.tables import files, labels, private, spans
+from labeldp_jax.data.tables import columns, files, labels, private, spans
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.handover.manifest import Manifest, path_for
 from labeldp_jax.labels import ClassSpace
+from labeldp_jax.runtime import hosts
 
 
 def _check_cut_cells(
@@ -50,11 +52,16 @@ class Reading(options.Reading):
     group: Any = None
     allow_unlabelled: bool = False
     private_features: bool = False
+    rules: int = columns.RULES
 
     def __post_init__(self) -> None:
         for name in ("ignore", "categorical"):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [names])
+
+    def read(self, source: Any, label: str | None) -> data.Dataset:
+        """Reads a source. No warning depends on the cells of its column `label`."""
+        return data.read(source, encoding=self.encoding, label=label)
 
     def check(self, x: Any) -> None:
         """Raises if a setting means nothing for features of this kind."""
@@ -85,7 +92,9 @@ class Reading(options.Reading):
                 n for n in (*self.ignore, self.id, self.group) if isinstance(n, str)
             ]
             ignore = [*secret, *(files.find(x.column_names, name) for name in named)]
-            return features.Columns(ignore=ignore, categorical=self.categorical)
+            return features.Columns(
+                ignore=ignore, categorical=self.categorical, rules=self.rules
+            )
         if isinstance(x if public is None else public, Images):
             may_look = public is not None or not self.private_features
             return features.Pixels(side=self.image_size, reads_data=may_look)
@@ -143,6 +152,23 @@ class Reading(options.Reading):
                 "group must be the name of a column, or hold a value for each row."
             )
         return labels.identifiers(pa.chunked_array([np.asarray(self.group)]), "group")
+
+
+def rules_of(private: Path | None) -> int:
+    """Returns the rules for a table's cells: those that the private folder was begun with.
+
+    Its stored noise is tied to the features, so the same cells must give the same ones.
+    """
+
+    def read() -> dict[str, int] | None:
+        if private is None or not (private / "run.json").exists():
+            return None
+        identity = storage.read_json(private / "run.json", "run")["identity"]
+        is_first = identity.get("table rules") is None
+        return {"rules": columns.FIRST_RULES} if is_first else None
+
+    begun = hosts.by_leader(read)
+    return columns.RULES if begun is None else int(begun["rules"])
 
 
 def find_manifest(source: Any, manifest: Any) -> Manifest | None:

@@ -51,6 +51,7 @@ def build(
         "rows": given.facts(settings.max_rows_per_group).rows,
         "classes": given.space.values.tolist(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
+        "columns_read": given.schema and dict(given.schema.readings),
         "settings": settings.describe(),
         "versions": versions(),
         "validation": outcome.validation,

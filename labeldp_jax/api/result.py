@@ -1,6 +1,7 @@
 """A trained model with its guarantee, and its stored form."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,10 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyarrow as pa
 from scipy import special
 
 from labeldp_jax import accounting, data, storage, training
-from labeldp_jax.data.images import Images
-from labeldp_jax.data.tables import files, writing
+from labeldp_jax.api import predictions
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
 from labeldp_jax.features import Layout
@@ -22,6 +21,7 @@ from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
 if TYPE_CHECKING:
+    import flax.linen as nn
     from matplotlib.figure import Figure
 
 
@@ -50,9 +50,13 @@ class Result:
         """The model's trained parameters; for an average of several models, a tuple."""
         return self._network.params
 
-    def features(self, x: Any) -> np.ndarray:
-        """Returns [rows, *input_shape] of numbers, for features as `fit` takes them."""
-        return Layout(self._schema, self.input_shape)(x)
+    def features(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
+        """Returns [rows, *input_shape] of numbers, for features as `fit` takes them.
+
+        Columns are read as in training, with a warning for the cells that give no feature.
+        A dict is one row, or a column for each key. `encoding` is that of a text file.
+        """
+        return Layout(self._schema, self.input_shape)(x, encoding=encoding)
 
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
         """Returns [rows, classes] of log-probabilities, for a batch of `features`.
@@ -76,48 +80,35 @@ class Result:
         batch = network.encoder(np.zeros((1, *self.input_shape), self._input_dtype))
         return training.own_form(network.model, network.variables, jnp.asarray(batch))
 
-    def predict_proba(self, x: Any) -> np.ndarray:
+    def predict_proba(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns [rows, classes] of probabilities, for features as `fit` takes them."""
-        logits = self._network.logits(self.features(x))
+        logits = self._network.logits(self.features(x, encoding=encoding))
         return special.softmax(logits.astype(float), axis=-1)
 
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns each row's likeliest member of `classes`."""
-        return self.classes[self.predict_proba(x).argmax(-1)]
+        return self.classes[self.predict_proba(x, encoding=encoding).argmax(-1)]
 
     def write_predictions(
-        self, x: Any, path: folders.PathLike, *, id: str | None = None
+        self,
+        x: Any,
+        path: folders.PathLike,
+        *,
+        id: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         """Writes a table: `prediction`, then `p_CLASS` for each class, then any `id`.
+
+        It has a row for each row of `x`, and replaces no file but earlier predictions.
 
         Args:
           id: A column of `x` to copy; for a folder of images, "file".
         """
-        x, path, extra = data.read(x).split().x, Path(path), {}
-        inert = (lambda value: value) if files.is_parquet(path) else writing.inert
-        if id is not None and isinstance(x, pa.Table):
-            extra = {id: x[files.find(x.column_names, id)]}
-        elif id == "file" and isinstance(x, Images):
-            extra = {
-                id: pa.array([inert(str(p.relative_to(x.folder))) for p in x.paths])
-            }
-        elif id is not None:
-            raise DataError(
-                f"These data have no column {id!r}; a folder of images has 'file'."
-            )
-        probabilities = self.predict_proba(x)
-        names = pa.array([inert(value) for value in self.classes.tolist()])
-        columns = {
-            f"p_{c}": p
-            for c, p in zip(
-                self.classes, probabilities.T.astype(np.float32), strict=True
-            )
-        }
-        table = pa.table(
-            {"prediction": names.take(probabilities.argmax(-1)), **columns, **extra}
-        )
-        with storage.drafted(path) as file:
-            writing.write(writing.evenly([table]), file, path)
+        path = Path(path)
+        predictions.check_path(path, [x])
+        x = data.read(x, encoding=encoding, keep_empty_rows=True).split().x
+        ids = predictions.ids(x, id, self.classes, path)
+        predictions.write(path, self.classes, self.predict_proba(x), ids)
 
     def plot(self) -> "Figure":
         """Draws the training curves."""
@@ -158,6 +149,41 @@ def write(result: Result, out: Path) -> None:
     storage.write_json(out / folders.REPORT, "report", result.report)
 
 
+def _guarantee(described: dict[str, Any]) -> accounting.Guarantee:
+    guarantee = accounting.Guarantee(**described)
+    costs = guarantee.epsilon, guarantee.delta
+    if costs != (None, None) and not all(
+        isinstance(cost, int | float) and 0 <= cost < math.inf for cost in costs
+    ):
+        raise ValueError("epsilon and delta must be numbers")
+    return guarantee
+
+
+def _restored(
+    described: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    report: dict[str, Any],
+    own: "nn.Module | None",
+) -> Result:
+    """Rebuilds a result, and raises unless its parts fit each other."""
+    shape, dtype = tuple(described["input_shape"]), described["input_dtype"]
+    example = np.broadcast_to(np.zeros((), dtype), (1, *shape))
+    if example.dtype.kind not in "iuf" or not isinstance(dtype, str):
+        raise ValueError("the input's type is not a number")
+    network = Mixture.restore(described["networks"], arrays, example, own)
+    schema = Schema.restore(described["table"]) if described.get("table") else None
+    classes = data.class_values(described["classes"])
+    if schema is not None and shape != (schema.width,):
+        raise ValueError("the columns do not fit the input's shape")
+    if not network.weights or not all(0 < w < math.inf for w in network.weights):
+        raise ValueError("a network's weight must be above 0")
+    batch = jax.ShapeDtypeStruct(example.shape, example.dtype)
+    if jax.eval_shape(network.apply, network.params, batch).shape != (1, len(classes)):
+        raise ValueError("the classes do not fit the network")
+    guarantee = _guarantee(described["guarantee"])
+    return Result(guarantee, classes, shape, report, dtype, network, schema)
+
+
 def load(path: folders.PathLike, *, model: training.Model | None = None) -> Result:
     """Reads a saved result. If it was trained with your own module, pass that."""
     folder = Path(path)
@@ -176,14 +202,13 @@ def load(path: folders.PathLike, *, model: training.Model | None = None) -> Resu
     report_path = folder / folders.REPORT
     report = storage.read_json(report_path, "report") if report_path.exists() else {}
     try:
-        shape, dtype = tuple(described["input_shape"]), described["input_dtype"]
-        example = np.zeros((1, *shape), dtype)
-        network = Mixture.restore(described["networks"], arrays, example, own)
-        schema = Schema.restore(described["table"]) if described.get("table") else None
-        guarantee = accounting.Guarantee(**described["guarantee"])
-        classes = data.class_values(described["classes"])
-    except (KeyError, TypeError) as error:
+        return _restored(described, arrays, report, own)
+    except Exception as error:  # An edit can trip any of the libraries that rebuild it.
+        is_about_module = own is not None or "your own module" in str(error)
+        if is_about_module and isinstance(error, SettingsError | StorageError):
+            raise
+        cause = str(error).partition("\n")[0][:200]
         raise StorageError(
-            f"{folder / folders.MODEL} is damaged, or from a newer labeldp_jax ({error})."
+            f"{folder / folders.MODEL} is damaged, or from a newer labeldp_jax ({cause}). "
+            "Restore a copy."
         ) from error
-    return Result(guarantee, classes, shape, report, dtype, network, schema)

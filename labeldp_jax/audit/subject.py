@@ -36,11 +36,20 @@ class Subject:
     progress: training.Progress
 
     @classmethod
-    @hosts.all_or_none()
     def of(
         cls, x: Any, y: Any, train: Train | None, options: dict[str, Any]
     ) -> "Subject":
         """Sorts the arguments of `fit` into those that read, train and store."""
+        private = folders.private_path(options.get("out"), options.get("private_dir"))
+        subject = cls._of(x, y, train, options | {"rules": reading.rules_of(private)})
+        subject.given.say_columns(subject.progress)
+        return subject
+
+    @classmethod
+    @hosts.all_or_none()
+    def _of(
+        cls, x: Any, y: Any, train: Train | None, options: dict[str, Any]
+    ) -> "Subject":
         options = {name: value for name, value in options.items() if value is not None}
         if refused := [name for name in _NOT_AUDITED if name in options]:
             raise errors.SettingsError(f"An audit takes no {refused[0]}; leave it out.")

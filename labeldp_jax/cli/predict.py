@@ -6,7 +6,6 @@ from pathlib import Path
 
 import labeldp_jax as ldp
 from labeldp_jax.cli.flags import SOURCES
-from labeldp_jax.errors import StorageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,19 +18,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("train", "test"),
         help="for a source with both (default: test)",
     )
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add("--id", metavar="COLUMN", help="copy this column too; for images, file")
     add("--out", required=True, type=Path, metavar="FILE.csv")
 
 
 def run(
-    *, folder: str, data: str, split: str | None, id: str | None, out: Path
+    *,
+    folder: str,
+    data: str,
+    split: str | None,
+    encoding: str | None,
+    id: str | None,
+    out: Path,
 ) -> None:
     """Loads, predicts and writes."""
-    inputs = [Path(data), *Path(folder).glob("model.*"), Path(folder, "report.json")]
-    if out.is_dir() or out.resolve() in [path.resolve() for path in inputs]:
-        raise StorageError(f"{out} is a folder or an input. Give a new file as --out.")
+    from labeldp_jax.api import predictions
+
+    inputs = [data, *Path(folder).glob("model.*"), Path(folder, "report.json")]
+    predictions.check_path(out, inputs)
     result = ldp.load(folder)
-    dataset = ldp.data.read(data)
+    dataset = ldp.data.read(data, encoding=encoding, keep_empty_rows=True)
     x = dataset.split(split).x
     result.write_predictions(x, out, id=id)
     part = f" for the {split or 'test'} split" if dataset.test else ""

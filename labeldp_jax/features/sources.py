@@ -1,6 +1,7 @@
 """The first featurizer of a chain: from a table, image files or an array to checked rows."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from labeldp_jax import data, errors
 from labeldp_jax.data.images import MAX_SIDE, Images
-from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.data.tables.columns import RULES, Column
 from labeldp_jax.data.tables.schema import Schema
 
 
@@ -20,9 +21,10 @@ class Layout:
     schema: Schema | None = None
     shape: tuple[int, ...] | None = None
 
-    def __call__(self, x: Any) -> np.ndarray:
-        """Returns the rows of anything that `data.read` takes."""
-        return self.rows(data.read(x).split().x)
+    def __call__(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
+        """Returns a row for each row, even an empty one, of what `data.read` takes."""
+        dataset = data.read(x, encoding=encoding, keep_empty_rows=True)
+        return self.rows(dataset.split().x)
 
     def rows(
         self, x: Any, name: str = "features", *, row_by_row: bool = False
@@ -31,7 +33,7 @@ class Layout:
         if isinstance(x, Images):
             x = x.pixels(self.shape or x.shape())
         elif isinstance(x, pa.Table) and self.schema is not None:
-            x = self.schema.features(x, row_by_row=row_by_row)
+            x = self.schema.features(x, row_by_row=row_by_row, name=name)
         elif isinstance(x, pa.Table):  # For a model of arrays, the columns in order.
             columns = map(Column, x.column_names, x.columns)
             x = np.column_stack([column.read("number", ".") for column in columns])
@@ -45,22 +47,27 @@ class Columns:
     Attributes:
       ignore: The columns that are not features. **Name the label here.**
       categorical: Columns to read as categories, whatever they look like.
+      rules: The edition of the rules for reading cells. Those of version 0.1 are 1.
     """
 
     ignore: Sequence[str]
     categorical: Sequence[str] = ()
+    rules: int = RULES
     reads_data: ClassVar[bool] = True
 
     def fit(self, x: Any) -> Layout:
-        """Returns the encoder for a table or its file."""
+        """Returns the encoder for a table or its file, and warns of what it cannot use."""
         table = data.read(x).train.x
         if not isinstance(table, pa.Table):
             raise errors.DataError(
                 "The data are a table, so the public rows must be one too."
             )
-        return Layout(
-            Schema.fit(table, ignore=self.ignore, categorical=self.categorical)
+        schema = Schema.fit(
+            table, ignore=self.ignore, categorical=self.categorical, rules=self.rules
         )
+        for concern in schema.concerns:
+            warnings.warn(concern, errors.DataWarning, stacklevel=2)
+        return Layout(schema)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

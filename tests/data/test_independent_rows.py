@@ -13,8 +13,11 @@ import pytest
 from labeldp_jax.api.reading import Reading
 from labeldp_jax.data import records
 from labeldp_jax.data.tables import dialect, files, labels
-from labeldp_jax.data.tables.schema import Field, Schema
+from labeldp_jax.data.tables.fields import Field
+from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError
+
+pytestmark = pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
 
 
 def parsed(cells):
@@ -23,6 +26,9 @@ def parsed(cells):
 
 
 def private_features(table, public, categorical):
+    table, public = (
+        t.append_column("row", pa.array(range(len(t)))) for t in (table, public)
+    )
     layout = Reading(categorical=categorical).layout(table, public, [])
     return layout.rows(table, row_by_row=True)
 
@@ -55,6 +61,8 @@ def test_one_odd_cell_leaves_the_other_codes_alone(codes, odd):
         (["1.50", "1.5"] * 2, [1.5]),
         ([True] * 2, [1.0, None]),
         (["2024-01-15"] * 2, [datetime.datetime(2024, 1, 15)]),
+        (["NA", "1"] * 2, [1, None]),
+        (["", "1"] * 2, ["1", "NA", "oops"]),
         ([2**60 + 1] * 2, [float(2**60), None]),
     ],
 )
@@ -66,6 +74,9 @@ def test_a_category_that_a_columns_type_would_decide_is_refused(public, private)
 def test_a_number_or_time_that_a_columns_type_would_decide_is_refused():
     with pytest.raises(DataError, match="two ways"):
         private_features(pa.table({"a": ["1.234", "?"]}), pa.table({"a": ["1,5"]}), [])
+    dates = pa.table({"a": ["25/12/2023", "01/02/2024"]})
+    with pytest.raises(DataError, match="word among its dates"):
+        private_features(pa.table({"a": ["01/02/2024", "soon"]}), dates, [])
     days = [datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, 12)]
     with pytest.raises(DataError, match="one type"):
         files.read(pd.DataFrame({"a": days}))

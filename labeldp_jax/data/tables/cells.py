@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MISSING = [
+MISSING = [
     "",
     "?",
     "-",
@@ -27,6 +27,15 @@ _MISSING = [
     "nat",
 ]
 _BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1}
+# Other letters before a number, as in "room 12", make a name.
+_CURRENCIES = "aud|brl|cad|chf|cny|czk|dkk|eur|gbp|inr|jpy|mxn|nok|nzd|pln|sek|usd|zar"
+_WITH_UNIT = r"^(?P<amount>\PL*\d)\s*(?P<unit>[\pL°][\pL/°]*[23]?)$"
+_CLOCK = (
+    r"^(?P<hours>\d{1,2}):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?"
+    r"\s*(?P<half>[ap]m)?$"
+)
+_BEFORE_YEAR = r"^(\d\d?/\d\d?/|\d\d\.\d\d\.|\d\d?[- ][a-z]{3}[- ])"
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 DATE_FORMATS = {
     "iso": [
@@ -66,17 +75,38 @@ def is_rounded(floats: pa.ChunkedArray) -> np.ndarray:
     return np.abs(floats.cast(pa.float64()).to_numpy()) > 2**53
 
 
-def tidy(cells: Any) -> pa.Array:
-    """Returns text without case or outer spaces; null where the cell says it is missing."""
+def plain(cells: pa.Array) -> pa.Array:
+    """Returns text without case or outer spaces."""
     text = cells.cast(pa.string())
-    if pa.types.is_floating(
-        cells.type
-    ):  # One blank turns a column of codes into floats.
-        text = in_full(text)
+    # One blank turns a column of codes into floats.
+    if pa.types.is_floating(cells.type):
+        text = pc.if_else(pc.is_nan(cells), None, in_full(text))
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\u2212", "-")
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
-    return pc.if_else(pc.is_in(text, pa.array(_MISSING)), None, text)
+    return pc.utf8_lower(pc.utf8_trim_whitespace(text))
+
+
+def without_missing(text: pa.Array) -> pa.Array:
+    """Returns `plain` text with null where a cell says that it is missing."""
+    return pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
+
+
+def tidy(cells: Any) -> pa.Array:
+    """Returns text without case or outer spaces; null where the cell says it is missing."""
+    return without_missing(plain(cells))
+
+
+def unpadded(text: pa.Array) -> pa.Array:
+    """Writes the code 02134 as 2134."""
+    return pc.replace_substring_regex(text, r"^0+(\d+)$", r"\1")
+
+
+def split_units(text: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Returns each cell without its unit, and that unit or null: 5 kg, 5eur and eur 5."""
+    text = pc.replace_substring_regex(text, rf"^({_CURRENCIES})\s*(\PL*\d)$", r"\2 \1")
+    parts = pc.extract_regex(text, _WITH_UNIT)
+    amounts = pc.coalesce(pc.struct_field(parts, "amount"), text)
+    return amounts, pc.struct_field(parts, "unit")
 
 
 def _floats(text: pa.Array) -> np.ndarray:
@@ -114,6 +144,32 @@ def seconds(stamps: Any) -> np.ndarray:
         stamps = stamps.cast(pa.timestamp("s"))
     whole = stamps.cast(pa.timestamp("s", stamps.type.tz), safe=False)
     return _floats(whole.cast(pa.int64()))
+
+
+def durations(spans: pa.ChunkedArray) -> np.ndarray:
+    """Returns Arrow durations in seconds, whatever their unit."""
+    ticks = spans.cast(pa.int64()).cast(pa.float64(), safe=False)
+    return ticks.to_numpy() / _TICKS_PER_SECOND[spans.type.unit]
+
+
+def times(text: pa.Array) -> np.ndarray:
+    """Reads 08:01, 8:01:30 and 8:01 pm, as hours."""
+    parts = pc.extract_regex(text, _CLOCK)
+    hours, minutes, rest = (
+        _floats(pc.utf8_lpad(pc.struct_field(parts, name), 1, "0"))
+        for name in ("hours", "minutes", "seconds")
+    )
+    half = pc.struct_field(parts, "half").fill_null("").to_numpy(zero_copy_only=False)
+    on_dial = np.where(hours <= 12, hours % 12 + 12 * (half == "pm"), np.nan)
+    return np.where(half == "", hours, on_dial) + minutes / 60 + rest / 3600
+
+
+def with_centuries(text: pa.Array) -> pa.Array:
+    """Writes 1/10/23 as 1/10/2023. As in POSIX, the years run from 1969 to 2068."""
+    for century, years in (("19", r"69|[7-9]\d"), ("20", r"\d\d")):
+        pattern = rf"{_BEFORE_YEAR}({years})( |$)"
+        text = pc.replace_substring_regex(text, pattern, rf"\1{century}\2\3")
+    return text
 
 
 def dates(text: pa.Array, order: str) -> np.ndarray:

@@ -9,8 +9,18 @@ import pyarrow.compute as pc
 from labeldp_jax.data.tables import cells, files
 from labeldp_jax.errors import DataError
 
-_STYLES = {"number": (".", ","), "date": ("day-first", "month-first")}
+FIRST_RULES = 1
+"""The rules of version 0.1, which its models and its unfinished runs keep."""
+RULES = 2
+"""Adds times, units, short years, words among numbers, and `NA` as a category."""
+
+STYLES = {"number": (".", ","), "date": ("day-first", "month-first")}
 _ENOUGH = 0.8  # The share of cells from which a column is taken for numbers or dates.
+_FEW = 10  # So few distinct numbers beside a word, as in 1, 2, "more", are categories.
+
+
+class AmbiguousError(DataError):
+    """A column's cells can be read in two ways."""
 
 
 class Column:
@@ -21,6 +31,8 @@ class Column:
       values: Its cells.
       delimiter: That of its file, which says something about decimal commas.
       first_row: The number of its first cell, for messages.
+      rules: `FIRST_RULES` or `RULES`.
+      unit: What may stand beside a number, such as "kg".
     """
 
     def __init__(
@@ -29,10 +41,13 @@ class Column:
         values: pa.ChunkedArray,
         delimiter: str = ",",
         first_row: int = 1,
+        *,
+        rules: int = FIRST_RULES,
+        unit: str | None = None,
     ) -> None:
         self.name, self._values, self._delimiter = name.strip(), values, delimiter
-        self.first_row = first_row
-        self._readings: dict[tuple[str, str], np.ndarray] = {}
+        self.first_row, self.rules, self.unit = first_row, rules, unit
+        self._readings: dict[tuple[str, str | None], np.ndarray] = {}
         kind = values.type
         self._typed = None
         if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
@@ -44,103 +59,195 @@ class Column:
         elif pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
             self._typed = None if pa.types.is_time(kind) else "number"
 
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def under(self, rules: int, unit: str | None = None) -> "Column":
+        """Returns the same cells, to be read in another way."""
+        place = self._delimiter, self.first_row
+        return Column(self.name, self._values, *place, rules=rules, unit=unit)
+
+    @property
+    def is_duration(self) -> bool:
+        """Whether its type is a length of time."""
+        return bool(pa.types.is_duration(self._values.type))
+
     @functools.cached_property
     def _coded(self) -> tuple[pa.Array, np.ndarray]:
-        coded = pc.dictionary_encode(
-            self._values, null_encoding="encode"
-        ).unify_dictionaries()
+        """The distinct cells as plain text, and each row's place among them."""
+        values = self._values
+        if pa.types.is_null(values.type):
+            values = values.cast(pa.string())
+        coded = pc.dictionary_encode(values, null_encoding="encode")
+        coded = coded.unify_dictionaries()
         indices = np.concatenate([chunk.indices.to_numpy() for chunk in coded.chunks])
-        return cells.tidy(coded.chunk(0).dictionary), indices
+        return cells.plain(coded.chunk(0).dictionary), indices
+
+    @functools.cached_property
+    def _text(self) -> pa.Array:
+        """The distinct cells without the unit; null for one that is missing."""
+        text = cells.without_missing(self._coded[0])
+        if self.unit is None:
+            return text
+        amounts, units = cells.split_units(text)
+        return pc.if_else(pc.equal(units, self.unit).fill_null(False), amounts, text)
 
     @functools.cached_property
     def _counts(self) -> np.ndarray:
         """How often each distinct cell occurs; 0 for one that is missing."""
-        text, indices = self._coded
-        return np.bincount(indices, minlength=len(text)) * np.asarray(text.is_valid())
+        counts = np.bincount(self._coded[1], minlength=len(self._text))
+        return counts * np.asarray(self._text.is_valid())
 
-    def _reading(self, kind: str, style: str) -> np.ndarray:
+    @functools.cached_property
+    def _has_digit(self) -> np.ndarray:
+        found = pc.match_substring_regex(self._text, r"\pN")
+        return np.asarray(found.fill_null(False))
+
+    def _parse(self, kind: str, style: str | None) -> np.ndarray:
+        text = self._text
+        if kind == "time":
+            return cells.times(text)
+        if kind == "number":
+            found = cells.numbers(text, style or ".")
+            return np.where(np.isnan(found), cells.booleans(text), found)
+        if style is None:
+            one, other = (self._reading(kind, order) for order in STYLES[kind])
+            return np.where(one == other, one, np.nan)
+        if self.rules > FIRST_RULES:
+            text = cells.with_centuries(text)
+        return cells.dates(text, style)
+
+    def _reading(self, kind: str, style: str | None) -> np.ndarray:
         if (kind, style) not in self._readings:
-            text = self._coded[0]
-            found = (cells.dates if kind == "date" else cells.numbers)(text, style)
-            if kind == "number":
-                found = np.where(np.isnan(found), cells.booleans(text), found)
-            self._readings[kind, style] = found
+            self._readings[kind, style] = self._parse(kind, style)
         return self._readings[kind, style]
 
-    def _unread(self, kind: str, style: str) -> np.ndarray:
+    def _unread(self, kind: str, style: str | None) -> np.ndarray:
         return self._counts * np.isnan(self._reading(kind, style))
 
+    def _holds(self, kind: str, style: str | None) -> bool:
+        unread, total = self._unread(kind, style), self._counts.sum()
+        if not unread.any():
+            return True
+        if np.count_nonzero(self._counts - unread) <= _FEW:
+            return False
+        if self.unit is None and unread.sum() < (1 - _ENOUGH) * total:
+            return True
+        if self.rules == FIRST_RULES or unread[self._has_digit].any():
+            return False
+        words = len(pc.unique(self._text.filter(unread > 0)))
+        return words == 1 or (words <= _FEW and unread.sum() < total / 2)
+
     def kind(self) -> str:
-        """Returns "number" (booleans too), "date" or "category"."""
+        """Returns "number" (booleans too), "date", "time" or "category"."""
         if self._typed:
             return self._typed
-        for kind, styles in _STYLES.items():
-            for style in styles:
-                unread = self._unread(kind, style)
-                most = (1 - _ENOUGH) * self._counts.sum()
-                # Few distinct numbers beside a word, as in 1, 2, "more", are categories.
-                if not unread.any() or (
-                    unread.sum() < most and np.count_nonzero(self._counts - unread) > 10
-                ):
-                    return kind
+        for kind, styles in STYLES.items():
+            if any(self._holds(kind, style) for style in styles):
+                return kind
+        if self.rules > FIRST_RULES and self._holds("time", None):
+            return "time"
         return "category"
+
+    def with_evident_unit(self) -> "Column":
+        """Returns a column of many amounts in one unit as such, and any other as it is."""
+        if self.rules == FIRST_RULES or self.kind() != "category":
+            return self
+        units = cells.split_units(self._text)[1].drop_null()
+        if len(units) <= _FEW or len(pc.unique(units)) > 1:
+            return self
+        amounts = self.under(self.rules, units[0].as_py())
+        return amounts if amounts.kind() == "number" else self
 
     def evident_style(self, kind: str) -> str | None:
         """Returns the decimal mark or the date order, if the cells allow only one."""
-        if self._typed:
+        if self._typed or kind not in STYLES:
             return None
-        first, second = _STYLES[kind]
+        first, second = STYLES[kind]
         gap = self._unread(kind, first).sum() - self._unread(kind, second).sum()
         return None if gap == 0 else second if gap > 0 else first
 
     def style(self, kind: str, usual: str | None) -> str | None:
         """Returns the evident style, or else `usual`. None means that it does not matter."""
-        if self._typed or (evident := self.evident_style(kind)):
-            return None if self._typed else evident
-        one, other = (self._reading(kind, style) for style in _STYLES[kind])
+        if self._typed or kind not in STYLES:
+            return None
+        if evident := self.evident_style(kind):
+            return evident
+        one, other = (self._reading(kind, style) for style in STYLES[kind])
         differing = (one != other) & ~np.isnan(one)
         if usual or not differing.any():
             return usual
-        has_comma = pc.any(pc.match_substring(self._coded[0], ",")).as_py()
+        has_comma = pc.any(pc.match_substring(self._text, ",")).as_py()
         if kind == "number" and has_comma == (self._delimiter == ";"):
             return "," if has_comma else "."
         if kind == "number" and self._delimiter == ",":
             return "."
         remedy = "without thousands separators" if kind == "number" else "as YYYY-MM-DD"
-        raise self._error(
-            differing, f"can be read in two ways. Write the column {remedy}."
+        raise AmbiguousError(
+            f"{self._first(differing)} can be read in two ways. Write the column {remedy}."
         )
 
-    def _error(self, is_wrong: np.ndarray, cause: str) -> DataError:
+    def _first(self, is_wrong: np.ndarray) -> str:
         row = int(np.argmax(is_wrong[self._coded[1]]))
-        return DataError(
-            f"{self._values[row].as_py()!r} in row {row + self.first_row} of the "
-            f"column {self.name!r} {cause}"
-        )
+        cell = self._values[row].as_py()
+        return f"{cell!r} in row {row + self.first_row} of the column {self.name!r}"
 
-    def read(self, kind: str, style: str | None) -> np.ndarray:
-        """Returns float64 numbers, or dates in seconds, with NaN where a cell is missing."""
+    def words(self, kind: str, style: str | None) -> dict[str, int]:
+        """Counts the cells that have no digit and cannot be read, such as "unknown"."""
+        if self._typed == kind or not (unread := self._unread(kind, style)).any():
+            return {}
+        found: dict[str, int] = {}
+        for place in np.flatnonzero(unread * ~self._has_digit):
+            word = self._text[place].as_py()
+            found[word] = found.get(word, 0) + int(unread[place])
+        return found
+
+    def read(
+        self, kind: str, style: str | None, *, skip_words: bool = False
+    ) -> np.ndarray:
+        """Returns float64 numbers, dates in seconds or times in hours; NaN where missing.
+
+        With `skip_words`, the cells that `words` counts are missing and not an error.
+        """
         if self._typed == kind == "date":
             return cells.seconds(self._values)
         if self._typed == kind:
             values = self._values
-            if pa.types.is_duration(values.type):
+            if self.is_duration and self.rules > FIRST_RULES:
+                return cells.durations(values)
+            if self.is_duration:
                 values = values.cast(pa.int64())
             return values.cast(pa.float64(), safe=False).to_numpy()
-        style = style or ("." if kind == "number" else "iso")
-        if (unread := self._unread(kind, style)).any():
-            raise self._error(
-                unread > 0,
-                f"is not a {kind}. Correct or empty the cell; or when training, name the "
-                "column under --categorical or --ignore.",
+        is_wrong = self._unread(kind, style) > 0
+        if skip_words and is_wrong.any():
+            is_wrong &= self._has_digit
+        if is_wrong.any():
+            raise DataError(
+                f"{self._first(is_wrong)} is not a {describe(kind, style, self.unit)}. "
+                "Write it so or empty the cell; or when training, name the column under "
+                "--categorical or --ignore."
             )
         return self._reading(kind, style)[self._coded[1]]
 
     def categories(self) -> tuple[pa.Array, np.ndarray]:
         """Returns the distinct cells as comparable text, and each row's place among them."""
         text, indices = self._coded
+        if self.rules == FIRST_RULES:
+            text = self._text
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
         coded = pc.dictionary_encode(
             pc.replace_substring_regex(text, r"\s+", " ").fill_null("")
         )
         return coded.dictionary, coded.indices.to_numpy()[indices]
+
+
+def describe(kind: str, style: str | None, unit: str | None) -> str:
+    """Returns words such as "number in kg with a decimal comma"."""
+    styles = {
+        ".": "a decimal point",
+        ",": "a decimal comma",
+        "day-first": "the day first",
+        "month-first": "the month first",
+    }
+    text = f"{kind} in {unit}" if unit else kind
+    return f"{text} with {styles[style]}" if style else text

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from labeldp_jax.data.tables import cells, files
 from labeldp_jax.data.tables.columns import Column
-from labeldp_jax.data.tables.schema import Field, Schema
+from labeldp_jax.data.tables.fields import Field
+from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError
 
 _AS_TEXT = (
@@ -29,6 +30,10 @@ _Value = tuple[str, Decimal | float | str]
 
 
 def _value(text: str, date: float) -> _Value:
+    if (
+        text in cells.MISSING
+    ):  # A parser empties NA among numbers, and may keep it in text.
+        return "text", ""
     if _NUMBER.fullmatch(number := _BOOLEANS.get(text, text)):
         return "number", Decimal(number)
     return ("text", text) if np.isnan(date) else ("date", date)
@@ -55,7 +60,8 @@ def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
     known: dict[_Value, set[str]] = {}
     for name, value in _spellings(pa.array(field.categories, pa.string())):
         known.setdefault(value, set()).add(name)
-    for name, value in _spellings(Column(field.name, values).categories()[0]):
+    column = Column(field.name, values, rules=field.rules)
+    for name, value in _spellings(column.categories()[0]):
         alike = known.get(value, {name})
         if name not in alike or (len(alike) > 1 and not _is_text(values)):
             raise DataError(
@@ -70,6 +76,12 @@ def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -
         raise DataError(
             f"The column {field.name!r} holds {values.type} in the private rows and "
             f"{public} in the public ones. Give both one type."
+        )
+    column = Column(field.name, values, rules=field.rules)
+    if field.kind == "date" and column.words("date", field.style):
+        raise DataError(
+            f"The column {field.name!r} has a word among its dates, which keeps a parser "
+            "from reading the others. Empty such cells, or give the CSV files."
         )
     if field.style == "," and _is_text(values):
         is_float = pc.match_substring_regex(values, r"^\s*[+-]?\d+\.\d+\s*$")

@@ -1,7 +1,9 @@
 """Turns a table into a matrix of features, in a way that is saved with the model."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,192 +12,215 @@ import pyarrow.compute as pc
 
 from labeldp_jax import storage
 from labeldp_jax.data import scratch
-from labeldp_jax.data.tables import cells, files
-from labeldp_jax.data.tables.columns import Column
-from labeldp_jax.errors import DataError
+from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables.columns import FIRST_RULES, RULES, AmbiguousError, Column
+from labeldp_jax.data.tables.fields import KINDS, Field, Fitted, share
+from labeldp_jax.errors import DataError, DataWarning
 
-MAX_CATEGORIES = 100_000
-KEPT_CATEGORIES = 200
 _VALUES_PER_BATCH = 2**23
-_DAY = 86_400
-
-
-@dataclasses.dataclass(frozen=True)
-class Field:
-    """How one column becomes features.
-
-    Attributes:
-      name: As `files.key` spells it.
-      kind: "number", "date" or "category".
-      style: The decimal mark or the date order that training saw.
-      fill: What stands for a missing number or date: the median.
-      flags_missing: Whether a further feature says that it was missing.
-      categories: Those that have a feature each. Any other has none.
-    """
-
-    name: str
-    kind: str
-    style: str | None = None
-    fill: float = 0.0
-    flags_missing: bool = False
-    categories: Sequence[str] = ()
-
-    @property
-    def width(self) -> int:
-        """The number of features."""
-        return {"number": 1, "date": 4, "category": len(self.categories)}[
-            self.kind
-        ] + self.flags_missing
-
-    def write(self, column: Column, style: str | None, out: np.ndarray) -> None:
-        """Fills `out`, which is [rows, width] of zeros."""
-        if self.kind == "category":
-            names, places = column.categories()
-            categories = pa.array(self.categories, pa.string())
-            known = pc.coalesce(
-                pc.index_in(names, categories),
-                # A saved model may spell a long code as 1.2345678901e+10.
-                pc.index_in(cells.in_full(names), cells.in_full(categories)),
-            )
-            places = known.fill_null(-1).to_numpy()[places]
-            rows = np.flatnonzero(places >= 0)
-            out[rows, places[rows]] = 1
-            return
-        values = column.read(self.kind, style)
-        is_missing = np.isnan(values)
-        values = np.where(is_missing, self.fill, values)
-        if (is_huge := np.abs(values) > 1e37).any():
-            raise DataError(
-                f"Row {is_huge.argmax() + column.first_row} of the column "
-                f"{column.name!r} is infinite or "
-                "beyond 1e37. Correct or empty the cell."
-            )
-        if self.kind == "date":
-            days = values / _DAY  # Then the weekday, the day of the year, and the time.
-            cycles = (np.floor(days + 3) % 7, np.floor(days) % 365.2425, days % 1)
-            out[:, :4] = np.column_stack([days - self.fill / _DAY, *cycles])
-        else:
-            out[:, 0] = values
-        if self.flags_missing:
-            out[:, -1] = is_missing
 
 
 def _columns(
     table: pa.Table, names: Sequence[str], first_row: int = 1
 ) -> Iterator[Column]:
     delimiter = files.delimiter(table.schema)
-    places = {files.key(name): place for place, name in enumerate(table.column_names)}
+    spellings = table.column_names
+    places = {files.key(name): place for place, name in enumerate(spellings)}
     for name in names:
         if name not in places:
-            files.find(table.column_names, name)
-        yield Column(
-            table.column_names[places[name]],
-            table.column(places[name]),
-            delimiter,
-            first_row,
-        )
+            files.find(spellings, name)
+        place = places[name]
+        yield Column(spellings[place], table.column(place), delimiter, first_row)
 
 
-def _usual_styles(columns: Sequence[Column], kinds: Sequence[str]) -> dict[str, str]:
+def _columns_of(
+    table: pa.Table, fields: Sequence[Field], first_row: int = 1
+) -> Iterator[Column]:
+    found = _columns(table, [field.name for field in fields], first_row)
+    for field, column in zip(fields, found, strict=True):
+        yield column.under(field.rules, field.unit)
+
+
+def _is_unnamed(name: str) -> bool:
+    """Pandas calls a column without a name, such as its own index, "Unnamed: 0"."""
+    return not files.key(name) or files.key(name).startswith("unnamed: ")
+
+
+def _is_blank(values: pa.ChunkedArray) -> bool:
+    if not pa.types.is_string(values.type):
+        return bool(values.null_count == len(values))
+    return not pc.any(pc.not_equal(pc.utf8_trim_whitespace(values), "")).as_py()
+
+
+def _unnamed(table: pa.Table, ignored: set[str]) -> list[str]:
+    """Returns a concern for each column that has cells and no name."""
+    return [
+        f"Column {place + 1} has no name, so its {len(table):,} cells are not used. If it "
+        "is a feature, name it in the header."
+        for place, name in enumerate(table.column_names)
+        if _is_unnamed(name)
+        and files.key(name) not in ignored
+        and not _is_blank(table.column(place))
+    ]
+
+
+def _agreed(styles: Iterable[tuple[str, str | None]]) -> dict[str, str]:
     """Returns, for each kind, the style that all the columns which show one agree on."""
-    seen: dict[str, set[Any]] = {"number": set(), "date": set()}
-    for column, kind in zip(columns, kinds, strict=True):
-        if kind in seen:
-            seen[kind] |= {column.evident_style(kind)} - {None}
-    return {kind: styles.pop() for kind, styles in seen.items() if len(styles) == 1}
+    seen = collections.defaultdict(set)
+    for kind, style in styles:
+        if style is not None:
+            seen[kind].add(style)
+    return {kind: found.pop() for kind, found in seen.items() if len(found) == 1}
 
 
-def _fit_field(name: str, column: Column, kind: str, usual: str | None) -> Field | None:
-    if kind != "category":
-        style = column.style(kind, usual)
-        values = column.read(kind, style)
-        present = values[~np.isnan(values)]
-        if not len(present):
-            return None
-        # 0.0 and -0.0 tie, so the rows' order would choose the sign. Adding 0.0 drops it.
-        fill = float(np.quantile(present, 0.5, method="lower")) + 0.0
-        return Field(name, kind, style, fill, len(present) < len(values))
-    names, places = column.categories()
-    if len(names) > MAX_CATEGORIES:
-        raise DataError(
-            f"The column {column.name!r} has {len(names):,} different texts, and the limit is "
-            f"{MAX_CATEGORIES:,}. Leave it out with --ignore or --id."
+def _fit(name: str, column: Column, kind: str, usual: str | None) -> Fitted:
+    try:
+        fitted = KINDS[kind].fit(name, column, usual)
+    except AmbiguousError:
+        # Short years and units are read only where that takes no guess.
+        if column.under(FIRST_RULES).kind() != "category":
+            raise
+        fitted = KINDS["category"].fit(name, column.under(column.rules), None)
+        concern = (
+            f"The {len(column):,} cells of the column {column.name!r} can be read as "
+            f"{kind}s in two ways, so they are taken as text. Write dates as YYYY-MM-DD, "
+            "and numbers without thousands separators."
         )
-    ranked = sorted(zip(-np.bincount(places), names.to_pylist(), strict=True))
-    kept = sorted(text for count, text in ranked[:KEPT_CATEGORIES] if -count > 1)
-    return Field(name, kind, categories=kept) if kept else None
+        return fitted._replace(concerns=[concern, *fitted.concerns])
+    if fitted.field is None or fitted.varies:
+        return fitted
+    concern = (
+        f"The column {column.name!r} tells nothing: all {len(column):,} of its cells are "
+        "the same. Name it under --ignore."
+    )
+    return fitted._replace(concerns=[concern])
+
+
+def _settled(fields: Sequence[Field], columns: Sequence[Column]) -> list[Field]:
+    """Returns the fields with the styles in which a new table is read.
+
+    A saved style holds, and the table chooses only where training saw none. Version 0.1
+    also followed a table that contradicts the saved styles, so its fields still do.
+    """
+    evident = [
+        column.evident_style(field.kind)
+        if field.style is None or field.rules == FIRST_RULES
+        else field.style
+        for field, column in zip(fields, columns, strict=True)
+    ]
+    shown = [*zip(fields, evident, strict=True)]
+    usual = _agreed((field.kind, style) for field, style in shown)
+    contradicted = {
+        f.kind for f, style in shown if f.style and style not in (None, f.style)
+    }
+    settled = []
+    for field, column in zip(fields, columns, strict=True):
+        if field.style is None or field.kind in contradicted:
+            style = column.style(field.kind, usual.get(field.kind, field.style))
+            field = dataclasses.replace(field, style=style)
+        settled.append(field)
+    return settled
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The fields of a model, in the order of their names."""
+    """The fields of a model, in the order of their names.
+
+    Attributes:
+      readings: How `fit` read each column, in words; also those that it cannot use.
+      concerns: What `fit` could not use. Neither of these is saved with the fields.
+    """
 
     fields: tuple[Field, ...]
+    readings: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    concerns: Sequence[str] = dataclasses.field(default=(), compare=False)
 
     @classmethod
     def fit(
-        cls, table: pa.Table, *, ignore: Sequence[str], categorical: Sequence[str] = ()
+        cls,
+        table: pa.Table,
+        *,
+        ignore: Sequence[str],
+        categorical: Sequence[str] = (),
+        rules: int = RULES,
     ) -> "Schema":
         """Reads every column that has a name and is not in `ignore`, the label above all."""
-        names = sorted(
-            {files.key(n) for n in table.column_names} - {"", *map(files.key, ignore)}
+        spellings, ignored = table.column_names, {*map(files.key, ignore)}
+        keys = {files.key(name) for name in spellings}
+        names = sorted(name for name in keys - ignored if not _is_unnamed(name))
+        forced = {*map(files.key, categorical)}
+        for name in categorical:
+            if files.key(name) not in keys:
+                files.find(spellings, name)
+        columns, kinds = [], []
+        for name, column in zip(names, _columns(table, names), strict=True):
+            column = column.under(rules)
+            columns.append(column if name in forced else column.with_evident_unit())
+            kinds.append("category" if name in forced else columns[-1].kind())
+        usual = _agreed(
+            (kind, column.evident_style(kind))
+            for column, kind in zip(columns, kinds, strict=True)
         )
-        names = [
-            name for name in names if not name.startswith("unnamed: ")
-        ]  # pandas' index.
-        forced = {
-            files.key(files.find(table.column_names, name)) for name in categorical
-        }
-        columns = [*_columns(table, names)]
-        kinds = [
-            "category" if n in forced else c.kind()
-            for n, c in zip(names, columns, strict=True)
-        ]
-        usual = _usual_styles(columns, kinds)
-        fields = [
-            _fit_field(name, column, kind, usual.get(kind))
+        fitted = {
+            name: _fit(name, column, kind, usual.get(kind))
             for name, column, kind in zip(names, columns, kinds, strict=True)
-        ]
-        if not any(fields):
-            raise DataError("The table has no column to learn from, besides the label.")
-        return cls(tuple(field for field in fields if field))
+        }
+        fields = tuple(one.field for one in fitted.values() if one.field)
+        concerns = [concern for one in fitted.values() for concern in one.concerns]
+        concerns += _unnamed(table, ignored)
+        varies = any(one.varies for one in fitted.values())
+        if not fields or (rules > FIRST_RULES and not varies):
+            cause = concerns[0] if concerns else "Add one, or ignore fewer."
+            raise DataError(
+                f"The table has no column to learn from, besides the label. {cause}"
+            )
+        return cls(
+            fields, {name: one.reading for name, one in fitted.items()}, concerns
+        )
 
-    def features(self, table: pa.Table, *, row_by_row: bool = False) -> np.ndarray:
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return sum(field.width for field in self.fields)
+
+    def features(
+        self, table: pa.Table, *, row_by_row: bool = False, name: str = "features"
+    ) -> np.ndarray:
         """Returns float32 [rows, features], finding the columns by name.
 
-        A file may write decimals or dates in another way than the training file did.
-        `row_by_row` forbids that, so that no row's cells decide how another is read.
+        It warns of the cells that it cannot use, and calls the table `name`.
+        `row_by_row` is for training rows, which may be private: it warns of nothing, and
+        no row's cells decide how another is read.
         """
-        ends = np.cumsum([field.width for field in self.fields])
-        names = [field.name for field in self.fields]
-        columns, styles = [*_columns(table, names)], [f.style for f in self.fields]
+        fields = [*self.fields]
+        columns = [*_columns_of(table, fields)]
         if not row_by_row:
-            usual = _usual_styles(columns, [f.kind for f in self.fields])
-            styles = [
-                None
-                if f.kind == "category"
-                else c.style(f.kind, usual.get(f.kind, f.style))
-                for f, c in zip(self.fields, columns, strict=True)
-            ]
+            fields = _settled(fields, columns)
+        ends = np.cumsum([field.width for field in fields])
+        lost = np.zeros(len(fields), int)
 
         def written(rows: int, columns: Iterable[Column]) -> np.ndarray:
             x = np.zeros((rows, ends[-1]), np.float32)
-            for field, column, style, end in zip(
-                self.fields, columns, styles, ends, strict=True
-            ):
-                field.write(column, style, x[:, end - field.width : end])
+            for place, (field, column) in enumerate(zip(fields, columns, strict=True)):
+                out = x[:, ends[place] - field.width : ends[place]]
+                lost[place] += KINDS[field.kind].write(field, column, out)
             return x
 
         if 4 * len(table) * ends[-1] <= storage.most_bytes():
-            return written(len(table), columns)
-        size = max(1, _VALUES_PER_BATCH // ends[-1])
-        parts = (
-            (table.slice(start, size), start) for start in range(0, len(table), size)
-        )
-        return scratch.join_arrays(
-            written(len(part), _columns(part, names, start + 1))
-            for part, start in parts
-        )
+            x = written(len(table), columns)
+        else:
+            size = max(1, _VALUES_PER_BATCH // ends[-1])
+            parts = ((table.slice(at, size), at) for at in range(0, len(table), size))
+            x = scratch.join_arrays(
+                written(len(part), _columns_of(part, fields, at + 1))
+                for part, at in parts
+            )
+        for field, column, count in zip(fields, columns, lost.tolist(), strict=True):
+            if count and not row_by_row:
+                cells = share(count, column.name, len(table))
+                message = f"In the {name}, {cells} {KINDS[field.kind].lost}"
+                warnings.warn(message, DataWarning, stacklevel=2)
+        return x
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns it as JSON."""

@@ -1,0 +1,86 @@
+"""The table of predictions: its columns, and which files it may replace."""
+
+import contextlib
+from collections.abc import Iterable
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import storage
+from labeldp_jax.data.images import Images
+from labeldp_jax.data.tables import files, writing
+from labeldp_jax.errors import DataError
+
+
+def _is_ours(path: Path) -> bool:
+    """Goes by the header: `prediction`, two or more `p_CLASS`, and at most one id."""
+    if path.stat().st_size == 0:
+        return True
+    with contextlib.closing(files.batches(path)) as batches:  # type: ignore[type-var]
+        first, *others = next(batches).column_names
+    classes = others[: max(2, len(others) - 1)]
+    are_classes = len(classes) > 1 and all(name.startswith("p_") for name in classes)
+    return first == "prediction" and are_classes
+
+
+def check_path(path: Path, inputs: Iterable[object]) -> None:
+    """Raises if `path` is one of the `inputs`, or any file but earlier predictions."""
+    storage.check_replaceable(path, inputs, _is_ours)
+
+
+def _names(classes: np.ndarray) -> list[str]:
+    return ["prediction", *(f"p_{value}" for value in classes)]
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.Array:
+    """Spells numbers with all their digits, and keeps a spreadsheet from running text."""
+    cells = column.cast(pa.string()).to_pylist()
+    if pa.types.is_floating(column.type):
+        cells = [f"{Decimal(c):f}" if c and "e" in c else c for c in cells]
+    else:
+        cells = [writing.inert(cell) for cell in cells]
+    return pa.array(cells, pa.string())
+
+
+def ids(x: object, id: str | None, classes: np.ndarray, path: Path) -> pa.Table | None:
+    """Returns the column that names the rows of `x`, as it came."""
+    if id is None:
+        return None
+    if isinstance(x, pa.Table):
+        column = x[files.find(x.column_names, id)]
+    elif id == "file" and isinstance(x, Images):
+        column = pa.chunked_array([[str(p.relative_to(x.folder)) for p in x.paths]])
+    else:
+        raise DataError(
+            f"These data have no column {id!r}; a folder of images has 'file'."
+        )
+    if files.key(id) in map(files.key, _names(classes)):
+        raise DataError(
+            f"The predictions have a column {id!r} of their own. Rename the id's column."
+        )
+    if not (files.is_parquet(path) or files.holds_text(column.type)):
+        raise DataError(
+            f"The id {id!r} holds {column.type}, which has no form as text. Choose "
+            "another id, or write a .parquet file."
+        )
+    return pa.table({id: column})
+
+
+def write(
+    path: Path, classes: np.ndarray, probabilities: np.ndarray, ids: pa.Table | None
+) -> None:
+    """Writes one row for each row of `probabilities`."""
+    likeliest = pa.array(classes.tolist()).take(probabilities.argmax(-1))
+    columns = [likeliest, *probabilities.T.astype(np.float32)]
+    names = _names(classes)
+    if ids is not None:
+        columns.append(ids.column(0))
+        names += ids.column_names
+    if not files.is_parquet(path):
+        for place in [0] if ids is None else [0, -1]:
+            columns[place] = _as_text(columns[place])
+        names = [writing.inert(name) for name in names]
+    with storage.drafted(path) as file:
+        writing.write(writing.evenly([pa.table(columns, names)]), file, path)

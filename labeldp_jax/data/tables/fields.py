@@ -1,0 +1,274 @@
+"""The kinds of column: how each is fitted, how wide it is, and how it is written.
+
+A new kind is a class here and an entry in `KINDS`. A new attribute of `Field` needs a
+default that means what saved models did without it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from labeldp_jax.data.tables import cells, columns
+from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.errors import DataError
+
+MAX_CATEGORIES = 100_000
+KEPT_CATEGORIES = 200
+_DAY = 86_400
+_HUGE = 1e37
+_FAR = 2**10  # So many spreads from zero, float32 has 14 bits left for the spread.
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """How one column becomes features.
+
+    Attributes:
+      name: As `files.key` spells it.
+      kind: A key of `KINDS`.
+      style: The decimal mark or the date order that training saw.
+      fill: What stands for a missing number, date or time: the median.
+      flags_missing: Whether a further feature says that it was missing.
+      categories: Those that have a feature each. Any other has none.
+      rules: The edition of the rules by which its cells are read.
+      unit: What may stand beside a number.
+      centre: What is taken from a number before it is rounded to float32.
+      ignores_zeros: Whether 2134 is the category 02134.
+    """
+
+    name: str
+    kind: str
+    style: str | None = None
+    fill: float = 0.0
+    flags_missing: bool = False
+    categories: Sequence[str] = ()
+    rules: int = columns.FIRST_RULES
+    unit: str | None = None
+    centre: float = 0.0
+    ignores_zeros: bool = False
+
+    def __post_init__(self) -> None:
+        checks = {
+            "name": isinstance(self.name, str),
+            "kind": self.kind in KINDS,
+            "style": self.style in (None, *columns.STYLES.get(self.kind, ())),
+            "fill": math.isfinite(self.fill),
+            "flags_missing": isinstance(self.flags_missing, bool),
+            "categories": isinstance(self.categories, list | tuple)
+            and all(isinstance(name, str) for name in self.categories),
+            "rules": self.rules in (columns.FIRST_RULES, columns.RULES),
+            "unit": isinstance(self.unit, str | None),
+            "centre": math.isfinite(self.centre),
+            "ignores_zeros": isinstance(self.ignores_zeros, bool),
+        }
+        if wrong := [name for name, is_right in checks.items() if not is_right]:
+            raise ValueError(f"the column {self.name!r} has no valid {wrong[0]}")
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return KINDS[self.kind].width(self)
+
+
+class Fitted(NamedTuple):
+    """What training made of a column. None of it depends on the order of the rows.
+
+    Attributes:
+      field: None if the column gives no feature.
+      reading: How it was read, in a few words.
+      concerns: What was lost, each with a count and a remedy.
+      varies: Whether the features tell any two rows apart.
+    """
+
+    field: Field | None
+    reading: str
+    concerns: Sequence[str] = ()
+    varies: bool = False
+
+
+class Kind(Protocol):
+    """One kind of column."""
+
+    lost: str
+    """Says of the cells that `write` counts what they are, and the remedy."""
+
+    def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
+        """Settles how the column is read. `usual` is the style of the table's others."""
+
+    def width(self, field: Field) -> int:
+        """Returns the number of features."""
+
+    def write(self, field: Field, column: Column, out: np.ndarray) -> int:
+        """Fills `out`, which is [rows, width] of zeros, and counts the cells of no use."""
+
+
+def share(count: int, column: str, rows: int) -> str:
+    """Returns words such as "3 of the 40 cells (7.5%) in the column 'age'"."""
+    percent = np.format_float_positional(100 * count / rows, 3, False, False, "-")
+    return f"{count:,} of the {rows:,} cells ({percent}%) in the column {column!r}"
+
+
+def _median(values: np.ndarray) -> float:
+    # 0.0 and -0.0 tie, so the rows' order would choose the sign. Adding 0.0 drops it.
+    return float(np.quantile(values, 0.5, method="lower")) + 0.0
+
+
+def _centre(values: np.ndarray, median: float) -> float:
+    """Returns the median if the values lie so close to it that float32 would blur them."""
+    if abs(median) > _HUGE:
+        return 0.0
+    gaps = np.abs(values[values != median] - median)
+    return median if len(gaps) and abs(median) > _FAR * _median(gaps) else 0.0
+
+
+class _Measured:
+    """Numbers and times: the value, and if training lacked any, whether it is missing."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.lost = (
+            f"hold a word in place of a {kind}, and count as missing. Correct them if "
+            "they are not."
+        )
+
+    def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
+        style = column.style(self.kind, usual)
+        values = column.read(self.kind, style, skip_words=True)
+        present = values[~np.isnan(values)]
+        if not len(present):
+            concern = (
+                f"The column {column.name!r} is not used: all {len(column):,} of its cells "
+                "are missing. Fill it, or name it under --ignore."
+            )
+            return Fitted(None, "not used: empty", [concern])
+        fill = _median(present)
+        is_centred = self.kind == "number" and column.rules > columns.FIRST_RULES
+        field = Field(
+            name,
+            self.kind,
+            style,
+            fill,
+            flags_missing=len(present) < len(values),
+            rules=column.rules,
+            unit=column.unit,
+            centre=_centre(present, fill) if is_centred else 0.0,
+        )
+        concerns = []
+        if words := column.words(self.kind, style):
+            concerns.append(
+                f"{share(sum(words.values()), column.name, len(column))} hold a word such "
+                f"as {min(words)[:30]!r} in place of a {self.kind}, and count as missing. "
+                "Correct or empty them, or name the column under --categorical."
+            )
+        has_seconds = column.is_duration and is_centred
+        reading = columns.describe(self.kind, style, "s" if has_seconds else field.unit)
+        varies = field.flags_missing or bool((present != fill).any())
+        return Fitted(field, reading, concerns, varies)
+
+    def width(self, field: Field) -> int:
+        return 1 + field.flags_missing
+
+    def _features(self, field: Field, values: np.ndarray) -> np.ndarray:
+        return (values - field.centre)[:, None]
+
+    def write(self, field: Field, column: Column, out: np.ndarray) -> int:
+        values = column.read(self.kind, field.style, skip_words=True)
+        is_missing = np.isnan(values)
+        values = np.where(is_missing, field.fill, values)
+        if (is_huge := np.abs(values) > _HUGE).any():
+            raise DataError(
+                f"Row {is_huge.argmax() + column.first_row} of the column "
+                f"{column.name!r} is infinite or beyond 1e37. Correct or empty the cell."
+            )
+        features = self._features(field, values)
+        out[:, : features.shape[1]] = features
+        if field.flags_missing:
+            out[:, -1] = is_missing
+        return sum(column.words(self.kind, field.style).values())
+
+
+class _Dates(_Measured):
+    """Days from the median, the weekday, the day of the year, and the time of day."""
+
+    def width(self, field: Field) -> int:
+        return 4 + field.flags_missing
+
+    def _features(self, field: Field, values: np.ndarray) -> np.ndarray:
+        days = values / _DAY
+        cycles = (np.floor(days + 3) % 7, np.floor(days) % 365.2425, days % 1)
+        return np.column_stack([days - field.fill / _DAY, *cycles])
+
+
+class _Categories:
+    """A feature for each of the commonest values that occur twice."""
+
+    lost = (
+        "hold a value that training never saw, or saw too rarely to give it a feature. "
+        "Check that the column is spelt as it was in training."
+    )
+
+    def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
+        names, places = column.categories()
+        if len(names) > MAX_CATEGORIES:
+            raise DataError(
+                f"The column {column.name!r} has {len(names):,} different texts, and the "
+                f"limit is {MAX_CATEGORIES:,}. Leave it out with --ignore or --id."
+            )
+        counts = dict(zip(names.to_pylist(), np.bincount(places).tolist(), strict=True))
+        ranked = sorted(counts, key=lambda text: (-counts[text], text))
+        kept = sorted(text for text in ranked[:KEPT_CATEGORIES] if counts[text] > 1)
+        if not kept:
+            concern = (
+                f"The column {column.name!r} is not used: its {len(column):,} cells are "
+                "not numbers, dates or times, and no text occurs twice. Write them as "
+                "one of those, or name the column under --ignore or --id."
+            )
+            return Fitted(None, "not used: no text occurs twice", [concern])
+        has_twins = len(pc.unique(cells.unpadded(names))) < len(names)
+        field = Field(
+            name,
+            "category",
+            categories=kept,
+            rules=column.rules,
+            ignores_zeros=column.rules > columns.FIRST_RULES and not has_twins,
+        )
+        concerns = []
+        if lost := sum(counts[text] for text in ranked[len(kept) :] if text):
+            concerns.append(
+                f"{share(lost, column.name, len(column))} are not used: only the "
+                f"{KEPT_CATEGORIES} commonest values that occur twice become features, "
+                f"here {len(kept):,} of {len(names):,}. Merge rare values, or if the "
+                "column is free text or an id, name it under --ignore or --id."
+            )
+        reading = f"category, with features for {len(kept):,} of {len(names):,} values"
+        return Fitted(field, reading if lost else "category", concerns, len(names) > 1)
+
+    def width(self, field: Field) -> int:
+        return len(field.categories)
+
+    def write(self, field: Field, column: Column, out: np.ndarray) -> int:
+        names, places = column.categories()
+        categories = pa.array(field.categories, pa.string())
+        known = pc.index_in(names, categories)
+        # A saved model may spell a long code as 1.2345678901e+10.
+        names, categories = cells.in_full(names), cells.in_full(categories)
+        if field.ignores_zeros:
+            names, categories = cells.unpadded(names), cells.unpadded(categories)
+        known = pc.coalesce(known, pc.index_in(names, categories))
+        places = known.fill_null(-1).to_numpy()[places]
+        rows = np.flatnonzero(places >= 0)
+        out[rows, places[rows]] = 1
+        return len(places) - len(rows)
+
+
+KINDS: dict[str, Kind] = {
+    "number": _Measured("number"),
+    "time": _Measured("time"),
+    "date": _Dates("date"),
+    "category": _Categories(),
+}
