@@ -46,6 +46,7 @@ class Reading:
 
     ignore: Sequence[str] = _flag("A,B", "columns that are not features", ())
     categorical: Sequence[str] = _flag("A,B", "columns of codes, not numbers", ())
+    text: Sequence[str] = _flag("A,B", "columns of free text", ())
     encoding: str | None = _flag("NAME", "of text files, such as cp1252")
     image_size: int | None = _flag("PIXELS", "for a folder of images")
 
@@ -57,13 +58,13 @@ class Common:
     method: str = _flag(
         "M",
         "auto (default), alibi, rr, subset, lp-mst, cluster-prior, cluster-counts, "
-        "label-sums, pate, pate-fm, dp-sgd, pd-sgd or none",
+        "staged-counts, label-sums, pate, pate-fm, dp-sgd, pd-sgd or none",
         "auto",
     )
     epsilon: float | None = _flag("E", "the most to spend")
     delta: float | None = _flag("D", "default: 0, pure DP")
     model: str | Part | None = _flag(
-        "M", "linear, mlp, cnn, resnet18 or wrn-DEPTH-WIDTH"
+        "M", "trees, sparse-linear, linear, mlp, cnn, resnet18 or wrn-DEPTH-WIDTH"
     )
     encoder: str | None = _flag(
         "E", "patches, kernel, whiten, standardize, scattering, bytes or none"

@@ -36,6 +36,7 @@ def fit(
     manifest: Any = None,
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    text: Sequence[str] = (),
     encoding: str | None = None,
     id: str | None = None,
     allow_unlabelled: bool = False,
@@ -74,13 +75,14 @@ def fit(
         object, which it then caps.
       delta: The delta that may be spent. A pure mechanism still reports 0.
       method: "auto", "alibi", "rr", "subset", "lp-mst", "cluster-prior",
-        "cluster-counts", "label-sums", "pate", "pate-fm", "dp-sgd", "pd-sgd", or
-        "none" for no privacy.
+        "cluster-counts", "staged-counts", "label-sums", "pate", "pate-fm", "dp-sgd",
+        "pd-sgd", or "none" for no privacy.
       mechanism: For "alibi": "laplace", "gaussian", "rr", "subset" or a `Randomizer`. For
         "cluster-counts" and "label-sums", a `Totals`. "auto" takes any of these.
       post_processing: One of `mechanisms.POST_PROCESSINGS`.
-      model: "linear", "mlp", "cnn", "resnet18", "wrn-DEPTH-WIDTH", or your own that
-        returns logits: a flax linen or NNX module, or a pair `(init, apply)`.
+      model: "trees", "sparse-linear", "linear", "mlp", "cnn", "resnet18",
+        "wrn-DEPTH-WIDTH", or your own that returns logits: a flax linen or NNX module,
+        or a pair `(init, apply)`.
       encoder: "patches", "kernel", "whiten", "standardize", "scattering", "bytes" or
         "none", which your own module gets by default.
       effort: "high" buys accuracy with time; the default is "normal".
@@ -93,6 +95,7 @@ def fit(
         The labels are then taken as released, and nothing is spent.
       ignore: Columns that are not features.
       categorical: Columns to read as categories, whatever they look like.
+      text: Columns to read as free text, likewise.
       encoding: That of text files without a byte order mark, such as "cp1251".
       id: The column that names each row; it is not a feature.
       allow_unlabelled: Leave out rows with an empty label. Which they are is public.
@@ -138,6 +141,7 @@ def fit(
         how = reading.Reading(
             ignore=ignore,
             categorical=categorical,
+            text=text,
             encoding=encoding,
             id=id,
             group=group,
@@ -162,6 +166,8 @@ def fit(
             if not is_resume and hosts.is_leader():
                 bill.check()
         given.say_columns(training.Progress(progress))
+        if not plan.reads_terms:
+            given.warn_of_dense_use()
         given.warn(plan.promise.guarantee, settings.delta)
 
     identity = settings.describe() | {"classes": given.space.values.tolist()}

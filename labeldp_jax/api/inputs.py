@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from labeldp_jax import accounting, data, errors, storage, training
 from labeldp_jax.api import reading
@@ -38,6 +39,7 @@ class Inputs(NamedTuple):
       y: The labels; or with `teachers` their votes, and with `manifest` a release.
       hides_features: Whether whole records are private, and not only their labels.
       concerns: What to warn of, judging by how the sources were named.
+      terms: The sparse features of `x`, if it has ids or text and they are public.
     """
 
     x: np.ndarray
@@ -51,6 +53,8 @@ class Inputs(NamedTuple):
     teachers: int | None
     hides_features: bool
     concerns: tuple[str, ...]
+    terms: sparse.csr_array | None = None
+    test_terms: sparse.csr_array | None = None
 
     def facts(self, cap: int | None = None) -> Facts:
         """Returns what a method may know, once each group is cut to `cap` rows."""
@@ -64,6 +68,7 @@ class Inputs(NamedTuple):
             self.space,
             self.x.shape[1:],
             self.x.dtype.name,
+            self.schema.column_map() if self.schema else None,
             public_rows=None if self.public is None else len(self.public),
             teachers=self.teachers,
             handed_over=HandedOver(
@@ -81,6 +86,18 @@ class Inputs(NamedTuple):
             "public": self.public,
             "groups": self.groups,
         }
+        if self.schema and any(field.kind == "text" for field in self.schema.fields):
+            # Another machine may round a text's dense features otherwise.
+            exact = ~self.schema.column_map().is_summary
+            for name in ("features", "public"):
+                if (rows := arrays[name]) is not None:
+                    arrays[name] = np.concatenate(
+                        [c[:, exact] for c in storage.chunks(rows)]
+                    )
+        if self.terms is not None:
+            arrays["terms"] = np.append(self.terms.indices, self.terms.indptr).astype(
+                np.int64
+            )
         found = {name: storage.digest(a) for name, a in arrays.items() if a is not None}
         if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
             found["table rules"] = str(rules)
@@ -101,6 +118,18 @@ class Inputs(NamedTuple):
                 "the public rows settled this; in private rows, other categories have no "
                 "feature and words among numbers are missing, and neither is counted"
             )
+
+    def warn_of_dense_use(self) -> None:
+        """Names the ids of which a model that reads no terms sees only the common ones."""
+        for field in self.schema.fields if self.schema else ():
+            if field.arrays and field.kind == "category":
+                warnings.warn(
+                    f"This model tells only the {len(field.categories):,} commonest of the "
+                    f"{len(field.arrays['ids']):,} values in the column {field.name!r} apart. "
+                    "Under label DP, --model sparse-linear uses them all.",
+                    errors.DataWarning,
+                    stacklevel=3,
+                )
 
     def overlaps(self) -> list[str]:
         """Names the public data that repeat training rows. It is as private as the features."""
@@ -298,9 +327,13 @@ def check(
         layout = dataclasses.replace(layout, shape=public.shape[1:])
     x, y = _paired(layout.rows(train.x, row_by_row=True), labelled)
     layout = dataclasses.replace(layout, shape=x.shape[1:])
-    if (test := _test(test, dataset, how, column)) is not None:
-        rows = layout.rows(test.x, "test features")
-        test = _paired(rows, how.labels(test, column, space, "test "), "test ")
+    terms = None if hides_features else labelled.of_terms(layout.terms(train.x))
+    test_terms = None
+    if (split := _test(test, dataset, how, column)) is not None:
+        rows = layout.rows(split.x, "test features")
+        scored = how.labels(split, column, space, "test ")
+        test = _paired(rows, scored, "test ")
+        test_terms = scored.of_terms(layout.terms(split.x))
     if public is not None:
         x = _as_public_type(x, public)
     elif (
@@ -326,4 +359,6 @@ def check(
         teachers,
         hides_features,
         concerns,
+        terms,
+        test_terms,
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from labeldp_jax import data, features, options, storage
 from labeldp_jax.data.images import Images
@@ -43,6 +44,10 @@ class Labelled(NamedTuple):
             return array
         return storage.take(array, np.flatnonzero(self.rows))
 
+    def of_terms(self, terms: sparse.csr_array | None) -> sparse.csr_array | None:
+        """The same for any sparse features."""
+        return None if terms is None else self.of(terms)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading(options.Reading):
@@ -55,7 +60,7 @@ class Reading(options.Reading):
     rules: int = columns.RULES
 
     def __post_init__(self) -> None:
-        for name in ("ignore", "categorical"):
+        for name in ("ignore", "categorical", "text"):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [names])
 
@@ -67,7 +72,7 @@ class Reading(options.Reading):
         """Raises if a setting means nothing for features of this kind."""
         given = [
             name
-            for name in ("ignore", "categorical", "id", "allow_unlabelled")
+            for name in ("ignore", "categorical", "text", "id", "allow_unlabelled")
             if getattr(self, name)
         ]
         given += ["group"] * isinstance(self.group, str)
@@ -93,7 +98,10 @@ class Reading(options.Reading):
             ]
             ignore = [*secret, *(files.find(x.column_names, name) for name in named)]
             return features.Columns(
-                ignore=ignore, categorical=self.categorical, rules=self.rules
+                ignore=ignore,
+                categorical=self.categorical,
+                text=self.text,
+                rules=self.rules,
             )
         if isinstance(x if public is None else public, Images):
             may_look = public is not None or not self.private_features

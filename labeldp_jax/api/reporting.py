@@ -35,7 +35,9 @@ def build(
     scores = dict.fromkeys(labels.SCORES)
     if given.test is not None:
         x, y = given.test
-        scores = given.space.score(outcome.predictor.logits(x, cache=True), y)
+        scores = given.space.score(
+            outcome.predictor.logits(x, given.test_terms, cache=True), y
+        )
     seconds = round(time.perf_counter() - start, 2)
     secrecy = {"secret_noise": guarantee.secret_noise}
     return {

@@ -1,6 +1,7 @@
 """A trained model with its guarantee, and its stored form."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,20 +10,24 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from labeldp_jax import accounting, data, storage, training
 from labeldp_jax.api import predictions
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
 from labeldp_jax.features import Layout
-from labeldp_jax.learners.predictor import Mixture
+from labeldp_jax.learners.predictor import Mixture, Terms
 from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
 if TYPE_CHECKING:
     import flax.linen as nn
     from matplotlib.figure import Figure
+
+
+def _features_of(source: Any, encoding: str | None) -> Any:
+    return data.read(source, encoding=encoding, keep_empty_rows=True).split().x
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,16 +63,23 @@ class Result:
         """
         return Layout(self._schema, self.input_shape)(x, encoding=encoding)
 
-    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+    def terms(self, x: Any, *, encoding: str | None = None) -> Terms:
+        """Returns the sparse features of a table with ids or text, and else None."""
+        return Layout(self._schema).terms(_features_of(x, encoding))
+
+    def apply(
+        self, params: chex.ArrayTree, x: jax.Array, terms: Terms = None
+    ) -> jax.Array:
         """Returns [rows, classes] of log-probabilities, for a batch of `features`.
 
-        It includes the encoder. It is pure, and differentiable in both arguments.
+        It includes the encoder. It is pure, and differentiable in `params` and `x`. A
+        model that reads `terms` needs those of the batch too, as a constant.
         """
         if x.shape[1:] != self.input_shape:
             raise DataError(
                 f"The model takes rows of shape {self.input_shape}, got {x.shape[1:]}."
             )
-        return self._network.apply(params, x)
+        return self._network.apply(params, x, terms)
 
     def own_model(self) -> Any:
         """Returns what `training.own_form` makes of the model that you passed to `fit`.
@@ -82,7 +94,9 @@ class Result:
 
     def predict_proba(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns [rows, classes] of probabilities, for features as `fit` takes them."""
-        logits = self._network.logits(self.features(x, encoding=encoding))
+        x = _features_of(x, encoding)
+        layout = Layout(self._schema, self.input_shape)
+        logits = self._network.logits(layout.rows(x), layout.terms(x))
         return special.softmax(logits.astype(float), axis=-1)
 
     def predict(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
@@ -106,7 +120,7 @@ class Result:
         """
         path = Path(path)
         predictions.check_path(path, [x])
-        x = data.read(x, encoding=encoding, keep_empty_rows=True).split().x
+        x = _features_of(x, encoding)
         ids = predictions.ids(x, id, self.classes, path)
         predictions.write(path, self.classes, self.predict_proba(x), ids)
 
@@ -133,6 +147,8 @@ class Result:
 def write(result: Result, out: Path) -> None:
     """Writes `result` into a folder that has been checked."""
     arrays = result._network.arrays()
+    if result._schema is not None:
+        arrays |= result._schema.arrays()
     description = {
         "guarantee": dataclasses.asdict(result.guarantee),
         "classes": result.classes.tolist(),
@@ -171,14 +187,18 @@ def _restored(
     if example.dtype.kind not in "iuf" or not isinstance(dtype, str):
         raise ValueError("the input's type is not a number")
     network = Mixture.restore(described["networks"], arrays, example, own)
-    schema = Schema.restore(described["table"]) if described.get("table") else None
+    schema = (
+        Schema.restore(described["table"], arrays) if described.get("table") else None
+    )
     classes = data.class_values(described["classes"])
     if schema is not None and shape != (schema.width,):
         raise ValueError("the columns do not fit the input's shape")
     if not network.weights or not all(0 < w < math.inf for w in network.weights):
         raise ValueError("a network's weight must be above 0")
     batch = jax.ShapeDtypeStruct(example.shape, example.dtype)
-    if jax.eval_shape(network.apply, network.params, batch).shape != (1, len(classes)):
+    terms = sparse.csr_array((1, len(schema.column_map().of_terms) if schema else 0))
+    apply = functools.partial(network.apply, terms=terms)
+    if jax.eval_shape(apply, network.params, batch).shape != (1, len(classes)):
         raise ValueError("the classes do not fit the network")
     guarantee = _guarantee(described["guarantee"])
     return Result(guarantee, classes, shape, report, dtype, network, schema)

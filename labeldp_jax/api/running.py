@@ -101,7 +101,9 @@ def _note_overlaps(
 
 def _order(key: jax.Array, given: Inputs, cap: int | None) -> np.ndarray:
     """Returns the rows to use, in an order that says nothing of the input's."""
-    order = data.canonical_order(randomness.named_key(key, "order"), given.x)
+    order = data.canonical_order(
+        randomness.named_key(key, "order"), given.x, given.terms
+    )
     if given.groups is None:
         return order
     return order[
@@ -130,6 +132,7 @@ def run(
     )
     x = storage.take(given.x, order)
     y = given.y[order]
+    terms = None if given.terms is None else given.terms[order]
 
     pool = x
     if given.hides_features:
@@ -138,11 +141,11 @@ def run(
     key = jax.random.key(settings.seed)
     if given.manifest is not None:
         context = learners.Context(
-            pool, len(x), key, workspace, progress, handed_over=y
+            pool, len(x), key, workspace, progress, handed_over=y, terms=terms
         )
         empty = runs.Vault(runs.Records(y[:0]), runs.Promise(), (), noise_key)
         return plan.run(context, empty), given.manifest.guarantee
-    context = learners.Context(pool, len(x), key, workspace, progress)
+    context = learners.Context(pool, len(x), key, workspace, progress, terms=terms)
     records = runs.Records(y, x if given.hides_features else None, order)
     vault = runs.Vault(
         records, plan.promise, plan.releases, noise_key, workspace, claim

@@ -67,6 +67,11 @@ def _summary(result: "ldp.Result") -> list[str]:
                 **report["chosen"]
             )
         )
+    if report["chosen"].get("signal") is False:
+        lines.append("signal:     none was found, so it predicts nearly the base rate")
+    if importance := report["chosen"].get("importance"):
+        shares = [f"{name} {share:.0%}" for name, share in importance.items()]
+        lines.append(f"rests on:   {', '.join(shares[:5])}")
     if report["test_accuracy"] is not None:
         scores = [
             f"log loss {report['test_log_loss']:.4f}",

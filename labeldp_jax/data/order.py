@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xxhash
+from scipy import sparse
 
 from labeldp_jax import storage
 
@@ -26,8 +27,10 @@ def share_copied(test: np.ndarray, train: np.ndarray) -> float:
     return float(np.isin(row_hashes(test), hashes[counts == 1]).mean())
 
 
-def canonical_order(key: jax.Array, x: np.ndarray) -> np.ndarray:
-    """Returns the indices that sort the rows by a hash of their features.
+def canonical_order(
+    key: jax.Array, x: np.ndarray, terms: sparse.csr_array | None = None
+) -> np.ndarray:
+    """Returns the indices that sort the rows by a hash of their features and any `terms`.
 
     Files are often sorted by class, so a position can reveal a label. Rows with
     equal hashes, as equal rows have, would keep that order; `key` shuffles them,
@@ -35,4 +38,5 @@ def canonical_order(key: jax.Array, x: np.ndarray) -> np.ndarray:
     """
     hashes = row_hashes(x)
     ties = np.asarray(jax.random.bits(key, (len(x), 4), jnp.uint32)).view(np.uint64)
-    return np.lexsort((ties[:, 0], ties[:, 1], hashes))
+    of_terms = () if terms is None else (terms @ np.sin(np.arange(terms.shape[1]) + 1),)
+    return np.lexsort((ties[:, 0], ties[:, 1], *of_terms, hashes))

@@ -1,8 +1,8 @@
 """Encoders and clusters, fitted on features alone and so free under label privacy."""
 
+from labeldp_jax.data.tables.column_map import ColumnMap
 from labeldp_jax.features.base import Featurizer, chain
 from labeldp_jax.features.clusters import cluster, cluster_means
-from labeldp_jax.features.column_map import ColumnMap
 from labeldp_jax.features.encoder import (
     FEATURIZERS,
     ArrayFeaturizer,

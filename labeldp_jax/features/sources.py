@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from labeldp_jax import data, errors
 from labeldp_jax.data.images import MAX_SIDE, Images
@@ -39,6 +40,10 @@ class Layout:
             x = np.column_stack([column.read("number", ".") for column in columns])
         return data.check_features(x, shape=self.shape, name=name)
 
+    def terms(self, x: Any) -> sparse.csr_array | None:
+        """Returns the sparse features of a `Split`'s features, if it has ids or text."""
+        return self.schema.terms(x) if self.schema and isinstance(x, pa.Table) else None
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Columns:
@@ -47,11 +52,13 @@ class Columns:
     Attributes:
       ignore: The columns that are not features. **Name the label here.**
       categorical: Columns to read as categories, whatever they look like.
+      text: Columns to read as free text, likewise.
       rules: The edition of the rules for reading cells. Those of version 0.1 are 1.
     """
 
     ignore: Sequence[str]
     categorical: Sequence[str] = ()
+    text: Sequence[str] = ()
     rules: int = RULES
     reads_data: ClassVar[bool] = True
 
@@ -63,7 +70,11 @@ class Columns:
                 "The data are a table, so the public rows must be one too."
             )
         schema = Schema.fit(
-            table, ignore=self.ignore, categorical=self.categorical, rules=self.rules
+            table,
+            ignore=self.ignore,
+            categorical=self.categorical,
+            text=self.text,
+            rules=self.rules,
         )
         for concern in schema.concerns:
             warnings.warn(concern, errors.DataWarning, stacklevel=2)

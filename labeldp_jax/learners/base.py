@@ -170,6 +170,9 @@ class Learner(Protocol):
     @property
     def recipe(self) -> training.Recipe: ...
 
+    @property
+    def reads_terms(self) -> bool: ...
+
     def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
         """Fits the encoder to the public features, and encodes them."""
 

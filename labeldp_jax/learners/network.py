@@ -18,6 +18,10 @@ class NetworkLearner(Encoding):
     recipe: training.Recipe
     num_classes: int
 
+    @property
+    def reads_terms(self) -> bool:
+        return False
+
     def describe(self) -> Json:
         """Returns the encoder and the model, for the report."""
         return {"encoder": self.featurizer.name, "model": models.describe(self.model)}

@@ -87,6 +87,7 @@ class Plan(NamedTuple):
         context and releases to its learners.
       lineup: For an audit, if many runs can be trained together.
       other_guarantees: Further guarantees that hold, if the noise is secret.
+      reads_terms: Whether its model reads a table's sparse features.
     """
 
     promise: runs.Promise
@@ -94,6 +95,7 @@ class Plan(NamedTuple):
     run: Callable[[learners.Context, runs.Vault], Outcome]
     lineup: LineUp | None = None
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
+    reads_terms: bool = False
 
 
 class Method(NamedTuple):

@@ -40,7 +40,7 @@ def _plan(
         outcome = course.learn(context, context.handed_over)
         return outcome._replace(chosen=outcome.chosen | about)
 
-    return Plan(runs.Promise(guarantee), (), run)
+    return Plan(runs.Promise(guarantee), (), run, reads_terms=chosen[0].reads_terms)
 
 
 def method(name: str) -> Method:

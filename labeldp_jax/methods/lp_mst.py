@@ -85,9 +85,8 @@ def plan(
             best.history,
         )
 
-    return Plan(
-        allowance.promise(runs.Cost.of(subset), runs.Cost.of(with_prior)), releases, run
-    )
+    promise = allowance.promise(runs.Cost.of(subset), runs.Cost.of(with_prior))
+    return Plan(promise, releases, run, reads_terms=learner.reads_terms)
 
 
 METHOD = Method(plan, options.LpMst)

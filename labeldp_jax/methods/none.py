@@ -33,7 +33,8 @@ def plan(
     def run(context: learners.Context, vault: runs.Vault) -> Outcome:
         return course.learn(context, vault.open(None).labels())
 
-    return Plan(runs.Promise(), (), run, course.lineup(lambda _, labels: labels))
+    lineup = course.lineup(lambda _, labels: labels)
+    return Plan(runs.Promise(), (), run, lineup, reads_terms=learner.reads_terms)
 
 
 METHOD = Method(plan, takes=EPOCHS)

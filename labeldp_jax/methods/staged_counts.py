@@ -131,7 +131,9 @@ def plan(
             fitted.history,
         )
 
-    return Plan(promise, (*RELEASES, "validation"), run)
+    return Plan(
+        promise, (*RELEASES, "validation"), run, reads_terms=learner.reads_terms
+    )
 
 
 METHOD = Method(plan, takes=(*BUDGET, "validation_fraction"))

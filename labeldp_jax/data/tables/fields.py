@@ -6,19 +6,28 @@ default that means what saved models did without it.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
+from scipy import sparse
 
-from labeldp_jax.data.tables import cells, columns
+from labeldp_jax.data.tables import cells, columns, ngrams
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.errors import DataError
 
-MAX_CATEGORIES = 100_000
+MAX_CATEGORIES = 10_000_000
 KEPT_CATEGORIES = 200
+_MANY_VALUES = (
+    50  # A column with more is also kept sparse, and says how common a value is.
+)
+_COMMON = (
+    1 / 500
+)  # The share of rows from which one of very many values has a dense feature.
+_WORDS_OF_TEXT = 3
 _DAY = 86_400
 _HUGE = 1e37
 _FAR = 2**10  # So many spreads from zero, float32 has 14 bits left for the spread.
@@ -39,6 +48,8 @@ class Field:
       unit: What may stand beside a number.
       centre: What is taken from a number before it is rounded to float32.
       ignores_zeros: Whether 2134 is the category 02134.
+      arrays: What is too large for JSON: the hashes of ids, or of a text's n-grams. A field
+        that has any also gives **terms**, which are sparse features.
     """
 
     name: str
@@ -51,6 +62,9 @@ class Field:
     unit: str | None = None
     centre: float = 0.0
     ignores_zeros: bool = False
+    arrays: Mapping[str, np.ndarray] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         checks = {
@@ -105,6 +119,19 @@ class Kind(Protocol):
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         """Fills `out`, which is [rows, width] of zeros, and counts the cells of no use."""
+
+
+class SparseKind(Kind, Protocol):
+    """A kind of column that can give terms."""
+
+    def count_terms(self, arrays: ngrams.Arrays) -> int:
+        """Returns their number."""
+
+    def summary_width(self, field: Field) -> int:
+        """Returns how many of the first features only repeat what the terms say."""
+
+    def terms(self, field: Field, column: Column) -> sparse.csr_array:
+        """Returns float32 [rows, terms]."""
 
 
 def share(count: int, column: str, rows: int) -> str:
@@ -204,8 +231,29 @@ class _Dates(_Measured):
         return np.column_stack([days - field.fill / _DAY, *cycles])
 
 
+def _comparable(names: pa.Array, ignores_zeros: bool) -> pa.Array:
+    names = cells.in_full(
+        names
+    )  # A saved model may spell a long code as 1.2345678901e+10.
+    return cells.unpadded(names) if ignores_zeros else names
+
+
+def _hashes(names: pa.Array, ignores_zeros: bool) -> np.ndarray:
+    spellings = _comparable(names, ignores_zeros).cast(pa.binary()).to_pylist()
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(names))
+
+
+def _commonest(names: pa.Array, counts: np.ndarray, least: float) -> dict[str, int]:
+    """Returns the values that get a dense feature, with their counts. Ties go by name."""
+    found = pa.table({"name": names, "count": counts}).filter(
+        pc.field("count") >= least
+    )
+    ranked = found.sort_by([("count", "descending"), ("name", "ascending")])
+    return dict(zip(*ranked[:KEPT_CATEGORIES].to_pydict().values(), strict=True))
+
+
 class _Categories:
-    """A feature for each of the commonest values that occur twice."""
+    """A feature for each common value. Of many values, each is also a term."""
 
     lost = (
         "hold a value that training never saw, or saw too rarely to give it a feature. "
@@ -219,56 +267,139 @@ class _Categories:
                 f"The column {column.name!r} has {len(names):,} different texts, and the "
                 f"limit is {MAX_CATEGORIES:,}. Leave it out with --ignore or --id."
             )
-        counts = dict(zip(names.to_pylist(), np.bincount(places).tolist(), strict=True))
-        ranked = sorted(counts, key=lambda text: (-counts[text], text))
-        kept = sorted(text for text in ranked[:KEPT_CATEGORIES] if counts[text] > 1)
-        if not kept:
+        counts = np.bincount(places)
+        if counts.max() < 2:
             concern = (
                 f"The column {column.name!r} is not used: its {len(column):,} cells are "
                 "not numbers, dates or times, and no text occurs twice. Write them as "
-                "one of those, or name the column under --ignore or --id."
+                "one of those, or name the column under --text, --ignore or --id."
             )
             return Fitted(None, "not used: no text occurs twice", [concern])
+        is_current = column.rules > columns.FIRST_RULES
         has_twins = len(pc.unique(cells.unpadded(names))) < len(names)
+        least = (
+            _COMMON * len(column) if is_current and len(names) > KEPT_CATEGORIES else 0
+        )
+        kept = _commonest(names, counts, max(least, 2))
         field = Field(
             name,
             "category",
-            categories=kept,
+            categories=sorted(kept),
             rules=column.rules,
-            ignores_zeros=column.rules > columns.FIRST_RULES and not has_twins,
+            ignores_zeros=is_current and not has_twins,
         )
+        if is_current and len(names) > _MANY_VALUES:
+            ids, which = np.unique(
+                _hashes(names, field.ignores_zeros), return_inverse=True
+            )
+            arrays = {"ids": ids, "counts": np.bincount(which, counts).astype(np.int32)}
+            field = dataclasses.replace(field, arrays=arrays)
+            return Fitted(
+                field, f"category of {len(ids):,} values, kept sparse", (), True
+            )
+        filled = int(counts @ np.asarray(pc.not_equal(names, "")))
         concerns = []
-        if lost := sum(counts[text] for text in ranked[len(kept) :] if text):
+        if lost := filled - sum(count for text, count in kept.items() if text):
             concerns.append(
                 f"{share(lost, column.name, len(column))} are not used: only the "
-                f"{KEPT_CATEGORIES} commonest values that occur twice become features, "
-                f"here {len(kept):,} of {len(names):,}. Merge rare values, or if the "
-                "column is free text or an id, name it under --ignore or --id."
+                f"commonest values that occur twice become features, here {len(kept):,} "
+                f"of {len(names):,}. Merge rare values, or name the column under --text."
             )
         reading = f"category, with features for {len(kept):,} of {len(names):,} values"
         return Fitted(field, reading if lost else "category", concerns, len(names) > 1)
 
     def width(self, field: Field) -> int:
+        return len(field.categories) + bool(field.arrays)
+
+    def summary_width(self, field: Field) -> int:
         return len(field.categories)
+
+    def count_terms(self, arrays: ngrams.Arrays) -> int:
+        return len(arrays["ids"])
+
+    def _find_ids(self, field: Field, column: Column) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows whose value training saw, and the term of each."""
+        assert field.arrays is not None
+        ids = field.arrays["ids"]
+        names, places = column.categories()
+        hashes = _hashes(names, field.ignores_zeros)
+        found = np.searchsorted(ids, hashes).clip(max=len(ids) - 1)
+        rows = np.flatnonzero((ids[found] == hashes)[places])
+        return rows, found[places[rows]]
+
+    def terms(self, field: Field, column: Column) -> sparse.csr_array:
+        assert field.arrays is not None
+        rows, ids = self._find_ids(field, column)
+        shape = len(column), self.count_terms(field.arrays)
+        return sparse.csr_array((np.ones(len(rows), np.float32), (rows, ids)), shape)
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         names, places = column.categories()
         categories = pa.array(field.categories, pa.string())
-        known = pc.index_in(names, categories)
-        # A saved model may spell a long code as 1.2345678901e+10.
-        names, categories = cells.in_full(names), cells.in_full(categories)
-        if field.ignores_zeros:
-            names, categories = cells.unpadded(names), cells.unpadded(categories)
-        known = pc.coalesce(known, pc.index_in(names, categories))
+        alike = (_comparable(one, field.ignores_zeros) for one in (names, categories))
+        known = pc.coalesce(pc.index_in(names, categories), pc.index_in(*alike))
         places = known.fill_null(-1).to_numpy()[places]
         rows = np.flatnonzero(places >= 0)
         out[rows, places[rows]] = 1
+        if field.arrays:
+            # Rare values often behave alike. A new one counts as seen once.
+            rows, ids = self._find_ids(field, column)
+            out[rows, -1] = np.log(field.arrays["counts"][ids])
         return len(places) - len(rows)
 
 
+class _Text:
+    """Free text: its n-grams as terms, and their strongest directions as features."""
+
+    lost = "share no word or part of one with the texts of training."
+
+    def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
+        if (arrays := ngrams.fit(column.categories()[0])) is None:
+            return KINDS["category"].fit(name, column, usual)
+        field = Field(name, "text", rules=column.rules, arrays=arrays)
+        return Fitted(
+            field, f"text, as {ngrams.count_terms(arrays):,} n-grams", (), True
+        )
+
+    def width(self, field: Field) -> int:
+        assert field.arrays is not None
+        return field.arrays["axes"].shape[1]
+
+    def summary_width(self, field: Field) -> int:
+        return self.width(field)
+
+    def count_terms(self, arrays: ngrams.Arrays) -> int:
+        return ngrams.count_terms(arrays)
+
+    def terms(self, field: Field, column: Column) -> sparse.csr_array:
+        assert field.arrays is not None
+        texts, places = column.categories()
+        return ngrams.terms(field.arrays, texts)[places]
+
+    def write(self, field: Field, column: Column, out: np.ndarray) -> int:
+        assert field.arrays is not None
+        texts, places = column.categories()
+        vectors = ngrams.embed(field.arrays, texts)
+        out[:] = vectors[places]
+        is_lost = ~vectors.any(1) & np.asarray(pc.not_equal(texts, ""))
+        return int(is_lost[places].sum())
+
+
+def kind_of(column: Column) -> str:
+    """Returns the key of `KINDS`. Text has several words a cell, and few cells alike."""
+    kind = column.kind()
+    if kind != "category" or column.rules == columns.FIRST_RULES:
+        return kind
+    texts = column.categories()[0]
+    is_varied = len(texts) > min(KEPT_CATEGORIES, len(column) / 2)
+    words = 1 + pc.mean(pc.count_substring(texts, " ")).as_py()
+    return "text" if is_varied and words >= _WORDS_OF_TEXT else kind
+
+
+SPARSE_KINDS: dict[str, SparseKind] = {"category": _Categories(), "text": _Text()}
 KINDS: dict[str, Kind] = {
     "number": _Measured("number"),
     "time": _Measured("time"),
     "date": _Dates("date"),
-    "category": _Categories(),
+    **SPARSE_KINDS,
 }

@@ -9,12 +9,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy import sparse
 
 from labeldp_jax import storage
 from labeldp_jax.data import scratch
 from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables.column_map import ColumnMap
 from labeldp_jax.data.tables.columns import FIRST_RULES, RULES, AmbiguousError, Column
-from labeldp_jax.data.tables.fields import KINDS, Field, Fitted, share
+from labeldp_jax.data.tables.fields import (
+    KINDS,
+    SPARSE_KINDS,
+    Field,
+    Fitted,
+    kind_of,
+    share,
+)
 from labeldp_jax.errors import DataError, DataWarning
 
 _VALUES_PER_BATCH = 2**23
@@ -71,6 +80,21 @@ def _agreed(styles: Iterable[tuple[str, str | None]]) -> dict[str, str]:
         if style is not None:
             seen[kind].add(style)
     return {kind: found.pop() for kind, found in seen.items() if len(found) == 1}
+
+
+def _forced(spellings: Sequence[str], **named: Sequence[str]) -> dict[str, str]:
+    """Returns the kind that the user gave each column, by its key."""
+    keys = {*map(files.key, spellings)}
+    forced: dict[str, str] = {}
+    for kind, names in named.items():
+        for name in names:
+            if files.key(name) not in keys:
+                files.find(spellings, name)
+            if forced.setdefault(files.key(name), kind) != kind:
+                raise DataError(
+                    f"Name {name!r} under --categorical or --text, not both."
+                )
+    return forced
 
 
 def _fit(name: str, column: Column, kind: str, usual: str | None) -> Fitted:
@@ -142,21 +166,19 @@ class Schema:
         *,
         ignore: Sequence[str],
         categorical: Sequence[str] = (),
+        text: Sequence[str] = (),
         rules: int = RULES,
     ) -> "Schema":
         """Reads every column that has a name and is not in `ignore`, the label above all."""
         spellings, ignored = table.column_names, {*map(files.key, ignore)}
         keys = {files.key(name) for name in spellings}
         names = sorted(name for name in keys - ignored if not _is_unnamed(name))
-        forced = {*map(files.key, categorical)}
-        for name in categorical:
-            if files.key(name) not in keys:
-                files.find(spellings, name)
+        forced = _forced(spellings, category=categorical, text=text)
         columns, kinds = [], []
         for name, column in zip(names, _columns(table, names), strict=True):
             column = column.under(rules)
             columns.append(column if name in forced else column.with_evident_unit())
-            kinds.append("category" if name in forced else columns[-1].kind())
+            kinds.append(forced.get(name) or kind_of(columns[-1]))
         usual = _agreed(
             (kind, column.evident_style(kind))
             for column, kind in zip(columns, kinds, strict=True)
@@ -222,11 +244,51 @@ class Schema:
                 warnings.warn(message, DataWarning, stacklevel=2)
         return x
 
+    def terms(self, table: pa.Table) -> sparse.csr_array | None:
+        """Returns float32 [rows, terms] of its ids and n-grams, if it has any such column."""
+        fields = [field for field in self.fields if field.arrays]
+        blocks = [
+            SPARSE_KINDS[field.kind].terms(field, column)
+            for field, column in zip(fields, _columns_of(table, fields), strict=True)
+        ]
+        return sparse.hstack(blocks, format="csr") if blocks else None
+
+    def column_map(self) -> ColumnMap:
+        """Returns the field of each feature and term."""
+        terms, is_summary = [], []
+        for field in self.fields:
+            kind = SPARSE_KINDS[field.kind] if field.arrays else None
+            terms.append(kind.count_terms(field.arrays or {}) if kind else 0)
+            summaries = kind.summary_width(field) if kind else 0
+            is_summary.append(np.arange(field.width) < summaries)
+        places = np.arange(len(self.fields))
+        return ColumnMap(
+            tuple(field.name for field in self.fields),
+            np.repeat(places, [field.width for field in self.fields]),
+            np.repeat(places, terms),
+            np.concatenate(is_summary),
+        )
+
     def describe(self) -> list[dict[str, Any]]:
-        """Returns it as JSON."""
-        return [dataclasses.asdict(field) for field in self.fields]
+        """Returns the JSON half of the stored form."""
+        return [
+            {name: value for name, value in vars(field).items() if name != "arrays"}
+            for field in self.fields
+        ]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Returns the array half of the stored form."""
+        return storage.flatten({"table": [field.arrays for field in self.fields]})
 
     @classmethod
-    def restore(cls, description: list[dict[str, Any]]) -> "Schema":
-        """Undoes `describe`."""
-        return cls(tuple(Field(**field) for field in description))
+    def restore(
+        cls,
+        description: list[dict[str, Any]],
+        arrays: Mapping[str, np.ndarray] | None = None,
+    ) -> "Schema":
+        """Rebuilds it from both halves."""
+        fields = (
+            Field(**field, arrays=storage.under(arrays or {}, f"table/{place}") or None)
+            for place, field in enumerate(description)
+        )
+        return cls(tuple(fields))

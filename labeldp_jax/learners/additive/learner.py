@@ -65,6 +65,10 @@ class AdditiveLearner(Encoding):
     def model(self) -> additive.Additive:
         return additive.Additive(self.num_classes)
 
+    @property
+    def reads_terms(self) -> bool:
+        return "sparse-linear" in self.parts and self.columns is not None
+
     def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
         """Cross-validates over all rows, the held-out ones too, and scores those out of fold."""
         judged = task.rows[:0] if task.judge is None else task.judge.rows
@@ -98,7 +102,7 @@ class AdditiveLearner(Encoding):
         )
         x = np.asarray(storage.take(x, rows), np.float32).reshape(len(rows), -1)
         columns = self.columns or features.ColumnMap.numbered(x.shape[1])
-        if terms is None or self.columns is None:
+        if terms is None or not self.reads_terms:
             columns = columns.without_terms()
             terms = sparse.csr_array((len(x), 0), dtype=np.float32)
         else:

@@ -116,4 +116,9 @@ def plan(
         validation = holding.report(context, vault, kept, network)
         return Outcome(learners.Mixture((network,)), chosen, validation, choice.history)
 
-    return Plan(promise, (release, "validation"), run)
+    return Plan(
+        promise,
+        (release, "validation"),
+        run,
+        reads_terms=bool(student and student.reads_terms),
+    )

@@ -126,7 +126,7 @@ def plan(
         return outcome._replace(chosen=outcome.chosen | about)
 
     lineup = course.lineup(functools.partial(mechanisms.randomize_rows, mechanism))
-    return Plan(promise, ("release",), run, lineup)
+    return Plan(promise, ("release",), run, lineup, reads_terms=chosen[0].reads_terms)
 
 
 def method_of(kind: Callable[..., mechanisms.Randomizer]) -> Method:
