@@ -24,6 +24,9 @@ _TELLING_GAIN = (
     12.0  # In nats. A model that gains less would only mislead the next cells.
 )
 _USUAL_SPREAD = 0.1  # A guess at p (1 - p).
+_LEAST_SPREAD = 1e-3
+_RATE = 0.15
+_ODD = 0
 _UNINFORMED_SHARE = 0.1  # Of the space, for columns that the model does not use yet.
 
 
@@ -32,14 +35,32 @@ def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
 
     The constants were tuned on splits of the training rows of seven tables.
     """
-    return 2.5 * variance**0.75 * np.sqrt(_USUAL_SPREAD / spreads.clip(1e-4))
+    spreads = spreads.clip(_LEAST_SPREAD)
+    for_detail = 2.5 * variance**0.75 * np.sqrt(_USUAL_SPREAD / spreads)
+    for_the_rate = _RATE * variance / spreads  # Many cells would drown a rare class's total.
+    return np.maximum(for_detail, for_the_rate)
 
 
 def _blind_cells(
-    rng: np.random.Generator, space: cutting.Space, x: np.ndarray, variance: float
+    rng: np.random.Generator,
+    space: cutting.Space,
+    x: np.ndarray,
+    variance: float,
+    spread: float,
 ) -> np.ndarray:
-    sizes = _wanted_sizes(np.full(len(x), _USUAL_SPREAD), variance)
-    return cutting.cut(rng, space.project(x, 32), sizes)
+    """Cuts by all columns alike. Unusual rows get the smaller cells."""
+    points = space.project(x, 32)
+    oddness = (np.square(points).sum(1) + 0.1) ** _ODD
+    spreads = np.minimum(spread * oddness / oddness.mean(), 0.25)
+    return cutting.cut(rng, points, _wanted_sizes(spreads, variance))
+
+
+def _spread_at_most(counted: clusters.Counted) -> float:
+    """Returns a cautious estimate of p (1 - p) for the commonest class."""
+    rows = len(counted.rows)
+    others = rows - counted.counts.sum(0).max()
+    error = np.sqrt(len(counted.counts) * counted.mechanism.variance)
+    return min((max(others, 0) + error) / rows, _USUAL_SPREAD)
 
 
 def _guided_cells(
@@ -97,9 +118,12 @@ def plan(
             rng = context.public_rng("cells")
             own = storage.take(x, rows)
             space = cutting.Space.fit(own, columns.is_summary)
-            learnt = learn(is_final=False) if counted else None
-            if learnt is None or learnt.gain < _TELLING_GAIN:
-                return _blind_cells(rng, space, own, priced_as.variance)
+            if not counted:
+                return _blind_cells(rng, space, own, priced_as.variance, _USUAL_SPREAD)
+            learnt = learn(is_final=False)
+            if learnt.gain < _TELLING_GAIN:
+                spread = _spread_at_most(counted[0])
+                return _blind_cells(rng, space, own, priced_as.variance, spread)
             network = learnt.fitted.network(features.Encoder(), learner.model)
             logits = network.logits(own, context.terms_of(rows))
             return _guided_cells(

@@ -88,6 +88,13 @@ class Field:
         """The number of features."""
         return KINDS[self.kind].width(self)
 
+    def for_new_rows(self) -> "Field":
+        """Returns it with counts that include a new row, as a training row's includes itself."""
+        if not self.arrays or "counts" not in self.arrays:
+            return self
+        arrays = {**self.arrays, "counts": self.arrays["counts"] + 1}
+        return dataclasses.replace(self, arrays=arrays)
+
 
 class Fitted(NamedTuple):
     """What training made of a column. None of it depends on the order of the rows.

@@ -217,7 +217,7 @@ class Schema:
         fields = [*self.fields]
         columns = [*_columns_of(table, fields)]
         if not row_by_row:
-            fields = _settled(fields, columns)
+            fields = [field.for_new_rows() for field in _settled(fields, columns)]
         ends = np.cumsum([field.width for field in fields])
         lost = np.zeros(len(fields), int)
 
