@@ -34,14 +34,13 @@ def _names(classes: np.ndarray) -> list[str]:
     return ["prediction", *(f"p_{value}" for value in classes)]
 
 
-def _as_text(column: pa.ChunkedArray) -> pa.Array:
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Spells numbers with all their digits, and keeps a spreadsheet from running text."""
-    cells = column.cast(pa.string()).to_pylist()
-    if pa.types.is_floating(column.type):
-        cells = [f"{Decimal(c):f}" if c and "e" in c else c for c in cells]
-    else:
-        cells = [writing.inert(cell) for cell in cells]
-    return pa.array(cells, pa.string())
+    text = column.cast(pa.string())
+    if not pa.types.is_floating(column.type):
+        return writing.inert_column(text)
+    cells = (f"{Decimal(c):f}" if c and "e" in c else c for c in text.to_pylist())
+    return pa.chunked_array([pa.array(cells, pa.string())])
 
 
 def ids(x: object, id: str | None, classes: np.ndarray, path: Path) -> pa.Table | None:
@@ -72,7 +71,7 @@ def write(
     path: Path, classes: np.ndarray, probabilities: np.ndarray, ids: pa.Table | None
 ) -> None:
     """Writes one row for each row of `probabilities`."""
-    likeliest = pa.array(classes.tolist()).take(probabilities.argmax(-1))
+    likeliest = pa.chunked_array([classes.tolist()]).take(probabilities.argmax(-1))
     columns = [likeliest, *probabilities.T.astype(np.float32)]
     names = _names(classes)
     if ids is not None:

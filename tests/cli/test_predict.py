@@ -52,8 +52,8 @@ def test_an_id_goes_out_as_it_came_and_inert(result, tmp_path):
     out = tmp_path / "out.csv"
     cases = [("=2+2", "'=2+2"), (12345678901234.0, "12345678901234"), ("007", "007")]
     for cell, written in cases:
-        result.write_predictions(ROW | {"@id": cell}, out, id="@id")
-        assert [row[-1] for row in rows(out)] == ["'@id", written]
+        result.write_predictions(ROW | {"=id": cell}, out, id="=id")
+        assert [row[-1] for row in rows(out)] == ["'=id", written]
     for name, cell in (("Prediction", 1), ("p_yes", 1), ("tags", [1])):
         table = pa.Table.from_pylist([ROW | {name: cell}])
         with pytest.raises(DataError, match=name):

@@ -73,7 +73,9 @@ def test_a_category_that_a_columns_type_would_decide_is_refused(public, private)
 
 def test_a_number_or_time_that_a_columns_type_would_decide_is_refused():
     with pytest.raises(DataError, match="two ways"):
-        private_features(pa.table({"a": ["1.234", "?"]}), pa.table({"a": ["1,5"]}), [])
+        private_features(
+            pa.table({"a": ["1.234", "?"]}), pa.table({"a": ["1,5", "2"]}), []
+        )
     dates = pa.table({"a": ["25/12/2023", "01/02/2024"]})
     with pytest.raises(DataError, match="word among its dates"):
         private_features(pa.table({"a": ["01/02/2024", "soon"]}), dates, [])
