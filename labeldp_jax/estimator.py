@@ -143,7 +143,8 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
     def _checked(self, X: Any) -> Any:
         """A table's columns are found by name, and a wrapped estimator has its own rules."""
         is_counted = self.estimator is None and hasattr(self, "n_features_in_")
-        X = conventions.features(X, is_checked=is_counted)
+        has_one_column = is_counted and self.n_features_in_ == 1
+        X = conventions.features(X, is_checked=is_counted, may_be_column=has_one_column)
         is_matrix = not data.is_tabular(X) and len(getattr(X, "shape", ())) == 2
         if is_counted and is_matrix and X.shape[1] != self.n_features_in_:
             raise errors.DataError(

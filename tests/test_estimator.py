@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils import estimator_checks
 
 import labeldp_jax as ldp
+from labeldp_jax.api import conventions
 
 RULED_OUT = {
     "check_classifiers_classes": "It expects classes_ to follow y, for three sets of labels.",
@@ -54,7 +55,6 @@ def test_the_other_checks_fail_by_the_class_set_alone(name):
         "check_complex_data",
         "check_estimators_empty_data_messages",
         "check_estimators_pickle",
-        "check_fit1d",
         "check_fit2d_predict1d",
         "check_n_features_in_after_fitting",
         "check_requires_y_none",
@@ -77,8 +77,17 @@ def test_it_has_the_feature_names_of_its_last_fit(table):
 
 def test_an_error_shows_no_features():
     with pytest.raises(ldp.errors.DataError, match="Reshape your data") as caught:
-        ldp.LabelDPClassifier(2, epsilon=1.0).fit([7777, 7777], [0, 1])
+        conventions.features([7777, 7777], is_checked=True, may_be_column=False)
     assert "7777" not in str(caught.value)
+
+
+def test_our_own_methods_take_a_vector_as_one_column():
+    """That excuses them from `check_fit1d`, which expects a refusal."""
+    x = np.arange(200) % 2
+    model = ldp.LabelDPClassifier(2, epsilon=8.0, noise_seed=0).fit(x * 1.0, x)
+    assert model.n_features_in_ == 1
+    for rows in ([0.0, 1.0], pd.Series([0.0, 1.0]), [[0.0], [1.0]]):
+        assert model.predict(rows).tolist() == [0, 1]
 
 
 def test_a_wrapped_pipeline_takes_a_list_of_texts():

@@ -65,8 +65,14 @@ class Reading(options.Reading):
                 object.__setattr__(self, name, [names])
 
     def read(self, source: Any, label: str | None) -> data.Dataset:
-        """Reads a source. No warning depends on the cells of its column `label`."""
-        return data.read(source, encoding=self.encoding, label=label)
+        """Reads a source. No warning depends on the cells of `label` or an ignored column."""
+        return data.read(
+            source, encoding=self.encoding, label=label, ignore=self.ignore
+        )
+
+    def label(self, table: pa.Table, column: str | None, classes: np.ndarray) -> str:
+        """Returns the table's own name for the column of its labels."""
+        return labels.find(table, column, classes)
 
     def check(self, x: Any) -> None:
         """Raises if a setting means nothing for features of this kind."""
@@ -141,7 +147,7 @@ class Reading(options.Reading):
                 f"The {part}data have no labels. In an .npz, name them y; put images "
                 "in a folder a class."
             )
-        label = files.find_label(split.x.column_names, column)
+        label = labels.find(split.x, column, space.values)
         spans.check_labels(split.x, label, space.values)
         found = space.encode_cells(split.x[label], allow_empty=self.allow_unlabelled)
         return Labelled(found[found != labels.UNLABELLED], found != labels.UNLABELLED)

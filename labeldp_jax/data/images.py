@@ -12,6 +12,7 @@ from labeldp_jax import errors
 from labeldp_jax.data import pictures, scratch
 from labeldp_jax.data.classes import Classes
 from labeldp_jax.data.dataset import Dataset, Split
+from labeldp_jax.data.tables.parquet import FOLDER_MARKER
 from labeldp_jax.errors import DataError
 
 MAX_SIDE = 512
@@ -26,7 +27,7 @@ class Images:
 
     Attributes:
       loose: Images beside the class folders. They have no label, and are not in `paths`.
-      skipped: How many other files of the source no split reads.
+      skipped: How many other files no split reads; for a test split, in its own folder.
     """
 
     folder: Path
@@ -121,6 +122,7 @@ def _files(folder: Path) -> set[Path]:
         path
         for path in itertools.chain(folder.glob("*"), folder.glob("*/**/*"))
         if not any(part.startswith(_LITTER) for part in path.relative_to(folder).parts)
+        and not path.name.endswith(FOLDER_MARKER)
         and not path.is_dir()
     }
 
@@ -150,7 +152,10 @@ def read_folder(folder: Path) -> Dataset:
     unread = set().union(*files.values())
     for images in splits:
         unread.difference_update(images.paths, images.loose)
+    # The test split is public even where the rest is not, so it counts only its own.
+    skipped = [unread, *(unread & files[part] for part in parts[1:])]
     train, *tests = (
-        _labelled(dataclasses.replace(images, skipped=len(unread))) for images in splits
+        _labelled(dataclasses.replace(images, skipped=len(left)))
+        for images, left in zip(splits, skipped, strict=True)
     )
     return _Folders(train, tests[0] if tests else None)

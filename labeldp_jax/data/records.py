@@ -24,7 +24,8 @@ class Records(NamedTuple):
 def _lines(path: Path, encoding: str | None) -> list[str]:
     request = Request(encoding)
     with files.reading(path):
-        lines = [*decoding.lines(path, request.codec(path))]
+        codec = request.codec(path, starts_private=True)
+        lines = [*decoding.lines(path, codec)]
     files.warn(request, None)
     return lines
 

@@ -1,6 +1,7 @@
 """Turns the name of a source into its data."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ def read(
     encoding: str | None = None,
     keep_empty_rows: bool = False,
     label: str | None = None,
+    ignore: Sequence[str] = (),
 ) -> Dataset:
     """Reads a source by its name or path, or wraps features that are in memory.
 
@@ -58,6 +60,7 @@ def read(
         A blank line is one only in a table of one column.
       label: The column of true labels, on which no warning may then depend. By default,
         any that is named label, target, class or y.
+      ignore: Further columns on which no warning may depend. The table still has them.
     """
     if not is_tabular(source):
         return Dataset(Split(source, None))
@@ -83,6 +86,10 @@ def read(
         if path.suffix.lower() == ".npz":
             return npz.read(path)
     table = files.read(
-        source, encoding=encoding, keep_empty_rows=keep_empty_rows, label=label
+        source,
+        encoding=encoding,
+        keep_empty_rows=keep_empty_rows,
+        label=label,
+        ignore=ignore,
     )
     return Dataset(Split(table, None))

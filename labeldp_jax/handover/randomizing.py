@@ -19,7 +19,7 @@ from labeldp_jax.data.tables.request import Request
 from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover import rewriting, series
 from labeldp_jax.handover.manifest import Manifest
-from labeldp_jax.handover.survey import Survey, survey
+from labeldp_jax.handover.survey import Survey, counters, survey
 from labeldp_jax.runs import caps, folders, ledger_file
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
@@ -86,9 +86,13 @@ def _check_apart(out: Path, table: object, ledger: PathLike | None) -> None:
         )
 
 
-def _check_order(table: object, label: str) -> None:
+def _is_folder(table: Any) -> bool:
+    return isinstance(table, str | os.PathLike) and Path(table).is_dir()
+
+
+def _check_order(table: Any, label: str) -> None:
     """Raises if the order of the rows is known to be that of their labels."""
-    if not (isinstance(table, str | os.PathLike) and Path(table).is_dir()):
+    if not _is_folder(table):
         return
     if files.key(label) in map(files.key, parquet.partition_columns(Path(table))):
         raise errors.DataError(
@@ -108,16 +112,16 @@ def _warn_of_formulas(found: Survey) -> None:
         )
 
 
-def _warn(manifest: Manifest, found: Survey, keep_order: bool) -> None:
+def _warn(manifest: Manifest, numbering: Sequence[str]) -> None:
     concerns = []
     if manifest.expected_changed < _PRACTICALLY_NONE:
         concerns.append(
             f"At epsilon {manifest.epsilon:g} the labels are practically unchanged: "
             f"{manifest.expected_changed:.2%} are expected to differ."
         )
-    if found.counters and not keep_order:
+    if numbering:
         concerns.append(
-            f"The column {found.counters[0].strip()!r} counts up, so it undoes the shuffle. "
+            f"The column {numbering[0].strip()!r} counts up, so it undoes the shuffle. "
             "If the rows were numbered after sorting by label, drop it with --drop."
         )
     for concern in concerns:
@@ -201,20 +205,21 @@ def randomize(
         raise errors.DataError(
             "randomize takes a table. For arrays, use a mechanism's own randomize."
         )
+    drop = [drop] if isinstance(drop, str) else drop
     request = Request(encoding)
     held = None if keep_order else collections.deque(files.batches(table, request))
     found = survey(
         held or files.batches(table, request),
         values,
         label=label,
-        drop=[drop] if isinstance(drop, str) else drop,
+        drop=drop,
         id=id,
         group=group,
         allow_unlabelled=allow_unlabelled,
     )
     if keep_order:
         _check_order(table, found.label)
-    files.warn(request, found.label)
+    files.warn(request, found.label, drop)
     manifest = dataclasses.replace(manifest, label=found.label)
     unprotected = rewriting.unprotected(found)
     files.check_names([*unprotected, *manifest.columns])
@@ -236,7 +241,11 @@ def randomize(
     }
     if book is not None:
         book.priced(name, manifest.guarantee, about)
-    _warn(manifest, found, keep_order)
+    numbering = []
+    if held:
+        is_in_parts = _is_folder(table)
+        numbering = counters(pa.concat_tables(held), found, is_in_parts=is_in_parts)
+    _warn(manifest, numbering)
 
     def draw(is_open: Any, used: Any) -> tuple[np.ndarray, np.ndarray]:
         true_labels: Any = found.true_labels

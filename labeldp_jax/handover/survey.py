@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labeldp_jax import data
-from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.tables import cells, files, labels, spans, writing
 from labeldp_jax.errors import DataError
 
@@ -19,7 +18,6 @@ class Survey(NamedTuple):
 
     Attributes:
       kept: The places of the columns that go out, the label's among them.
-      counters: Columns that go out and seem to number the rows.
       formulas: How many cells a spreadsheet would run, in each such column that goes out.
       true_labels: With `ids` and `groups`, gathered only if one of those is asked for.
     """
@@ -27,7 +25,6 @@ class Survey(NamedTuple):
     schema: pa.Schema
     label: str
     kept: list[int]
-    counters: list[str]
     formulas: dict[str, int]
     rows: int
     true_labels: np.ndarray | None
@@ -36,10 +33,34 @@ class Survey(NamedTuple):
 
 
 def _counts_up(column: pa.ChunkedArray) -> bool:
-    if len(column) < 20 or not files.holds_text(column.type):
-        return False
     values = cells.numbers(cells.tidy(column[:1000].combine_chunks()), ".")
     return bool((np.diff(values) > 0).all())
+
+
+def _could_count_up(column: pa.ChunkedArray) -> bool:
+    """Tells whether the cells are whole numbers that count up in some order."""
+    if len(pc.unique(column)) < len(column):
+        return False
+    values = np.sort(cells.numbers(cells.tidy(column.combine_chunks()), "."))
+    return bool((np.diff(values) > 0).all() and (values == values.round()).all())
+
+
+def counters(table: pa.Table, found: Survey, *, is_in_parts: bool) -> list[str]:
+    """Returns the columns that go out and seem to number the rows.
+
+    Args:
+      is_in_parts: Whether the rows come from a folder. The labels may then have
+        decided their order, so it is not looked at.
+    """
+    if len(table) < 20:
+        return []
+    is_counter = _could_count_up if is_in_parts else _counts_up
+    kept = table.select(found.kept)
+    return [
+        name
+        for name, column in zip(kept.column_names, kept.columns, strict=True)
+        if name != found.label and files.holds_text(column.type) and is_counter(column)
+    ]
 
 
 def survey(
@@ -59,11 +80,8 @@ def survey(
     for batch in batches:
         if not rows:
             first, names = batch, batch.column_names
-            label = files.find_label(names, label)
-            if match_labels([label], classes)[0] >= 0:
-                raise DataError(
-                    f"The header {label!r} is a class, so it may be a row. Give the table a header."
-                )
+            label = labels.find(batch, label, classes)
+            labels.check_header(label, classes)
             keys = {
                 role: files.find(names, name)
                 for role, name in (("id", id), ("group", group))
@@ -101,12 +119,10 @@ def survey(
                 f"Rows {order[same[0]] + 1} and {order[same[0] + 1] + 1} have the same {id}. An id "
                 "names one row; for a person's several rows, use --group."
             )
-    counters = [names[p] for p in others if _counts_up(first.column(p))]
     return Survey(
         first.schema,
         str(label),
         kept,
-        counters,
         formulas,
         rows,
         true_labels,

@@ -200,12 +200,12 @@ def test_a_folder_of_parts_is_one_table(tmp_path):
     (tmp_path / "_SUCCESS").touch()
     assert read(tmp_path) == {"a": [1, 0.5], "b": [None, "x"], "k": ["007", "a/b"]}
     (tmp_path / "notes.txt").touch()
-    with pytest.warns(DataWarning, match="1 in all"):
+    with pytest.warns(DataWarning, match="other files than Parquet"):
         read(tmp_path)
 
 
 def test_partitions_by_label_leak_through_neither_order_nor_path(tmp_path):
-    table = pa.table({"a": np.arange(400) * 7 % 400, "y": np.arange(400) // 200})
+    table = pa.table({"a": np.arange(400) * 7 % 400 + 0.5, "y": np.arange(400) // 200})
     parquet.write_to_dataset(table, folder := tmp_path / "parts", ["y"])
     released = randomize(folder, noise_seed=0).table
     truth = dict(zip(*table.to_pydict().values(), strict=True))

@@ -32,18 +32,27 @@ def _known(encoding: str) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-def declared(path: Path, encoding: str | None) -> str | None:
+def declared(
+    path: Path, encoding: str | None, *, starts_private: bool = False
+) -> str | None:
     """Returns the encoding by the byte order mark, or else the one that was named.
 
-    UTF-16 without a mark shows by the zero bytes in its first line.
+    UTF-16 without a mark shows by the zero bytes in its first line. Where that is a
+    private record, it has no say: nothing is guessed, and it cannot overrule a name.
     """
     named = None if encoding is None else _known(encoding)
     with _open(path) as file:
         start = (file.read(64).splitlines() or [b""])[0]
     for mark, codec in _MARKS.items():
-        if start.startswith(mark):
-            return codec
-    if named is None and start.count(0) > len(start) / 4:
+        if not start.startswith(mark):
+            continue
+        if starts_private and named and not named.startswith(codec):
+            raise DataError(
+                f"{path} starts with the byte order mark of {codec.upper()}, but "
+                f"--encoding names {named}. Leave out one of them."
+            )
+        return named if starts_private and named else codec
+    if named is None and not starts_private and start.count(0) > len(start) / 4:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"
     return named
 
@@ -99,5 +108,5 @@ def wrong_encoding(path: Path, line: int, codec: str | None) -> DataError:
     """Returns the error for a line that cannot be decoded."""
     return DataError(
         f"Line {line} of {path} is not {(codec or 'utf-8').upper()}. Save it as UTF-8, "
-        "or name its encoding, as in --encoding cp1252."
+        "or name its encoding, as in --encoding cp1252 or --encoding utf-16-le."
     )

@@ -126,6 +126,7 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
         "encoding": source.encoding,
         "path": os.fsencode(path),
         "header": "certain" if found.is_certain else "uncertain",
+        "titles": str(found.titles),
     }
     for offset, rows in _runs(source, found.skipped):
         if decoding.is_utf8(rows):

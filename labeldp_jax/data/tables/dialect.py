@@ -140,6 +140,13 @@ def header(path: Path, records: list[Record]) -> Record:
             if len(row) < width and any(
                 r[-1].strip() for _, r in records if len(r) == width
             ):
+                if place == 0 and filled[place] == len(row):
+                    # If it is the header, skipping it would make a row the header.
+                    raise DataError(
+                        f"Line {line} of {path} has {len(row)} cells and the rows have "
+                        f"{width}. Give each column a name there, or remove it if it is "
+                        "a title."
+                    )
                 continue
             return Record(line, [*row, ""][:width])
         if _leaves_index_unnamed(row, width) and _is_data(records[place + 1 :]):
@@ -160,7 +167,6 @@ def _has_row_names(lines: list[bytes], records: list[Record]) -> bool:
         and all(lines[line].startswith(b'"') for line, _ in records[:-1])
         and all(len(row) == len(first) + 1 and row[-1] for _, row in whole)
         and len({row[0] for _, row in rows}) == len(rows)
-        and _is_data(rows)
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +110,9 @@ def batches(source: Any, request: Request | None = None) -> Iterator[pa.Table]:
         raise DataError("The table has no rows.")
 
 
-def warn(request: Request, label: str | None) -> None:
-    """Tells what a reader noted, apart from anything about the column of the labels."""
-    for note in request.remarks(label):
+def warn(request: Request, label: str | None, unused: Sequence[str] = ()) -> None:
+    """Tells what a reader noted, apart from anything about the label and `unused`."""
+    for note in request.remarks(label, unused):
         warnings.warn(note, DataWarning, stacklevel=3)
 
 
@@ -122,6 +122,7 @@ def read(
     encoding: str | None = None,
     keep_empty_rows: bool = False,
     label: str | None = None,
+    ignore: Sequence[str] = (),
     is_private: bool = False,
 ) -> pa.Table:
     """Returns all of `batches`; of a large file, from a copy on disk. See `data.read`."""
@@ -129,7 +130,7 @@ def read(
     parts = batches(source, request)
     is_file = isinstance(source, str | os.PathLike)
     table = scratch.join_tables(parts) if is_file else pa.concat_tables(parts)
-    warn(request, label)
+    warn(request, label, ignore)
     if request.guessed:
         about = table.schema.metadata or {}
         return table.replace_schema_metadata(about | {b"guessed": b"cp1252"})

@@ -1,15 +1,17 @@
 """Turns pandas, polars and Arrow tables into Arrow tables of plain types."""
 
 import datetime
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from labeldp_jax.data.tables.names import check_names
 from labeldp_jax.errors import DataError
 
 # What a table remembers of the text file that it came from. None of it may be published.
-_METADATA = (b"delimiter", b"encoding", b"guessed", b"path", b"header")
+_METADATA = (b"delimiter", b"encoding", b"guessed", b"path", b"header", b"titles")
 
 
 def _plain_type(kind: pa.DataType, *, keep_dictionaries: bool = False) -> pa.DataType:
@@ -48,6 +50,72 @@ def plain(table: pa.Table) -> pa.Table:
     return pa.table([*map(_plain_column, table.columns)], names=table.column_names)
 
 
+def orderless(kind: pa.DataType, *, in_utc: bool = False) -> pa.DataType:
+    """Sorts the fields of structs by name, at any depth. Arrow lists them as they come.
+
+    Args:
+      in_utc: Whether to replace time zones too, which Arrow takes from the first cell.
+    """
+    if pa.types.is_timestamp(kind) and kind.tz and in_utc:
+        return pa.timestamp(kind.unit, "UTC")
+    if pa.types.is_map(kind):
+        key = orderless(kind.key_type, in_utc=in_utc)
+        return pa.map_(key, orderless(kind.item_type, in_utc=in_utc))
+    fields = [
+        pa.field(field.name, orderless(field.type, in_utc=in_utc))
+        for field in map(kind.field, range(kind.num_fields))
+    ]
+    if pa.types.is_struct(kind):
+        return pa.struct(sorted(fields, key=lambda field: field.name))
+    if pa.types.is_list(kind):
+        return pa.list_(fields[0].type)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(fields[0].type)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(fields[0].type, kind.list_size)
+    return kind
+
+
+def _dates(cell: object, place: str = "") -> Iterator[tuple[str, str]]:
+    """Yields the place and the sort of each date in a cell, at any depth."""
+    if isinstance(cell, Mapping):
+        for name, item in cell.items():
+            yield from _dates(item, f"{place}/{name}")
+    elif isinstance(cell, list | tuple | set | np.ndarray):
+        for item in cell:
+            yield from _dates(item, f"{place}[]")
+    elif isinstance(cell, datetime.datetime):
+        if cell == cell:  # pandas' NaT is no time.
+            yield place, "zoned" if cell.tzinfo else "local"
+    elif isinstance(cell, datetime.date):
+        yield place, "day"
+
+
+def settled(column: Any, cells: Iterable[object]) -> Any:
+    """Returns what Arrow inferred from `cells`, in a type that their order does not change."""
+    if "date" in str(column.type) or "timestamp" in str(column.type):
+        # Arrow would convert them all to the sort of the first.
+        sorts = {found for cell in cells for found in _dates(cell)}
+        if len(sorts) > len(dict(sorts)):
+            raise ValueError(
+                "mixes dates and times, or times with and without a time zone"
+            )
+    return column.cast(orderless(column.type, in_utc=True))
+
+
+def _with_settled(table: pa.Table, columns: Iterable[Any]) -> pa.Table:
+    """Settles the types of `table` for those of its `columns` that declared none."""
+    typed = table.columns
+    for place, cells in enumerate(columns):
+        if str(getattr(cells, "dtype", "")) == "object":
+            try:
+                typed[place] = settled(typed[place], cells)
+            except ValueError as error:
+                name = table.column_names[place]
+                raise ValueError(f"the column {name!r} {error}") from None
+    return pa.table(typed, names=table.column_names)
+
+
 def _with_named_bins(frame: Any) -> Any:
     """Returns a frame in which the intervals of `pd.cut` are text, such as "(0, 10]"."""
     frame = frame.copy(deep=False)
@@ -60,14 +128,7 @@ def _with_named_bins(frame: Any) -> Any:
 def _from_pandas(frame: Any) -> pa.Table:
     frame = _with_named_bins(frame.rename(columns=str))
     table = pa.Table.from_pandas(frame, preserve_index=False)
-    for place, field in enumerate(table.schema):
-        # After a first cell that is a date, Arrow would drop the time of every other.
-        if pa.types.is_date(field.type) and any(
-            isinstance(cell, datetime.datetime)
-            for cell in frame.iloc[:, place].dropna()
-        ):
-            raise ValueError(f"the column {field.name!r} mixes dates and times")
-    return table
+    return _with_settled(table, (cells for _, cells in frame.items()))
 
 
 def from_memory(table: Any) -> pa.Table:
@@ -75,6 +136,8 @@ def from_memory(table: Any) -> pa.Table:
     try:
         if hasattr(table, "iloc"):
             table = _from_pandas(table)
+        elif isinstance(table, Mapping):
+            table = _with_settled(pa.table(table), table.values())
         table = table if isinstance(table, pa.Table) else pa.table(table)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise DataError(

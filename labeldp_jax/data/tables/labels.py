@@ -6,10 +6,36 @@ import pyarrow.compute as pc
 import xxhash
 
 from labeldp_jax.data.classes import Classes, match_labels, unknown_label
-from labeldp_jax.data.tables import cells, files
+from labeldp_jax.data.tables import cells, files, names
 from labeldp_jax.errors import DataError
 
 UNLABELLED = -1
+
+
+def check_header(label: str, classes: Classes) -> None:
+    """Raises if the name of the label's column may be the label of a row."""
+    if match_labels([label], classes)[0] >= 0:
+        raise DataError(
+            f"The header {label!r} is a class, so it may be a row. Give the table a "
+            "header, with another name for that column."
+        )
+
+
+def find(table: pa.Table, wanted: str | None, classes: Classes) -> str:
+    """Returns the label's column. Were it another, the true labels would be a feature."""
+    titles = (table.schema.metadata or {}).get(b"titles")
+    has_titles = bool(int(titles or 0))
+    if wanted is None and has_titles:
+        raise DataError(
+            "Lines above the header were left out, so the column of the labels is not "
+            "guessed. Name it, as in --label diagnosis, or remove those lines."
+        )
+    label = names.find_label(table.column_names, wanted)
+    # Whoever names the column y means the header, even with the classes n and y.
+    is_meant = names.key(wanted or "") in names.LABEL_NAMES and not has_titles
+    if titles is not None and not is_meant:
+        check_header(label, classes)
+    return label
 
 
 def positions(

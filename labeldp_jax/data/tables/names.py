@@ -1,5 +1,6 @@
 """Matches and checks the names of columns."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -7,11 +8,14 @@ from labeldp_jax.errors import DataError
 
 MAX_COLUMNS = 5_000
 LABEL_NAMES = ("label", "target", "class", "y")
+# What `randomize` puts before a name such as -log(p), to keep a spreadsheet from running it.
+_APOSTROPHE = re.compile(r"^'(?=\s*[-=+@])")
 
 
 def key(name: str) -> str:
     """Returns the form in which "Zip Code " and "zip_code" are the same name."""
     text = unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold()
+    text = _APOSTROPHE.sub("", text)
     return " ".join(text.replace("_", " ").split())
 
 

@@ -95,8 +95,8 @@ def _column(cells: Sequence[object]) -> pa.Array:
     kinds = {type(cell) for cell in cells if cell is not None}
     if len(kinds) == 1 or kinds == {int, float}:
         try:
-            return pa.array(cells, from_pandas=True)
-        except (pa.ArrowException, OverflowError, UnicodeError):
+            return frames.settled(pa.array(cells, from_pandas=True), cells)
+        except (pa.ArrowException, OverflowError, ValueError):
             pass
     return pa.array(map(text, cells), pa.string())
 

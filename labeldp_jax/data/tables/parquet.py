@@ -12,6 +12,8 @@ from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+FOLDER_MARKER = "_$folder$"
+"""Ends the name of an empty file that Hadoop leaves beside each folder."""
 
 
 def is_parquet(path: Path) -> bool:
@@ -21,6 +23,8 @@ def is_parquet(path: Path) -> bool:
 
 def _is_data(name: str) -> bool:
     """Tells a file or folder from what writers keep beside it, such as _SUCCESS."""
+    if name.endswith(FOLDER_MARKER):
+        return False
     return "=" in name or not name.startswith((".", "_"))
 
 
@@ -83,7 +87,8 @@ def _schema(folder: Path, parts: list[Path]) -> pa.Schema:
         ) from None
     header = names.united(schema.names for schema in schemas)
     names.check_names(header)
-    return pa.schema(map(united.field, header))
+    kinds = (frames.orderless(united.field(name).type) for name in header)
+    return pa.schema(zip(header, kinds, strict=True))
 
 
 def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
@@ -95,10 +100,12 @@ def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
         raise DataError(
             f"{folder} is a Delta table, whose parts may repeat rows. Export it to Parquet."
         )
-    if others:
+    if (
+        others
+    ):  # With one in each partition, their number would tell how many classes occur.
         request.notes.append(
-            f"{folder} has other files than Parquet parts, {others:,} in all, which were "
-            "left out. End a part's name in .parquet."
+            f"{folder} has other files than Parquet parts, which were left out. "
+            "End a part's name in .parquet."
         )
     schema = _schema(folder, parts)
     for part in parts:

@@ -1,6 +1,7 @@
 """What the reader of a file is asked for, and what it has to tell afterwards."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from labeldp_jax.data.tables import decoding, names
@@ -22,9 +23,9 @@ class Request:
     notes: list[str] = dataclasses.field(default_factory=list)
     guessed: dict[str, Path] = dataclasses.field(default_factory=dict)
 
-    def codec(self, path: Path) -> str | None:
-        """Returns the encoding that the file or the user declares, if any."""
-        codec = decoding.declared(path, self.encoding)
+    def codec(self, path: Path, *, starts_private: bool = False) -> str | None:
+        """Returns the encoding that the file or the user declares; see `decoding.declared`."""
+        codec = decoding.declared(path, self.encoding, starts_private=starts_private)
         if self.encoding is None and codec not in (None, "utf-8"):
             self.notes.append(
                 f"{path} was read as {codec.upper()}. Give --encoding {codec} to say so."
@@ -39,9 +40,13 @@ class Request:
                 "left out. If that is wrong, start the file with a name for each column."
             )
 
-    def remarks(self, label: str | None) -> list[str]:
-        """Returns the notes, and one on the guessed columns other than the label's."""
-        secret = names.LABEL_NAMES if label is None else (names.key(label),)
+    def remarks(self, label: str | None, unused: Sequence[str] = ()) -> list[str]:
+        """Returns the notes, and one on the guessed columns but the label and `unused`.
+
+        A column is often left out because it gives the label away.
+        """
+        labels = names.LABEL_NAMES if label is None else (label,)
+        secret = {names.key(name) for name in (*labels, *unused)}
         columns = sorted(n for n in self.guessed if names.key(n) not in secret)
         if not columns:
             return self.notes

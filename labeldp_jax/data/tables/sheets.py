@@ -63,7 +63,10 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     titles = [record.cells for record in records if record.last_line < line]
     request.note_titles(path, len(titles), line)
     is_certain = dialect.is_certain(header, [*itertools.chain(*titles)])
-    metadata = {"header": "certain" if is_certain else "uncertain"}
+    metadata = {
+        "header": "certain" if is_certain else "uncertain",
+        "titles": str(len(titles)),
+    }
     rows = itertools.chain(top[line:], rows)
     if not request.keep_empty_rows:
         rows = (row for row in rows if "".join(row).strip())
