@@ -17,6 +17,7 @@ from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.order import share_copied
 from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema
+from labeldp_jax.features import Layout
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.labels import ClassSpace
 from labeldp_jax.methods.base import Facts, HandedOver
@@ -40,6 +41,7 @@ class Inputs(NamedTuple):
       hides_features: Whether whole records are private, and not only their labels.
       concerns: What to warn of, judging by how the sources were named.
       terms: The sparse features of `x`, if it has ids or text and they are public.
+      table_digests: For tables with ids or text, what takes the place of the arrays' digests.
     """
 
     x: np.ndarray
@@ -55,6 +57,7 @@ class Inputs(NamedTuple):
     concerns: tuple[str, ...]
     terms: sparse.csr_array | None = None
     test_terms: sparse.csr_array | None = None
+    table_digests: Mapping[str, str] = {}
 
     def facts(self, cap: int | None = None) -> Facts:
         """Returns what a method may know, once each group is cut to `cap` rows."""
@@ -86,19 +89,8 @@ class Inputs(NamedTuple):
             "public": self.public,
             "groups": self.groups,
         }
-        if self.schema and any(field.kind == "text" for field in self.schema.fields):
-            # Another machine may round a text's dense features otherwise.
-            exact = ~self.schema.column_map().is_summary
-            for name in ("features", "public"):
-                if (rows := arrays[name]) is not None:
-                    arrays[name] = np.concatenate(
-                        [c[:, exact] for c in storage.chunks(rows)]
-                    )
-        if self.terms is not None:
-            arrays["terms"] = np.append(self.terms.indices, self.terms.indptr).astype(
-                np.int64
-            )
         found = {name: storage.digest(a) for name, a in arrays.items() if a is not None}
+        found |= self.table_digests
         if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
             found["table rules"] = str(rules)
         return found
@@ -176,6 +168,14 @@ def _paired(
     if not len(x):
         raise errors.DataError(f"No {part}row has a label.")
     return x, labelled.y
+
+
+def _table_digest(
+    name: str, layout: Layout, table: Any, x: np.ndarray
+) -> dict[str, str]:
+    if layout.schema is None or not any(field.arrays for field in layout.schema.fields):
+        return {}
+    return {name: layout.schema.digest(table, x)}
 
 
 def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
@@ -322,11 +322,15 @@ def check(
     concerns = _concerns(x, dataset, test, public, hides_features)
     public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, values)
+    digests: dict[str, str] = {}
     if public is not None:
-        public = layout.rows(public, "public features", row_by_row=True)
+        table = public
+        public = layout.rows(table, "public features", row_by_row=True)
+        digests |= _table_digest("public", layout, table, public)
         layout = dataclasses.replace(layout, shape=public.shape[1:])
     x, y = _paired(layout.rows(train.x, row_by_row=True), labelled)
     layout = dataclasses.replace(layout, shape=x.shape[1:])
+    digests |= _table_digest("features", layout, train.x, x)
     terms = None if hides_features else labelled.of_terms(layout.terms(train.x))
     test_terms = None
     if (split := _test(test, dataset, how, column)) is not None:
@@ -361,4 +365,5 @@ def check(
         concerns,
         terms,
         test_terms,
+        digests,
     )

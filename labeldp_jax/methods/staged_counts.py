@@ -25,8 +25,6 @@ _TELLING_GAIN = (
 )
 _USUAL_SPREAD = 0.1  # A guess at p (1 - p).
 _LEAST_SPREAD = 1e-3
-_RATE = 0.15
-_ODD = 0
 _UNINFORMED_SHARE = 0.1  # Of the space, for columns that the model does not use yet.
 
 
@@ -37,7 +35,9 @@ def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
     """
     spreads = spreads.clip(_LEAST_SPREAD)
     for_detail = 2.5 * variance**0.75 * np.sqrt(_USUAL_SPREAD / spreads)
-    for_the_rate = _RATE * variance / spreads  # Many cells would drown a rare class's total.
+    for_the_rate = (
+        0.25 * variance / spreads
+    )  # Many cells would drown a rare class's total.
     return np.maximum(for_detail, for_the_rate)
 
 
@@ -50,7 +50,7 @@ def _blind_cells(
 ) -> np.ndarray:
     """Cuts by all columns alike. Unusual rows get the smaller cells."""
     points = space.project(x, 32)
-    oddness = (np.square(points).sum(1) + 0.1) ** _ODD
+    oddness = np.square(np.square(points).sum(1) + 0.1)
     spreads = np.minimum(spread * oddness / oddness.mean(), 0.25)
     return cutting.cut(rng, points, _wanted_sizes(spreads, variance))
 

@@ -31,6 +31,8 @@ IMAGES = ("arrays", "folder")
 # A method that is not named here runs with `USUAL` alone.
 USUAL = {"epsilon": 2.0, "encoder": "whiten", "epochs": 1}
 OPTIONS = {
+    "auto": {"encoder": None, "epochs": None, "epsilon": 3.0},
+    "staged-counts": {"encoder": None, "epochs": None},
     "alibi": {"encoder": "standardize"},
     "label-sums": {"delta": 1e-5, "validation_fraction": 0.1},
     "pate": {"delta": 1e-5, "validation_fraction": 0.1},
@@ -57,6 +59,8 @@ FEATURES = pd.DataFrame(
             RNG.random(ROWS) < 0.1, np.nan, RNG.normal(size=ROWS).round(2)
         ),
         "town": RNG.choice(["Ulm", "Bonn", "Köln"], ROWS),
+        "note": [" ".join(RNG.choice([*"abcdefgh"], 4)) for _ in range(ROWS)],
+        "shop": [f"s{n}" for n in RNG.integers(90, size=ROWS)],
         "code": 10**10 + RNG.integers(4, size=ROWS),
     }
 )

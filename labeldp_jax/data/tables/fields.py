@@ -245,9 +245,14 @@ def _comparable(names: pa.Array, ignores_zeros: bool) -> pa.Array:
     return cells.unpadded(names) if ignores_zeros else names
 
 
+def hashed(texts: pa.Array) -> np.ndarray:
+    """Returns a uint64 for each. Saved models rely on how, so that must never change."""
+    spellings = texts.cast(pa.binary()).to_pylist()
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(texts))
+
+
 def _hashes(names: pa.Array, ignores_zeros: bool) -> np.ndarray:
-    spellings = _comparable(names, ignores_zeros).cast(pa.binary()).to_pylist()
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(names))
+    return hashed(_comparable(names, ignores_zeros))
 
 
 def _commonest(names: pa.Array, counts: np.ndarray, least: float) -> dict[str, int]:

@@ -71,6 +71,20 @@ def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
             )
 
 
+def _check_hashed(field: Field, values: pa.ChunkedArray, public: pa.DataType) -> None:
+    """Spellings cannot be compared with hashes, so the public rows fix the column's type."""
+    is_fixed = (
+        pa.types.is_integer(values.type)
+        if pa.types.is_integer(public)
+        else _is_text(values)
+    )
+    if not is_fixed:
+        raise DataError(
+            f"The column {field.name!r} holds {values.type} in the private rows, which "
+            f"one record can cause. {_AS_TEXT}"
+        )
+
+
 def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -> None:
     if pa.types.is_duration(values.type) and values.type != public:
         raise DataError(
@@ -104,7 +118,9 @@ def check(table: pa.Table, public: pa.Table, schema: Schema) -> None:
         if field.name not in places:
             files.find(table.column_names, field.name)
         values = table.column(places[field.name])
-        if field.kind == "category":
+        if field.arrays:
+            _check_hashed(field, values, types[field.name])
+        elif field.kind == "category":
             _check_categories(field, values)
         else:
             _check_numbers(field, values, types[field.name])

@@ -21,6 +21,7 @@ from labeldp_jax.data.tables.fields import (
     SPARSE_KINDS,
     Field,
     Fitted,
+    hashed,
     kind_of,
     share,
 )
@@ -252,6 +253,22 @@ class Schema:
             for field, column in zip(fields, _columns_of(table, fields), strict=True)
         ]
         return sparse.hstack(blocks, format="csr") if blocks else None
+
+    def digest(self, table: pa.Table, x: np.ndarray) -> str:
+        """Returns what tells `table` from others, as its features `x` alone may not.
+
+        It leaves out a text's dense features, which another machine may round otherwise.
+        """
+        fields = [field for field in self.fields if field.arrays]
+        coded = (column.categories() for column in _columns_of(table, fields))
+        is_text = np.array([field.kind == "text" for field in self.fields])
+        is_exact = ~is_text[self.column_map().of_features]
+        rest = (
+            np.concatenate([rows[:, is_exact] for rows in storage.chunks(x)])
+            if is_text.any()
+            else x
+        )
+        return storage.digest(rest, *(hashed(texts)[places] for texts, places in coded))
 
     def column_map(self) -> ColumnMap:
         """Returns the field of each feature and term."""

@@ -13,7 +13,6 @@ _MANY_ROWS = 200_000  # From here one model with a tenth held out does as well.
 _WEIGHT_PRECISION = 4.0
 _LEVEL_PRECISION = 0.04
 _LEAST_WEIGHT = 0.02  # It keeps the order of the rows, which may still be of use.
-_MOST_STRETCH = 1.25
 
 
 class Folds:
@@ -53,12 +52,6 @@ class Folds:
         slopes = evidence(outputs[None])
         loss = slopes.losses[0, self._is_judged].sum(dtype=float)
         return float(loss), slopes.gradients[0] * self._judged_rows
-
-    def stretch(self, outputs: np.ndarray) -> float:
-        """Returns what gives the models' mean the spread of one, by which it was calibrated."""
-        each = outputs.var(-1).mean()
-        of_mean = outputs.mean(0).var(-1).mean()
-        return min(float(np.sqrt((each + 1e-12) / (of_mean + 1e-12))), _MOST_STRETCH)
 
 
 def level(evidence: Evidence, outputs: np.ndarray) -> np.ndarray:

@@ -138,8 +138,7 @@ class AdditiveLearner(Encoding):
         ridge: linear.Ridge | None,
         columns: features.ColumnMap,
     ) -> Learnt:
-        outputs = np.stack([part.outputs for part in (boosted, ridge) if part])
-        unseen = np.stack([folds.out_of_fold(part) for part in outputs])
+        unseen = np.stack([folds.out_of_fold(p.outputs) for p in (boosted, ridge) if p])
         means = unseen.mean(-1, keepdims=True)
         unseen -= means
         weights, gain = folding.blend(evidence, folds, base, [*unseen])
@@ -147,7 +146,6 @@ class AdditiveLearner(Encoding):
         weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _LEAST_TRUST
         blended = np.tensordot(weights, unseen, 1) + base
         shift = folding.level(evidence, blended)
-        weights *= folds.stretch(np.tensordot(weights, outputs, 1))
         bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]
 
         forest = additive.Trees.blank(evidence.width)
