@@ -34,3 +34,12 @@ def _scratch_caches(tmp_path_factory, pytestconfig):
         os.environ[f"JAX_{name.upper()}"] = str(
             value
         )  # For the processes that tests start.
+
+
+@pytest.fixture
+def no_fallback(monkeypatch):
+    """Fits heads as version 0.1 did, so that a stored release must give the stored model.
+
+    The samples are so small that a head would now stay near the base rate.
+    """
+    monkeypatch.setattr("labeldp_jax.learners.head._TELLING_GAIN", -float("inf"))

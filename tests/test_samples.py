@@ -10,6 +10,9 @@ import pytest
 import labeldp_jax as ldp
 
 SAMPLES = sorted(Path(__file__).parent.glob("samples/*/"))
+REFITTED = (
+    1e-2  # Another processor rounds otherwise, so L-BFGS stops a little elsewhere.
+)
 
 
 def expected(sample):
@@ -17,6 +20,7 @@ def expected(sample):
     return np.array([row[1:] for row in rows], float)
 
 
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
 @pytest.mark.parametrize(
     "sample", [s for s in SAMPLES if (s / "run").exists()], ids=lambda p: p.name
 )
@@ -24,11 +28,14 @@ def test_a_stored_model_predicts_what_it_did(sample):
     result, x = ldp.load(sample / "run"), next(sample.glob("data.*"))
     np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=1e-3)
     assert result.guarantee == ldp.Guarantee(**result.report["guarantee"])
+    applied = result.apply(result.params, result.features(x)[:3])
+    np.testing.assert_allclose(np.exp(applied), expected(sample)[:3], atol=1e-3)
 
 
 @pytest.mark.parametrize(
     "sample", [s for s in SAMPLES if (s / "private").exists()], ids=lambda p: p.name
 )
+@pytest.mark.usefixtures("no_fallback")
 def test_a_stored_private_folder_resumes(sample, tmp_path):
     private = shutil.copytree(sample / "private", tmp_path / "private")
     report, (x, y) = (
@@ -42,14 +49,15 @@ def test_a_stored_private_folder_resumes(sample, tmp_path):
         result.guarantee.epsilon is None
         or result.guarantee.epsilon <= report["guarantee"]["epsilon"]
     )
-    np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=1e-3)
+    np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=REFITTED)
 
 
+@pytest.mark.usefixtures("no_fallback")
 def test_a_stored_release_and_its_ledger_still_serve(tmp_path):
     sample = shutil.copytree(Path(__file__).parent / "samples/v1-table", tmp_path / "a")
     result = ldp.fit(sample / "release.csv", id="id", encoder="whiten")
     np.testing.assert_allclose(
-        result.predict_proba(sample / "data.csv"), expected(sample), atol=1e-3
+        result.predict_proba(sample / "data.csv"), expected(sample), atol=REFITTED
     )
     options = {
         "label": "ill",

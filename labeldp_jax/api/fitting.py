@@ -193,7 +193,7 @@ def fit(
         fitted = result.Result(
             guarantee,
             given.space.values,
-            given.x.shape[1:],
+            outcome.predictor.input_shape(given.x.shape[1:]),
             reporting.build(settings, given, plan, outcome, guarantee, start),
             given.x.dtype.name,
             outcome.predictor,

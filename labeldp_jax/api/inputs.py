@@ -27,6 +27,7 @@ _TEST_OVERLAP = (
     "{} of the test rows are also training rows. Test labels count as public, so the "
     "test scores reveal those labels outside the guarantee."
 )
+_SAME_TEST = _TEST_OVERLAP.format("Some")
 _POOL_OVERLAP = (
     "Many rows are both private and in the public pool. The pool is not protected, so "
     "neither are their features."
@@ -41,7 +42,8 @@ class Inputs(NamedTuple):
       hides_features: Whether whole records are private, and not only their labels.
       concerns: What to warn of, judging by how the sources were named.
       terms: The sparse features of `x`, if it has ids or text and they are public.
-      table_digests: For tables with ids or text, what takes the place of the arrays' digests.
+      fingerprints: For tables with ids or text, what tells apart the rows of `features`,
+        `test` and `public`.
     """
 
     x: np.ndarray
@@ -57,7 +59,14 @@ class Inputs(NamedTuple):
     concerns: tuple[str, ...]
     terms: sparse.csr_array | None = None
     test_terms: sparse.csr_array | None = None
-    table_digests: Mapping[str, str] = {}
+    fingerprints: Mapping[str, np.ndarray] = {}
+
+    def comparable(self) -> dict[str, np.ndarray]:
+        """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
+        test = None if self.test is None else self.test[0]
+        arrays = {"features": self.x, "test": test, "public": self.public}
+        given = {name: rows for name, rows in arrays.items() if rows is not None}
+        return {**given, **self.fingerprints}
 
     def facts(self, cap: int | None = None) -> Facts:
         """Returns what a method may know, once each group is cut to `cap` rows."""
@@ -83,14 +92,14 @@ class Inputs(NamedTuple):
 
     def digests(self) -> dict[str, str]:
         """Returns what tells these inputs from others. It is private."""
+        rows = self.comparable()
         arrays = {
-            "features": self.x,
+            "features": rows["features"],
             "labels": self.y,
-            "public": self.public,
+            "public": rows.get("public"),
             "groups": self.groups,
         }
         found = {name: storage.digest(a) for name, a in arrays.items() if a is not None}
-        found |= self.table_digests
         if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
             found["table rules"] = str(rules)
         return found
@@ -125,17 +134,13 @@ class Inputs(NamedTuple):
 
     def overlaps(self) -> list[str]:
         """Names the public data that repeat training rows. It is as private as the features."""
+        rows = self.comparable()
+        train = rows["features"]
         found = []
-        if (
-            self.test is not None
-            and (share := share_copied(self.test[0], self.x)) > 0.5
-        ):
+        if "test" in rows and (share := share_copied(rows["test"], train)) > 0.5:
             found.append(_TEST_OVERLAP.format(f"{share:.0%}"))
-        if self.public is not None:
-            shares = (
-                share_copied(self.public, self.x),
-                share_copied(self.x, self.public),
-            )
+        if (public := rows.get("public")) is not None:
+            shares = share_copied(public, train), share_copied(train, public)
             found += [_POOL_OVERLAP] * (max(shares) > 0.25)
         return found
 
@@ -149,7 +154,7 @@ class Inputs(NamedTuple):
                 f"delta {delta:g} is at least 1/rows ({1 / len(self.x):.3g}), which allows "
                 "some labels to be published outright. Use a much smaller one."
             )
-        if not self.hides_features:
+        if not self.hides_features and _SAME_TEST not in concerns:
             concerns += self.overlaps()
         hosts.warn_if_apart(
             "For one run, give --coordinator auto, or call jax.distributed.initialize."
@@ -170,12 +175,18 @@ def _paired(
     return x, labelled.y
 
 
-def _table_digest(
-    name: str, layout: Layout, table: Any, x: np.ndarray
-) -> dict[str, str]:
-    if layout.schema is None or not any(field.arrays for field in layout.schema.fields):
+def _fingerprints(
+    name: str,
+    layout: Layout,
+    table: Any,
+    x: np.ndarray,
+    labelled: reading.Labelled | None = None,
+) -> dict[str, np.ndarray]:
+    if not (layout.schema and isinstance(table, pa.Table)):
         return {}
-    return {name: layout.schema.digest(table, x)}
+    if (found := layout.schema.fingerprints(table, x)) is None:
+        return {}
+    return {name: found if labelled is None else labelled.of(found)}
 
 
 def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
@@ -229,9 +240,7 @@ def _is_shared(source: Any, other: Any) -> bool:
     return source is other
 
 
-def _concerns(
-    x: Any, dataset: data.Dataset, test: Any, public: Any, hides_features: bool
-) -> tuple[str, ...]:
+def _concerns(x: Any, dataset: data.Dataset, test: Any, public: Any) -> tuple[str, ...]:
     """Returns `Inputs.concerns`."""
     found = []
     is_published = (
@@ -245,8 +254,8 @@ def _concerns(
             "If they are secret, remove that split; if not, name it with --test."
         )
     test_x = test[0] if isinstance(test, tuple | list) and test else test
-    if hides_features and dataset.test is None and _is_shared(x, test_x):
-        found.append(_TEST_OVERLAP.format("Some"))
+    if dataset.test is None and _is_shared(x, test_x):
+        found.append(_SAME_TEST)
     if _is_shared(x, public):
         found.append(_POOL_OVERLAP)
     return tuple(found)
@@ -319,24 +328,26 @@ def check(
 
     groups = how.groups(train.x, column)
     hides_features = how.private_features or public is not None
-    concerns = _concerns(x, dataset, test, public, hides_features)
+    concerns = _concerns(x, dataset, test, public)
     public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, values)
-    digests: dict[str, str] = {}
+    fingerprints: dict[str, np.ndarray] = {}
     if public is not None:
         table = public
         public = layout.rows(table, "public features", row_by_row=True)
-        digests |= _table_digest("public", layout, table, public)
+        fingerprints |= _fingerprints("public", layout, table, public)
         layout = dataclasses.replace(layout, shape=public.shape[1:])
-    x, y = _paired(layout.rows(train.x, row_by_row=True), labelled)
+    rows = layout.rows(train.x, row_by_row=True)
+    x, y = _paired(rows, labelled)
     layout = dataclasses.replace(layout, shape=x.shape[1:])
-    digests |= _table_digest("features", layout, train.x, x)
+    fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
     terms = None if hides_features else labelled.of_terms(layout.terms(train.x))
     test_terms = None
     if (split := _test(test, dataset, how, column)) is not None:
         rows = layout.rows(split.x, "test features")
         scored = how.labels(split, column, space, "test ")
         test = _paired(rows, scored, "test ")
+        fingerprints |= _fingerprints("test", layout, split.x, rows, scored)
         test_terms = scored.of_terms(layout.terms(split.x))
     if public is not None:
         x = _as_public_type(x, public)
@@ -365,5 +376,5 @@ def check(
         concerns,
         terms,
         test_terms,
-        digests,
+        fingerprints,
     )

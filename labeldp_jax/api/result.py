@@ -1,7 +1,6 @@
 """A trained model with its guarantee, and its stored form."""
 
 import dataclasses
-import functools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,14 +9,15 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse, special
+import pyarrow as pa
+from scipy import special
 
 from labeldp_jax import accounting, data, storage, training
 from labeldp_jax.api import predictions
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
 from labeldp_jax.features import Layout
-from labeldp_jax.learners.predictor import Mixture, Terms
+from labeldp_jax.learners.predictor import Mixture
 from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
@@ -59,27 +59,28 @@ class Result:
         """Returns [rows, *input_shape] of numbers, for features as `fit` takes them.
 
         Columns are read as in training, with a warning for the cells that give no feature.
-        A dict is one row, or a column for each key. `encoding` is that of a text file.
+        A dict is one row, or a column for each key. `encoding` is that of a text file. For
+        a model that reads ids or text sparsely, the last columns hold what those add to each
+        class's logit.
         """
-        return Layout(self._schema, self.input_shape)(x, encoding=encoding)
+        x = _features_of(x, encoding)
+        if self._schema is None or not isinstance(x, pa.Table):
+            return Layout(shape=self.input_shape).rows(x)
+        layout = Layout(self._schema)
+        reads_terms = self.input_shape != (self._schema.width,)
+        terms = layout.terms(x) if reads_terms else None
+        return self._network.joined(layout.rows(x), terms)
 
-    def terms(self, x: Any, *, encoding: str | None = None) -> Terms:
-        """Returns the sparse features of a table with ids or text, and else None."""
-        return Layout(self._schema).terms(_features_of(x, encoding))
-
-    def apply(
-        self, params: chex.ArrayTree, x: jax.Array, terms: Terms = None
-    ) -> jax.Array:
+    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
         """Returns [rows, classes] of log-probabilities, for a batch of `features`.
 
-        It includes the encoder. It is pure, and differentiable in `params` and `x`. A
-        model that reads `terms` needs those of the batch too, as a constant.
+        It includes the encoder. It is pure, and differentiable in `params` and `x`.
         """
         if x.shape[1:] != self.input_shape:
             raise DataError(
                 f"The model takes rows of shape {self.input_shape}, got {x.shape[1:]}."
             )
-        return self._network.apply(params, x, terms)
+        return self._network.apply(params, x)
 
     def own_model(self) -> Any:
         """Returns what `training.own_form` makes of the model that you passed to `fit`.
@@ -94,9 +95,7 @@ class Result:
 
     def predict_proba(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns [rows, classes] of probabilities, for features as `fit` takes them."""
-        x = _features_of(x, encoding)
-        layout = Layout(self._schema, self.input_shape)
-        logits = self._network.logits(layout.rows(x), layout.terms(x))
+        logits = self._network.logits(self.features(x, encoding=encoding))
         return special.softmax(logits.astype(float), axis=-1)
 
     def predict(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
@@ -152,7 +151,9 @@ def write(result: Result, out: Path) -> None:
     description = {
         "guarantee": dataclasses.asdict(result.guarantee),
         "classes": result.classes.tolist(),
-        "input_shape": result.input_shape,
+        "input_shape": (result._schema.width,)
+        if result._schema
+        else result.input_shape,
         "input_dtype": result._input_dtype,
         "table": result._schema and result._schema.describe(),
         "networks": result._network.describe(),
@@ -195,10 +196,13 @@ def _restored(
         raise ValueError("the columns do not fit the input's shape")
     if not network.weights or not all(0 < w < math.inf for w in network.weights):
         raise ValueError("a network's weight must be above 0")
-    batch = jax.ShapeDtypeStruct(example.shape, example.dtype)
-    terms = sparse.csr_array((1, len(schema.column_map().of_terms) if schema else 0))
-    apply = functools.partial(network.apply, terms=terms)
-    if jax.eval_shape(apply, network.params, batch).shape != (1, len(classes)):
+    weights = network.networks[0].term_weights
+    terms = len(schema.column_map().of_terms) if schema else 0
+    if weights is not None and len(weights) != terms:
+        raise ValueError("the ids and n-grams do not fit the network")
+    shape = network.input_shape(shape)
+    batch = jax.ShapeDtypeStruct((1, *shape), example.dtype)
+    if jax.eval_shape(network.apply, network.params, batch).shape != (1, len(classes)):
         raise ValueError("the classes do not fit the network")
     guarantee = _guarantee(described["guarantee"])
     return Result(guarantee, classes, shape, report, dtype, network, schema)

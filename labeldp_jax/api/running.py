@@ -45,7 +45,8 @@ class Bill(NamedTuple):
             "mu": plan.promise.mu,
         }
         if given.groups is not None:
-            people = People.of(name, given.groups, given.x)._asdict()
+            rows = given.comparable()["features"]
+            people = People.of(name, given.groups, rows)._asdict()
             del people["name"]
             about["people"] = people
         is_secret = settings.noise_seed is None

@@ -16,7 +16,7 @@ def row_hashes(x: np.ndarray) -> np.ndarray:
     rows: Any = (
         row
         for chunk in storage.chunks(x)
-        for row in np.ascontiguousarray(chunk).reshape(len(chunk), -1)
+        for row in np.ascontiguousarray(chunk).reshape(len(chunk), chunk[0].size)
     )
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(x))
 

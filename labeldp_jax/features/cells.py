@@ -3,7 +3,6 @@
 import dataclasses
 
 import numpy as np
-from scipy import stats
 
 from labeldp_jax import storage
 from labeldp_jax.features import spectrum
@@ -12,6 +11,10 @@ _SAMPLE_ROWS = 10_000
 _POWER_ITERATIONS = 3
 _CLIP = 6.0
 _KNOTS = 65
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean()) / values.std()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,10 +42,10 @@ class Space:
             ~is_flag & ~is_embedding & (np.ptp(rows, axis=0) > 0)
         ):
             values = np.sort(rows[:, column]).astype(float)
-            ranks = stats.zscore(stats.rankdata(values))
-            places = (ranks + stats.zscore(values).clip(-_CLIP, _CLIP)) / 4
+            ranks = values.searchsorted(values) + values.searchsorted(values, "right")
+            places = (_standard(ranks) + _standard(values).clip(-_CLIP, _CLIP)) / 4
             kept = np.linspace(0, len(values) - 1, _KNOTS).astype(int)
-            knots[int(column)] = values[kept], np.nan_to_num(places[kept])
+            knots[int(column)] = values[kept], places[kept]
         return cls(knots, cls(knots, rows)._points(rows))
 
     def _points(self, rows: np.ndarray) -> np.ndarray:

@@ -100,7 +100,7 @@ def _map_patches(arrays: _Arrays, maps: jax.Array) -> jax.Array:
 
 @jax.jit
 def _summaries(arrays: _Arrays, x: jax.Array) -> jax.Array:
-    """Returns both layers' pooled maps, for a multiple of 16 images."""
+    """Returns both layers' pooled maps."""
 
     def few(x: jax.Array) -> jax.Array:
         maps = _first_maps(arrays, x)
@@ -111,8 +111,10 @@ def _summaries(arrays: _Arrays, x: jax.Array) -> jax.Array:
         both = (_pool(maps, _sizes(x).summary_grids[0]), second)
         return jnp.concatenate([jnp.sqrt(m).reshape(len(x), -1) for m in both], 1)
 
-    groups = x.reshape(-1, _IMAGES_IN_CACHE, *x.shape[1:])
-    return jax.lax.map(few, groups).reshape(len(x), -1)
+    padding = [(0, -len(x) % _IMAGES_IN_CACHE)] + [(0, 0)] * (x.ndim - 1)
+    padded = jnp.pad(x, padding, "edge")
+    groups = padded.reshape(-1, _IMAGES_IN_CACHE, *x.shape[1:])
+    return jax.lax.map(few, groups).reshape(len(padded), -1)[: len(x)]
 
 
 def _learn_filters(
@@ -210,7 +212,7 @@ def fit(x: np.ndarray, effort: int) -> _Arrays:
 
 
 def apply(arrays: _Arrays, x: jax.Array) -> jax.Array:
-    """Encodes a multiple of 16 images, as rows with a mean square of 1."""
+    """Encodes images as rows with a mean square of 1."""
     plain = _summaries(arrays, x)
     parts = {"even": plain}
     if "odd_centre" in arrays:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import chex
 import flax.linen as nn
@@ -14,10 +14,10 @@ import numpy as np
 from scipy import sparse, special
 
 from labeldp_jax import features, models, storage, training
-from labeldp_jax.errors import DataError
 from labeldp_jax.models.additive import Additive
 
 Terms: TypeAlias = sparse.csr_array | None
+Rows = TypeVar("Rows", np.ndarray, jax.Array)
 
 _ROWS_PER_CHUNK = 16_384
 _VALUES_PER_CHUNK = 2**25
@@ -36,37 +36,44 @@ class Network:
     variables: dict[str, Any] = dataclasses.field(repr=False)
     term_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
-    def _of_terms(self, terms: Terms) -> np.ndarray | float:
-        if self.term_weights is None:
-            return 0.0
-        if terms is None:
-            raise DataError(
-                "This model reads ids or text, so it needs the rows' terms too."
-            )
-        return terms @ self.term_weights
+    @property
+    def joined_width(self) -> int:
+        """The number of columns that `joined` adds."""
+        return 0 if self.term_weights is None else self.term_weights.shape[1]
+
+    def joined(self, x: np.ndarray, terms: Terms) -> np.ndarray:
+        """Returns `x`, followed by what `terms` add to each logit if the model reads them."""
+        if self.term_weights is None or terms is None:
+            return x
+        return np.hstack([x, terms @ self.term_weights], dtype=np.float32)
+
+    def _parted(self, x: Rows) -> tuple[Rows, Rows | float]:
+        """Undoes `joined`."""
+        if not self.joined_width:
+            return x, 0.0
+        return x[:, : -self.joined_width], x[:, -self.joined_width :]
 
     def logits(
         self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
     ) -> np.ndarray:
-        """Returns [rows, classes]."""
+        """Returns [rows, classes]. Without `terms`, the rows must be `joined` already."""
         size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
-        parts = [
-            training.predict_logits(
-                self.model, self.variables, self.encoder(chunk, cache=cache)
-            )
-            for chunk in (x[start : start + size] for start in range(0, len(x), size))
-        ]
-        return np.concatenate(parts) + self._of_terms(terms)
+        parts = []
+        for start in range(0, len(x), size):
+            rows = slice(start, start + size)
+            chunk = self.joined(x[rows], None if terms is None else terms[rows])
+            dense, added = self._parted(chunk)
+            encoded = self.encoder(dense, cache=cache)
+            logits = training.predict_logits(self.model, self.variables, encoded)
+            parts.append(logits + added)
+        return np.concatenate(parts)
 
-    def apply(
-        self, params: chex.ArrayTree, x: jax.Array, terms: Terms = None
-    ) -> jax.Array:
-        """Returns the logits of one batch under other parameters. Pure."""
+    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+        """Returns the logits of one `joined` batch under other parameters. Pure."""
+        x, added = self._parted(x)
         encoded = self.encoder.traced(jax.tree.map(jnp.asarray, self.encoder.arrays), x)
         variables = {**self.variables, "params": params}
-        return training.eval_logits(self.model, variables, encoded) + self._of_terms(
-            terms
-        )
+        return training.eval_logits(self.model, variables, encoded) + added
 
     def describe(self) -> dict[str, Any]:
         """Returns the JSON half of the stored form."""
@@ -105,7 +112,7 @@ class Network:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mixture:
-    """A weighted average of networks' probabilities; usually of just one."""
+    """A weighted average of networks' probabilities. One that reads terms stands alone."""
 
     networks: tuple[Network, ...]
     weights: tuple[float, ...] = (1.0,)
@@ -115,6 +122,14 @@ class Mixture:
         """Returns the mixture of those networks that have any weight."""
         kept = [pair for pair in zip(networks, weights, strict=True) if pair[1]]
         return cls(*zip(*kept, strict=True))
+
+    def input_shape(self, dense: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of a `joined` row, for dense features of the shape `dense`."""
+        return (*dense[:-1], dense[-1] + self.networks[0].joined_width)
+
+    def joined(self, x: np.ndarray, terms: Terms) -> np.ndarray:
+        """Returns rows that hold all that the model reads, as `Network.joined` does."""
+        return self.networks[0].joined(x, terms)
 
     def logits(
         self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
@@ -130,11 +145,11 @@ class Mixture:
         each = tuple(network.variables["params"] for network in self.networks)
         return each[0] if len(each) == 1 else each
 
-    def apply(self, params: Any, x: jax.Array, terms: Terms = None) -> jax.Array:
+    def apply(self, params: Any, x: jax.Array) -> jax.Array:
         """Returns the log-probabilities of one batch under other `params`. Pure."""
         each = (params,) if len(self.networks) == 1 else params
         parts = [
-            jax.nn.log_softmax(network.apply(own, x, terms)) + math.log(weight)
+            jax.nn.log_softmax(network.apply(own, x)) + math.log(weight)
             for network, own, weight in zip(
                 self.networks, each, self.weights, strict=True
             )

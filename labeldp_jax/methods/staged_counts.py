@@ -102,7 +102,7 @@ def plan(
         order = context.workspace.once(
             "stages", lambda: context.public_rng("stages").permutation(used)
         )
-        order = order[: additive.most_rows(x)]
+        order = additive.as_many_as_fit(order, x)
         end = min(round(_FIRST_SHARE * len(order)), _MOST_FIRST_ROWS) or 1
         stages = [np.sort(rows) for rows in np.split(order, [end]) if len(rows)]
         columns = learner.columns or features.ColumnMap.numbered(x.shape[1])

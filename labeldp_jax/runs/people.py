@@ -20,6 +20,7 @@ class People(NamedTuple):
       ids: A digest of each row's group in turn, if the groups have no name.
       rows: A digest of the features.
       partition: A digest of which rows are together, whatever their groups are called.
+        If most rows have a twin, unlike groupings can look alike, so it covers the name too.
     """
 
     name: str | None = None
@@ -34,8 +35,12 @@ class People(NamedTuple):
         distinct, owners = np.unique(groups, return_inverse=True)
         totals = np.zeros(len(distinct), np.uint64)
         np.add.at(totals, owners, hashes)
-        rows, partition = (storage.digest(np.sort(a))[:16] for a in (hashes, totals))
-        return cls(name, None if name else storage.digest(groups)[:16], rows, partition)
+        ids = None if name else storage.digest(groups)[:16]
+        parts = [np.sort(totals)]
+        if (np.unique(hashes, return_counts=True)[1] == 1).sum() < len(x) / 2:
+            parts.append(np.frombuffer(f"{name} {ids}".encode(), np.uint8))
+        rows = storage.digest(np.sort(hashes))[:16]
+        return cls(name, ids, rows, storage.digest(*parts)[:16])
 
     @property
     def is_known(self) -> bool:

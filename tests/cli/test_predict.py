@@ -130,6 +130,7 @@ def test_an_edited_model_is_called_damaged(tmp_path, old, new):
 
 @pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
 @pytest.mark.parametrize("sample", ["v1-table-begun", "v1-table-rules-2"])
+@pytest.mark.usefixtures("no_fallback")
 def test_a_table_run_finishes_on_its_stored_noise(tmp_path, sample):
     sample = SAMPLES / sample
     private = shutil.copytree(sample / "begun", tmp_path / "private")
@@ -137,5 +138,5 @@ def test_a_table_run_finishes_on_its_stored_noise(tmp_path, sample):
     data, settings = sample / "data.csv", stored.report["settings"]
     result = ldp.fit(data, classes=2, private_dir=private, **settings)
     np.testing.assert_allclose(
-        result.predict_proba(data), stored.predict_proba(data), atol=1e-3
+        result.predict_proba(data), stored.predict_proba(data), atol=1e-2
     )

@@ -80,7 +80,7 @@ def test_another_unit_is_refused():
         (["01/02/24", "03/04/24"] * 2, "two ways"),
         (["", "NA"], "all 2 of its cells are missing"),
         ([7, 7], "all 2 of its cells are the same"),
-        ([f"v{i // 2}" for i in range(500)], "100 of the 500 cells (20%)"),
+        ([f"v{min(i, 8)}" for i in ROWS], "8 of the 40 cells (20%)"),
     ],
 )
 def test_what_is_not_used_is_counted_whatever_the_order(cells, concern):

@@ -147,9 +147,10 @@ def test_a_fault_is_named(tmp_path, text, cause):
         labels.positions(table["ill"], ["no", "yes"], allow_empty=False)
 
 
-def test_limits():
-    with pytest.raises(DataError, match="100,000"):
-        Schema.fit(pa.table({"name": [f"n{i}" for i in range(100_001)]}), ignore=[])
+def test_limits(monkeypatch):
+    monkeypatch.setattr("labeldp_jax.data.tables.fields.MAX_CATEGORIES", 1_000)
+    with pytest.raises(DataError, match="the limit is 1,000"):
+        Schema.fit(pa.table({"name": [f"n{i}" for i in range(1_001)]}), ignore=[])
     with pytest.raises(DataError, match="5,000 columns"):
         files.read(pa.table({str(i): [0] for i in range(5001)}))
 

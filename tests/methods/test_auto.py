@@ -37,7 +37,7 @@ def fit(x=X, y=Y, **options):
         ({"epsilon": 3, "mechanism": Erasure(3)}, "alibi", 0),
         ({"epsilon": 2, "post_processing": "debiased"}, "alibi", 0),
         ({"model": "mlp", "epochs": 10}, "cluster-counts", 0),
-        ({"encoder": None, "effort": "high"}, "cluster-counts", 0),
+        ({"encoder": None, "effort": "high"}, "staged-counts", 0),
     ],
 )
 def test_auto_chooses_explains_learns_and_is_saved_whole(

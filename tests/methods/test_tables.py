@@ -1,5 +1,6 @@
 """`auto` on tables: trees, text, ids, stages and calibration."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,7 +97,10 @@ def test_text_and_rare_ids_are_learnt_saved_and_applied(tmp_path):
     assert metrics.log_loss(test_y, chances) == pytest.approx(
         result.report["test_log_loss"]
     )
-    applied = loaded.apply(loaded.params, loaded.features(test), loaded.terms(test))
+    rows = loaded.features(test)
+    assert rows.shape[1:] == loaded.input_shape == result.input_shape
+    np.testing.assert_array_equal(loaded.predict_proba(rows), chances)
+    applied = jax.jit(loaded.apply)(loaded.params, rows)
     np.testing.assert_allclose(np.exp(applied), chances, atol=1e-5)
     assert b"superb" not in b"".join(
         p.read_bytes() for p in (tmp_path / "run").iterdir()
@@ -189,3 +193,47 @@ def test_few_rows_and_extreme_epsilons_give_probabilities(rows, epsilon):
 def test_settings_that_mean_nothing_are_refused(options, message):
     with pytest.raises(ldp.errors.LabelDPError, match=message):
         fit(*corner(300)[:2], **options)
+
+
+@pytest.mark.parametrize("columns", [["review", "user"], ["user", "item"]], ids=str)
+def test_copied_test_rows_are_noticed_among_ids_and_text(columns):
+    table, y, _ = reviews(1000)
+    table = table.assign(item=np.arange(1000) % 301)[columns]
+    ids = [name for name in columns if name != "review"]
+    with pytest.warns(ldp.errors.PrivacyWarning, match="(99|100)% of the test rows"):
+        fit(table, y, categorical=ids, test=(table[::2].copy(), y[::2]))
+
+
+def test_the_training_table_is_noticed_as_the_test_though_its_rows_repeat():
+    table = pd.DataFrame({"flag": [0, 1] * 50})
+    with pytest.warns(ldp.errors.PrivacyWarning, match="of the test rows"):
+        fit(table, np.arange(100) // 50, test=(table, np.zeros(100, int)))
+
+
+@pytest.mark.parametrize("items", [2, 200])
+def test_a_ledger_tells_groupings_apart_though_rows_look_alike(tmp_path, items):
+    rows = np.arange(600)
+    table = pd.DataFrame(
+        {"item": rows // (600 // items), "rater": rows % 100, "visit": rows % 100}
+    )
+    # Each visit has the same items as some rater, but in other rows.
+    table["visit"] = table.groupby("item").visit.transform(lambda v: v.to_numpy()[::-1])
+    options = {"categorical": ["item"], "ledger": tmp_path / "ledger.json"}
+    options["noise_seed"] = None
+    fit(table.drop(columns="visit"), rows % 2, group="rater", budget=9, **options)
+    fit(table.drop(columns="visit"), rows % 2, group="rater", **options)
+    with pytest.raises(ldp.errors.SettingsError, match="cannot count people by both"):
+        fit(table.drop(columns="rater"), rows % 2, group="visit", **options)
+
+
+@pytest.mark.parametrize("epsilon", [1, 4])
+def test_rows_that_do_not_fit_are_not_left_out_in_silence(monkeypatch, epsilon):
+    monkeypatch.setattr("labeldp_jax.learners.additive.learner._MOST_VALUES", 20 * 300)
+    x, y, _ = corner(500)
+    with pytest.warns(ldp.errors.DataWarning, match="a random 300 of the"):
+        fit(x, y, epsilon=epsilon)
+
+
+def test_an_integer_past_64_bits_gets_a_message():
+    with pytest.raises(ldp.errors.DataError, match="Cannot read the table"):
+        fit(pd.DataFrame({"a": [1, 2**70]}), [0, 1])

@@ -315,7 +315,7 @@ class _Categories:
             concerns.append(
                 f"{share(lost, column.name, len(column))} are not used: only the "
                 f"commonest values that occur twice become features, here {len(kept):,} "
-                f"of {len(names):,}. Merge rare values, or name the column under --text."
+                f"of {len(names):,}. Merge rare values if they matter."
             )
         reading = f"category, with features for {len(kept):,} of {len(names):,} values"
         return Fitted(field, reading if lost else "category", concerns, len(names) > 1)

@@ -139,7 +139,7 @@ def from_memory(table: Any) -> pa.Table:
         elif isinstance(table, Mapping):
             table = _with_settled(pa.table(table), table.values())
         table = table if isinstance(table, pa.Table) else pa.table(table)
-    except (pa.ArrowException, TypeError, ValueError) as error:
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f"Cannot read the table: {error}. Give each column one type."
         ) from None

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from labeldp_jax import storage
 from labeldp_jax.data import scratch
+from labeldp_jax.data.order import row_hashes
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.column_map import ColumnMap
 from labeldp_jax.data.tables.columns import FIRST_RULES, RULES, AmbiguousError, Column
@@ -254,21 +255,21 @@ class Schema:
         ]
         return sparse.hstack(blocks, format="csr") if blocks else None
 
-    def digest(self, table: pa.Table, x: np.ndarray) -> str:
-        """Returns what tells `table` from others, as its features `x` alone may not.
+    def fingerprints(self, table: pa.Table, x: np.ndarray) -> np.ndarray | None:
+        """Returns uint64 [rows, hashes] that tell rows apart, if their features `x` may not.
 
-        It leaves out a text's dense features, which another machine may round otherwise.
+        The dense features of ids and text are left out. They are alike for many ids, differ
+        between training and new rows, and may be rounded otherwise on another machine.
         """
         fields = [field for field in self.fields if field.arrays]
+        if not fields:
+            return None
         coded = (column.categories() for column in _columns_of(table, fields))
-        is_text = np.array([field.kind == "text" for field in self.fields])
-        is_exact = ~is_text[self.column_map().of_features]
-        rest = (
-            np.concatenate([rows[:, is_exact] for rows in storage.chunks(x)])
-            if is_text.any()
-            else x
-        )
-        return storage.digest(rest, *(hashed(texts)[places] for texts, places in coded))
+        is_plain = np.array([not field.arrays for field in self.fields])
+        is_kept = is_plain[self.column_map().of_features]
+        rest = [row_hashes(rows[:, is_kept]) for rows in storage.chunks(x)]
+        cells = (hashed(texts)[places] for texts, places in coded)
+        return np.column_stack([np.concatenate(rest), *cells])
 
     def column_map(self) -> ColumnMap:
         """Returns the field of each feature and term."""

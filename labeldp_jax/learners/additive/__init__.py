@@ -5,5 +5,5 @@ from labeldp_jax.learners.additive.learner import (
     PARTS,
     AdditiveLearner,
     Learnt,
-    most_rows,
+    as_many_as_fit,
 )

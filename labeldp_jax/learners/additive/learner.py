@@ -1,6 +1,7 @@
 """Fits trees and a sparse linear model side by side, and blends them into one calibrated model."""
 
 import dataclasses
+import warnings
 from concurrent import futures
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import threadpoolctl
 from scipy import sparse, special
 
 from labeldp_jax import features, storage, training
+from labeldp_jax.errors import DataWarning
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
 from labeldp_jax.learners.additive.evidence import Evidence, RowLosses
@@ -25,9 +27,17 @@ _LUCKY_GAIN = 2.0  # In nats: what choosing and blending gain on pure noise.
 _LEAST_TRUST = 0.02
 
 
-def most_rows(x: np.ndarray) -> int:
-    """Returns how many rows like those of `x` it learns from."""
-    return _MOST_VALUES // x[0].size
+def as_many_as_fit(shuffled: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Returns so many of these rows of `x` as it learns from, and warns of any others."""
+    most = _MOST_VALUES // x[0].size
+    if len(shuffled) > most:
+        warnings.warn(
+            f"This model learns from a random {most:,} of the {len(shuffled):,} rows, which "
+            "fill its memory. To use more, ignore some columns, or give --model mlp.",
+            DataWarning,
+            stacklevel=2,
+        )
+    return shuffled[:most]
 
 
 class Learnt(NamedTuple):
@@ -73,7 +83,7 @@ class AdditiveLearner(Encoding):
         """Cross-validates over all rows, the held-out ones too, and scores those out of fold."""
         judged = task.rows[:0] if task.judge is None else task.judge.rows
         rows = context.public_rng(f"{name}-rows").permutation(task.rows)
-        rows = np.append(judged, np.sort(rows[: most_rows(task.x)]))
+        rows = np.append(judged, np.sort(as_many_as_fit(rows, task.x)))
         targets = jax.tree.map(lambda array: array[rows], task.targets)
         evidence = RowLosses(task.loss, targets, self.num_classes)
         fitted = self.learn(
