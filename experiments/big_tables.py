@@ -8,6 +8,8 @@ python experiments/big_tables.py randomize
 import argparse
 import json
 import multiprocessing
+import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -29,7 +31,7 @@ def rare(rows: int, seed: int, columns: int = 30) -> pa.Table:
 
 def write(task: str, folder: Path, adult: str) -> None:
     if task == "adult":
-        table = csv.read_csv(adult)
+        table = csv.read_csv(adult).drop_columns("")
         is_test = np.arange(len(table)) % 5 == 0
         csv.write_csv(table.filter(~is_test), folder / "train.csv")
         csv.write_csv(table.filter(is_test), folder / "test.csv")
@@ -42,8 +44,10 @@ def write(task: str, folder: Path, adult: str) -> None:
                 writer.write_table(rare(1_000_000, seed, 9))
 
 
-def train(folder: Path, label: str, classes: list[str]) -> None:
-    data, test = (str(next(folder.glob(f"{name}.*"))) for name in ("train", "test"))
+def train(folder: Path, label: str, classes: list[str], name: str = "run") -> float:
+    """Prints a run's figures, and returns its seconds."""
+    data, test = (str(next(folder.glob(f"{part}.*"))) for part in ("train", "test"))
+    run = f"{folder}/{name}"
     flags = [
         "--label",
         label,
@@ -53,19 +57,32 @@ def train(folder: Path, label: str, classes: list[str]) -> None:
         "--json",
     ]
     output, seconds, memory = measure(
-        ["train", "--data", data, "--test", test, "--out", f"{folder}/run", *flags]
+        ["train", "--data", data, "--test", test, "--out", run, *flags]
     )
-    measure(
-        ["predict", f"{folder}/run", "--data", test, "--out", f"{folder}/p.parquet"]
-    )
-    report, mean = (
-        json.loads(output),
-        np.mean(parquet.read_table(folder / "p.parquet").column(2)),
-    )
+    measure(["predict", run, "--data", test, "--out", f"{run}.parquet"])
+    report = json.loads(output)
+    mean = np.mean(parquet.read_table(f"{run}.parquet").column(2))
     print(
         f"{report['chosen']['method']}: AUC {report['test_auc']:.3f}, mean probability {mean:.4f} "
-        f"against a rate of {1 - report['test_majority_baseline']:.4f}, {seconds:.0f} "
+        f"against a rate of {1 - report['test_majority_baseline']:.4f}, {seconds:.1f} "
         f"s, {memory:.1f} GB"
+    )
+    return seconds
+
+
+def beside_ten_lines(folder: Path, adult: str) -> None:
+    """Times both in turns. The first turn fills the caches, and does not count."""
+    script = [sys.executable, str(Path(__file__).with_name("ten_lines.py"))]
+    turns = [
+        (
+            train(folder, "income", ["<=50K", ">50K"], f"run{turn}"),
+            measure([adult], script)[1],
+        )
+        for turn in range(6)
+    ]
+    ours, theirs = map(statistics.median, zip(*turns[1:], strict=True))
+    print(
+        f"{ours:.1f} s against {theirs:.1f} s for ten lines: {ours / theirs:.1f} times"
     )
 
 
@@ -83,7 +100,7 @@ def main() -> None:
         writer.start()
         writer.join()
         if options.task == "adult":
-            train(folder, "income", ["<=50K", ">50K"])
+            beside_ten_lines(folder, options.adult)
         elif options.task == "rare":
             train(folder, "label", ["0", "1"])
         else:

@@ -18,11 +18,13 @@ import time
 COMMAND = [sys.executable, "-m", "labeldp_jax"]
 
 
-def measure(arguments: list[str]) -> tuple[bytes, float, float]:
+def measure(
+    arguments: list[str], command: list[str] = COMMAND
+) -> tuple[bytes, float, float]:
     """Returns a command's output, its seconds and its peak memory in GB (Linux)."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        process = subprocess.Popen(COMMAND + arguments, stdout=output, stderr=log)
+        process = subprocess.Popen(command + arguments, stdout=output, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)

@@ -2,7 +2,7 @@
 
 import sys
 
-from labeldp_jax.cli import main
+from labeldp_jax.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

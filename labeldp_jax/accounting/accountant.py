@@ -234,9 +234,8 @@ class Accountant:
         return unanswered or dearest, dearest
 
     def _units(self, charges: Charges) -> int:
-        Ledger(
-            self.protects, self.neighbours, entries=tuple(charges)
-        )  # It checks them.
+        # It checks them.
+        Ledger(self.protects, self.neighbours, entries=tuple(charges))
         total = 0
         for event, count in charges:
             cost = self._filter.cost(event)

@@ -204,9 +204,8 @@ def check_apart(x: Any, y: Any) -> None:
         return
     rows = np.linspace(0, len(x) - 1, min(len(x), 2000)).astype(int)
     own = np.unique(np.ravel(y)[rows].astype(str), return_inverse=True)[1]
-    is_telling = (
-        np.sort(np.bincount(own))[:-1].sum() >= 10
-    )  # Else a match may be chance.
+    # Else a match may be chance.
+    is_telling = np.sort(np.bincount(own))[:-1].sum() >= 10
     is_frame = hasattr(x, "iloc")
     sample = (
         x.iloc[rows].to_dict("list") if is_frame else pa.table(x).take(rows).to_pydict()

@@ -38,9 +38,8 @@ def _counts_game(rule: mechanisms.Totals) -> Game:
             sized = dataclasses.replace(rule, num_clusters=len(coins))
         counts = np.asarray(sized.release(key, coins, np.arange(len(coins))))
         if isinstance(rule.event, accounting.DpEvent):
-            counts = counts.clip(
-                0, 1
-            )  # Under Laplace noise that keeps all the evidence.
+            # Under Laplace noise that keeps all the evidence.
+            counts = counts.clip(0, 1)
         return counts[:, 1] - counts[:, 0]
 
     return play

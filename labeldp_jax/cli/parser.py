@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -79,3 +80,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"labeldp: interrupted; {advice}.", file=sys.stderr)
         return 130
     return status or 0
+
+
+def command() -> int:
+    """Runs `main` in a process of its own, whose garbage collector it may tune.
+
+    The libraries make a million lasting objects as they load. By default those are walked
+    again and again, and once more at the end, which adds a tenth to a short run.
+    """
+    gc.set_threshold(50_000)
+    status = main()
+    gc.freeze()
+    return status

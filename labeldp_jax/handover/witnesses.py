@@ -152,9 +152,8 @@ class Collector:
 
 class _Verdict(enum.Enum):
     AGREES = enum.auto()  # And the columns tell most rows apart.
-    AGREES_IN_COUNTS = (
-        enum.auto()
-    )  # Many rows are alike, so a filter may hide a change.
+    # Many rows are alike, so a filter may hide a change.
+    AGREES_IN_COUNTS = enum.auto()
     DIFFERS = enum.auto()  # As it also would if ids had been dealt anew.
     CONTRADICTS = enum.auto()  # Most labels agree, so these are the same rows.
     UNKNOWN = enum.auto()

@@ -67,9 +67,8 @@ def _match_shares(
         np.asarray(totals.values).sum(0, dtype=float),
         np.asarray(totals.design),
     )
-    counts += (design.sum() - counts.sum()) / len(
-        counts
-    )  # The sum over classes is public.
+    # The sum over classes is public.
+    counts += (design.sum() - counts.sum()) / len(counts)
     if np.sqrt(np.sum(totals.variances)) > _PRECISE * counts.min():
         return weights
     logits, shift = (

@@ -184,9 +184,8 @@ def count_votes(predictions: ArrayLike, num_classes: int) -> np.ndarray | jax.Ar
     shape = (len(queries), num_classes)
     if isinstance(chosen, jax.Array):
         positions = chosen.astype(int)
-        positions = jnp.where(
-            positions < 0, num_classes, positions
-        )  # Or they would wrap.
+        # Or they would wrap.
+        positions = jnp.where(positions < 0, num_classes, positions)
         return jnp.zeros(shape, jnp.int32).at[queries, positions].add(1, mode="drop")
     if chosen.min() < 0 or chosen.max() >= num_classes:
         raise errors.DataError(f"{expected}.")

@@ -5,6 +5,7 @@ first stage takes a part of the rows, and a model of its release shapes the cell
 rest. Each label is in one count.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -20,9 +21,8 @@ RELEASES = ("counts-1", "counts-2")
 
 _FIRST_SHARE = 0.2
 _MOST_FIRST_ROWS = 150_000
-_TELLING_GAIN = (
-    12.0  # In nats. A model that gains less would only mislead the next cells.
-)
+# In nats. A model that gains less would only mislead the next cells.
+_TELLING_GAIN = 12.0
 _USUAL_SPREAD = 0.1  # A guess at p (1 - p).
 _LEAST_SPREAD = 1e-3
 _UNINFORMED_SHARE = 0.1  # Of the space, for columns that the model does not use yet.
@@ -35,9 +35,8 @@ def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
     """
     spreads = spreads.clip(_LEAST_SPREAD)
     for_detail = 2.5 * variance**0.75 * np.sqrt(_USUAL_SPREAD / spreads)
-    for_the_rate = (
-        0.25 * variance / spreads
-    )  # Many cells would drown a rare class's total.
+    # Many cells would drown a rare class's total.
+    for_the_rate = 0.25 * variance / spreads
     return np.maximum(for_detail, for_the_rate)
 
 
@@ -135,10 +134,13 @@ def plan(
                 f"{name}-cells", functools.partial(find_cells, rows)
             )
             mechanism = clusters.counter(epsilon, facts, cells)
-            context.progress.say(
-                f"counting {len(rows):,} rows in {mechanism.num_clusters:,} cells"
+            count = mechanism.num_clusters
+            context.progress.say(f"counting {len(rows):,} rows in {count:,} cells")
+            # Empty cells round the shape up, so that another run finds the sampler compiled.
+            padded = dataclasses.replace(
+                mechanism, num_clusters=1 << count.bit_length()
             )
-            counts = clusters.release(vault, mechanism, rows, cells, name)
+            counts = clusters.release(vault, padded, rows, cells, name)[:count]
             counted.append(clusters.Counted(mechanism, rows, cells, counts))
 
         fitted = learn(is_final=True).fitted

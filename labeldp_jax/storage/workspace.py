@@ -129,9 +129,8 @@ def _claim(folder: Path) -> filelock.BaseFileLock:
             p for p in folder.iterdir() if p.name != _LOCK and not p.match(_DRAFTS)
         ]
         if (folder / _RUN).exists():
-            files.read_json(
-                folder / _RUN, "run"
-            )  # Another program's may have the name.
+            # Another program's may have the name.
+            files.read_json(folder / _RUN, "run")
         elif foreign:
             raise StorageError(
                 f"{folder} holds other files. Choose an empty or new private folder."

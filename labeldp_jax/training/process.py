@@ -45,9 +45,8 @@ def _keep_compiled() -> None:
     folder = cache.cache_dir() / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        folder.chmod(
-            0o700
-        )  # What is in it will be run. Another user's folder fails here.
+        # What is in it will be run. Another user's folder fails here.
+        folder.chmod(0o700)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # JAX's own limit would read the whole folder at every write.

@@ -21,12 +21,10 @@ from labeldp_jax.errors import DataError
 
 MAX_CATEGORIES = 10_000_000
 KEPT_CATEGORIES = 200
-_MANY_VALUES = (
-    50  # A column with more is also kept sparse, and says how common a value is.
-)
-_COMMON = (
-    1 / 500
-)  # The share of rows from which one of very many values has a dense feature.
+# A column with more is also kept sparse, and says how common a value is.
+_MANY_VALUES = 50
+# The share of rows from which one of very many values has a dense feature.
+_COMMON = 1 / 500
 _WORDS_OF_TEXT = 3
 _DAY = 86_400
 _HUGE = 1e37
@@ -239,9 +237,8 @@ class _Dates(_Measured):
 
 
 def _comparable(names: pa.Array, ignores_zeros: bool) -> pa.Array:
-    names = cells.in_full(
-        names
-    )  # A saved model may spell a long code as 1.2345678901e+10.
+    # A saved model may spell a long code as 1.2345678901e+10.
+    names = cells.in_full(names)
     return cells.unpadded(names) if ignores_zeros else names
 
 

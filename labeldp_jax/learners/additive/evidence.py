@@ -17,9 +17,8 @@ from labeldp_jax.training.trainer import Loss
 
 _LARGEST_LOGIT = 12.0
 _PROBE = 0.1
-_MOST_EXACT_SPREAD = (
-    300  # Past this squared decay times variance, binomial tails underflow.
-)
+# Past this squared decay times variance, binomial tails underflow.
+_MOST_EXACT_SPREAD = 300
 
 
 class Slopes(NamedTuple):

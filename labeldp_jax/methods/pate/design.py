@@ -106,9 +106,8 @@ def _size(
 ) -> tuple[int, int]:
     """Returns the teachers and the answers. The constants were tuned on images."""
     wanted, plenty = _useful_answers(classes, room)
-    spread = (
-        _TEACHERS_PER_SIGMA * budget.power**0.5 * math.sqrt(2)
-    )  # Laplace: sqrt(2) b.
+    # Laplace: sqrt(2) b.
+    spread = _TEACHERS_PER_SIGMA * budget.power**0.5 * math.sqrt(2)
     teachers = options.teachers
     if teachers is None:
         enough = spread * (

@@ -15,6 +15,7 @@ from labeldp_jax import training
 from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 
+# Of sigma, in units of the batches' own spread.
 _LEVELS = (
     16.0,
     8.0,
@@ -22,7 +23,7 @@ _LEVELS = (
     2.0,
     1.0,
     0.5,
-)  # Of sigma, in units of the batches' own spread.
+)
 _PROBES, _BATCHES = 10, 8
 
 
