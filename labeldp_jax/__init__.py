@@ -24,9 +24,12 @@ if TYPE_CHECKING:
     )
     from labeldp_jax.accounting import Guarantee
     from labeldp_jax.api.comparison import compare
+    from labeldp_jax.api.evaluating import evaluate
+    from labeldp_jax.api.evaluation import Evaluation
     from labeldp_jax.api.fitting import fit
     from labeldp_jax.api.result import Result, load
     from labeldp_jax.estimator import LabelDPClassifier
+    from labeldp_jax.handover.correcting import correct
     from labeldp_jax.handover.randomizing import randomize
     from labeldp_jax.mechanisms import posterior, posterior_loss
     from labeldp_jax.methods import account
@@ -35,12 +38,15 @@ if TYPE_CHECKING:
     from labeldp_jax.training.process import setup
 
 _HOMES = {
+    "Evaluation": "api.evaluation",
     "Guarantee": "accounting",
     "LabelDPClassifier": "estimator",
     "randomize": "handover.randomizing",
     "Result": "api.result",
     "account": "methods",
     "compare": "api.comparison",
+    "correct": "handover.correcting",
+    "evaluate": "api.evaluating",
     "fit": "api.fitting",
     "generate": "text.generating",
     "load": "api.result",
@@ -51,6 +57,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Evaluation",
     "Guarantee",
     "LabelDPClassifier",
     "Result",
@@ -60,8 +67,10 @@ __all__ = [
     "audit",
     "augment",
     "compare",
+    "correct",
     "data",
     "errors",
+    "evaluate",
     "features",
     "fit",
     "generate",

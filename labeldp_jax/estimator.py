@@ -10,7 +10,9 @@ from sklearn import base, utils
 from sklearn.utils.validation import check_is_fitted
 
 from labeldp_jax import data, errors
-from labeldp_jax.api import conventions, fitting, wrapping
+from labeldp_jax.api import conventions, fitting, inputs, reading, wrapping
+from labeldp_jax.api.result import Result
+from labeldp_jax.handover.manifest import Manifest
 
 _PRIVATE_OPTIONS = ("group", "votes")
 _WITHHELD = "(withheld from the copy of a fitted model)"
@@ -28,7 +30,7 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
 
     Every `fit` is a release. Whatever else reads the true labels voids the guarantee:
     a grid search's scores, stratified folds, and supervised steps such as TargetEncoder.
-    To search, call `labeldp_jax.randomize` first, and search on its release.
+    To search, call `labeldp_jax.randomize` first, and give its `manifest`.
 
     >>> from sklearn.linear_model import LogisticRegression
     >>> model = LabelDPClassifier(["no", "yes"], epsilon=1.0, estimator=LogisticRegression())
@@ -43,6 +45,8 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         probabilities are corrected for that noise, and its `class_weight` goes by class.
       options: Further arguments of `labeldp_jax.fit`. Arrays of `group` and `votes` are
         private, so a fitted model's pickle leaves them out.
+      manifest: That of `labeldp_jax.randomize`, or its path, if `y` is randomized already.
+        `fit` then spends nothing, and needs neither `classes` nor `epsilon`.
 
     Attributes:
       feature_names_in_: The names of a table's columns, if all are text.
@@ -51,7 +55,7 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
 
     def __init__(
         self,
-        classes: data.Classes,
+        classes: data.Classes | None = None,
         *,
         epsilon: float | None = None,
         delta: float | None = None,
@@ -60,6 +64,7 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         seed: int = 0,
         noise_seed: int | None = None,
         options: dict[str, Any] | None = None,
+        manifest: Manifest | str | os.PathLike[str] | None = None,
     ) -> None:
         self.classes = classes
         self.epsilon = epsilon
@@ -69,6 +74,7 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         self.seed = seed
         self.noise_seed = noise_seed
         self.options = options
+        self.manifest = manifest
 
     def __sklearn_tags__(self) -> utils.Tags:
         tags = super().__sklearn_tags__()
@@ -96,39 +102,67 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
                 raise errors.SettingsError(
                     f"This copy was saved without its {name}. Set it in options again."
                 )
-        given = data.class_values(self.classes)
+        manifest = reading.find_manifest(None, self.manifest)
+        named = inputs.with_classes(
+            data.Dataset(data.Split(X, None)), self.classes, manifest
+        )
+        given = data.class_values(named.classes)  # type: ignore[arg-type]
         has_labels = data.is_tabular(X) or "votes" in (self.options or {})
         y = conventions.target(
             y, given, is_needed=self.estimator is not None or not has_labels
         )
         X = conventions.features(X, is_checked=self.estimator is None)
-        shared: Any = {
-            "classes": given,
-            "epsilon": self.epsilon,
-            "noise_seed": self.noise_seed,
-        }
         self._fitted: Any
         if self.estimator is None:
-            self._fitted = self.result_ = fitting.fit(
-                X,
-                y,
-                delta=self.delta,
-                method=self.method,
-                seed=self.seed,
-                **shared,
-                **self.options or {},
-            )
-        elif self.method not in ("auto", "rr") or self.options:
-            raise errors.SettingsError(
-                "An estimator is trained by the method rr, with no options."
-            )
+            self._fitted = self.result_ = self._fit_ours(X, y, given, manifest)
         else:
-            self._fitted = wrapping.fit(base.clone(self.estimator), X, y, **shared)
+            self._fitted = self._fit_wrapped(X, y, given, manifest)
             self.estimator_ = self._fitted.estimator
         self._order = np.argsort(given)
         self.classes_, self.guarantee_ = given[self._order], self._fitted.guarantee
         self._note_columns(X)
         return self
+
+    def _fit_ours(
+        self, X: Any, y: Any, classes: np.ndarray, manifest: Manifest | None
+    ) -> Result:
+        options = dict(self.options or {})
+        if manifest is not None:
+            options["manifest"] = manifest
+            if data.is_table(X) and not isinstance(y, str | None):
+                X, y = reading.with_release(X, y, manifest), None
+        return fitting.fit(
+            X,
+            y,
+            classes=classes,
+            epsilon=self.epsilon,
+            delta=self.delta,
+            method=self.method,
+            seed=self.seed,
+            noise_seed=self.noise_seed,
+            **options,
+        )
+
+    def _fit_wrapped(
+        self, X: Any, y: Any, classes: np.ndarray, manifest: Manifest | None
+    ) -> wrapping.Wrapped:
+        if self.method not in ("auto", "rr") or self.options:
+            raise errors.SettingsError(
+                "An estimator is trained by the method rr, with no options."
+            )
+        estimator = base.clone(self.estimator)
+        if manifest is not None:
+            reading.check_paid(manifest, self.epsilon, self.noise_seed)
+            return wrapping.fit_to_release(estimator, X, y, manifest)
+        epsilon: Any = self.epsilon
+        return wrapping.fit(
+            estimator,
+            X,
+            y,
+            classes=classes,
+            epsilon=epsilon,
+            noise_seed=self.noise_seed,
+        )
 
     def _note_columns(self, X: Any) -> None:
         for earlier in ("n_features_in_", "feature_names_in_"):

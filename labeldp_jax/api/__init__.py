@@ -1,1 +1,1 @@
-"""The front door: `fit`, `load` and `compare` read, plan, run and save."""
+"""The front door: `fit`, `load`, `compare` and `evaluate` read, plan, run and save."""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from labeldp_jax import data, errors, training
+from labeldp_jax import data, errors, labels, training
 from labeldp_jax.accounting import Guarantee
-from labeldp_jax.api import inputs, own_training
+from labeldp_jax.api import inputs, own_training, reporting
 from labeldp_jax.api.fitting import fit
 from labeldp_jax.api.reading import Reading
 
@@ -95,7 +95,7 @@ def _report_of_own(
         x, y, classes, how, test=test, public=None, votes=None, manifest=None
     )
     assert given.test is not None
-    test_x, test_y = given.test
+    test_x = given.test[0]
     start = time.perf_counter()
     model = options["train"](given.x, given.y)
     outputs = own_training.log_probabilities(model, test_x, given.space.outputs)
@@ -110,7 +110,7 @@ def _report_of_own(
         "chosen": {},
         "guarantee": dataclasses.asdict(guarantee),
         "seconds": round(time.perf_counter() - start, 2),
-        **given.space.score(outputs, test_y),
+        **reporting.test_scores(given, outputs),
     }
 
 
@@ -176,7 +176,7 @@ def compare(
         kept = {
             k: v
             for k, v in report.items()
-            if k.startswith(("test_", "guarantee", "seconds"))
+            if k in (*labels.SCORES, "guarantee", "seconds")
         }
         kept["method"] = report["chosen"].get("method", report["method"])
         runs.append({"name": name, "epsilon": epsilon, "draw": draw, **kept})

@@ -34,6 +34,7 @@ def fit(
     public: Any = None,
     votes: Any = None,
     manifest: Any = None,
+    test_manifest: Any = None,
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
     text: Sequence[str] = (),
@@ -93,6 +94,7 @@ def fit(
         teachers trained elsewhere, on disjoint data, cast on `x`; or an .npy file.
       manifest: That of `randomize`, or its path, if it is not beside the table's file.
         The labels are then taken as released, and nothing is spent.
+      test_manifest: The same for `test`, whose scores are then corrected for the noise.
       ignore: Columns that are not features.
       categorical: Columns to read as categories, whatever they look like.
       text: Columns to read as free text, likewise.
@@ -151,7 +153,15 @@ def fit(
             rules=rules,
         )
         given = inputs.check(
-            x, y, classes, how, test=test, public=public, votes=votes, manifest=manifest
+            x,
+            y,
+            classes,
+            how,
+            test=test,
+            public=public,
+            votes=votes,
+            manifest=manifest,
+            test_manifest=test_manifest,
         )
         pa.default_memory_pool().release_unused()  # A large table is no longer needed.
         facts = given.facts(settings.max_rows_per_group)
@@ -162,7 +172,7 @@ def fit(
         if (
             book is not None and given.manifest is None
         ):  # A release is paid for already.
-            bill = running.Bill.of(book, settings, plan, given, group)
+            bill = running.Bill.of_run(book, settings, plan, given, group)
             if not is_resume and hosts.is_leader():
                 bill.check()
         given.say_columns(training.Progress(progress))
@@ -187,14 +197,14 @@ def fit(
             reserved = folders.reserved(Path(out), may_resume=is_resume)
             hosts.by_leader(lambda: held.enter_context(reserved))
         workspace = held.enter_context(storage.open_workspace(private, identity))
-        outcome, guarantee = running.run(
+        outcome, guarantee, spent = running.run(
             settings, plan, given, bill, workspace, training.Progress(progress)
         )
         fitted = result.Result(
             guarantee,
             given.space.values,
             outcome.predictor.input_shape(given.x.shape[1:]),
-            reporting.build(settings, given, plan, outcome, guarantee, start),
+            reporting.build(settings, given, plan, outcome, guarantee, spent, start),
             given.x.dtype.name,
             outcome.predictor,
             given.schema,

@@ -18,7 +18,7 @@ from labeldp_jax.data.order import share_copied
 from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.features import Layout
-from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.handover.manifest import Manifest, is_part_of
 from labeldp_jax.labels import ClassSpace
 from labeldp_jax.methods.base import Facts, HandedOver
 from labeldp_jax.runtime import hosts
@@ -44,6 +44,8 @@ class Inputs(NamedTuple):
       terms: The sparse features of `x`, if it has ids or text and they are public.
       fingerprints: For tables with ids or text, what tells apart the rows of `features`,
         `test` and `public`.
+      test_is_released: Whether the test labels are randomized. They are then given as
+        unbiased one-hot rows.
     """
 
     x: np.ndarray
@@ -60,6 +62,7 @@ class Inputs(NamedTuple):
     terms: sparse.csr_array | None = None
     test_terms: sparse.csr_array | None = None
     fingerprints: Mapping[str, np.ndarray] = {}
+    test_is_released: bool = False
 
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
@@ -137,7 +140,8 @@ class Inputs(NamedTuple):
         rows = self.comparable()
         train = rows["features"]
         found = []
-        if "test" in rows and (share := share_copied(rows["test"], train)) > 0.5:
+        has_test = "test" in rows and not self.test_is_released
+        if has_test and (share := share_copied(rows["test"], train)) > 0.5:
             found.append(_TEST_OVERLAP.format(f"{share:.0%}"))
         if (public := rows.get("public")) is not None:
             shares = share_copied(public, train), share_copied(train, public)
@@ -198,9 +202,10 @@ def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
     return x.astype(public.dtype, copy=False)
 
 
-def _classes(
+def with_classes(
     dataset: data.Dataset, classes: Any, manifest: Manifest | None
 ) -> data.Dataset:
+    """Returns the data under the class set of the release, the user or the source."""
     if manifest is None:
         return dataset.with_classes(classes)
     if classes is not None and sorted(
@@ -229,6 +234,17 @@ def _test(
             raise errors.DataError("test must be a pair of features and labels.")
         return data.Split(how.read(test[0], label).train.x, test[1])
     return how.read(test, label).with_classes(dataset.classes).split()
+
+
+def _cut_from(manifest: Manifest | None, test: data.Split) -> Manifest | None:
+    """Returns the manifest of the training labels, if the test labels are of that release."""
+    if manifest is None or not isinstance(table := test.x, pa.Table):
+        return None
+    if test.y is not None:
+        if manifest.mechanism != "rr" or np.size(test.y) != len(table):
+            return None
+        table = reading.with_release(table, test.y, manifest)
+    return manifest if is_part_of(manifest, table) else None
 
 
 def _is_shared(source: Any, other: Any) -> bool:
@@ -271,6 +287,7 @@ def check(
     public: Any,
     votes: Any,
     manifest: Any,
+    test_manifest: Any = None,
 ) -> Inputs:
     """Returns the inputs, or raises before anything is drawn or written."""
     manifest = reading.find_manifest(x, manifest)
@@ -290,7 +307,7 @@ def check(
             f"The {given[0]} would take the place of the labels; give only one."
         )
     label = column if manifest is None else manifest.label
-    dataset = _classes(how.read(x, label), classes, manifest)
+    dataset = with_classes(how.read(x, label), classes, manifest)
     values = data.class_values(dataset.classes)  # type: ignore[arg-type]
     space = ClassSpace(values)
     train = dataset.train if y is None else dataset.train._replace(y=y)
@@ -343,9 +360,17 @@ def check(
     fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
     terms = None if hides_features else labelled.of_terms(layout.terms(train.x))
     test_terms = None
+    test_manifest = reading.find_manifest(test, test_manifest)
+    if test_manifest is not None and test is None:
+        raise errors.SettingsError("test_manifest describes the table given as test.")
     if (split := _test(test, dataset, how, column)) is not None:
         rows = layout.rows(split.x, "test features")
-        scored = how.labels(split, column, space, "test ")
+        test_manifest = test_manifest or _cut_from(manifest, split)
+        if test_manifest is None:
+            scored = how.labels(split, column, space, "test ")
+        else:
+            scored = reading.released_labels(split, test_manifest, values)
+            concerns = tuple(c for c in concerns if c != _SAME_TEST)
         test = _paired(rows, scored, "test ")
         fingerprints |= _fingerprints("test", layout, split.x, rows, scored)
         test_terms = scored.of_terms(layout.terms(split.x))
@@ -377,4 +402,5 @@ def check(
         terms,
         test_terms,
         fingerprints,
+        test_manifest is not None,
     )

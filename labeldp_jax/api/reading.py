@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from labeldp_jax import data, features, options, storage
+from labeldp_jax import data, errors, features, options, storage
 from labeldp_jax.data.images import Images
 from labeldp_jax.data.tables import columns, files, labels, private, spans
 from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.handover.manifest import Manifest, path_for
+from labeldp_jax.handover.manifest import Manifest, path_for, unbiased_one_hot
 from labeldp_jax.labels import ClassSpace
 from labeldp_jax.runtime import hosts
 
@@ -196,6 +196,46 @@ def find_manifest(source: Any, manifest: Any) -> Manifest | None:
     return (
         manifest if isinstance(manifest, Manifest | None) else Manifest.read(manifest)
     )
+
+
+def check_paid(
+    manifest: Manifest, epsilon: float | None, noise_seed: int | None
+) -> None:
+    """Raises if settings ask of a release what only fresh noise could give."""
+    if epsilon is not None and errors.positive("epsilon", epsilon) < manifest.epsilon:
+        raise SettingsError(
+            f"These labels were released at epsilon {manifest.epsilon:g}. Leave out --epsilon."
+        )
+    if noise_seed is not None:
+        raise SettingsError("A release takes no noise_seed; leave it out.")
+
+
+def with_release(x: Any, y: Any, manifest: Manifest) -> pa.Table:
+    """Returns the released labels `y` as a table, with any columns of `x` to verify them by."""
+    if manifest.mechanism != "rr":
+        raise SettingsError(
+            f"A release by {manifest.mechanism} has a column for each class, and no single "
+            "label. Give its whole table, or ask for a release by rr."
+        )
+    column = files.read({manifest.label: np.asarray(y).ravel()})
+    if not data.is_table(x):
+        return column
+    table = files.read(x)
+    if len(table) != len(column):
+        raise DataError("Each row of features needs one label.")
+    same = [n for n in table.column_names if files.key(n) == files.key(manifest.label)]
+    return table.drop_columns(same).append_column(manifest.label, column[0])
+
+
+def released_labels(
+    split: data.Split, manifest: Manifest, classes: np.ndarray
+) -> Labelled:
+    """Returns randomized labels as unbiased one-hot rows, in the order of `classes`."""
+    table = split.x if split.y is None else with_release(split.x, split.y, manifest)
+    if not isinstance(table, pa.Table):
+        raise DataError("Only a table has a column of labels, or a manifest.")
+    release, has_label = manifest.decode(table)
+    return Labelled(unbiased_one_hot(manifest, release, classes), has_label)
 
 
 def check_apart(x: Any, y: Any) -> None:

@@ -7,12 +7,14 @@ import time
 from typing import Any
 
 import jax
+import numpy as np
 
-from labeldp_jax import accounting, labels, storage
+from labeldp_jax import accounting, evaluation, labels, storage
 from labeldp_jax._version import __version__
 from labeldp_jax.api.inputs import Inputs
 from labeldp_jax.api.settings import Settings
 from labeldp_jax.methods.base import Outcome, Plan
+from labeldp_jax.runs import ledger_file, statement
 
 
 def versions() -> dict[str, str]:
@@ -23,21 +25,37 @@ def versions() -> dict[str, str]:
     return found | {"backend": jax.default_backend()}
 
 
+def test_scores(given: Inputs, logits: np.ndarray) -> dict[str, Any]:
+    """Returns the report's fields on the test rows, corrected if their labels are noisy."""
+    assert given.test is not None
+    y = given.test[1]
+    if not given.test_is_released:
+        quality = evaluation.quality(evaluation.Exact(y), logits, "public test")
+        return given.space.score(logits, y) | {"test_quality": quality}
+    quality = evaluation.quality(evaluation.Randomized(y), logits, "randomized test")
+    figures = (
+        evaluation.mean_auc(y, logits),
+        quality["log_loss"]["value"],
+        quality["accuracy"]["value"],
+        float(min(y.mean(0).max(), 1)),
+    )
+    return dict(zip(labels.SCORES, figures, strict=True), test_quality=quality)
+
+
 def build(
     settings: Settings,
     given: Inputs,
     plan: Plan,
     outcome: Outcome,
     guarantee: accounting.Guarantee,
+    ledger: dict[str, Any] | None,
     start: float,
 ) -> dict[str, Any]:
     """Scores any test data, and describes the run that began at the clock's `start`."""
-    scores = dict.fromkeys(labels.SCORES)
+    scores = dict.fromkeys([*labels.SCORES, "test_quality"])
     if given.test is not None:
-        x, y = given.test
-        scores = given.space.score(
-            outcome.predictor.logits(x, given.test_terms, cache=True), y
-        )
+        logits = outcome.predictor.logits(given.test[0], given.test_terms, cache=True)
+        scores = test_scores(given, logits)
     seconds = round(time.perf_counter() - start, 2)
     secrecy = {"secret_noise": guarantee.secret_noise}
     return {
@@ -47,6 +65,7 @@ def build(
         "other_guarantees": [
             dataclasses.asdict(other) | secrecy for other in plan.other_guarantees
         ],
+        "ledger": ledger,
         **scores,
         # A private record can take any time to read or to train on.
         "seconds": None if given.hides_features else seconds,
@@ -57,6 +76,48 @@ def build(
         "settings": settings.describe(),
         "versions": versions(),
         "validation": outcome.validation,
+        "quality": outcome.quality,
         "chosen": outcome.chosen,
         "history": outcome.history or [],
     }
+
+
+def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> list[str]:
+    gaps = []
+    if guarantee.protects in ("label", "user-labels"):
+        columns = statement.listed(list(report.get("columns") or ()))
+        named = f" These columns were used: {columns}." if columns else ""
+        gaps.append(
+            "The features. The model may reveal any of them, and can hold some as they "
+            f"are, such as the names of categories.{named}"
+        )
+    test = report.get("test_quality") or {}
+    if (
+        report.get("test_accuracy") is not None
+        and test.get("basis") != "randomized test"
+    ):
+        gaps.append("The test rows and their labels, which were declared public.")
+    return gaps
+
+
+def statement_of(report: dict[str, Any], guarantee: accounting.Guarantee) -> str:
+    """Returns the privacy statement of the run that `report` describes."""
+    trusted = (
+        "Whoever trained the model or held its data saw the true labels, and whoever can "
+        "read its private folder can learn of them. Whoever receives the model need not be "
+        "trusted with them."
+    )
+    if "guarantee_from" in report.get("chosen", {}):
+        trusted = (
+            "Whoever randomized the labels saw the true ones, and the guarantee is taken "
+            "from the manifest that they gave. Training saw only the randomized labels, "
+            "and spent nothing more."
+        )
+    return statement.page(
+        "a trained model with its report and its plot, and all that anyone computes from "
+        "them. It does not cover the run's private folder, which must not be shared",
+        guarantee,
+        trusted=trusted,
+        unprotected=_unprotected(report, guarantee),
+        balance=report.get("ledger") and ledger_file.balance(report["ledger"]),
+    )

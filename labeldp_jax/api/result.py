@@ -13,7 +13,7 @@ import pyarrow as pa
 from scipy import special
 
 from labeldp_jax import accounting, data, storage, training
-from labeldp_jax.api import predictions
+from labeldp_jax.api import predictions, reporting
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
 from labeldp_jax.features import Layout
@@ -54,6 +54,11 @@ class Result:
     def params(self) -> chex.ArrayTree:
         """The model's trained parameters; for an average of several models, a tuple."""
         return self._network.params
+
+    @property
+    def statement(self) -> str:
+        """A page in Markdown, for whoever must approve sharing the model."""
+        return reporting.statement_of(self.report, self.guarantee)
 
     def features(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns [rows, *input_shape] of numbers, for features as `fit` takes them.
@@ -130,7 +135,7 @@ class Result:
         return training.plot_history(self.report["history"], self.report["chosen"])
 
     def save(self, path: folders.PathLike) -> None:
-        """Writes the model, the curves and the report. It replaces no other run.
+        """Writes the model, the curves, the report and the statement. It replaces no other run.
 
         Of several hosts, only the first writes.
         """
@@ -163,6 +168,7 @@ def write(result: Result, out: Path) -> None:
         storage.write_figure(out / folders.CURVES, result.plot())
     storage.write_arrays(out / folders.WEIGHTS, arrays)
     storage.write_json(out / folders.MODEL, "model", description)
+    storage.write_bytes(out / folders.STATEMENT, result.statement.encode())
     storage.write_json(out / folders.REPORT, "report", result.report)
 
 

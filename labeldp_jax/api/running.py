@@ -1,6 +1,7 @@
 """Carries a plan out: charges the ledger file, fills the vault, and runs the method."""
 
 import dataclasses
+import json
 import secrets
 from typing import Any, NamedTuple
 
@@ -13,10 +14,23 @@ from labeldp_jax.api.settings import Settings
 from labeldp_jax.data.tables import files
 from labeldp_jax.methods.base import Outcome, Plan
 from labeldp_jax.runs import caps
-from labeldp_jax.runs.ledger_file import LedgerFile
+from labeldp_jax.runs.ledger_file import LedgerFile, balance
 from labeldp_jax.runs.people import People
 from labeldp_jax.runs.vault import Claim
 from labeldp_jax.runtime import hosts
+
+
+def about_people(
+    group: object, groups: np.ndarray | None, rows: np.ndarray
+) -> dict[str, Any]:
+    """Returns what a ledger keeps of a grouping. `group` is a name, a Series or an array."""
+    name = group if isinstance(group, str) else getattr(group, "name", None)
+    name = files.key(name) if isinstance(name, str) else None
+    if groups is None:
+        return {"group": name}
+    people = People.of(name, groups, rows)._asdict()
+    del people["name"]
+    return {"group": name, "people": people}
 
 
 class Bill(NamedTuple):
@@ -27,7 +41,7 @@ class Bill(NamedTuple):
     about: dict[str, Any]
 
     @classmethod
-    def of(
+    def of_run(
         cls,
         book: LedgerFile,
         settings: Settings,
@@ -35,20 +49,13 @@ class Bill(NamedTuple):
         given: Inputs,
         group: object,
     ) -> "Bill":
-        """Describes the run. `group` is the user's argument: a name, a Series or an array."""
-        name = group if isinstance(group, str) else getattr(group, "name", None)
-        name = files.key(name) if isinstance(name, str) else None
-        about: dict[str, Any] = {
+        """Describes the run. `group` is the user's argument."""
+        about = {
             "command": "train",
             "method": settings.method,
-            "group": name,
             "mu": plan.promise.mu,
+            **about_people(group, given.groups, given.comparable()["features"]),
         }
-        if given.groups is not None:
-            rows = given.comparable()["features"]
-            people = People.of(name, given.groups, rows)._asdict()
-            del people["name"]
-            about["people"] = people
         is_secret = settings.noise_seed is None
         return cls(
             book,
@@ -60,8 +67,10 @@ class Bill(NamedTuple):
         """Raises if the ledger would refuse it, and writes nothing."""
         self.book.priced("this run", self.cost, self.about)
 
-    def pay(self, workspace: storage.Workspace, progress: training.Progress) -> Claim:
-        """Charges the ledger. A resume has the same name there, and is free."""
+    def pay(
+        self, workspace: storage.Workspace, progress: training.Progress
+    ) -> tuple[Claim, dict[str, Any]]:
+        """Charges the ledger, and returns its totals too. A resume is charged once."""
 
         def token(kept_as: str) -> np.ndarray:
             return workspace.once(
@@ -70,17 +79,20 @@ class Bill(NamedTuple):
 
         name = token("name").tobytes().hex()
         salt = token("salt")
-        hosts.by_leader(
-            lambda: progress.say(
-                f"ledger: {self.book.charge(name, self.cost, self.about)}"
-            )
-        )
+
+        def charge() -> dict[str, np.ndarray]:
+            text = json.dumps(self.book.charge(name, self.cost, self.about))
+            return {"json": np.frombuffer(text.encode(), np.uint8)}
+
+        charged: Any = hosts.by_leader(charge)
+        spent = json.loads(charged["json"].tobytes())
+        progress.say(f"ledger: {balance(spent)}")
 
         def claim(release_name: str, release: np.ndarray | None) -> None:
             mark = None if release is None else storage.digest(salt, release)[:16]
             hosts.by_leader(lambda: self.book.claim(name, release_name, mark))
 
-        return claim
+        return claim, spent
 
 
 def _note_overlaps(
@@ -119,10 +131,10 @@ def run(
     bill: Bill | None,
     workspace: storage.Workspace,
     progress: training.Progress,
-) -> tuple[Outcome, accounting.Guarantee]:
-    """Returns what the method made, and the guarantee of all that it drew."""
+) -> tuple[Outcome, accounting.Guarantee, dict[str, Any] | None]:
+    """Returns what the method made, the guarantee of all that it drew, and a ledger's totals."""
     hosts.by_leader(lambda: _note_overlaps(given, workspace, progress))
-    claim = bill.pay(workspace, progress) if bill else lambda *_: None
+    claim, spent = bill.pay(workspace, progress) if bill else (lambda *_: None, None)
     noise_seed = settings.noise_seed
     if noise_seed is None and not plan.releases and given.manifest is None:
         noise_seed = settings.seed  # A run with nothing to hide can repeat exactly.
@@ -145,10 +157,10 @@ def run(
             pool, len(x), key, workspace, progress, handed_over=y, terms=terms
         )
         empty = runs.Vault(runs.Records(y[:0]), runs.Promise(), (), noise_key)
-        return plan.run(context, empty), given.manifest.guarantee
+        return plan.run(context, empty), given.manifest.guarantee, spent
     context = learners.Context(pool, len(x), key, workspace, progress, terms=terms)
     records = runs.Records(y, x if given.hides_features else None, order)
     vault = runs.Vault(
         records, plan.promise, plan.releases, noise_key, workspace, claim
     )
-    return plan.run(context, vault), vault.guarantee
+    return plan.run(context, vault), vault.guarantee, spent

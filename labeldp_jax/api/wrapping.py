@@ -6,9 +6,9 @@ import numpy as np
 
 from labeldp_jax import accounting, data, errors, mechanisms, randomness, runs
 from labeldp_jax.api import reading
+from labeldp_jax.handover.correcting import correct
+from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.runtime import hosts
-
-_LEAST = 1e-4  # A corrected probability of 0 would be surer than the data allow.
 
 
 class Wrapped(NamedTuple):
@@ -19,15 +19,12 @@ class Wrapped(NamedTuple):
     guarantee: accounting.Guarantee
 
     def predict_proba(self, x: Any) -> np.ndarray:
-        """Undoes the noise: a class of chance p is released with chance b + (a - b) p."""
+        """Undoes the noise."""
         seen = self.estimator.predict_proba(x)
         noisy = np.zeros((len(seen), self.mechanism.num_classes))
         noisy[:, self.estimator.classes_] = seen
-        kept, other = (w / randomness.TOTAL_WEIGHT for w in self.mechanism.weights[:2])
-        corrected = np.maximum(
-            (noisy - other) / (kept - other), _LEAST / noisy.shape[1]
-        )
-        return corrected / corrected.sum(1, keepdims=True)
+        classes = tuple(range(self.mechanism.num_classes))
+        return correct(noisy, Manifest("rr", self.mechanism.epsilon, classes, "", True))
 
 
 def _by_position(name: str, value: Any, classes: np.ndarray) -> Any:
@@ -59,6 +56,30 @@ def _weigh_by_position(estimator: Any, classes: np.ndarray) -> None:
         estimator.set_params(**weights)
 
 
+def _prepare(estimator: Any, x: Any, y: Any, classes: np.ndarray) -> None:
+    if not hasattr(estimator, "predict_proba"):
+        raise errors.SettingsError(
+            f"{type(estimator).__name__} has no predict_proba to correct."
+        )
+    hosts.check_alone("Fitting a wrapped estimator")
+    _weigh_by_position(estimator, classes)
+    reading.check_apart(x, y)
+    if np.shape(y)[:1] != (x.shape[0] if hasattr(x, "shape") else len(x),):
+        raise errors.DataError("Each row of features needs one label.")
+
+
+def fit_to_release(estimator: Any, x: Any, y: Any, manifest: Manifest) -> Wrapped:
+    """Fits `estimator` to labels that are randomized already, and spends nothing."""
+    classes = data.class_values(manifest.classes)
+    table = reading.with_release(x, y, manifest)
+    _prepare(estimator, x, y, classes)
+    release, has_label = manifest.decode(table)
+    if not has_label.all():
+        raise errors.DataError("Some rows have no released label. Leave them out.")
+    estimator.fit(x, release)
+    return Wrapped(estimator, manifest.randomizer, manifest.guarantee)
+
+
 def fit(
     estimator: Any,
     x: Any,
@@ -71,18 +92,10 @@ def fit(
     """Fits `estimator` to the rows in a secret order, since theirs may follow the labels."""
     from sklearn.utils import _safe_indexing
 
-    if not hasattr(estimator, "predict_proba"):
-        raise errors.SettingsError(
-            f"{type(estimator).__name__} has no predict_proba to correct."
-        )
-    hosts.check_alone("Fitting a wrapped estimator")
-    _weigh_by_position(estimator, classes)
-    reading.check_apart(x, y)
+    _prepare(estimator, x, y, classes)
     mechanism = mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=len(classes))
     labels = data.encode_labels(y, classes)
     key = randomness.noise_key(noise_seed)
-    if (x.shape[0] if hasattr(x, "shape") else len(x)) != len(labels):
-        raise errors.DataError("Each row of features needs one label.")
     order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
     x = _safe_indexing(x, order)
     promise = runs.Allowance(mechanism.epsilon).promise(runs.Cost.of(mechanism))

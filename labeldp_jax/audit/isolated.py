@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting import composition
@@ -63,6 +64,16 @@ def _sums_game(rule: mechanisms.Totals) -> Game:
     return play
 
 
+def _bounded_sums_game(rule: mechanisms.Sums) -> Game:
+    def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
+        own_sum = sparse.eye_array(len(coins), format="csr")
+        sums = rule.release(key, [mechanisms.Summand(coins, own_sum)])
+        is_laplace = isinstance(rule.event, accounting.DpEvent)
+        return (sums.clip(0, 1) if is_laplace else sums) - 0.5
+
+    return play
+
+
 def _votes_game(rule: Any, neighbours: list[list[int]]) -> Game:
     """The evidence of an answer is learnt from a rehearsal with other coins."""
     aggregate = jax.jit(lambda *arguments: rule.aggregate(*arguments))
@@ -106,6 +117,8 @@ def _votes_games(rule: Any) -> list[Game]:
 def _games(rule: Any) -> list[Game]:
     if hasattr(rule, "aggregate"):
         return _votes_games(rule)
+    if isinstance(rule, mechanisms.Sums):
+        return [_bounded_sums_game(rule)]
     if isinstance(rule, mechanisms.Totals):
         over = mechanisms.checked_totals(rule).over
         return [_counts_game(rule) if over == "clusters" else _sums_game(rule)]

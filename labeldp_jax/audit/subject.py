@@ -21,7 +21,15 @@ PRIVATE = (
     "are outside the guarantee."
 )
 
-_NOT_AUDITED = ("votes", "manifest", "ledger", "budget", "group", "max_rows_per_group")
+_NOT_AUDITED = (
+    "votes",
+    "manifest",
+    "test_manifest",
+    "ledger",
+    "budget",
+    "group",
+    "max_rows_per_group",
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +78,7 @@ class Subject:
             manifest=None,
             **sources,
         )
-        if given.manifest is not None:
+        if given.manifest is not None or given.test_is_released:
             raise errors.DataError(
                 "These labels are randomized already; an audit needs true ones."
             )

@@ -53,7 +53,7 @@ def add_options(parser: argparse.ArgumentParser, options: type) -> None:
             group.add_argument(f"--{field.name.replace('_', '-')}", **described, **how)
 
 
-def add_table(parser: argparse.ArgumentParser) -> Any:
+def add_table(parser: argparse.ArgumentParser, *, has_id: bool = True) -> Any:
     """Declares the columns that have a role, and returns the group's `add_argument`."""
     add = parser.add_argument_group("tables").add_argument
     add("--label", metavar="COLUMN", help="default: label, target, class or y")
@@ -62,7 +62,8 @@ def add_table(parser: argparse.ArgumentParser) -> Any:
         action="store_true",
         help="take rows with an empty label as unlabelled",
     )
-    add("--id", metavar="COLUMN", help="names each row")
+    if has_id:
+        add("--id", metavar="COLUMN", help="names each row")
     add(
         "--group",
         metavar="COLUMN",

@@ -12,7 +12,15 @@ from typing import Any, NoReturn
 
 import labeldp_jax as ldp
 from labeldp_jax._version import __version__
-from labeldp_jax.cli import account, audit, generate, predict, randomize, train
+from labeldp_jax.cli import (
+    account,
+    audit,
+    evaluate,
+    generate,
+    predict,
+    randomize,
+    train,
+)
 from labeldp_jax.errors import LabelDPError
 
 
@@ -31,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="labeldp", description="Train models on secret labels.")
     parser.add_argument("--version", action="version", version=f"labeldp {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, predict, randomize, account, audit, generate):
+    for command in (train, predict, evaluate, randomize, account, audit, generate):
         name = command.__name__.rpartition(".")[2]
         summary = str(command.__doc__)
         subparser = commands.add_parser(name, help=summary, description=summary)
@@ -62,7 +70,7 @@ def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0; 1 for a failed audit, 2 for bad input, 130 if interrupted."""
     arguments = vars(_parser().parse_args(argv))
-    resumes = arguments["run"] not in (generate.run, randomize.run)
+    resumes = arguments["run"] not in (evaluate.run, generate.run, randomize.run)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

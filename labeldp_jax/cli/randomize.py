@@ -51,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(*, data: str, as_json: bool, **options: Any) -> None:
     """Randomizes and prints."""
+    from labeldp_jax.handover.randomizing import statement_path
+
     release = ldp.randomize(data, **flags.given(options))
     manifest, out = release.manifest, options["out"]
     if as_json:
@@ -69,4 +71,11 @@ def run(*, data: str, as_json: bool, **options: Any) -> None:
         lines.append(f"reused:       {release.reused:,} labels of earlier exports")
     if release.balance:
         lines.append(f"ledger:       {release.balance}")
+    offset, slope = manifest.correction
+    lines += [
+        f"correction:   where another tool trained on this predicts q, the true chance is "
+        f"(q - {offset:.6g}) / {slope:.6g}",
+        "              labeldp train corrects by itself; in Python, use labeldp_jax.correct",
+        f"statement:    {statement_path(out)}",
+    ]
     print(*lines, f"hand over:    {out} and {out}.manifest.json", sep="\n")

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
         metavar="FILE",
         help="of a randomized table, if it is not beside it",
     )
+    add("--test-manifest", metavar="FILE", help="the same for --test")
     flags.add_table(parser)
     for options in WITH_FLAGS:
         flags.add_options(parser, options)
@@ -52,7 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     add("--json", dest="as_json", action="store_true", help="print the report as JSON")
 
 
+def _measures(quality: dict[str, Any]) -> list[str]:
+    from labeldp_jax.evaluation import in_words
+
+    return [f"{'':12}{line}" for line in in_words(quality, is_brief=True)]
+
+
 def _summary(result: "ldp.Result") -> list[str]:
+    from labeldp_jax.runs.ledger_file import balance
+
     report = result.report
     method = report["method"]
     if "reason" in report["chosen"]:
@@ -84,11 +93,16 @@ def _summary(result: "ldp.Result") -> list[str]:
         if report["test_majority_baseline"] < 0.6:
             scores.insert(0, scores.pop())
         lines.append(f"test:       {', '.join(scores)}")
-    elif report["validation"] and report["validation"]["accuracy"] is not None:
-        lines.append(
-            "held out:   accuracy about {accuracy:.1%} (95% interval {low:.1%} to "
-            "{high:.1%}, {rows} rows)".format(**report["validation"])
-        )
+        if report["test_quality"]["basis"] == "randomized test":
+            lines[-1] = "test:       its labels are randomized, which is corrected for"
+            lines += _measures(report["test_quality"])
+    if quality := report["quality"]:
+        lines.append("quality:    estimated on {rows:,} {basis} rows".format(**quality))
+        lines += _measures(quality)
+    elif report["test_accuracy"] is None:
+        lines.append("quality:    not estimated; score it on other rows with evaluate")
+    if report["ledger"]:
+        lines.append(f"ledger:     {balance(report['ledger'])}")
     return lines
 
 

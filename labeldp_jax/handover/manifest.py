@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import os
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +13,10 @@ import pyarrow.compute as pc
 
 from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
 from labeldp_jax.accounting.groups import row_epsilon
+from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.tables import files, labels, writing
 from labeldp_jax.data.tables.columns import Column
-from labeldp_jax.handover.witnesses import Witnesses
+from labeldp_jax.handover.witnesses import Witnesses, vouch
 from labeldp_jax.handover.witnesses import check as check_witnesses
 from labeldp_jax.storage.files import json_bytes
 
@@ -22,6 +24,13 @@ from labeldp_jax.storage.files import json_bytes
 def path_for(table: str | os.PathLike[str]) -> Path:
     """Returns where the manifest of a table's file lies."""
     return Path(f"{table}.manifest.json")
+
+
+class Correction(NamedTuple):
+    """A class of true chance p shows in a release with the mean `offset + slope * p`."""
+
+    offset: float
+    slope: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Manifest:
       rows: The number of rows with a released label.
       totals: The sum of the release for each class, which tells it from true labels.
       witnesses: Hashes of some released rows, which do so row by row.
+      keeps_order: Whether the rows went out unshuffled; None if that was not recorded.
     """
 
     mechanism: str
@@ -49,6 +59,7 @@ class Manifest:
     rows: int = 0
     totals: tuple[int, ...] = ()
     witnesses: tuple[Witnesses, ...] = dataclasses.field(default=(), repr=False)
+    keeps_order: bool | None = None
 
     @functools.cached_property
     def randomizer(self) -> Any:
@@ -95,6 +106,20 @@ class Manifest:
         wins = ((at_most - shares * law) ** (count - 1)).mean(0)
         return max(0.0, float(1 - law[::-1] @ wins))
 
+    @property
+    def correction(self) -> Correction:
+        """How a released class, or the mean of its column, follows from its true chance."""
+        if self.mechanism == "subset":
+            true, other = self.randomizer.rates
+        elif self.mechanism == "rr":
+            true, other = (
+                w / randomness.TOTAL_WEIGHT for w in self.randomizer.weights[:2]
+            )
+        else:
+            law = np.array(self.randomizer.weights, float) / randomness.TOTAL_WEIGHT
+            true, other = (float(law @ np.arange(len(law))[::step]) for step in (-1, 1))
+        return Correction(other, true - other)
+
     def describe(self) -> dict[str, Any]:
         """Returns it as JSON, without the `witnesses`."""
         fields = dataclasses.asdict(self)
@@ -103,6 +128,7 @@ class Manifest:
             "columns": self.columns,
             "guarantee": dataclasses.asdict(self.guarantee),
             "expected_changed": self.expected_changed,
+            "correction": self.correction._asdict(),
         }
 
     def to_bytes(self) -> bytes:
@@ -116,6 +142,7 @@ class Manifest:
         stored = storage.read_json(Path(path), "manifest")
         if stored["format_version"] == 1:
             stored["witnesses"] = []
+        stored.setdefault("keeps_order", None)
         try:
             fields = {
                 field.name: stored[field.name] for field in dataclasses.fields(cls)
@@ -161,6 +188,23 @@ class Manifest:
 
     def decode(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """Returns the release of the rows that have one, and which rows they are."""
+        release, has_label = self._cells(table)
+        self._check_totals(release)
+        check_witnesses(self.witnesses, table, release, has_label)
+        return release, has_label
+
+    def _recognises(self, table: pa.Table) -> bool | None:
+        """Tells whether a table's labels come from this release; None if it cannot tell."""
+        try:
+            release, has_label = self._cells(table)
+            self._check_totals(release)
+        except errors.DataError:
+            return False
+        return self.mechanism != "rr" or vouch(
+            self.witnesses, table, release, has_label
+        )
+
+    def _cells(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         names = table.column_names
         own = {files.key(name.removeprefix("'")): name for name in names}
         own |= {files.key(name): name for name in names}
@@ -192,8 +236,6 @@ class Manifest:
                     f"Leave the columns {self.columns[0]}, ... as they were handed over."
                 )
             release = cells[has_label].astype(bool if is_subset else np.uint8)
-        self._check_totals(release)
-        check_witnesses(self.witnesses, table, release, has_label)
         return release, has_label
 
     def _check_totals(self, release: np.ndarray) -> None:
@@ -204,3 +246,28 @@ class Manifest:
                 "common than it was in the release. Remove repeated rows; true "
                 "labels need --epsilon and no manifest."
             )
+
+
+def is_part_of(manifest: Manifest, table: pa.Table) -> bool:
+    """Tells whether test rows without a manifest of their own were cut from this release."""
+    if (is_part := manifest._recognises(table)) is None:
+        warnings.warn(
+            "The test labels are taken as true ones, but may be part of the release. If "
+            "they are, give its manifest as --test-manifest too.",
+            errors.DataWarning,
+            stacklevel=2,
+        )
+    return bool(is_part)
+
+
+def unbiased_one_hot(
+    manifest: Manifest, release: np.ndarray, classes: np.ndarray
+) -> np.ndarray:
+    """Returns [rows, classes] whose mean is the true one-hot label, in the order of `classes`."""
+    places = match_labels(classes.tolist(), manifest.classes)
+    if sorted(places) != [*range(len(manifest.classes))]:
+        raise errors.SettingsError(
+            f"The release has the classes {[*manifest.classes]}, and the model "
+            f"{classes.tolist()}. Give data with the model's classes."
+        )
+    return np.asarray(manifest.randomizer.unbiased_one_hot(release), float)[:, places]

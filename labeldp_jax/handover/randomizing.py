@@ -20,7 +20,7 @@ from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover import rewriting, series
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.handover.survey import Survey, counters, survey
-from labeldp_jax.runs import caps, folders, ledger_file
+from labeldp_jax.runs import caps, folders, ledger_file, statement
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
 from labeldp_jax.storage.drafts import drafted_with_sidecar
@@ -48,6 +48,33 @@ class Release(NamedTuple):
     @property
     def guarantee(self) -> accounting.Guarantee:
         return self.manifest.guarantee
+
+    @property
+    def statement(self) -> str:
+        """A page in Markdown, for whoever must approve the release."""
+        columns = statement.listed(self.unprotected)
+        gaps = [f"These columns, which go out as they are: {columns}."] * bool(columns)
+        if self.manifest.keeps_order:
+            gaps.append(
+                "The order of the rows, which was kept. If they were sorted by label, it "
+                "gives the labels away."
+            )
+        return statement.page(
+            f"a table of {self.manifest.rows:,} randomized labels from the column "
+            f"{statement.listed([self.manifest.label])}, its manifest, and all that anyone "
+            f"computes from them. About {self.manifest.expected_changed:.0%} of the labels "
+            "were changed at random",
+            self.guarantee,
+            trusted="Whoever randomized the labels saw the true ones. Whoever receives the "
+            "table need not be trusted with the labels, but sees all its other columns.",
+            unprotected=gaps,
+            balance=self.balance,
+        )
+
+
+def statement_path(out: PathLike) -> Path:
+    """Returns where the statement of a released table lies."""
+    return Path(f"{out}.{folders.STATEMENT}")
 
 
 def _check_out(out: Path) -> None:
@@ -78,6 +105,9 @@ def _check_apart(out: Path, table: object, ledger: PathLike | None) -> None:
     """Raises if the release or its manifest would land on an input or a stranger's file."""
     storage.check_replaceable(out, [table, ledger], lambda _: False)
     storage.check_replaceable(manifests.path_for(out), [table, ledger], _is_manifest)
+    storage.check_replaceable(
+        statement_path(out), [table, ledger], statement.is_statement
+    )
     is_path = isinstance(table, str | os.PathLike)
     if is_path and Path(str(table)).resolve() in out.resolve().parents:
         raise errors.StorageError(
@@ -160,7 +190,7 @@ def randomize(
       epsilon: What the release spends.
       label: The column of the labels, unless one is named label, target, class or y.
       mechanism: "rr", "subset" or "laplace".
-      out: A new file to write, with its manifest beside it.
+      out: A new file to write, with its manifest and its statement beside it.
       keep_order: Do not shuffle. Only for rows whose order says nothing of the labels.
       drop: Columns to leave out.
       allow_unlabelled: Let empty labels through as empty. Which they are is then public.
@@ -188,6 +218,7 @@ def randomize(
         "",
         randomness.is_secret(key),
         cap,
+        keeps_order=bool(keep_order),
     )
     randomizer, path = manifest.randomizer, None if out is None else Path(out)
     if id is not None and book is None:
@@ -265,7 +296,7 @@ def randomize(
             book, name, about, manifest, found.ids, found.groups, draw
         )
     elif book is not None:
-        balance = book.charge(name, manifest.guarantee, about)
+        balance = ledger_file.balance(book.charge(name, manifest.guarantee, about))
     if drawn is None and found.groups is not None:
         drawn = series.spread(*draw(True, 0), found.rows)
 
@@ -299,6 +330,8 @@ def randomize(
             _check_out(path)
             sidecar.write(rewriter.manifest.to_bytes())
     written = pa.concat_tables(arrange(batches)) if path is None else None
-    return Release(
-        rewriter.manifest, written, unprotected, drawn.reused if drawn else 0, balance
-    )
+    reused = drawn.reused if drawn else 0
+    release = Release(rewriter.manifest, written, unprotected, reused, balance)
+    if path is not None:
+        storage.write_bytes(statement_path(path), release.statement.encode())
+    return release

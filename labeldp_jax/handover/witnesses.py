@@ -198,6 +198,23 @@ def _verdict(witnesses: Witnesses, table: pa.Table, outcomes: np.ndarray) -> _Ve
     return _Verdict.AGREES if is_telling else _Verdict.AGREES_IN_COUNTS
 
 
+def vouch(
+    witnesses: Sequence[Witnesses],
+    table: pa.Table,
+    release: np.ndarray,
+    has_label: np.ndarray,
+) -> bool | None:
+    """Tells whether these are released rows with their released labels; None if unclear."""
+    outcomes = _outcomes(release, has_label)
+    verdicts = [_verdict(some, table, outcomes) for some in witnesses]
+    if _Verdict.DIFFERS in verdicts or _Verdict.CONTRADICTS in verdicts:
+        return False
+    if _Verdict.AGREES in verdicts:
+        return True
+    is_unclear = not verdicts or verdicts[0] is _Verdict.AGREES_IN_COUNTS
+    return None if is_unclear else False
+
+
 def check(
     witnesses: Sequence[Witnesses],
     table: pa.Table,

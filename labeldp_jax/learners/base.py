@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from labeldp_jax import features, labels, mechanisms, storage, training
+from labeldp_jax import evaluation, features, labels, mechanisms, storage, training
 from labeldp_jax.learners.predictor import Network
 from labeldp_jax.randomness import named_key
 from labeldp_jax.training.trainer import Loss
@@ -119,6 +119,19 @@ class Validation(NamedTuple):
         estimate = {name: scores.get(name) for name in ("accuracy", "low", "high")}
         return {**estimate, "rows": len(self.rows), "loss": scores["validation_loss"]}
 
+    @property
+    def source(self) -> evaluation.Randomized | None:
+        """What it says of the true labels, if it has rows and the mechanism allows."""
+        if not (len(self.rows) and hasattr(self.mechanism, "unbiased_one_hot")):
+            return None
+        one_hot = self.mechanism.unbiased_one_hot(self.release)
+        return evaluation.Randomized(np.asarray(one_hot, float))
+
+    def quality(self, logits: np.ndarray) -> Json | None:
+        """Returns the report's `quality`, if it has a `source`."""
+        source = self.source
+        return source and evaluation.quality(source, logits, "held-out")
+
 
 class Task(NamedTuple):
     """Train on `rows` of the encoded `x` and of `targets`, choosing by `validation`.
@@ -144,6 +157,13 @@ class Task(NamedTuple):
         )
 
 
+class Unseen(NamedTuple):
+    """The rows that cross-validation judged, and their logits by a fold without them."""
+
+    rows: np.ndarray
+    logits: np.ndarray
+
+
 class Fitted(NamedTuple):
     """A fitted model, its logits on the held-out rows, and its part of the report."""
 
@@ -152,6 +172,7 @@ class Fitted(NamedTuple):
     chosen: Json
     history: training.History
     term_weights: np.ndarray | None = None
+    unseen: Unseen | None = None
 
     def network(self, encoder: features.Encoder, model: nn.Module) -> Network:
         """Returns it as a predictor."""

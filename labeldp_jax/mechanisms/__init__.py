@@ -9,6 +9,7 @@ from labeldp_jax.mechanisms.aggregators import (
     LNMax,
     build_aggregator,
 )
+from labeldp_jax.mechanisms.bounded_sums import BoundedSums, GaussianSums, Summand, Sums
 from labeldp_jax.mechanisms.cluster_counts import BinaryCounts, ClusterCounts
 from labeldp_jax.mechanisms.gaussian import Gaussian
 from labeldp_jax.mechanisms.label_sums import LabelSums
@@ -29,6 +30,7 @@ from labeldp_jax.mechanisms.post_processing import (
 )
 from labeldp_jax.mechanisms.protocol import (
     Likelihood,
+    Mechanism,
     Randomizer,
     Totals,
     check_totals_shape,
@@ -69,6 +71,7 @@ __all__ = [
     "Aggregator",
     "Answers",
     "BinaryCounts",
+    "BoundedSums",
     "ClusterCounts",
     "ConfidentGNMax",
     "GNMax",
@@ -84,6 +87,7 @@ __all__ = [
     "RandomizedResponse",
     "Randomizer",
     "SubsetSelection",
+    "Summand",
     "Totals",
     "cast_votes",
     "check_aggregator",

@@ -5,6 +5,8 @@ import math
 
 import chex
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax import accounting, randomness
 from labeldp_jax.errors import SettingsError
@@ -20,6 +22,15 @@ def check_delta(delta: float) -> None:
             f"Floating-point noise cannot promise a delta below {randomness.MIN_DELTA:g}. "
             "Give a larger one, or none for pure DP."
         )
+
+
+def add_to_sums(key: jax.Array, sums: np.ndarray, stddev: float) -> np.ndarray:
+    """Returns float64 `sums` of any size, plus N(0, stddev^2) on a fixed grid."""
+    # Noise is added to the small remainder alone, which float32 holds precisely.
+    grid = randomness.noise_grid(stddev)
+    whole = np.floor(sums / grid) * grid
+    rest = jnp.asarray(sums - whole, jnp.float32)
+    return whole + np.asarray(randomness.add_gaussian_noise(key, rest, stddev))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,12 @@ import dataclasses
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from labeldp_jax import randomness
 from labeldp_jax.accounting import GaussianEvent
 from labeldp_jax.errors import DataError
-from labeldp_jax.mechanisms.gaussian import Gaussian
+from labeldp_jax.mechanisms.gaussian import Gaussian, add_to_sums
 
 _UNIT = 2**20
 _ROWS_PER_CHUNK = 8192
@@ -64,10 +62,4 @@ class LabelSums:
     ) -> np.ndarray:
         """Sums the float[n, features] `rows` by their int[n] `labels`."""
         sums = self.exact_sums(np.asarray(labels), rows)
-        # Noise is added to the small remainder alone, which float32 holds precisely.
-        grid = randomness.noise_grid(self.noise.stddev)
-        whole = np.floor(sums / grid) * grid
-        rest = jnp.asarray(sums - whole, jnp.float32)
-        return whole + np.asarray(
-            randomness.add_gaussian_noise(key, rest, self.noise.stddev)
-        )
+        return add_to_sums(key, sums, self.noise.stddev)

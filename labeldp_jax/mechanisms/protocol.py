@@ -15,6 +15,14 @@ MAX_CLASSES = 65_536
 _CELLS_PER_DRAW = 2**21
 
 
+class Mechanism(Protocol):
+    """Whatever has a price."""
+
+    @property
+    def event(self) -> Event:
+        """The cost of one release when one label is replaced."""
+
+
 class Likelihood(Protocol):
     """The part of a `Randomizer` that learning needs."""
 
@@ -122,7 +130,7 @@ def check_totals_shape(mechanism: Totals, release: np.ndarray, totals: int) -> N
         )
 
 
-def describe(mechanism: Randomizer | Totals) -> dict[str, Any]:
+def describe(mechanism: Mechanism) -> dict[str, Any]:
     """Returns the mechanism's class, its numeric fields and its event as JSON."""
     fields: dict[str, object] = (
         getattr(mechanism, "__dict__", {})

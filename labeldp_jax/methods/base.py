@@ -62,6 +62,7 @@ class Outcome(NamedTuple):
     chosen: learners.Json
     validation: learners.Json | None = None
     history: training.History | None = None
+    quality: learners.Json | None = None
 
 
 class Lineup(NamedTuple):

@@ -28,7 +28,7 @@ def plan(
     with_prior = mechanisms.RRWithPrior(epsilon=rest, num_classes=facts.num_classes)
     learner = spec.choose(facts, prefer_head=True)
     central.check_ranked(learner.featurizer.name)
-    holding = held_out.of_fraction(
+    holding = held_out.randomized(
         learner.recipe.validation_fraction, allowance.pure(), facts
     )
     both = runs.Cost.of(clusters.counter(first, facts), with_prior)
@@ -62,10 +62,11 @@ def plan(
             about | fitted.chosen,
             validation.report(fitted.held_out_logits) if validation else None,
             fitted.history,
+            validation.quality(fitted.held_out_logits) if validation else None,
         )
 
     promise = allowance.promise(both, *holding.costs)
-    return Plan(promise, ("counts", "release", "validation"), run)
+    return Plan(promise, ("counts", "release", holding.name), run)
 
 
 METHOD = Method(plan)

@@ -83,6 +83,7 @@ def plan(
             about | best.chosen,
             validation.report(best.held_out_logits),
             best.history,
+            validation.quality(best.held_out_logits),
         )
 
     promise = allowance.promise(runs.Cost.of(subset), runs.Cost.of(with_prior))

@@ -7,11 +7,20 @@ rest. Each label is in one count.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
-from labeldp_jax import features, learners, mechanisms, options, runs, storage
+from labeldp_jax import (
+    evaluation,
+    features,
+    learners,
+    mechanisms,
+    options,
+    runs,
+    storage,
+)
 from labeldp_jax.features import cells as cutting
 from labeldp_jax.learners import additive
 from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
@@ -83,14 +92,34 @@ def _guided_cells(
     )
 
 
+def _cross_validated(
+    counted: Sequence[clusters.Counted], learnt: additive.Learnt
+) -> held_out.Scores:
+    """Scores each cell's counts against the fold that did not see them."""
+    assert learnt.fitted.unseen is not None
+    logits = learnt.fitted.unseen.logits
+    noise = counted[0].mechanism
+    sizes, counts = clusters.joined(counted)
+    source = evaluation.Counted(
+        evaluation.probabilities(logits),
+        sizes[learnt.is_judged],
+        counts[learnt.is_judged],
+        noise.variance * noise.coupling,
+    )
+    quality = evaluation.cross_validated(source, logits, is_calibrated=True)
+    return held_out.Scores.of(quality)
+
+
 def plan(
     _: options.Nothing, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
-    """The learner cross-validates over cells, so any held-out rows only score the result."""
+    """The learner cross-validates over cells, which scores it too, so no row need be held out."""
     learner = spec.additive_learner(facts)
     epsilon = allowance.pure()
     priced_as = clusters.counter(epsilon, facts)
-    holding = held_out.plan(spec, allowance, facts, beside_gaussian=False)
+    holding = held_out.plan(
+        spec, allowance, facts, beside_gaussian=False, by_default=False
+    )
     promise = allowance.promise(runs.Cost.of(priced_as), *holding.costs)
 
     def run(context: learners.Context, vault: runs.Vault) -> Outcome:
@@ -143,22 +172,28 @@ def plan(
             counts = clusters.release(vault, padded, rows, cells, name)[:count]
             counted.append(clusters.Counted(mechanism, rows, cells, counts))
 
-        fitted = learn(is_final=True).fitted
+        learnt = learn(is_final=True)
+        fitted = learnt.fitted
         about = {
             "mechanism": mechanisms.describe(counted[-1].mechanism),
             "stages": [{"rows": len(c.rows), "cells": len(c.counts)} for c in counted],
         }
         network = fitted.network(encoder, learner.model)
-        validation = holding.report(context, vault, kept, network)
+        validation, quality = (
+            holding.score(context, vault, kept, network)
+            if len(kept)
+            else _cross_validated(counted, learnt)
+        )
         return Outcome(
             learners.Mixture((network,)),
             about | fitted.chosen,
             validation,
             fitted.history,
+            quality,
         )
 
     return Plan(
-        promise, (*RELEASES, "validation"), run, reads_terms=learner.reads_terms
+        promise, (*RELEASES, holding.name), run, reads_terms=learner.reads_terms
     )
 
 

@@ -1,5 +1,6 @@
 """Secret keys, and samplers whose laws are known well enough to prove things."""
 
+from labeldp_jax.randomness.discrete import discrete_laplace
 from labeldp_jax.randomness.keys import is_secret, named_key, noise_key, secret_key
 from labeldp_jax.randomness.samplers import (
     MIN_DELTA,

@@ -22,7 +22,7 @@ class Cost(NamedTuple):
     apart: bool = False
 
     @classmethod
-    def of(cls, *used: mechanisms.Randomizer | mechanisms.Totals) -> "Cost":
+    def of(cls, *used: mechanisms.Mechanism) -> "Cost":
         """Returns the cost of one release by each mechanism."""
         charges = tuple((mechanism.event, 1) for mechanism in used)
         return cls(charges, all(isinstance(m, mechanisms.Randomizer) for m in used))

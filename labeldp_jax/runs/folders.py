@@ -9,11 +9,13 @@ import filelock
 
 from labeldp_jax import storage
 from labeldp_jax.errors import StorageError
+from labeldp_jax.runs import statement
 
 PathLike = str | os.PathLike[str]
 
 WEIGHTS, MODEL, CURVES = "model.safetensors", "model.json", "curves.png"
 REPORT = "report.json"  # Written last, so it marks a finished run.
+STATEMENT = "privacy-statement.md"
 _LOCK = ".lock"
 
 
@@ -24,6 +26,7 @@ def _check_names(out: Path, inputs: Iterable[object], *, may_resume: bool) -> No
         MODEL: lambda path: storage.read_json(path, "model"),
         WEIGHTS: lambda path: storage.read_arrays(path) is not None,
         CURVES: lambda path: storage.is_figure(path, or_unmarked=may_resume),
+        STATEMENT: lambda path: may_resume and statement.is_statement(path),
         "audit.json": lambda path: storage.read_json(path, "audit"),
     }
     inputs = [*inputs]

@@ -194,11 +194,11 @@ class LedgerFile:
 
     def charge(
         self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]
-    ) -> str:
-        """Records a release before it is drawn. Returns a line on what has been spent."""
+    ) -> dict[str, Any]:
+        """Records a release before it is drawn. Returns the totals, which may be shared."""
         with self.locked():
             self.write(book := self.priced(name, guarantee, about))
-        return balance(book)
+        return {field: book[field] for field in ("protects", "spent", "budget")}
 
     def claim(self, name: str, release: str, mark: str | None) -> None:
         """Ties the charge `name` to one draw of its `release`, before anything uses that.
@@ -227,5 +227,9 @@ class LedgerFile:
 
 def balance(book: dict[str, Any]) -> str:
     """Returns what a ledger has spent, in words."""
-    spent = accounting.rounded_up(book["spent"]["epsilon"])
-    return f"epsilon {spent} of {book['budget']['epsilon']:g} is spent"
+    spent, budget = book["spent"], book["budget"]
+    text = f"epsilon {accounting.rounded_up(spent['epsilon'])} of {budget['epsilon']:g}"
+    if spent["delta"]:
+        text += f" at delta {accounting.rounded_up(spent['delta'])}"
+    caveat = "" if spent["secret_noise"] else ", partly on noise that is not secret"
+    return f"{text} is spent{caveat}"

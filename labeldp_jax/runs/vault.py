@@ -7,7 +7,7 @@ promise does not cover.
 import copy
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -107,22 +107,46 @@ class Vault:
         Raises:
           BudgetExceededError: before any draw, if a row would pay more than was promised.
         """
+
+        def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray | jax.Array:
+            if isinstance(mechanism, mechanisms.Randomizer):
+                return mechanisms.randomize_rows(mechanism, key, labels, *public)
+            # Its fields go into the report, so it must not keep what it has seen.
+            return copy.copy(mechanism).release(key, labels, *public)
+
+        return self._release(name, mechanism, rows, draw, about or {})
+
+    def release_sums(
+        self,
+        name: str,
+        mechanism: mechanisms.Sums,
+        rows: np.ndarray | None,
+        summands: Callable[[np.ndarray], Iterable[mechanisms.Summand]],
+    ) -> np.ndarray:
+        """As `release`, for the sums of what `summands` makes of each label by itself."""
+
+        def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray:
+            return mechanism.release(key, summands(labels))
+
+        return self._release(name, mechanism, rows, draw, {})
+
+    def _release(
+        self,
+        name: str,
+        mechanism: mechanisms.Mechanism,
+        rows: np.ndarray | None,
+        draw: Callable[[jax.Array, np.ndarray], np.ndarray | jax.Array],
+        about: Mapping[str, object],
+    ) -> np.ndarray:
         if self._promise.guarantee.protects == "record":
             raise RuntimeError("A mechanism on labels does not protect records.")
         access = self.open(Cost.of(mechanism), rows)
         described = mechanisms.describe(mechanism)
         if rows is not None:
             described["rows"] = storage.digest(rows)
-
-        def draw(key: jax.Array) -> np.ndarray | jax.Array:
-            if isinstance(mechanism, mechanisms.Randomizer):
-                return mechanisms.randomize_rows(
-                    mechanism, key, access.labels(rows), *public
-                )
-            # Its fields go into the report, so it must not keep what it has seen.
-            return copy.copy(mechanism).release(key, access.labels(rows), *public)
-
-        return access.draw(name, {**described, **(about or {})}, draw)
+        return access.draw(
+            name, {**described, **about}, lambda key: draw(key, access.labels(rows))
+        )
 
     def open(self, cost: Cost | None, rows: np.ndarray | None = None) -> "Access":
         """Charges `rows` for a mechanism of many steps, such as PATE, and lets it read them.

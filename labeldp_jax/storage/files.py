@@ -27,6 +27,7 @@ VERSIONS = {
     "ledger": 2,
     "audit": 1,
     "rejections": 1,
+    "evaluation": 1,
 }
 """The version that is written of each format. Older ones must stay readable."""
 

@@ -228,7 +228,7 @@ def generate(
     shares = assign(randomness.named_key(noise_key, "teachers"), given, teachers)
     ensemble = language.teachers(prompt, [*shares, ""])
     if book is not None:
-        say(f"ledger: {book.charge(*entry)}")
+        say(f"ledger: {ledger_file.balance(book.charge(*entry))}")
     say(f"the first token spends all of: {guarantee}")
     decoder = Decoder(
         language,

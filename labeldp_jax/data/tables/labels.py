@@ -103,3 +103,38 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
     )
     spellings = (cell for chunk in text.chunks for cell in chunk.to_pylist())
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(text))
+
+
+def numbers(
+    column: pa.ChunkedArray, delimiter: str, *, allow_empty: bool
+) -> np.ndarray:
+    """Returns labels that are numbers, with NaN for an empty one.
+
+    A feature's decimal mark follows from its whole column. Here each cell is read by itself,
+    so that no label changes how another is read.
+    """
+    if not files.holds_text(column.type):
+        raise DataError(f"Labels must be numbers or text, not {column.type}.")
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        found = column.cast(pa.float64(), safe=False).to_numpy()
+        is_empty = np.isnan(found)
+    else:
+        text = cells.tidy(column.cast(pa.large_string()).combine_chunks())
+        is_empty = np.asarray(text.is_null())
+        usual, other = ",." if delimiter == ";" else ".,"
+        found = cells.numbers(text, usual).copy()
+        has_other = np.asarray(pc.match_substring(text, other).fill_null(False))
+        first, second = found[has_other], cells.numbers(text.filter(has_other), other)
+        # With the unusual mark, a cell counts only if it has one reading.
+        is_clear = np.isnan(first) | np.isnan(second)
+        found[has_other] = np.where(is_clear, np.fmin(first, second), np.nan)
+    if (is_wrong := np.isnan(found) & ~(is_empty & allow_empty)).any():
+        row = int(is_wrong.argmax())
+        remedy = (
+            "empty. Fill it in, or give --allow-unlabelled"
+            if is_empty[row]
+            else "no number, or can be read as two. Write it as in 1234.5"
+        )
+        raise DataError(f"The label in row {row + 1} is {remedy}.")
+    return found

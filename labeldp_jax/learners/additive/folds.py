@@ -20,6 +20,7 @@ class Folds:
 
     Attributes:
       is_trained: bool[count, cells].
+      is_judged: bool[cells]: which are held out.
       judged: The number of cells that are held out.
       row_weights: float32[count, 1, rows]: 1 where a model trains on a row, and else 0.
     """
@@ -32,9 +33,9 @@ class Folds:
         part[:judged] %= self.count
         self.is_trained = part != np.arange(self.count)[:, None]
         self.row_weights = np.repeat(self.is_trained, sizes, 1)[:, None].astype("f4")
-        self._is_judged = part < self.count
-        self.judged = int(self._is_judged.sum())
-        self._judged_rows = np.repeat(self._is_judged, sizes)
+        self.is_judged = part < self.count
+        self.judged = int(self.is_judged.sum())
+        self._judged_rows = np.repeat(self.is_judged, sizes)
         self._judge = np.repeat(part.clip(max=self.count - 1), sizes)
 
     def out_of_fold(self, outputs: np.ndarray) -> np.ndarray:
@@ -50,7 +51,7 @@ class Folds:
     ) -> tuple[float, np.ndarray]:
         """Returns the held-out cells' loss for `out_of_fold` outputs, and its gradient."""
         slopes = evidence(outputs[None])
-        loss = slopes.losses[0, self._is_judged].sum(dtype=float)
+        loss = slopes.losses[0, self.is_judged].sum(dtype=float)
         return float(loss), slopes.gradients[0] * self._judged_rows
 
 

@@ -15,7 +15,7 @@ from labeldp_jax.errors import DataWarning
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
 from labeldp_jax.learners.additive.evidence import Evidence, RowLosses
-from labeldp_jax.learners.base import Context, Fitted, Json, Task
+from labeldp_jax.learners.base import Context, Fitted, Json, Task, Unseen
 from labeldp_jax.learners.encoding import Encoding
 from labeldp_jax.learners.signal import NO_SIGNAL
 from labeldp_jax.models import additive
@@ -47,11 +47,13 @@ class Learnt(NamedTuple):
       fitted: Its `held_out_logits` are for all rows, each by a fold that did not see it.
       gain: Its held-out log-likelihood over that of the base rate, in nats.
       importance: The share of the model that rests on each column of `x`.
+      is_judged: Which cells have their rows in `fitted.unseen`.
     """
 
     fitted: Fitted
     gain: float
     importance: np.ndarray
+    is_judged: np.ndarray
 
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
@@ -137,7 +139,9 @@ class AdditiveLearner(Encoding):
             learnt = self._blended(evidence, folds, base, boosted, ridge, columns)
         if is_final and not learnt.fitted.chosen["signal"]:
             context.progress.say(NO_SIGNAL)
-        return learnt
+        is_unseen = np.repeat(folds.is_judged, evidence.sizes)
+        unseen = Unseen(rows[is_unseen], learnt.fitted.held_out_logits[is_unseen])
+        return learnt._replace(fitted=learnt.fitted._replace(unseen=unseen))
 
     def _blended(
         self,
@@ -189,7 +193,7 @@ class AdditiveLearner(Encoding):
         variables = self.model.pack(forest, ramps, slopes, bias)
         logits = self._as_logits((blended + shift).T)
         fitted = Fitted(variables, logits, chosen, history, term_weights)
-        return Learnt(fitted, gain, _shares(importance[:width]))
+        return Learnt(fitted, gain, _shares(importance[:width]), folds.is_judged)
 
     def _as_logits(self, outputs: np.ndarray) -> np.ndarray:
         return np.pad(outputs, ((0, 0), (self.num_classes - outputs.shape[1], 0)))

@@ -113,12 +113,13 @@ def plan(
                 context, student, training.linear_logits(choice.weights, x)
             )
             chosen["student"] = fitted.chosen
-        validation = holding.report(context, vault, kept, network)
-        return Outcome(learners.Mixture((network,)), chosen, validation, choice.history)
+        validation, quality = holding.score(context, vault, kept, network)
+        mixture = learners.Mixture((network,))
+        return Outcome(mixture, chosen, validation, choice.history, quality)
 
     return Plan(
         promise,
-        (release, "validation"),
+        (release, holding.name),
         run,
         reads_terms=bool(student and student.reads_terms),
     )

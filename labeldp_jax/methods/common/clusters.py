@@ -92,11 +92,16 @@ class Counted(NamedTuple):
     counts: np.ndarray
 
 
+def joined(releases: Sequence[Counted]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sizes and the counts of all their cells."""
+    sizes = np.concatenate([np.bincount(one.cells) for one in releases])
+    return sizes, np.concatenate([one.counts for one in releases])
+
+
 def evidence(releases: Sequence[Counted]) -> tuple[np.ndarray, additive.Counts]:
     """Returns the rows cell after cell, and what releases with the same noise say of them."""
     rows = [one.rows[np.argsort(one.cells, stable=True)] for one in releases]
-    sizes = np.concatenate([np.bincount(one.cells) for one in releases])
-    counts = np.concatenate([one.counts for one in releases])
+    sizes, counts = joined(releases)
     noise = releases[0].mechanism
     return np.concatenate(rows), additive.Counts(
         sizes, counts, noise.variance, noise.decay

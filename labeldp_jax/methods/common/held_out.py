@@ -1,26 +1,86 @@
-"""The rows that a central method keeps out of its totals or teachers, to score itself."""
+"""The rows that a central method keeps out of its totals or teachers, to score itself.
+
+Nothing else reads their labels, so what is released of them costs nothing on top.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from labeldp_jax import learners, mechanisms, runs, storage
+from labeldp_jax import accounting, evaluation, learners, mechanisms, runs, storage
 from labeldp_jax.methods.base import Facts
 
-_FRACTION = 0.03
-_WIDEST_USEFUL_MARGIN = 0.1
+_SUMS, _RANDOMIZED = "scores", "validation"
+_LEAST_FRACTION, _MOST_FRACTION = 0.03, 0.05
+_WANTED_ROWS = 1000
+_LEAST_ROWS = 30
+# The noise on a count, as a share of the rows, past which they would say nothing.
+_MOST_NOISE = 0.1
 
 
-class HeldOut(NamedTuple):
-    """How many rows, and what randomizes their labels; with the defaults, none.
+class Scores(NamedTuple):
+    """The report's fields of these names."""
 
-    Nothing else reads those labels, so their release costs nothing on top.
-    """
+    validation: learners.Json | None = None
+    quality: learners.Json | None = None
+
+    @classmethod
+    def of(cls, quality: learners.Json) -> "Scores":
+        """Gives `quality` in the form of `validation` too."""
+        accuracy = quality["accuracy"]
+        validation = {
+            "accuracy": accuracy["value"],
+            "low": accuracy["low"],
+            "high": accuracy["high"],
+            "rows": quality["rows"],
+            "loss": quality["log_loss"]["value"],
+        }
+        return cls(validation, quality)
+
+
+class Summed(NamedTuple):
+    """Rows whose scores are released as noisy sums; with the defaults, none."""
+
+    fraction: float = 0.0
+    rows: int = 0
+    mechanism: mechanisms.Sums | None = None
+    name: str = _SUMS
+
+    @property
+    def costs(self) -> list[runs.Cost]:
+        """What these rows pay, if there are any."""
+        return [runs.Cost.of(self.mechanism)] if self.mechanism and self.rows else []
+
+    def score(
+        self,
+        context: learners.Context,
+        vault: runs.Vault,
+        rows: np.ndarray,
+        network: learners.Network,
+    ) -> Scores:
+        """Releases how well `network` does on `rows`."""
+        if (mechanism := self.mechanism) is None or not len(rows):
+            return Scores()
+        # The stored sums answer for these logits, which a resume may not repeat exactly.
+        logits = context.workspace.once(
+            f"{self.name}-logits", lambda: _logits(context, rows, network)
+        )
+        source = evaluation.Summed(
+            mechanism,
+            lambda summands: vault.release_sums(self.name, mechanism, rows, summands),
+        )
+        like_epsilon = math.sqrt(2 / mechanism.variance) if mechanism.variance else 1
+        return Scores.of(evaluation.quality(source, logits, "held-out", like_epsilon))
+
+
+class Randomized(NamedTuple):
+    """Rows whose labels are randomized, so that a learner can choose by them too."""
 
     fraction: float = 0.0
     rows: int = 0
     mechanism: mechanisms.SubsetSelection | None = None
+    name: str = _RANDOMIZED
 
     @property
     def costs(self) -> list[runs.Cost]:
@@ -33,40 +93,60 @@ class HeldOut(NamedTuple):
         """Randomizes the labels of `rows`."""
         if self.mechanism is None or not len(rows):
             return None
-        release = vault.release("validation", self.mechanism, rows)
+        release = vault.release(self.name, self.mechanism, rows)
         return learners.Validation(rows, release, self.mechanism)
 
-    def report(
+    def score(
         self,
         context: learners.Context,
         vault: runs.Vault,
         rows: np.ndarray,
         network: learners.Network,
-    ) -> learners.Json | None:
-        """Releases `rows`, and returns the report's `validation` of `network`."""
+    ) -> Scores:
+        """Releases `rows`, and tells how well `network` does on them."""
         if (validation := self.release(vault, rows)) is None:
-            return None
-        return validation.report(
-            network.logits(
-                storage.take(context.pool, rows), context.terms_of(rows), cache=True
-            )
-        )
+            return Scores()
+        logits = _logits(context, rows, network)
+        return Scores(validation.report(logits), validation.quality(logits))
 
 
-def of_fraction(fraction: float, epsilon: float, facts: Facts) -> HeldOut:
+HeldOut = Summed | Randomized
+
+
+def _logits(
+    context: learners.Context, rows: np.ndarray, network: learners.Network
+) -> np.ndarray:
+    x = storage.take(context.pool, rows)
+    return network.logits(x, context.terms_of(rows), cache=True)
+
+
+def randomized(fraction: float, epsilon: float, facts: Facts) -> Randomized:
     """Holds out so many, at the epsilon that a row may spend."""
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
-    return HeldOut(fraction, int(fraction * facts.rows), subset)
+    return Randomized(fraction, int(fraction * facts.rows), subset)
 
 
-def if_useful(epsilon: float, facts: Facts) -> HeldOut:
-    """Holds out 3%, if that estimates accuracy well enough to be of use."""
-    rows = int(_FRACTION * facts.rows)
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
-    true, other = subset.rates
-    margin = 1.96 * 0.5 / (true - other) / math.sqrt(max(rows, 1))
-    is_useful = margin <= _WIDEST_USEFUL_MARGIN and rows >= 100
-    return HeldOut(_FRACTION, rows, subset) if is_useful else HeldOut()
+def _as_version_0_1(fraction: float | None, epsilon: float, facts: Facts) -> Randomized:
+    """A run that it began must finish on the same rows, and with the same release."""
+    if fraction is not None:
+        return randomized(fraction, epsilon, facts)
+    usual = randomized(0.03, epsilon, facts)
+    assert usual.mechanism is not None
+    true, other = usual.mechanism.rates
+    margin = 1.96 * 0.5 / (true - other) / math.sqrt(max(usual.rows, 1))
+    return usual if margin <= 0.1 and usual.rows >= 100 else Randomized()
+
+
+def _sums(
+    allowance: runs.Allowance, epsilon: float, is_gaussian: bool
+) -> mechanisms.Sums:
+    """Gaussian noise keeps a Gaussian run one, which a ledger adds up for less."""
+    if not (is_gaussian and allowance.delta):
+        return mechanisms.BoundedSums(epsilon=epsilon)
+    stddev = accounting.calibrate_gaussian(
+        epsilon=epsilon, delta=allowance.delta, l2_sensitivity=1
+    )
+    return mechanisms.GaussianSums(stddev=stddev)
 
 
 def plan(
@@ -77,23 +157,25 @@ def plan(
     beside_gaussian: bool,
     by_default: bool = True,
 ) -> HeldOut:
-    """Holds out what the user asks; or else, `by_default`, what is useful.
+    """Holds out what the user asks; or else, `by_default`, 3% to 5% if those say anything.
 
     Args:
       beside_gaussian: Whether the other rows get Gaussian noise. A person's rows may lie
         on both sides, so that decides what a held-out row may spend.
     """
-    fraction = spec.recipe.get("validation_fraction")
+    is_old = _RANDOMIZED in facts.begun.releases
+    asked = spec.recipe.get("validation_fraction")
     is_wanted = (
-        by_default and allowance.epsilon is not None
-        if fraction is None
-        else fraction > 0
+        by_default and allowance.epsilon is not None if asked is None else asked > 0
     )
     if not is_wanted:
-        return HeldOut()
+        return Randomized() if is_old else Summed()
     epsilon = allowance.gaussian() if beside_gaussian else allowance.pure()
-    return (
-        if_useful(epsilon, facts)
-        if fraction is None
-        else of_fraction(fraction, epsilon, facts)
-    )
+    if is_old:
+        return _as_version_0_1(asked, epsilon, facts)
+    mechanism = _sums(allowance, epsilon, beside_gaussian)
+    usual = min(max(_WANTED_ROWS / facts.rows, _LEAST_FRACTION), _MOST_FRACTION)
+    fraction = asked or usual
+    rows = int(fraction * facts.rows)
+    enough = max(_LEAST_ROWS, math.sqrt(mechanism.variance) / _MOST_NOISE)
+    return Summed(fraction, rows, mechanism) if asked or rows >= enough else Summed()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from labeldp_jax import learners, mechanisms, options, runs, training
+from labeldp_jax import evaluation, learners, mechanisms, options, runs, training
 from labeldp_jax.learners import choosing, predictor
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.base import Facts, LineUp, Lineup, Method, Outcome, Plan
@@ -61,7 +61,22 @@ class Course:
             mixture = learners.Mixture.of((network, other_network), (1 - share, share))
             logits = mixes[share]
             chosen["averaged_with"] = {"weight": share, **other.chosen}
-        return Outcome(mixture, chosen, validation.report(logits), fitted.history)
+        quality = (
+            validation.quality(logits)
+            if fitted.unseen is None
+            else self._cross_validated(release, *fitted.unseen)
+        )
+        return Outcome(
+            mixture, chosen, validation.report(logits), fitted.history, quality
+        )
+
+    def _cross_validated(
+        self, release: np.ndarray, rows: np.ndarray, logits: np.ndarray
+    ) -> learners.Json | None:
+        source = learners.Validation(rows, release[rows], self.mechanism).source
+        return source and evaluation.cross_validated(
+            source, logits, is_calibrated=self.post_processing == "posterior"
+        )
 
     def lineup(
         self, randomize: Callable[[jax.Array, np.ndarray], np.ndarray]

@@ -149,14 +149,16 @@ def plan(
                 "spent; a new run with a lower threshold spends it again."
             )
         student = teach(np.asarray(answers.labels), "student")
+        validation, quality = holding.score(context, vault, kept, student.network)
         return Outcome(
             learners.Mixture((student.network,)),
             chosen.describe() | {"answers": count} | student.chosen,
-            holding.report(context, vault, kept, student.network),
+            validation,
             student.history,
+            quality,
         )
 
-    releases = ("shards", *querying.release_names(chosen), "validation")
+    releases = ("shards", *querying.release_names(chosen), holding.name)
     return Plan(promise, releases, run, other_guarantees=other_guarantees)
 
 

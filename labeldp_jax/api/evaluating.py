@@ -1,0 +1,167 @@
+"""`evaluate`: how good a model is, when the test labels are secret too."""
+
+import dataclasses
+import secrets
+from pathlib import Path
+from typing import Any
+
+from labeldp_jax import (
+    accounting,
+    data,
+    errors,
+    evaluation,
+    mechanisms,
+    randomness,
+    runs,
+    storage,
+)
+from labeldp_jax.api import candidates, reading, running, scored
+from labeldp_jax.api.evaluation import Evaluation, check_out
+from labeldp_jax.runs import caps, folders
+from labeldp_jax.runs.ledger_file import LedgerFile
+from labeldp_jax.runtime import hosts
+
+_RELEASE = "scores"
+
+
+def _result(
+    given: scored.Scored,
+    measures: list[evaluation.Json],
+    guarantee: accounting.Guarantee,
+    labels: str,
+    ledger: dict[str, Any] | None,
+) -> Evaluation:
+    report = {
+        **storage.header("evaluation"),
+        "guarantee": dataclasses.asdict(guarantee),
+        "labels": labels,
+        "rows": len(given.y),
+        "classes": None if given.classes is None else given.classes.tolist(),
+        "range": given.range and [*given.range],
+        "ledger": ledger,
+        **measures[0],
+        "models": [
+            {"name": name, **own}
+            for name, own in zip(given.scores, measures, strict=True)
+        ],
+    }
+    return Evaluation(guarantee, report)
+
+
+def _of_secret_labels(
+    given: scored.Scored,
+    allowance: runs.Allowance,
+    book: LedgerFile | None,
+    group: object,
+    noise_seed: int | None,
+) -> Evaluation:
+    """Answers all the models' questions by one release."""
+    mechanism = mechanisms.BoundedSums(epsilon=allowance.pure())
+    promise = allowance.promise(runs.Cost.of(mechanism))
+    key = randomness.noise_key(noise_seed)
+    about: dict[str, Any] = {"command": "evaluate"}
+    if book is not None:
+        first = next(iter(given.scores.values()))
+        about |= running.about_people(group, given.groups, first)
+    if given.groups is not None:
+        cap_key = randomness.named_key(key, "cap")
+        cap = allowance.rows_per_person or 1
+        given = given.of_rows(caps.capped(cap_key, given.groups, cap))
+    rubrics = given.rubrics(mechanism.epsilon)
+
+    vault = runs.Vault(runs.Records(given.y), promise, [_RELEASE], key)
+    spent = book.charge(secrets.token_hex(8), vault.guarantee, about) if book else None
+    source = evaluation.Summed(
+        mechanism,
+        lambda summands: vault.release_sums(_RELEASE, mechanism, None, summands),
+    )
+    measures = evaluation.judge(source, rubrics)
+    return _result(given, measures, vault.guarantee, "secret", spent)
+
+
+def evaluate(
+    models: Any,
+    x: Any = None,
+    y: Any = None,
+    *,
+    epsilon: float | None = None,
+    classes: data.Classes | None = None,
+    range: tuple[float, float] | None = None,
+    manifest: Any = None,
+    encoding: str | None = None,
+    allow_unlabelled: bool = False,
+    group: Any = None,
+    max_rows_per_group: int | None = None,
+    ledger: folders.PathLike | None = None,
+    budget: float | accounting.Budget | None = None,
+    noise_seed: int | None = None,
+    out: folders.PathLike | None = None,
+) -> Evaluation:
+    """Scores models on secret labels, under pure label DP, with 95% intervals.
+
+    Every call on true labels is a new release. The scores are taken as public, so they must
+    not depend on these labels, except through a release that is paid for. On labels from
+    `randomize` it corrects for their noise, and spends nothing.
+
+    >>> import numpy as np
+    >>> scores = np.linspace(0, 1, 20_000)
+    >>> y = np.random.default_rng(0).random(20_000) < scores
+    >>> found = evaluate(scores, y=y, classes=2, epsilon=1.0)
+    >>> round(found.measure("auc").value, 1)
+    0.8
+
+    Args:
+      models: A `Result` or a run's folder; the name of a column of scores, or a tuple with
+        one for each class; an array of scores; or a classifier with `predict_proba`. A
+        single score is for the second of two classes. A list or a dict of models shares
+        `epsilon` equally.
+      x: The rows, as `fit` takes them; of a source with two splits, the test split.
+      y: The secret labels, or the name of their column.
+      epsilon: What this call spends.
+      classes: The public class set, unless a run, a manifest or the source gives it.
+      range: In place of `classes`, the public bounds of labels that are numbers. Labels
+        outside are clipped.
+      manifest: That of `randomize`, if it is not beside the table's file.
+      encoding: As in `fit`, like `allow_unlabelled`, `group`, `max_rows_per_group`,
+        `ledger`, `budget` and `noise_seed`.
+      out: A folder for the figures, the plot and the statement; safe to share.
+    """
+    hosts.check_alone("evaluate")
+    cap = caps.check_cap(group, max_rows_per_group)
+    book = LedgerFile.at(ledger, budget)
+    manifest = reading.find_manifest(x, manifest)
+    if manifest is not None:
+        reading.check_paid(manifest, epsilon, noise_seed)
+        if group is not None:
+            raise errors.SettingsError("manifest and group cannot be used together.")
+    elif epsilon is None:
+        raise errors.SettingsError(
+            "Scoring secret labels spends an epsilon; give one, such as --epsilon 1. For "
+            "labels that are randomized already, give --manifest."
+        )
+    else:
+        epsilon = errors.positive("epsilon", epsilon)
+    if out is not None:
+        check_out(Path(out), [x, ledger])
+
+    how = reading.Reading(
+        encoding=encoding, group=group, allow_unlabelled=allow_unlabelled
+    )
+    given = scored.read(
+        candidates.named(models),
+        x,
+        y,
+        how,
+        classes=classes,
+        range=range,
+        manifest=manifest,
+    )
+    if manifest is None:
+        allowance = runs.Allowance(epsilon, 0.0, cap)
+        result = _of_secret_labels(given, allowance, book, group, noise_seed)
+    else:
+        measures = evaluation.judge(evaluation.Randomized(given.y), given.rubrics())
+        result = _result(given, measures, manifest.guarantee, "randomized", None)
+    if out is not None:
+        result.save(out)
+    return result

@@ -1,0 +1,99 @@
+"""What `evaluate` returns, and its stored form."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from labeldp_jax import accounting, evaluation, storage
+from labeldp_jax.errors import StorageError
+from labeldp_jax.runs import folders, ledger_file, statement
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PLOT = "evaluation.png"
+_REPORT = "evaluation.json"  # Written last.
+
+
+def check_out(out: Path, inputs: Iterable[object] = ()) -> None:
+    """Raises unless an evaluation can be written to `out`. It replaces no file."""
+    for name in (_REPORT, _PLOT, folders.STATEMENT):
+        if os.path.lexists(out / name):
+            raise StorageError(
+                f"{out} holds {name} already. Choose another folder; evaluating secret "
+                "labels again spends epsilon again."
+            )
+        storage.check_replaceable(out / name, inputs, lambda _: False)
+    folders.check_writable(out)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
+    """How good some models are. All of it may be shared under `guarantee`.
+
+    Attributes:
+      guarantee: What protects the labels that were scored.
+      report: Every figure, as in `evaluation.json`.
+    """
+
+    guarantee: accounting.Guarantee
+    report: dict[str, Any] = dataclasses.field(repr=False)
+
+    def measure(self, name: str, model: str | None = None) -> evaluation.Estimate:
+        """Returns the `value`, `low` and `high` of a measure; by default, the first model's.
+
+        Args:
+          name: "auc", "accuracy", "log_loss", "rate", "rmse" or "r2", as they apply.
+        """
+        models = {own["name"]: own for own in self.report["models"]}
+        return evaluation.Estimate(**models[model or next(iter(models))][name])
+
+    @property
+    def statement(self) -> str:
+        """A page in Markdown, for whoever must approve sharing the figures."""
+        trusted = "Whoever ran the evaluation saw the true labels."
+        if self.report["labels"] == "randomized":
+            trusted = (
+                "Whoever randomized the labels saw the true ones, and the guarantee is taken "
+                "from the manifest that they gave. The evaluation spent nothing more."
+            )
+        ledger = self.report["ledger"]
+        return statement.page(
+            f"figures and a plot on how well {self.report['rows']:,} labels are predicted",
+            self.guarantee,
+            trusted=f"{trusted} Whoever receives the figures need not be trusted.",
+            unprotected=[
+                "The models' scores, and the features behind them. No column goes out, but "
+                "means of the scores do, without noise. If a model was trained on these "
+                "labels, whatever it reveals of them comes on top."
+            ],
+            balance=ledger and ledger_file.balance(ledger),
+        )
+
+    def plot(self) -> "Figure":
+        """Draws the main measure, the calibration and the lift, with their intervals."""
+        return evaluation.plot(self.report["models"])
+
+    def save(self, path: folders.PathLike) -> None:
+        """Writes the figures, the plot and the statement into a folder."""
+        check_out(out := Path(path))
+        storage.write_figure(out / _PLOT, self.plot())
+        storage.write_bytes(out / folders.STATEMENT, self.statement.encode())
+        storage.write_json(out / _REPORT, "evaluation", self.report)
+
+    def __str__(self) -> str:
+        report = self.report
+        rows = f"{report['rows']:,}"
+        if report["labels"] == "randomized":
+            rows += " with randomized labels; the noise is corrected for, at no cost"
+        lines = [f"guarantee:  {self.guarantee}", f"rows:       {rows}"]
+        if len(report["classes"] or ()) == 2:
+            lines.append(f"positive:   {report['classes'][1]}")
+        if report["ledger"]:
+            lines.append(f"ledger:     {ledger_file.balance(report['ledger'])}")
+        for model in report["models"]:
+            lines.append(f"{model['name']}:")
+            lines += [f"  {line}" for line in evaluation.in_words(model)]
+        return "\n".join(lines)

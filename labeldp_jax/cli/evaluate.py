@@ -1,0 +1,64 @@
+"""Score models on labels that are secret too."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import labeldp_jax as ldp
+from labeldp_jax.cli import flags
+from labeldp_jax.errors import SettingsError
+
+
+def _range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected two numbers, as in 0,100") from None
+    return low, high
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the flags, which are the arguments of `evaluate`."""
+    add = parser.add_argument
+    add("folders", nargs="*", type=Path, metavar="DIR", help="the --out of a run")
+    add("--data", required=True, metavar="SRC", help=flags.SOURCES)
+    add(
+        "--scores",
+        type=flags.names,
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="any model's scores, or a,b,c with a column a class; repeat it to compare",
+    )
+    add("--epsilon", type=float, metavar="E", help="to spend; the models share it")
+    add("--classes", type=flags.classes, metavar="N|a,b,c", help="default: the run's")
+    add("--range", type=_range, metavar="LOW,HIGH", help="for labels that are numbers")
+    add("--manifest", metavar="FILE", help="of a randomized table, if not beside it")
+    add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
+    add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
+    add("--out", metavar="DIR", help="figures, plot and statement; safe to share")
+    add("--json", dest="as_json", action="store_true", help="print JSON")
+    flags.add_table(parser, has_id=False)
+    flags.add_ledger(parser)
+
+
+def run(
+    *,
+    folders: list[Path],
+    scores: list[list[str]],
+    data: str,
+    label: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Evaluates and prints."""
+    if not (models := [*folders, *map(tuple, scores)]):
+        raise SettingsError("Name a run's folder, or a column of scores with --scores.")
+    found = ldp.evaluate(models, data, label, **flags.given(options))
+    if as_json:
+        print(json.dumps(found.report, indent=2))
+        return
+    print(found)
+    if options["out"]:
+        print(f"saved:      {options['out']}")

@@ -1,0 +1,54 @@
+"""Undoes the noise in the probabilities of a model that took a release for the truth."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from labeldp_jax import errors
+from labeldp_jax.handover.manifest import Manifest
+
+_LEAST = 1e-4  # A corrected probability of 0 would be surer than the data allow.
+
+
+def correct(
+    probabilities: Any,
+    manifest: Manifest | str | os.PathLike[str],
+    *,
+    clip: bool = True,
+) -> np.ndarray:
+    """Turns what another tool learnt from randomized labels into chances of the true ones.
+
+    Randomizing pulls every probability toward even odds. This applies the manifest's
+    `correction`, `(q - offset) / slope`. It costs no epsilon.
+
+    >>> manifest = Manifest("rr", 1.0, ("no", "yes"), "ill", secret_noise=True)
+    >>> correct([0.372], manifest).round(3)
+    array([0.223])
+
+    Args:
+      probabilities: [rows, classes], or [rows] for any one class. For `subset` and
+        `laplace`, the predicted means of the released columns.
+      manifest: That of the release, or its path.
+      clip: Whether to keep each chance above 0 and below 1. That raises the mean of a rare
+        class and ties the lowest scores, so leave it off for totals and rankings.
+    """
+    if not isinstance(manifest, Manifest):
+        manifest = Manifest.read(manifest)
+    count = len(manifest.classes)
+    try:
+        seen = np.asarray(probabilities, float)
+    except (TypeError, ValueError):
+        raise errors.DataError("The probabilities must be numbers.") from None
+    if seen.shape[1:] not in ((), (count,)) or not np.isfinite(seen).all():
+        raise errors.DataError(
+            f"Give finite probabilities as [rows] or [rows, {count}], got {seen.shape}."
+        )
+    offset, slope = manifest.correction
+    corrected = (seen - offset) / slope
+    if not clip:
+        return corrected
+    if seen.ndim < 2:
+        return corrected.clip(_LEAST / count, 1 - _LEAST / count)
+    corrected = corrected.clip(_LEAST / count)
+    return corrected / corrected.sum(1, keepdims=True)

@@ -1,0 +1,155 @@
+"""One plain page on what a release protects, for whoever must approve it."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from labeldp_jax import accounting
+
+_TITLE = "# Privacy statement"
+_SIGNATURE = "Written by labeldp_jax."
+_PRIORS = {"Even odds": 0.5, "A rare outcome": 0.01}
+_LEAST_CAUGHT = 0.01
+_HUGE_EPSILON = 9
+
+_PROTECTED = {
+    "label": "Each row's label",
+    "user-labels": "All the labels of one person, together",
+    "record": "Each private row as a whole, with its features and its label",
+    "user": "All the rows of one person, together",
+}
+_NOT_UNDER_LABELS = (
+    "Who is in the data, how many rows there are, and which of them have a label.",
+    "A label that can be guessed from the other columns. Such a guess is as good as "
+    "it would be without that row.",
+)
+_NOT_UNDER_RECORDS = (
+    "The number of rows, and any rows that were given as public.",
+    "What holds for people in general, and can be learnt without any one row.",
+)
+_SEVERAL_ROWS = (
+    "A person with several rows, to the same degree: the guarantee is for one row, and "
+    "weakens with each further one."
+)
+_NOT_SECRET = (
+    "**Do not approve this for real data.** The noise came from a seed. Whoever guesses "
+    "the seed can remove it, and then nothing below holds."
+)
+
+
+def is_statement(path: Path) -> bool:
+    """Tells whether a file is a page of ours, as it was written."""
+    text = path.read_text("utf-8")
+    return text.startswith(_TITLE) and text.endswith(f"{_SIGNATURE}\n")
+
+
+def listed(columns: Sequence[str]) -> str:
+    """Returns the names of columns, in a form that Markdown shows as it is."""
+    names = (" ".join(name.replace("`", "'").split()) for name in columns)
+    return ", ".join(f"`{name or '(unnamed)'}`" for name in names)
+
+
+def surest_belief(prior: float, epsilon: float, delta: float) -> float:
+    """Returns the most that an attacker's belief can become.
+
+    An attack that flags a share f of the false cases flags at most exp(epsilon) f + delta
+    of the true ones. With a delta, this is its best precision if it catches 1% of those.
+    """
+    room = max(1 - delta / _LEAST_CAUGHT, 0)
+    return prior / (prior + (1 - prior) * math.exp(-epsilon) * room)
+
+
+def _factor(epsilon: float) -> str:
+    if epsilon > _HUGE_EPSILON:
+        return f"exp({accounting.rounded_up(epsilon)})"
+    return accounting.rounded_up(math.exp(epsilon))
+
+
+def _paragraph(text: str, mark: str = "") -> str:
+    return textwrap.fill(
+        text,
+        96,
+        initial_indent=mark,
+        subsequent_indent=" " * len(mark),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _attacker(epsilon: float, delta: float) -> list[str]:
+    table = [
+        "| The attacker starts from | Belief before | Belief after, at most |",
+        "|-|-|-|",
+    ]
+    for name, prior in _PRIORS.items():
+        after = math.ceil(1000 * surest_belief(prior, epsilon, delta)) / 1000
+        table.append(f"| {name} | {prior:.0%} | {after:.1%} |")
+    text = (
+        "Take an attacker who knows everything but the one secret, and wants to tell whether "
+        "it has a certain value. The belief before includes all that this knowledge suggests."
+    )
+    if delta:
+        text += (
+            " Since delta is above 0, a very rare output could tell more. The figures bound "
+            "how often an attack is right, if it catches at least 1 true case in 100."
+        )
+    return [_paragraph(text), "\n".join(table)]
+
+
+def page(
+    subject: str,
+    guarantee: accounting.Guarantee,
+    *,
+    trusted: str,
+    unprotected: Sequence[str],
+    balance: str | None,
+) -> str:
+    """Returns the page, in Markdown.
+
+    Args:
+      subject: What is released, to follow "This covers".
+      trusted: Who saw the secrets, in a sentence.
+      unprotected: Sentences on what this release in particular leaves open.
+      balance: What the ledger had spent with this release, if there is one.
+    """
+    parts = [_TITLE, _paragraph(f"This covers {subject}.")]
+    if guarantee.protects is None or guarantee.epsilon is None:
+        warning = (
+            "**It has no privacy guarantee.** It may reveal any label and any feature that "
+            "it was made from. Treat it as you treat those data."
+        )
+        return "\n\n".join([*parts, _paragraph(warning), _SIGNATURE]) + "\n"
+    is_of_labels = guarantee.protects in ("label", "user-labels")
+    gaps = [*unprotected, *(_NOT_UNDER_LABELS if is_of_labels else _NOT_UNDER_RECORDS)]
+    if guarantee.protects in ("label", "record"):
+        gaps.append(_SEVERAL_ROWS)
+    spent = (
+        "No ledger was given, so nothing has counted other releases of the same data."
+    )
+    if balance:
+        spent = f"In the ledger, with this release, {balance}."
+    if not guarantee.secret_noise:
+        parts.append(_paragraph(_NOT_SECRET))
+    parts += [
+        "## What is protected",
+        _paragraph(
+            f"{_PROTECTED[guarantee.protects]}. Changing one such secret makes any output "
+            f"at most {_factor(guarantee.epsilon)} times as likely"
+            f"{', plus a chance of delta' if guarantee.delta else ''}."
+        ),
+        _paragraph(f"This is differential privacy, with {guarantee}."),
+        "## What is not protected",
+        "\n".join(_paragraph(gap, "- ") for gap in gaps),
+        "## Who had to be trusted",
+        _paragraph(trusted),
+        "## What has been spent",
+        _paragraph(
+            f"{spent} The epsilons of all releases add up, and the table below is for this "
+            "one alone."
+        ),
+        "## What this epsilon means",
+        *_attacker(guarantee.epsilon, guarantee.delta or 0),
+        _SIGNATURE,
+    ]
+    return "\n\n".join(parts) + "\n"
