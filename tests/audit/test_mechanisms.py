@@ -17,10 +17,12 @@ PURE = [
     Erasure(4, 1.0),
     m.ClusterCounts(**ONE, num_clusters=1, max_rows=1),
     m.BinaryCounts(epsilon=1, num_classes=2, num_clusters=1, max_rows=1),
+    m.BoundedSums(epsilon=1),
 ]
 OTHERS = [
     GAUSSIAN,
     m.LabelSums(GAUSSIAN),
+    m.GaussianSums(stddev=SIGMA / 2**0.5),
     m.LNMax(scale=2, num_teachers=9),
     m.GNMax(sigma=SIGMA),
     m.ConfidentGNMax(**CHECKED),
@@ -62,6 +64,13 @@ def test_a_quarter_of_the_noise_is_caught(kind, fields, delta):
         event = GAUSSIAN.event if delta else accounting.DpEvent(1.0)
 
     assert run(Quiet(**fields, num_classes=4), delta=delta).violated
+
+
+def test_sums_with_half_their_noise_are_caught():
+    class Quiet(m.BoundedSums):
+        event = accounting.DpEvent(1.0)
+
+    assert run(Quiet(epsilon=2.0)).violated
 
 
 def test_noise_drawn_again_each_epoch_is_caught():

@@ -237,6 +237,29 @@ def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, 
     assert seen == [seen[0]] * len(seen)
 
 
+@pytest.mark.parametrize("kind", [*TABLES, *IMAGES])
+def test_evaluate_publishes_only_its_release(tmp_path, monkeypatch, kind):
+    options = options_of("rr", encoder="standardize", classes=CLASSES)
+    x = FEATURES if kind in TABLES else PIXELS
+    ldp.fit(x, np.resize(CLASSES, ROWS), **options).save(run := tmp_path / "run")
+    hold_releases(monkeypatch)
+    seen = []
+    for labels, order in secrets(kind):
+        with observed(tmp_path / "a") as found:
+            source = source_of(kind, labels, order) | {"epsilon": 1, "out": "out"}
+            if kind == "groups":  # Which rows a cap leaves out is secret and random.
+                source["max_rows_per_group"] = 3
+            if isinstance(source["x"], str):
+                named = {"data": source.pop("x"), "label": source.pop("y", None)}
+                flags = [f"--{n}={v}" for n, v in (source | named).items() if v]
+                assert cli.main(["evaluate", str(run), *flags]) == 0
+            else:
+                found["pickle"] = pickled(ldp.evaluate(run, **source))
+            found["files"] = {p.name: p.read_bytes() for p in Path("out").iterdir()}
+        seen.append(found)
+    assert seen == [seen[0]] * len(seen)
+
+
 PROTECT_RECORDS = [
     m for m, entry in registry.METHODS.items() if entry.accepts("public")
 ]

@@ -1,0 +1,165 @@
+"""The measures against scikit-learn's, and their intervals against what they promise."""
+
+import numpy as np
+import pytest
+from helpers import chacha_key
+from scipy import special, stats
+from sklearn import metrics
+
+from labeldp_jax import evaluation, mechanisms
+from labeldp_jax.evaluation import intervals
+from labeldp_jax.mechanisms.bounded_sums import UNIT, exact_sums
+
+
+def binary(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    logits = 1.5 * rng.normal(size=rows) - 1
+    labels = np.int32(rng.random(rows) < special.expit(logits))
+    return special.expit(1.3 * logits), labels
+
+
+def several(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    logits = 2 * rng.normal(size=(rows, 4)) + [1, 0, 0, 0]
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    return special.softmax(1.3 * logits, axis=1), labels
+
+
+def numbers(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    predictions = rng.uniform(2, 7, rows)
+    return predictions, (predictions + 0.3 + rng.laplace(size=rows)).clip(0, 10)
+
+
+def true_figures(scores, y):
+    if y.dtype.kind == "f":
+        rmse = metrics.root_mean_squared_error(y, scores)
+        return {"rmse": rmse, "r2": metrics.r2_score(y, scores)}
+    if scores.ndim == 2:
+        accuracy = metrics.accuracy_score(y, scores.argmax(1))
+        return {"accuracy": accuracy, "log_loss": metrics.log_loss(y, scores)}
+    return {
+        "auc": metrics.roc_auc_score(y, scores),
+        "accuracy": metrics.accuracy_score(y, scores > 0.5),
+        "log_loss": metrics.log_loss(y, scores),
+        "rate": y.mean(),
+    }
+
+
+def rubric(scores, y):
+    if y.dtype.kind == "f":
+        return evaluation.Numbers(scores, 0, 10)
+    if scores.ndim == 2:
+        return evaluation.for_classes(scores)
+    return evaluation.TwoClasses(scores)
+
+
+def summed(y, seed, epsilon=1.0):
+    noise = mechanisms.BoundedSums(epsilon=epsilon)
+    key = chacha_key(seed)
+    return evaluation.Summed(noise, lambda summands: noise.release(key, summands(y)))
+
+
+def randomized(y, seed):
+    rr = mechanisms.RandomizedResponse(epsilon=1, num_classes=int(y.max()) + 1)
+    release = mechanisms.randomize_rows(rr, chacha_key(seed), y)
+    return evaluation.Randomized(np.asarray(rr.unbiased_one_hot(release), float))
+
+
+@pytest.mark.parametrize("digits", [1, 8])
+@pytest.mark.parametrize("make", [binary, several, numbers])
+def test_without_noise_the_measures_are_scikit_learns(make, digits):
+    scores, y = make(3000)
+    if scores.ndim == 1:  # One digit makes many ties.
+        scores = scores.round(digits).clip(0.01, 0.99 if make is binary else None)
+    for source in (evaluation.Exact(y), summed(y, 0, 1e8)):
+        (found,) = evaluation.judge(source, [rubric(scores, y)])
+        for name, figure in true_figures(scores, y).items():
+            assert found[name]["value"] == pytest.approx(figure, abs=2e-5), name
+
+
+def test_calibration_lift_and_the_constant_are_those_of_the_rows():
+    scores, y = binary(2000)
+    (found,) = evaluation.judge(evaluation.Exact(y), [rubric(scores, y)])
+    ends = [1000, 1500, 1800]
+    parts = np.split(np.argsort(scores), ends)
+    for own, rows in zip(found["calibration"], parts, strict=True):
+        wanted = len(rows), scores[rows].mean(), y[rows].mean()
+        assert (own["rows"], own["predicted"], own["value"]) == pytest.approx(wanted)
+    top = found["lift"][0]
+    assert (top["top"], top["value"]) == pytest.approx(
+        (0.1, y[parts[-1]].mean() / y.mean())
+    )
+    constant = true_figures(np.full(2000, y.mean()), y)
+    assert found["constant"] == pytest.approx(
+        {n: constant[n] for n in found["constant"]}
+    )
+
+
+def test_a_share_without_noise_has_wilsons_interval():
+    wilson = stats.binomtest(3, 40).proportion_ci(method="wilson")
+    assert intervals.share_of_rows(3, 40, 0) == pytest.approx(
+        (0.075, *wilson), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "source"),
+    [
+        *((make, summed) for make in (binary, several, numbers)),
+        *((make, randomized) for make in (binary, several)),
+    ],
+)
+def test_intervals_cover_and_half_as_wide_ones_would_not(make, source):
+    truth = true_figures(*make(400_000, 999))
+    reaches = {name: [] for name in truth}
+    for seed in range(150):
+        scores, y = make(1500, seed)
+        (found,) = evaluation.judge(source(y, seed), [rubric(scores, y)])
+        for name, figure in truth.items():
+            value, low, high = found[name].values()
+            reaches[name].append(
+                (figure - value) / ((high if figure > value else low) - value)
+            )
+    for name, reach in reaches.items():
+        assert np.mean(np.less(reach, 1)) >= 0.9, name
+        assert np.mean(np.less(reach, 0.5)) < 0.85, name
+
+
+def test_counts_in_cells_expose_a_model_that_overrates_itself():
+    """The labels follow half of each logit, and a cell holds ten rows of like scores."""
+    rng = np.random.default_rng(0)
+    logits = np.sort(3 * rng.normal(size=20_000))
+    y = np.int32(rng.random(20_000) < special.expit(logits / 2))
+    noise = mechanisms.BinaryCounts(epsilon=1, num_clusters=2000, max_rows=10)
+    counts = np.asarray(noise.release(chacha_key(0), y, np.arange(20_000) // 10))
+    logits = np.column_stack([0 * logits, logits])
+    chances = evaluation.probabilities(logits)
+    source = evaluation.Counted(chances, np.full(2000, 10), counts, 2 * noise.variance)
+    found = evaluation.cross_validated(source, logits, is_calibrated=True)
+    for name, figure in true_figures(chances[:, 1], y).items():
+        if name != "rate":
+            assert found[name]["low"] < figure < found[name]["high"] < figure + 0.05
+
+
+@pytest.mark.parametrize("make", [binary, several, numbers])
+def test_one_label_moves_all_the_sums_of_two_models_by_one_at_most(make):
+    scores, y = make(400)
+    rubrics = [rubric(scores, y), rubric(scores[::-1], y)]
+
+    def sums(labels):
+        found = []
+
+        def release(summands):
+            found.append(exact_sums(summands(labels)))
+            return found[0] / UNIT
+
+        source = evaluation.Summed(mechanisms.BoundedSums(epsilon=1), release)
+        evaluation.judge(source, rubrics)
+        return found[0]
+
+    moves = []
+    for row in range(0, 400, 20):
+        ends = (np.where(np.arange(400) == row, end, y) for end in (y.min(), y.max()))
+        moves.append(np.abs(np.subtract(*map(sums, ends))).sum())
+    assert UNIT / 2 < max(moves) <= UNIT
