@@ -85,6 +85,11 @@ def named(models: Any) -> dict[str, Any]:
     return {str(name): _resolved(model) for name, model in models.items()}
 
 
+def is_foreign(model: Any) -> bool:
+    """Tells whether it is another library's classifier, which may read any column."""
+    return hasattr(model, "predict_proba") and not isinstance(model, Result)
+
+
 def classes_of(model: Any) -> np.ndarray | None:
     """Returns a model's own classes, if it names them."""
     return (
@@ -150,7 +155,7 @@ def predictions(name: str, model: Any, rows: Rows) -> np.ndarray:
         scores = _of_columns(name, model, rows)
     elif isinstance(model, Result):
         scores = _of_result(name, model, rows)
-    elif hasattr(model, "predict_proba"):
+    elif is_foreign(model):
         scores = _of_estimator(name, model, rows)
     else:
         scores = np.asarray(model)

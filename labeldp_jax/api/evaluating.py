@@ -5,6 +5,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from labeldp_jax import (
     accounting,
     data,
@@ -17,6 +19,7 @@ from labeldp_jax import (
 )
 from labeldp_jax.api import candidates, reading, running, scored
 from labeldp_jax.api.evaluation import Evaluation, check_out
+from labeldp_jax.evaluation.sources import Summands
 from labeldp_jax.runs import caps, folders
 from labeldp_jax.runs.ledger_file import LedgerFile
 from labeldp_jax.runtime import hosts
@@ -70,12 +73,15 @@ def _of_secret_labels(
     rubrics = given.rubrics(mechanism.epsilon)
 
     vault = runs.Vault(runs.Records(given.y), promise, [_RELEASE], key)
-    spent = book.charge(secrets.token_hex(8), vault.guarantee, about) if book else None
-    source = evaluation.Summed(
-        mechanism,
-        lambda summands: vault.release_sums(_RELEASE, mechanism, None, summands),
-    )
-    measures = evaluation.judge(source, rubrics)
+    spent = None
+
+    def release(summands: Summands) -> np.ndarray:
+        nonlocal spent
+        if book is not None:
+            spent = book.charge(secrets.token_hex(8), vault.guarantee, about)
+        return vault.release_sums(_RELEASE, mechanism, None, summands)
+
+    measures = evaluation.judge(evaluation.Summed(mechanism, release), rubrics)
     return _result(given, measures, vault.guarantee, "secret", spent)
 
 

@@ -53,12 +53,10 @@ class Evaluation:
     @property
     def statement(self) -> str:
         """A page in Markdown, for whoever must approve sharing the figures."""
+        is_on_release = self.report["labels"] == "randomized"
         trusted = "Whoever ran the evaluation saw the true labels."
-        if self.report["labels"] == "randomized":
-            trusted = (
-                "Whoever randomized the labels saw the true ones, and the guarantee is taken "
-                "from the manifest that they gave. The evaluation spent nothing more."
-            )
+        if is_on_release:
+            trusted = statement.ON_A_RELEASE
         ledger = self.report["ledger"]
         return statement.page(
             f"figures and a plot on how well {self.report['rows']:,} labels are predicted",
@@ -70,6 +68,7 @@ class Evaluation:
                 "labels, whatever it reveals of them comes on top."
             ],
             balance=ledger and ledger_file.balance(ledger),
+            is_free=is_on_release,
         )
 
     def plot(self) -> "Figure":

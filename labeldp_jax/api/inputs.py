@@ -44,8 +44,8 @@ class Inputs(NamedTuple):
       terms: The sparse features of `x`, if it has ids or text and they are public.
       fingerprints: For tables with ids or text, what tells apart the rows of `features`,
         `test` and `public`.
-      test_is_released: Whether the test labels are randomized. They are then given as
-        unbiased one-hot rows.
+      test_manifest: That of the test labels, if they are randomized. They are then given
+        as unbiased one-hot rows.
     """
 
     x: np.ndarray
@@ -62,7 +62,7 @@ class Inputs(NamedTuple):
     terms: sparse.csr_array | None = None
     test_terms: sparse.csr_array | None = None
     fingerprints: Mapping[str, np.ndarray] = {}
-    test_is_released: bool = False
+    test_manifest: Manifest | None = None
 
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
@@ -140,7 +140,10 @@ class Inputs(NamedTuple):
         rows = self.comparable()
         train = rows["features"]
         found = []
-        has_test = "test" in rows and not self.test_is_released
+        is_one_release = (
+            self.manifest is not None and self.manifest == self.test_manifest
+        )
+        has_test = "test" in rows and not is_one_release
         if has_test and (share := share_copied(rows["test"], train)) > 0.5:
             found.append(_TEST_OVERLAP.format(f"{share:.0%}"))
         if (public := rows.get("public")) is not None:
@@ -370,7 +373,8 @@ def check(
             scored = how.labels(split, column, space, "test ")
         else:
             scored = reading.released_labels(split, test_manifest, values)
-            concerns = tuple(c for c in concerns if c != _SAME_TEST)
+            if test_manifest == manifest:
+                concerns = tuple(c for c in concerns if c != _SAME_TEST)
         test = _paired(rows, scored, "test ")
         fingerprints |= _fingerprints("test", layout, split.x, rows, scored)
         test_terms = scored.of_terms(layout.terms(split.x))
@@ -402,5 +406,5 @@ def check(
         terms,
         test_terms,
         fingerprints,
-        test_manifest is not None,
+        test_manifest,
     )

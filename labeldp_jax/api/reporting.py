@@ -29,10 +29,11 @@ def test_scores(given: Inputs, logits: np.ndarray) -> dict[str, Any]:
     """Returns the report's fields on the test rows, corrected if their labels are noisy."""
     assert given.test is not None
     y = given.test[1]
-    if not given.test_is_released:
+    if given.test_manifest is None:
         quality = evaluation.quality(evaluation.Exact(y), logits, "public test")
         return given.space.score(logits, y) | {"test_quality": quality}
     quality = evaluation.quality(evaluation.Randomized(y), logits, "randomized test")
+    quality["guarantee"] = dataclasses.asdict(given.test_manifest.guarantee)
     figures = (
         evaluation.mean_auc(y, logits),
         quality["log_loss"]["value"],
@@ -91,33 +92,46 @@ def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> lis
             "The features. The model may reveal any of them, and can hold some as they "
             f"are, such as the names of categories.{named}"
         )
-    test = report.get("test_quality") or {}
-    if (
-        report.get("test_accuracy") is not None
-        and test.get("basis") != "randomized test"
-    ):
+    if released := (report.get("test_quality") or {}).get("guarantee"):
+        gaps.append(
+            "The test labels, beyond the guarantee of their own release: "
+            f"{accounting.Guarantee(**released)}. If a label is in two releases, their "
+            "epsilons add up."
+        )
+    elif report.get("test_accuracy") is not None:
         gaps.append("The test rows and their labels, which were declared public.")
     return gaps
 
 
 def statement_of(report: dict[str, Any], guarantee: accounting.Guarantee) -> str:
     """Returns the privacy statement of the run that `report` describes."""
+    chosen = report.get("chosen", {})
+    is_on_release = "guarantee_from" in chosen
     trusted = (
         "Whoever trained the model or held its data saw the true labels, and whoever can "
         "read its private folder can learn of them. Whoever receives the model need not be "
         "trusted with them."
     )
-    if "guarantee_from" in report.get("chosen", {}):
-        trusted = (
-            "Whoever randomized the labels saw the true ones, and the guarantee is taken "
-            "from the manifest that they gave. Training saw only the randomized labels, "
-            "and spent nothing more."
+    subject = "a trained model with its report and its plot, and all that anyone computes from them"
+    if is_on_release:
+        trusted = statement.ON_A_RELEASE
+    elif chosen.get("votes_given"):
+        subject += (
+            ". It was trained on the votes of teachers that were trained elsewhere, so the "
+            "protected rows are the teachers' training rows"
         )
+        trusted = (
+            "Whoever trained the teachers saw the true labels, and had to give each row to "
+            "one teacher alone. That was not checked, and the guarantee rests on it. Whoever "
+            "trained this model saw the exact votes."
+        )
+    others = (accounting.Guarantee(**g) for g in report.get("other_guarantees", ()))
     return statement.page(
-        "a trained model with its report and its plot, and all that anyone computes from "
-        "them. It does not cover the run's private folder, which must not be shared",
+        f"{subject}. It does not cover the run's private folder, which must not be shared",
         guarantee,
         trusted=trusted,
         unprotected=_unprotected(report, guarantee),
         balance=report.get("ledger") and ledger_file.balance(report["ledger"]),
+        is_free=is_on_release,
+        others=[*others],
     )

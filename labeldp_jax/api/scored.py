@@ -115,9 +115,27 @@ def _released_columns(
         raise DataError(
             f"The manifest is for the column {manifest.label!r}, not {wanted!r}."
         )
-    keys = {*map(files.key, manifest.columns)}
-    names = getattr(split.x, "column_names", ())
-    return [name for name in names if files.key(name) in keys]
+    return _named_like(split.x, *manifest.columns)
+
+
+def _named_like(x: Any, *wanted: object) -> list[str]:
+    """Returns the columns of any table that have one of these names."""
+    keys = {files.key(name) for name in wanted if isinstance(name, str)}
+    return [name for name in getattr(x, "column_names", ()) if files.key(name) in keys]
+
+
+def _check_unlike(name: str, scores: np.ndarray, y: np.ndarray) -> None:
+    """Raises if scores are the labels themselves, whose mean would go out without noise."""
+    is_telling = np.count_nonzero(y != y[0]) >= 10  # Else a match may be chance.
+    if y.dtype.kind != "f":
+        _, first, places = np.unique(y, return_index=True, return_inverse=True)
+        y = scores[first][places]
+        is_telling &= bool((y != y[0]).any())
+    if is_telling and np.array_equal(scores, y.reshape(len(y), -1)):
+        raise DataError(
+            f"The scores of {name} follow from the labels alone, and would give them away. "
+            "Name the right column, or a model that does not read the labels."
+        )
 
 
 def read(
@@ -151,7 +169,7 @@ def read(
         labelled = reading.released_labels(split, manifest, values)
     else:
         label = _label_column(split, wanted, values)
-        secret = [] if label is None else [label]
+        secret = _named_like(split.x, label or getattr(split.y, "name", None))
         labelled = (
             _numbers(split, label, how)
             if values is None
@@ -162,6 +180,8 @@ def read(
     count = len(labelled.y if labelled.rows is None else labelled.rows)
 
     is_apart = not secret and not isinstance(x, str | os.PathLike)
+    if is_apart and any(map(candidates.is_foreign, models.values())):
+        reading.check_apart(x, y)
     rows = candidates.Rows(split.x, x if is_apart else None, secret)
     scores = {}
     for name, model in models.items():
@@ -174,6 +194,8 @@ def read(
             found = candidates.by_class(name, model, found, values)
         elif found.shape[1] > 1:
             raise DataError(f"With a range, {name} must predict one number a row.")
+        if manifest is None:
+            _check_unlike(name, found, labelled.y)
         scores[name] = found
 
     groups = how.groups(split.x if isinstance(split.x, pa.Table) else split.y, label)

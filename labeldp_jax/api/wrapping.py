@@ -73,6 +73,10 @@ def fit_to_release(estimator: Any, x: Any, y: Any, manifest: Manifest) -> Wrappe
     classes = data.class_values(manifest.classes)
     table = reading.with_release(x, y, manifest)
     _prepare(estimator, x, y, classes)
+    if data.is_table(x) and len(table.columns) == x.shape[1]:
+        raise errors.DataError(
+            f"The features hold labels, as {manifest.label!r}. Drop that column."
+        )
     release, has_label = manifest.decode(table)
     if not has_label.all():
         raise errors.DataError("Some rows have no released label. Leave them out.")

@@ -78,7 +78,7 @@ class Subject:
             manifest=None,
             **sources,
         )
-        if given.manifest is not None or given.test_is_released:
+        if given.manifest is not None or given.test_manifest is not None:
             raise errors.DataError(
                 "These labels are randomized already; an audit needs true ones."
             )

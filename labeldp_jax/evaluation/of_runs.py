@@ -15,7 +15,7 @@ _MEASURES = ("auc", "accuracy", "log_loss")
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
     """Returns the softmax, in float64 so that sure rows stay apart."""
-    return special.softmax(np.asarray(logits, float), axis=-1)
+    return special.softmax(np.nan_to_num(np.float32(logits)).astype(float), axis=-1)
 
 
 def quality(

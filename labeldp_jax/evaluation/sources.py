@@ -113,7 +113,7 @@ class Summed(NamedTuple):
     release: Callable[[Summands], np.ndarray]
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        shares = np.array([question.share for question in questions])
+        shares = np.array([question.share for question in questions], float)
         shares /= shares.sum()
 
         def summands(labels: np.ndarray) -> Iterator[mechanisms.Summand]:

@@ -191,6 +191,14 @@ class Manifest:
         release, has_label = self._cells(table)
         self._check_totals(release)
         check_witnesses(self.witnesses, table, release, has_label)
+        if not self.witnesses and self.mechanism == "rr" and len(release) < self.rows:
+            warnings.warn(
+                "The labels could not be verified as the release: they are only a part of "
+                "it, and the manifest has no sample of rows. The guarantee holds only if "
+                "they are the released labels.",
+                errors.PrivacyWarning,
+                stacklevel=2,
+            )
         return release, has_label
 
     def _recognises(self, table: pa.Table) -> bool | None:

@@ -211,8 +211,10 @@ def vouch(
         return False
     if _Verdict.AGREES in verdicts:
         return True
-    is_unclear = not verdicts or verdicts[0] is _Verdict.AGREES_IN_COUNTS
-    return None if is_unclear else False
+    if not verdicts or verdicts[0] is _Verdict.AGREES_IN_COUNTS:
+        return None
+    sampled = len(table) * witnesses[0].below / 2**40
+    return None if sampled < min(2 * _ENOUGH_ROWS, len(table)) else False
 
 
 def check(

@@ -232,4 +232,4 @@ def balance(book: dict[str, Any]) -> str:
     if spent["delta"]:
         text += f" at delta {accounting.rounded_up(spent['delta'])}"
     caveat = "" if spent["secret_noise"] else ", partly on noise that is not secret"
-    return f"{text} is spent{caveat}"
+    return f"{text} is spent for each {book['protects']}{caveat}"

@@ -32,6 +32,10 @@ _SEVERAL_ROWS = (
     "A person with several rows, to the same degree: the guarantee is for one row, and "
     "weakens with each further one."
 )
+ON_A_RELEASE = (
+    "Whoever randomized the labels saw the true ones. The guarantee is taken from the manifest "
+    "that they gave, and holds only if the labels used here were the ones that they released."
+)
 _NOT_SECRET = (
     "**Do not approve this for real data.** The noise came from a seed. Whoever guesses "
     "the seed can remove it, and then nothing below holds."
@@ -77,7 +81,7 @@ def _paragraph(text: str, mark: str = "") -> str:
     )
 
 
-def _attacker(epsilon: float, delta: float) -> list[str]:
+def _attacker(epsilon: float, delta: float, is_of_presence: bool) -> list[str]:
     table = [
         "| The attacker starts from | Belief before | Belief after, at most |",
         "|-|-|-|",
@@ -85,9 +89,15 @@ def _attacker(epsilon: float, delta: float) -> list[str]:
     for name, prior in _PRIORS.items():
         after = math.ceil(1000 * surest_belief(prior, epsilon, delta)) / 1000
         table.append(f"| {name} | {prior:.0%} | {after:.1%} |")
+    question = "the one secret, and wants to tell whether it has a certain value"
+    if is_of_presence:
+        question = (
+            "whether a certain row is in the data, and wants to tell that. Telling one row's "
+            "contents from another's is a removal and an addition, and can be easier"
+        )
     text = (
-        "Take an attacker who knows everything but the one secret, and wants to tell whether "
-        "it has a certain value. The belief before includes all that this knowledge suggests."
+        f"Take an attacker who knows everything but {question}. The belief before includes "
+        "all that this knowledge suggests."
     )
     if delta:
         text += (
@@ -104,6 +114,8 @@ def page(
     trusted: str,
     unprotected: Sequence[str],
     balance: str | None,
+    is_free: bool = False,
+    others: Sequence[accounting.Guarantee] = (),
 ) -> str:
     """Returns the page, in Markdown.
 
@@ -112,6 +124,8 @@ def page(
       trusted: Who saw the secrets, in a sentence.
       unprotected: Sentences on what this release in particular leaves open.
       balance: What the ledger had spent with this release, if there is one.
+      is_free: Whether it was computed from an earlier release alone.
+      others: Further guarantees that hold.
     """
     parts = [_TITLE, _paragraph(f"This covers {subject}.")]
     if guarantee.protects is None or guarantee.epsilon is None:
@@ -129,16 +143,21 @@ def page(
     )
     if balance:
         spent = f"In the ledger, with this release, {balance}."
+    elif is_free:
+        spent = "This spent nothing more. The statement of the randomized table has the total."
+    is_of_presence = guarantee.neighbours == "add-remove"
+    change = "Adding or removing one" if is_of_presence else "Changing one such secret"
+    also = "".join(f" It also has {other}." for other in others)
     if not guarantee.secret_noise:
         parts.append(_paragraph(_NOT_SECRET))
     parts += [
         "## What is protected",
         _paragraph(
-            f"{_PROTECTED[guarantee.protects]}. Changing one such secret makes any output "
+            f"{_PROTECTED[guarantee.protects]}. {change} makes any output "
             f"at most {_factor(guarantee.epsilon)} times as likely"
             f"{', plus a chance of delta' if guarantee.delta else ''}."
         ),
-        _paragraph(f"This is differential privacy, with {guarantee}."),
+        _paragraph(f"This is differential privacy, with {guarantee}.{also}"),
         "## What is not protected",
         "\n".join(_paragraph(gap, "- ") for gap in gaps),
         "## Who had to be trusted",
@@ -149,7 +168,7 @@ def page(
             "one alone."
         ),
         "## What this epsilon means",
-        *_attacker(guarantee.epsilon, guarantee.delta or 0),
+        *_attacker(guarantee.epsilon, guarantee.delta or 0, is_of_presence),
         _SIGNATURE,
     ]
     return "\n\n".join(parts) + "\n"

@@ -10,6 +10,7 @@ from sklearn import linear_model, metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
+from labeldp_jax.api import reporting
 from labeldp_jax.runs import statement
 
 CLASSES = ["no", "yes"]
@@ -289,3 +290,60 @@ def test_a_users_own_statement_is_not_replaced():
             patients(50), label="ill", classes=CLASSES, epsilon=1, out="r.csv"
         )
     assert not Path("r.csv").exists()
+
+
+def test_labels_that_come_apart_cannot_be_scores_or_features_too():
+    table = patients(300)
+    table["copy"] = table["label"] = np.int8(table.pop("ill") == "yes")
+    theirs = linear_model.LogisticRegression().fit(table, table.label)
+    options = {"classes": 2, "epsilon": 0.01}
+    for model in ("label", "copy", theirs, table.label.to_numpy()):
+        for y in (table.label, table.label.to_numpy()):
+            with pytest.raises(errors.DataError):
+                ldp.evaluate(model, table, y, **options)
+    with pytest.raises(errors.DataError, match="follow from the labels"):
+        ldp.evaluate(table.age, y=table.age.to_numpy(), range=(-9, 9), epsilon=1)
+
+
+def test_true_labels_under_a_manifest_are_refused_or_warned_of():
+    table = patients(2000)
+    options = {"label": "ill", "classes": CLASSES, "epsilon": 0.5, "keep_order": True}
+    bare = ldp.randomize(table[["ill"]], **options)
+    wrapper = ldp.LabelDPClassifier(estimator=linear_model.LogisticRegression())
+    with pytest.warns(errors.PrivacyWarning, match="could not be verified"):
+        wrapper.set_params(manifest=bare.manifest).fit(
+            table[["age"]][:500], table.ill[:500]
+        )
+    whole = ldp.randomize(table, **options)
+    with pytest.raises(errors.DataError, match="features hold labels"):
+        wrapper.set_params(manifest=whole.manifest).fit(
+            table, np.array(whole.table["ill"])
+        )
+
+
+def test_a_test_table_too_small_to_recognise_is_warned_of():
+    release = ldp.randomize(patients(150_000), label="ill", classes=CLASSES, epsilon=1)
+    with pytest.warns(errors.DataWarning, match="may be part of the release"):
+        ldp.fit(
+            release.table[:3000],
+            test=release.table[-300:],
+            manifest=release.manifest,
+            model="sparse-linear",
+        )
+
+
+def test_the_statement_follows_the_kind_of_run():
+    def page(guarantee, **report):
+        return " ".join(reporting.statement_of(report, guarantee).split())
+
+    label = ldp.Guarantee("label", "replace-one", 1.0, 0.0, True)
+    record = ldp.Guarantee("record", "add-remove", 1.0, 1e-5, True)
+    replaced = vars(ldp.Guarantee("record", "replace-one", 1.64, 1e-5, True))
+    text = page(record, other_guarantees=[replaced])
+    assert "Adding or removing one" in text and "epsilon = 1.64" in text
+    assert "Changing" not in text and "Changing one" in page(label)
+    assert "one teacher alone" in page(label, chosen={"votes_given": True})
+    assert "spent nothing more" in page(
+        label, chosen={"guarantee_from": "the manifest"}
+    )
+    assert "epsilon = 1.64" in page(label, test_quality={"guarantee": replaced})

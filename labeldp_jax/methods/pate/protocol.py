@@ -149,10 +149,11 @@ def plan(
                 "spent; a new run with a lower threshold spends it again."
             )
         student = teach(np.asarray(answers.labels), "student")
+        about = {"answers": count, "votes_given": facts.teachers is not None}
         validation, quality = holding.score(context, vault, kept, student.network)
         return Outcome(
             learners.Mixture((student.network,)),
-            chosen.describe() | {"answers": count} | student.chosen,
+            chosen.describe() | about | student.chosen,
             validation,
             student.history,
             quality,
