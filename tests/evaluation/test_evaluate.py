@@ -207,8 +207,12 @@ def test_a_run_says_how_good_it_is_within_its_epsilon(options, basis):
     result = ldp.fit(patients(), **ILL, test=patients(20_000, 1), **options)
     quality = result.report["quality"]
     assert (quality["basis"], result.guarantee.epsilon) == (basis, options["epsilon"])
-    assert covers(quality["accuracy"], result.report["test_accuracy"], 0.45)
-    assert covers(quality["auc"], result.report["test_auc"])
+    # Ten 95% intervals would often have a miss, so these are stretched to 99.9%.
+    for name, widest in (("accuracy", 0.45), ("auc", 1)):
+        value, low, high = quality[name].values()
+        missed = result.report[f"test_{name}"] - value
+        assert 1.7 * (low - value) <= missed <= 1.7 * (high - value)
+        assert high - low < widest
     assert quality["constant"]["auc"] == 0.5 and result.report["validation"]
 
 

@@ -115,7 +115,7 @@ def test_with_the_release_fixed_no_byte_depends_on_the_labels(
         written.append(
             [path.read_bytes() for path in sorted((tmp_path / name).iterdir())]
         )
-    assert written[0] == written[1] and len(written[0]) == 2
+    assert written[0] == written[1] and len(written[0]) == 3
     if out == "out.parquet":
         assert parquet.read_schema(tmp_path / "a" / out).names == [*table]
 

@@ -166,6 +166,7 @@ def test_8_the_private_folder_is_its_owners_alone(tmp_path):
         "model.json",
         "model.safetensors",
         "report.json",
+        "privacy-statement.md",
     }
     for path in [tmp_path / "a.private", *tmp_path.glob("a.private/*")]:
         assert path.stat().st_mode & 0o077 == 0

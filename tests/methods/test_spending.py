@@ -52,9 +52,12 @@ def test_gaussian_runs_compose_and_any_other_run_adds_plainly():
         expected = gaussian_epsilon(3.7306, runs * 1e-5, runs)
         assert spent()["epsilon"] == pytest.approx(expected, abs=2e-3)
     assert (round(spent()["epsilon"], 2), spent()["delta"]) == (1.40, 2e-5)
-    # Held-out rows are randomized, which is not Gaussian noise.
+    # Beside Gaussian sums, the scores of held-out rows get Gaussian noise too.
     fit(method="label-sums", delta=1e-5, validation_fraction=0.2)
-    assert spent()["epsilon"] == 3
+    expected = gaussian_epsilon(3.7306, 3e-5, 3)
+    assert spent()["epsilon"] == pytest.approx(expected, abs=2e-3)
+    fit()
+    assert spent()["epsilon"] == 4
 
 
 @pytest.mark.parametrize("cap", [2, 10])
