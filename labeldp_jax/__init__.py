@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from labeldp_jax.api.evaluation import Evaluation
     from labeldp_jax.api.fitting import fit
     from labeldp_jax.api.result import Result, load
-    from labeldp_jax.estimator import LabelDPClassifier
+    from labeldp_jax.estimator import LabelDPClassifier, LabelDPRegressor
     from labeldp_jax.handover.correcting import correct
     from labeldp_jax.handover.randomizing import randomize
     from labeldp_jax.mechanisms import posterior, posterior_loss
@@ -41,6 +41,7 @@ _HOMES = {
     "Evaluation": "api.evaluation",
     "Guarantee": "accounting",
     "LabelDPClassifier": "estimator",
+    "LabelDPRegressor": "estimator",
     "randomize": "handover.randomizing",
     "Result": "api.result",
     "account": "methods",
@@ -60,6 +61,7 @@ __all__ = [
     "Evaluation",
     "Guarantee",
     "LabelDPClassifier",
+    "LabelDPRegressor",
     "Result",
     "__version__",
     "account",

@@ -1,15 +1,15 @@
-"""`LabelDPClassifier`, for scikit-learn."""
+"""`LabelDPClassifier` and `LabelDPRegressor`, for scikit-learn."""
 
 import dataclasses
 import os
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 from sklearn import base, utils
 from sklearn.utils.validation import check_is_fitted
 
-from labeldp_jax import data, errors
+from labeldp_jax import data, errors, labels
 from labeldp_jax.api import conventions, fitting, inputs, reading, wrapping
 from labeldp_jax.api.result import Result
 from labeldp_jax.handover.manifest import Manifest
@@ -25,7 +25,129 @@ def _is_private(option: str, value: object) -> bool:
     )
 
 
-class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
+class _Estimator(base.BaseEstimator):
+    """What the classifier and the regressor share."""
+
+    epsilon: float | None
+    delta: float | None
+    method: str
+    estimator: Any
+    seed: int
+    noise_seed: int | None
+    options: dict[str, Any] | None
+    manifest: Manifest | str | os.PathLike[str] | None
+
+    _wrapping_method: ClassVar[str]
+
+    def __sklearn_tags__(self) -> utils.Tags:
+        tags = super().__sklearn_tags__()
+        tags.non_deterministic = self.noise_seed is None
+        tags.input_tags.sparse = True
+        if isinstance(self.estimator, base.BaseEstimator):
+            takes = utils.get_tags(self.estimator).input_tags
+            tags.input_tags = dataclasses.replace(takes, pairwise=False)
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Makes a fitted model safe to share. Workers still get all of an unfitted one."""
+        state = dict(super().__getstate__())
+        if self.options and hasattr(self, "guarantee_"):
+            state["options"] = {
+                name: _WITHHELD if _is_private(name, value) else value
+                for name, value in self.options.items()
+            }
+        return state
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        space: labels.LabelSpace,
+        manifest: Manifest | None,
+        **named: Any,
+    ) -> None:
+        """Trains on labels of `space`, which `labeldp_jax.fit` knows by the arguments `named`."""
+        for name, value in (self.options or {}).items():
+            if isinstance(value, str) and value == _WITHHELD:
+                raise errors.SettingsError(
+                    f"This copy was saved without its {name}. Set it in options again."
+                )
+        has_labels = data.is_tabular(X) or "votes" in (self.options or {})
+        y = conventions.target(
+            y, space.spellings, is_needed=self.estimator is not None or not has_labels
+        )
+        X = conventions.features(X, is_checked=self.estimator is None)
+        self._fitted: Any
+        if self.estimator is None:
+            self._fitted = self.result_ = self._fit_ours(X, y, manifest, named)
+        else:
+            self._fitted = self._fit_wrapped(X, y, space, manifest)
+            self.estimator_ = self._fitted.estimator
+        self.guarantee_ = self._fitted.guarantee
+        self._note_columns(X)
+
+    def _fit_ours(
+        self, X: Any, y: Any, manifest: Manifest | None, named: dict[str, Any]
+    ) -> Result:
+        options = dict(self.options or {})
+        if manifest is not None:
+            options["manifest"] = manifest
+            if data.is_table(X) and not isinstance(y, str | None):
+                X, y = reading.with_release(X, y, manifest), None
+        return fitting.fit(
+            X,
+            y,
+            epsilon=self.epsilon,
+            delta=self.delta,
+            method=self.method,
+            seed=self.seed,
+            noise_seed=self.noise_seed,
+            **named,
+            **options,
+        )
+
+    def _fit_wrapped(
+        self, X: Any, y: Any, space: labels.LabelSpace, manifest: Manifest | None
+    ) -> wrapping.Wrapped | wrapping.WrappedRegressor:
+        if self.method not in ("auto", self._wrapping_method) or self.options:
+            raise errors.SettingsError(
+                f"An estimator is trained by the method {self._wrapping_method}, with no "
+                "options."
+            )
+        estimator = base.clone(self.estimator)
+        if manifest is not None:
+            reading.check_paid(manifest, self.epsilon, self.noise_seed)
+            return wrapping.fit_to_release(estimator, X, y, manifest)
+        epsilon: Any = self.epsilon
+        return wrapping.fit(
+            estimator, X, y, space=space, epsilon=epsilon, noise_seed=self.noise_seed
+        )
+
+    def _note_columns(self, X: Any) -> None:
+        for earlier in ("n_features_in_", "feature_names_in_"):
+            self.__dict__.pop(earlier, None)
+        if len(getattr(X, "shape", ())) == 2:
+            self.n_features_in_ = X.shape[1]
+        if data.is_table(X):
+            names = [*(X.column_names if isinstance(X, pa.Table) else X.columns)]
+            if all(isinstance(name, str) for name in names):
+                self.feature_names_in_ = np.array(names, object)
+
+    def _checked(self, X: Any) -> Any:
+        """A table's columns are found by name, and a wrapped estimator has its own rules."""
+        is_counted = self.estimator is None and hasattr(self, "n_features_in_")
+        has_one_column = is_counted and self.n_features_in_ == 1
+        X = conventions.features(X, is_checked=is_counted, may_be_column=has_one_column)
+        is_matrix = not data.is_tabular(X) and len(getattr(X, "shape", ())) == 2
+        if is_counted and is_matrix and X.shape[1] != self.n_features_in_:
+            raise errors.DataError(
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        return X
+
+
+class LabelDPClassifier(base.ClassifierMixin, _Estimator):
     """A classifier whose training labels are differentially private.
 
     Every `fit` is a release. Whatever else reads the true labels voids the guarantee:
@@ -53,6 +175,8 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
       n_features_in_: The number of columns of a table or a matrix.
     """
 
+    _wrapping_method = "rr"
+
     def __init__(
         self,
         classes: data.Classes | None = None,
@@ -76,116 +200,21 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         self.options = options
         self.manifest = manifest
 
-    def __sklearn_tags__(self) -> utils.Tags:
-        tags = super().__sklearn_tags__()
-        tags.non_deterministic = self.noise_seed is None
-        tags.input_tags.sparse = True
-        if isinstance(self.estimator, base.BaseEstimator):
-            takes = utils.get_tags(self.estimator).input_tags
-            tags.input_tags = dataclasses.replace(takes, pairwise=False)
-        return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Makes a fitted model safe to share. Workers still get all of an unfitted one."""
-        state = dict(super().__getstate__())
-        if self.options and hasattr(self, "guarantee_"):
-            state["options"] = {
-                name: _WITHHELD if _is_private(name, value) else value
-                for name, value in self.options.items()
-            }
-        return state
-
     def fit(self, X: Any, y: Any) -> Self:
         """Trains, and sets `guarantee_`, `classes_`, and `result_` or `estimator_`."""
-        for name, value in (self.options or {}).items():
-            if isinstance(value, str) and value == _WITHHELD:
-                raise errors.SettingsError(
-                    f"This copy was saved without its {name}. Set it in options again."
-                )
         manifest = reading.find_manifest(None, self.manifest)
+        if manifest is not None and manifest.space.kind != labels.ClassSpace.kind:
+            raise errors.SettingsError(
+                f"The release has {manifest.space.kind}, not classes."
+            )
         named = inputs.with_classes(
             data.Dataset(data.Split(X, None)), self.classes, manifest
         )
         given = data.class_values(named.classes)  # type: ignore[arg-type]
-        has_labels = data.is_tabular(X) or "votes" in (self.options or {})
-        y = conventions.target(
-            y, given, is_needed=self.estimator is not None or not has_labels
-        )
-        X = conventions.features(X, is_checked=self.estimator is None)
-        self._fitted: Any
-        if self.estimator is None:
-            self._fitted = self.result_ = self._fit_ours(X, y, given, manifest)
-        else:
-            self._fitted = self._fit_wrapped(X, y, given, manifest)
-            self.estimator_ = self._fitted.estimator
+        self._fit(X, y, labels.ClassSpace(given), manifest, classes=given)
         self._order = np.argsort(given)
-        self.classes_, self.guarantee_ = given[self._order], self._fitted.guarantee
-        self._note_columns(X)
+        self.classes_ = given[self._order]
         return self
-
-    def _fit_ours(
-        self, X: Any, y: Any, classes: np.ndarray, manifest: Manifest | None
-    ) -> Result:
-        options = dict(self.options or {})
-        if manifest is not None:
-            options["manifest"] = manifest
-            if data.is_table(X) and not isinstance(y, str | None):
-                X, y = reading.with_release(X, y, manifest), None
-        return fitting.fit(
-            X,
-            y,
-            classes=classes,
-            epsilon=self.epsilon,
-            delta=self.delta,
-            method=self.method,
-            seed=self.seed,
-            noise_seed=self.noise_seed,
-            **options,
-        )
-
-    def _fit_wrapped(
-        self, X: Any, y: Any, classes: np.ndarray, manifest: Manifest | None
-    ) -> wrapping.Wrapped:
-        if self.method not in ("auto", "rr") or self.options:
-            raise errors.SettingsError(
-                "An estimator is trained by the method rr, with no options."
-            )
-        estimator = base.clone(self.estimator)
-        if manifest is not None:
-            reading.check_paid(manifest, self.epsilon, self.noise_seed)
-            return wrapping.fit_to_release(estimator, X, y, manifest)
-        epsilon: Any = self.epsilon
-        return wrapping.fit(
-            estimator,
-            X,
-            y,
-            classes=classes,
-            epsilon=epsilon,
-            noise_seed=self.noise_seed,
-        )
-
-    def _note_columns(self, X: Any) -> None:
-        for earlier in ("n_features_in_", "feature_names_in_"):
-            self.__dict__.pop(earlier, None)
-        if len(getattr(X, "shape", ())) == 2:
-            self.n_features_in_ = X.shape[1]
-        if data.is_table(X):
-            names = [*(X.column_names if isinstance(X, pa.Table) else X.columns)]
-            if all(isinstance(name, str) for name in names):
-                self.feature_names_in_ = np.array(names, object)
-
-    def _checked(self, X: Any) -> Any:
-        """A table's columns are found by name, and a wrapped estimator has its own rules."""
-        is_counted = self.estimator is None and hasattr(self, "n_features_in_")
-        has_one_column = is_counted and self.n_features_in_ == 1
-        X = conventions.features(X, is_checked=is_counted, may_be_column=has_one_column)
-        is_matrix = not data.is_tabular(X) and len(getattr(X, "shape", ())) == 2
-        if is_counted and is_matrix and X.shape[1] != self.n_features_in_:
-            raise errors.DataError(
-                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input."
-            )
-        return X
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns [rows, classes], in the order of `classes_`."""
@@ -196,3 +225,69 @@ class LabelDPClassifier(base.ClassifierMixin, base.BaseEstimator):
         """Returns each row's likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+
+class LabelDPRegressor(base.RegressorMixin, _Estimator):
+    """A regressor whose training labels are differentially private.
+
+    Every `fit` is a release, as for `LabelDPClassifier`, whose other arguments it shares.
+
+    >>> x = np.linspace(0, 1, 2000).reshape(-1, 1)
+    >>> model = LabelDPRegressor((0, 100), epsilon=2.0).fit(x, 100 * x[:, 0])
+    >>> bool(model.score(x, 100 * x[:, 0]) > 0.8)
+    True
+
+    Args:
+      range: The public bounds of the labels, which are clipped to them.
+      loss: "squared" (default) or "poisson".
+      estimator: Another regressor, to train on unbiased noisy labels. Those lie outside the
+        range and below 0, so it must use squared loss.
+    """
+
+    _wrapping_method = "unbiased"
+
+    def __init__(
+        self,
+        range: tuple[float, float] | None = None,
+        *,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        method: str = "auto",
+        loss: str | None = None,
+        estimator: Any = None,
+        seed: int = 0,
+        noise_seed: int | None = None,
+        options: dict[str, Any] | None = None,
+        manifest: Manifest | str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.range = range
+        self.epsilon = epsilon
+        self.delta = delta
+        self.method = method
+        self.loss = loss
+        self.estimator = estimator
+        self.seed = seed
+        self.noise_seed = noise_seed
+        self.options = options
+        self.manifest = manifest
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Trains, and sets `guarantee_`, and `result_` or `estimator_`."""
+        manifest = reading.find_manifest(None, self.manifest)
+        space = reading.Reading(range=self.range, loss=self.loss).space(None, manifest)
+        if not isinstance(space, labels.NumberSpace):
+            raise errors.SettingsError(
+                "The range is public, so it is never read from the labels. Give it, as in "
+                "range=(0, 100)."
+            )
+        if self.estimator is not None and self.loss is not None:
+            raise errors.SettingsError(
+                "An estimator has a loss of its own; leave it out."
+            )
+        self._fit(X, y, space, manifest, range=self.range, loss=self.loss)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Returns each row's expected label."""
+        check_is_fitted(self)
+        return self._fitted.predict(self._checked(X))

@@ -58,7 +58,8 @@ class Common:
     method: str = _flag(
         "M",
         "auto (default), alibi, rr, subset, lp-mst, cluster-prior, cluster-counts, "
-        "staged-counts, label-sums, pate, pate-fm, dp-sgd, pd-sgd or none",
+        "staged-counts, label-sums, pate, pate-fm, dp-sgd, pd-sgd or none; for numbers, "
+        "staged-sums, unbiased or rr-on-bins",
         "auto",
     )
     epsilon: float | None = _flag("E", "the most to spend")
@@ -121,7 +122,8 @@ class Alibi(Local):
     """alibi, and auto."""
 
     mechanism: str | Part | None = _flag(
-        "M", "laplace (default), gaussian, rr or subset"
+        "M",
+        "laplace (default), gaussian, rr or subset; for numbers, unbiased or laplace",
     )
 
 
@@ -130,6 +132,13 @@ class Central:
     """Methods that release totals. From Python they take a `Totals` of your own."""
 
     mechanism: Part | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OfNumbers:
+    """Methods that randomize each number. From Python they take a randomizer with a prior."""
+
+    mechanism: str | Part | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

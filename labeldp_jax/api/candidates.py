@@ -15,12 +15,10 @@ from labeldp_jax.data.order import row_hashes
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels.numbers import LARGEST
 from labeldp_jax.runs import folders
 
 MOST_MODELS = 20
-LARGEST = 1e30
-"""Of a score or a range, so that a square of a square is finite."""
-
 _ROUNDING = 0.02  # How far a row's rounded probabilities may be from a sum of 1.
 
 
@@ -37,11 +35,13 @@ class Rows(NamedTuple):
       read: Their features as a reader gives them.
       given: The user's own object, if it is in memory and holds no labels.
       secret: The columns of `read` that hold the labels.
+      are_numbers: Whether the labels are.
     """
 
     read: Any
     given: Any
     secret: Sequence[str]
+    are_numbers: bool
 
 
 def _resolved(model: Any) -> Any:
@@ -65,7 +65,9 @@ def _name(model: Any, place: int) -> str:
 def _is_model(entry: Any) -> bool:
     """Tells an entry of a list of models from one row's score or probabilities."""
     is_named = isinstance(entry, str | os.PathLike | tuple)
-    return is_named or hasattr(entry, "predict_proba") or np.ndim(entry) > 0
+    return (
+        is_named or hasattr(entry, "predict") or is_foreign(entry) or np.ndim(entry) > 0
+    )
 
 
 def named(models: Any) -> dict[str, Any]:
@@ -86,8 +88,9 @@ def named(models: Any) -> dict[str, Any]:
 
 
 def is_foreign(model: Any) -> bool:
-    """Tells whether it is another library's classifier, which may read any column."""
-    return hasattr(model, "predict_proba") and not isinstance(model, Result)
+    """Tells whether it is another library's estimator, which may read any column."""
+    predicts = hasattr(model, "predict_proba") or hasattr(model, "predict")
+    return predicts and not isinstance(model, Result)
 
 
 def classes_of(model: Any) -> np.ndarray | None:
@@ -131,7 +134,8 @@ def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:
     _, first, places = np.unique(
         row_hashes(features), return_index=True, return_inverse=True
     )
-    return result.predict_proba(storage.take(features, first))[places]
+    predict = result.predict if rows.are_numbers else result.predict_proba
+    return predict(storage.take(features, first))[places]
 
 
 def _of_estimator(name: str, estimator: Any, rows: Rows) -> np.ndarray:
@@ -145,7 +149,12 @@ def _of_estimator(name: str, estimator: Any, rows: Rows) -> np.ndarray:
         )
     count = x.shape[0] if hasattr(x, "shape") else len(x)
     order = randomness.permutation(randomness.secret_key(), count)
-    shuffled = np.asarray(estimator.predict_proba(_safe_indexing(x, order)))
+    wanted = "predict" if rows.are_numbers else "predict_proba"
+    if not hasattr(estimator, wanted) or (
+        rows.are_numbers and classes_of(estimator) is not None
+    ):
+        raise DataError(f"{name} does not suit these labels, which need {wanted}.")
+    shuffled = np.asarray(getattr(estimator, wanted)(_safe_indexing(x, order)))
     return shuffled[np.argsort(order)]
 
 
@@ -162,7 +171,7 @@ def predictions(name: str, model: Any, rows: Rows) -> np.ndarray:
     if scores.dtype.kind not in "biuf" or scores.ndim not in (1, 2) or not scores.size:
         raise DataError(
             f"{name} must be a run, the name of a column, an array of scores, or a "
-            "classifier with predict_proba."
+            "classifier with predict_proba or a regressor."
         )
     return scores.astype(float).reshape(len(scores), -1)
 

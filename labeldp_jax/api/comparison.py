@@ -21,16 +21,23 @@ Entry = Mapping[str, Any] | Callable[[float], Mapping[str, Any]]
 """Arguments of `fit`, or a function from epsilon to them."""
 
 
+def _usual_metric(runs: Sequence[Mapping[str, Any]]) -> str:
+    are_numbers = any(run.get("test_rmse") is not None for run in runs)
+    return "test_r2" if are_numbers else "test_accuracy"
+
+
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     """Runs, each a dictionary of `name`, `epsilon`, `draw` and fields of its report."""
 
     runs: Sequence[Mapping[str, Any]]
 
-    def scores(
-        self, metric: str = "test_accuracy"
-    ) -> dict[str, dict[float, list[float]]]:
-        """Returns the draws' values of `metric`, by name and then by epsilon."""
+    def scores(self, metric: str | None = None) -> dict[str, dict[float, list[float]]]:
+        """Returns the draws' values of `metric`, by name and then by epsilon.
+
+        By default that is "test_accuracy", or for numbers "test_r2".
+        """
+        metric = metric or _usual_metric(self.runs)
         scores: dict[str, dict[float, list[float]]] = {}
         for run in self.runs:
             name, delta = run["name"], run["guarantee"]["delta"]
@@ -41,8 +48,9 @@ class Comparison:
             )
         return scores
 
-    def table(self, metric: str = "test_accuracy") -> str:
+    def table(self, metric: str | None = None) -> str:
         """Returns a Markdown table of means and standard deviations; accuracy in %."""
+        metric = metric or _usual_metric(self.runs)
         factor, digits = (100, 1) if metric == "test_accuracy" else (1, 3)
         epsilons = sorted({run["epsilon"] for run in self.runs})
 
@@ -59,10 +67,11 @@ class Comparison:
             rows.append([name, *(cell(scores.get(e, [])) for e in epsilons)])
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
-    def plot(self, metric: str = "test_accuracy") -> "Figure":
+    def plot(self, metric: str | None = None) -> "Figure":
         """Draws the means against epsilon, with bars of one standard deviation."""
         from matplotlib.figure import Figure
 
+        metric = metric or _usual_metric(self.runs)
         figure = Figure(figsize=(8, 4.8), layout="constrained")
         axes = figure.subplots()
         for name, scores in self.scores(metric).items():
@@ -86,7 +95,7 @@ class Comparison:
 
 
 def _report_of_own(
-    x: Any, y: Any, classes: data.Classes, test: Any, options: Mapping[str, Any]
+    x: Any, y: Any, classes: data.Classes | None, test: Any, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Calls the training function in `options`, and reports on it as `fit` would."""
     names = options.keys() & {field.name for field in dataclasses.fields(Reading)}
@@ -97,8 +106,13 @@ def _report_of_own(
     assert given.test is not None
     test_x = given.test[0]
     start = time.perf_counter()
-    model = options["train"](given.x, given.y)
-    outputs = own_training.log_probabilities(model, test_x, given.space.outputs)
+    space = given.space
+    if isinstance(space, labels.NumberSpace):
+        model = options["train"](given.x, space.unscaled(given.y))
+        outputs = own_training.number_outputs(model, test_x, space)
+    else:
+        model = options["train"](given.x, given.y)
+        outputs = own_training.log_probabilities(model, test_x, space.outputs)
     claimed = own_training.claim(options["epsilon"], options.get("delta"))
     guarantee = getattr(model, "guarantee", claimed)
     if not isinstance(guarantee, Guarantee):
@@ -118,7 +132,7 @@ def compare(
     x: Any,
     y: Any,
     *,
-    classes: data.Classes,
+    classes: data.Classes | None = None,
     test: tuple[Any, Any],
     methods: Sequence[str] | Mapping[str, Entry],
     epsilons: Sequence[float],
@@ -135,12 +149,13 @@ def compare(
       methods: Names of methods; or a mapping from any name to the arguments of `fit`
         that set the entry apart, or to a function from epsilon to those. The entry
         `{"train": f}` is your own method, as in the audits: `f(x, y)` gets arrays and
-        returns a function to probabilities, or an object with `predict_proba`. Unless
-        that has a `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
-      **shared: Arguments of `fit` for all entries; for a training function, only those
-        that read the data count. Methods differ in their default `encoder` and `model`,
-        so give those to compare mechanisms alone. Draw i adds i to `seed`, and to
-        `noise_seed` if there is one.
+        returns a function to probabilities, or an object with `predict_proba`; for numbers,
+        a function to predictions, or an object with `predict`. Unless that has a
+        `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
+      **shared: Arguments of `fit` for all entries, such as `range` or `pair`; for a training
+        function, only those that read the data count. Methods differ in their default
+        `encoder` and `model`, so give those to compare mechanisms alone. Draw i adds i to
+        `seed`, and to `noise_seed` if there is one.
     """
     entries = (
         methods if isinstance(methods, Mapping) else {m: {"method": m} for m in methods}
@@ -180,7 +195,8 @@ def compare(
         }
         kept["method"] = report["chosen"].get("method", report["method"])
         runs.append({"name": name, "epsilon": epsilon, "draw": draw, **kept})
+        metric = _usual_metric(runs)
         training.Progress(progress).say(
-            f"{name}, epsilon {epsilon:g}: {report['test_accuracy']:.2%}"
+            f"{name}, epsilon {epsilon:g}: {metric} {report[metric] or 0:.4f}"
         )
     return Comparison(runs)

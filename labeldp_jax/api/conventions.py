@@ -50,7 +50,7 @@ def _without_values(message: str) -> str:
     return " ".join([first, *advice])
 
 
-def target(y: Any, classes: np.ndarray, *, is_needed: bool) -> Any:
+def target(y: Any, classes: np.ndarray | None, *, is_needed: bool) -> Any:
     """Returns `y` as a vector. What is said of it rests on its shape and type."""
     from sklearn.utils import column_or_1d
 
@@ -60,10 +60,10 @@ def target(y: Any, classes: np.ndarray, *, is_needed: bool) -> Any:
         return y
     labels = np.asarray(y)
     if labels.dtype.kind == "c":
-        raise DataError("Complex data not supported. Give labels that are classes.")
+        raise DataError("Complex data not supported. Give real labels.")
     if labels.shape[1:] == (1,):
         return column_or_1d(labels, warn=True)
-    if labels.dtype.kind == "f" and labels.ndim == 1:
+    if classes is not None and labels.dtype.kind == "f" and labels.ndim == 1:
         try:
             data.encode_labels(labels, classes)
         except DataError as error:

@@ -34,13 +34,13 @@ def _result(
     labels: str,
     ledger: dict[str, Any] | None,
 ) -> Evaluation:
+    described = given.space.describe()
     report = {
         **storage.header("evaluation"),
         "guarantee": dataclasses.asdict(guarantee),
         "labels": labels,
         "rows": len(given.y),
-        "classes": None if given.classes is None else given.classes.tolist(),
-        "range": given.range and [*given.range],
+        **{name: described.get(name) for name in ("classes", "range", "pair")},
         "ledger": ledger,
         **measures[0],
         "models": [
@@ -72,7 +72,7 @@ def _of_secret_labels(
         given = given.of_rows(caps.capped(cap_key, given.groups, cap))
     rubrics = given.rubrics(mechanism.epsilon)
 
-    vault = runs.Vault(runs.Records(given.y), promise, [_RELEASE], key)
+    vault = runs.Vault(runs.Records(given.labels), promise, [_RELEASE], key)
     spent = None
 
     def release(summands: Summands) -> np.ndarray:
@@ -118,15 +118,15 @@ def evaluate(
 
     Args:
       models: A `Result` or a run's folder; the name of a column of scores, or a tuple with
-        one for each class; an array of scores; or a classifier with `predict_proba`. A
+        one for each class; an array of scores; or an estimator. A
         single score is for the second of two classes. A list or a dict of models shares
         `epsilon` equally.
       x: The rows, as `fit` takes them; of a source with two splits, the test split.
       y: The secret labels, or the name of their column.
       epsilon: What this call spends.
       classes: The public class set, unless a run, a manifest or the source gives it.
-      range: In place of `classes`, the public bounds of labels that are numbers. Labels
-        outside are clipped.
+      range: In place of `classes`, the public bounds of labels that are numbers, unless a
+        run or a manifest gives them. Labels outside are clipped.
       manifest: That of `randomize`, if it is not beside the table's file.
       encoding: As in `fit`, like `allow_unlabelled`, `group`, `max_rows_per_group`,
         `ledger`, `budget` and `noise_seed`.
@@ -151,7 +151,7 @@ def evaluate(
         check_out(Path(out), [x, ledger])
 
     how = reading.Reading(
-        encoding=encoding, group=group, allow_unlabelled=allow_unlabelled
+        range=range, encoding=encoding, group=group, allow_unlabelled=allow_unlabelled
     )
     given = scored.read(
         candidates.named(models),
@@ -159,14 +159,13 @@ def evaluate(
         y,
         how,
         classes=classes,
-        range=range,
         manifest=manifest,
     )
     if manifest is None:
         allowance = runs.Allowance(epsilon, 0.0, cap)
         result = _of_secret_labels(given, allowance, book, group, noise_seed)
     else:
-        measures = evaluation.judge(evaluation.Randomized(given.y), given.rubrics())
+        measures = given.measures_of_release()
         result = _result(given, measures, manifest.guarantee, "randomized", None)
     if out is not None:
         result.save(out)

@@ -88,7 +88,7 @@ class Evaluation:
         if report["labels"] == "randomized":
             rows += " with randomized labels; the noise is corrected for, at no cost"
         lines = [f"guarantee:  {self.guarantee}", f"rows:       {rows}"]
-        if len(report["classes"] or ()) == 2:
+        if len(report["classes"] or ()) == 2 and not report.get("pair"):
             lines.append(f"positive:   {report['classes'][1]}")
         if report["ledger"]:
             lines.append(f"ledger:     {ledger_file.balance(report['ledger'])}")

@@ -22,10 +22,19 @@ def fit(
     y: Any = None,
     *,
     classes: data.Classes | None = None,
+    range: tuple[float, float] | None = None,
+    loss: str | None = None,
+    pair: Sequence[str] | bool | None = None,
+    chosen: str | None = None,
+    rejected: str | None = None,
     epsilon: float | None = None,
     delta: float | None = None,
     method: str = "auto",
-    mechanism: str | mechanisms.Randomizer | mechanisms.Totals | None = None,
+    mechanism: str
+    | mechanisms.Randomizer
+    | mechanisms.NumberRandomizer
+    | mechanisms.Totals
+    | None = None,
     post_processing: str | None = None,
     model: str | training.Model | None = None,
     encoder: str | None = None,
@@ -53,7 +62,7 @@ def fit(
     progress: bool = False,
     **options: Any,
 ) -> result.Result:
-    """Trains a classifier whose training labels are differentially private.
+    """Trains a model whose training labels are differentially private.
 
     Every call is a new release: two calls on the same labels cost the sum of their
     epsilons, unless the second resumes the first through its private folder.
@@ -72,14 +81,23 @@ def fit(
       y: The private labels, or the name of their column. A source may have its own.
       classes: The public class set: a count N for 0 to N - 1, or a list. Do not
         compute it from `y`. A source's metadata may give it.
+      range: In place of `classes`, the public bounds of labels that are numbers. Labels
+        outside are clipped. Do not compute it from `y`.
+      loss: For numbers, "squared" (default) or "poisson".
+      pair: Two columns, of which the label names the preferred one; `classes` may give its
+        spelling for each. Or True, for `x` of the shape [rows, 2, ...] and labels 0 and 1.
+      chosen: With `rejected`, in place of `pair` and a label: the column of preferred items.
+      rejected: See `chosen`.
       epsilon: The most to spend. Required, except for `none` and for a mechanism
         object, which it then caps.
       delta: The delta that may be spent. A pure mechanism still reports 0.
       method: "auto", "alibi", "rr", "subset", "lp-mst", "cluster-prior",
         "cluster-counts", "staged-counts", "label-sums", "pate", "pate-fm", "dp-sgd",
-        "pd-sgd", or "none" for no privacy.
+        "pd-sgd", or "none" for no privacy. For numbers: "auto", "staged-sums", "unbiased",
+        "rr-on-bins", "dp-sgd" or "none".
       mechanism: For "alibi": "laplace", "gaussian", "rr", "subset" or a `Randomizer`. For
-        "cluster-counts" and "label-sums", a `Totals`. "auto" takes any of these.
+        "cluster-counts" and "label-sums", a `Totals`. For numbers, "unbiased", "laplace"
+        or a `NumberRandomizer`. "auto" takes any of these.
       post_processing: One of `mechanisms.POST_PROCESSINGS`.
       model: "trees", "sparse-linear", "linear", "mlp", "cnn", "resnet18",
         "wrn-DEPTH-WIDTH", or your own that returns logits: a flax linen or NNX module,
@@ -141,6 +159,11 @@ def fit(
         settings = Settings.of(named | options)
         book = LedgerFile.at(ledger, budget)
         how = reading.Reading(
+            range=range,
+            loss=loss,
+            pair=pair,
+            chosen=chosen,
+            rejected=rejected,
             ignore=ignore,
             categorical=categorical,
             text=text,
@@ -180,7 +203,7 @@ def fit(
             given.warn_of_dense_use()
         given.warn(plan.promise.guarantee, settings.delta)
 
-    identity = settings.describe() | {"classes": given.space.values.tolist()}
+    identity = settings.describe() | given.space.describe()
     identity["releases"] = plan.releases
     if private is not None or hosts.are_many():
         identity |= given.digests()
@@ -202,13 +225,14 @@ def fit(
         )
         fitted = result.Result(
             guarantee,
-            given.space.values,
+            result.classes_of(given.space),
             outcome.predictor.input_shape(given.x.shape[1:]),
             reporting.build(settings, given, plan, outcome, guarantee, spent, start),
             given.x.dtype.name,
             outcome.predictor,
             given.schema,
             private and private.resolve(),
+            given.space,
         )
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))

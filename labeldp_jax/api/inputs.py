@@ -19,7 +19,7 @@ from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.features import Layout
 from labeldp_jax.handover.manifest import Manifest, is_part_of
-from labeldp_jax.labels import ClassSpace
+from labeldp_jax.labels import ClassSpace, LabelSpace, PairSpace
 from labeldp_jax.methods.base import Facts, HandedOver
 from labeldp_jax.runtime import hosts
 
@@ -45,12 +45,12 @@ class Inputs(NamedTuple):
       fingerprints: For tables with ids or text, what tells apart the rows of `features`,
         `test` and `public`.
       test_manifest: That of the test labels, if they are randomized. They are then given
-        as unbiased one-hot rows.
+        as `space.score_release` takes them.
     """
 
     x: np.ndarray
     y: np.ndarray
-    space: ClassSpace
+    space: LabelSpace
     test: tuple[np.ndarray, np.ndarray] | None
     public: np.ndarray | None
     schema: Schema | None
@@ -189,9 +189,7 @@ def _fingerprints(
     x: np.ndarray,
     labelled: reading.Labelled | None = None,
 ) -> dict[str, np.ndarray]:
-    if not (layout.schema and isinstance(table, pa.Table)):
-        return {}
-    if (found := layout.schema.fingerprints(table, x)) is None:
+    if (found := layout.fingerprints(table, x)) is None:
         return {}
     return {name: found if labelled is None else labelled.of(found)}
 
@@ -220,6 +218,21 @@ def with_classes(
     return dataset.with_classes(manifest.classes)
 
 
+def with_space(
+    dataset: data.Dataset,
+    classes: Any,
+    how: reading.Reading,
+    manifest: Manifest | None,
+) -> tuple[data.Dataset, LabelSpace]:
+    """Returns the data for a use that needs their labels, and what those are."""
+    space = how.space(classes, manifest)
+    if space is not None and space.kind != ClassSpace.kind:
+        return dataclasses.replace(dataset.labelled(), classes=None), space
+    dataset = with_classes(dataset, classes, manifest)
+    assert dataset.classes is not None
+    return dataset, ClassSpace(data.class_values(dataset.classes))
+
+
 def _own_test(dataset: data.Dataset) -> data.Split | None:
     has_labels = dataset.test is not None and dataset.test.y is not None
     return dataset.test if has_labels else None
@@ -236,7 +249,9 @@ def _test(
         if len(test) != 2:
             raise errors.DataError("test must be a pair of features and labels.")
         return data.Split(how.read(test[0], label).train.x, test[1])
-    return how.read(test, label).with_classes(dataset.classes).split()
+    named = how.read(test, label).labelled()
+    has_classes = dataset.classes is not None
+    return (named.with_classes(dataset.classes) if has_classes else named).split()
 
 
 def _cut_from(manifest: Manifest | None, test: data.Split) -> Manifest | None:
@@ -244,7 +259,7 @@ def _cut_from(manifest: Manifest | None, test: data.Split) -> Manifest | None:
     if manifest is None or not isinstance(table := test.x, pa.Table):
         return None
     if test.y is not None:
-        if manifest.mechanism != "rr" or np.size(test.y) != len(table):
+        if not manifest.is_one_column or np.size(test.y) != len(table):
             return None
         table = reading.with_release(table, test.y, manifest)
     return manifest if is_part_of(manifest, table) else None
@@ -310,9 +325,8 @@ def check(
             f"The {given[0]} would take the place of the labels; give only one."
         )
     label = column if manifest is None else manifest.label
-    dataset = with_classes(how.read(x, label), classes, manifest)
-    values = data.class_values(dataset.classes)  # type: ignore[arg-type]
-    space = ClassSpace(values)
+    how.space(classes, manifest)  # Bad settings are refused before a long file is read.
+    dataset, space = with_space(how.read(x, label), classes, how, manifest)
     train = dataset.train if y is None else dataset.train._replace(y=y)
     how.check(train.x)
     reading.check_apart(how.used(train.x), y)
@@ -321,6 +335,8 @@ def check(
     ):
         raise errors.DataError("Only a table has a column of labels, or a manifest.")
 
+    named_column = column
+    train, column = space.arranged(train, column)
     secret = [*files.LABEL_NAMES] if votes is not None else []
     if manifest is not None:
         if column is not None and files.key(column) != files.key(manifest.label):
@@ -341,16 +357,21 @@ def check(
             if votes is None
             else reading.Labelled(data.check_votes(votes))
         )
-    if votes is not None and labelled.y.shape[1] != len(values):
+    if votes is not None and labelled.y.shape[1] != space.outputs:
         raise errors.DataError(
-            f"The votes need a column for each of {len(values)} classes."
+            f"The votes need a column for each of {space.outputs} classes."
         )
 
     groups = how.groups(train.x, column)
     hides_features = how.private_features or public is not None
+    if hides_features and isinstance(space, PairSpace):
+        raise errors.SettingsError(
+            "Preferences are protected as labels, with public items. Leave out --public, "
+            "and use the method auto."
+        )
     concerns = _concerns(x, dataset, test, public)
     public = None if public is None else how.read(public, column).train.x
-    layout = how.layout(train.x, public, secret, values)
+    layout = how.layout(train.x, public, secret, space)
     fingerprints: dict[str, np.ndarray] = {}
     if public is not None:
         table = public
@@ -366,13 +387,14 @@ def check(
     test_manifest = reading.find_manifest(test, test_manifest)
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")
-    if (split := _test(test, dataset, how, column)) is not None:
+    if (split := _test(test, dataset, how, named_column or column)) is not None:
+        split, _ = space.arranged(split, named_column)
         rows = layout.rows(split.x, "test features")
         test_manifest = test_manifest or _cut_from(manifest, split)
         if test_manifest is None:
             scored = how.labels(split, column, space, "test ")
         else:
-            scored = reading.released_labels(split, test_manifest, values)
+            scored = reading.released_labels(split, test_manifest, space)
             if test_manifest == manifest:
                 concerns = tuple(c for c in concerns if c != _SAME_TEST)
         test = _paired(rows, scored, "test ")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from labeldp_jax import accounting, errors
+from labeldp_jax import accounting, errors, labels
 
 Train = Callable[[np.ndarray, np.ndarray], Any]
 """Maps features and class positions to a model: a function from features to
@@ -21,6 +21,14 @@ def log_probabilities(model: Any, x: np.ndarray, num_classes: int) -> np.ndarray
             "Your model must return a probability for each row and class."
         )
     return np.log(np.maximum(found, 1e-300))
+
+
+def number_outputs(model: Any, x: np.ndarray, space: labels.NumberSpace) -> np.ndarray:
+    """The same for a model of numbers: a function to predictions, or one with `predict`."""
+    found = np.asarray(getattr(model, "predict", model)(x), np.float64)
+    if found.size != len(x) or not np.isfinite(found).all():
+        raise errors.SettingsError("Your model must return a number for each row.")
+    return space.family.output(space.scaled(found).clip(0, 1)).reshape(-1, 1)
 
 
 def claim(epsilon: float | None, delta: float | None) -> accounting.Guarantee:

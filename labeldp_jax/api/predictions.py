@@ -14,20 +14,22 @@ from labeldp_jax.data.tables import files, writing
 from labeldp_jax.errors import DataError
 
 
-def _is_ours(path: Path) -> bool:
-    """Goes by the header: `prediction`, two or more `p_CLASS`, and at most one id."""
+def _is_ours(path: Path, has_classes: bool) -> bool:
+    """Goes by the header: `prediction`, two or more of any `p_CLASS`, and at most one id."""
     if path.stat().st_size == 0:
         return True
     with contextlib.closing(files.batches(path)) as batches:  # type: ignore[type-var]
         first, *others = next(batches).column_names
     classes = others[: max(2, len(others) - 1)]
     are_classes = len(classes) > 1 and all(name.startswith("p_") for name in classes)
-    return first == "prediction" and are_classes
+    return first == "prediction" and (
+        are_classes or (not has_classes and len(others) < 2)
+    )
 
 
-def check_path(path: Path, inputs: Iterable[object]) -> None:
+def check_path(path: Path, inputs: Iterable[object], classes: np.ndarray) -> None:
     """Raises if `path` is one of the `inputs`, or any file but earlier predictions."""
-    storage.check_replaceable(path, inputs, _is_ours)
+    storage.check_replaceable(path, inputs, lambda p: _is_ours(p, len(classes) > 0))
 
 
 def _names(classes: np.ndarray) -> list[str]:
@@ -68,11 +70,14 @@ def ids(x: object, id: str | None, classes: np.ndarray, path: Path) -> pa.Table 
 
 
 def write(
-    path: Path, classes: np.ndarray, probabilities: np.ndarray, ids: pa.Table | None
+    path: Path, classes: np.ndarray, predicted: np.ndarray, ids: pa.Table | None
 ) -> None:
-    """Writes one row for each row of `probabilities`."""
-    likeliest = pa.chunked_array([classes.tolist()]).take(probabilities.argmax(-1))
-    columns = [likeliest, *probabilities.T.astype(np.float32)]
+    """Writes one row for each row of probabilities; or without classes, for each number."""
+    if len(classes):
+        likeliest = pa.chunked_array([classes.tolist()]).take(predicted.argmax(-1))
+        columns = [likeliest, *predicted.T.astype(np.float32)]
+    else:
+        columns = [pa.chunked_array([predicted])]
     names = _names(classes)
     if ids is not None:
         columns.append(ids.column(0))

@@ -11,25 +11,21 @@ import pyarrow as pa
 from scipy import sparse
 
 from labeldp_jax import data, errors, features, options, storage
+from labeldp_jax import labels as spaces
 from labeldp_jax.data.images import Images
-from labeldp_jax.data.tables import columns, files, labels, private, spans
+from labeldp_jax.data.tables import cells, columns, files, labels, private, spans
 from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.handover.manifest import Manifest, path_for, unbiased_one_hot
-from labeldp_jax.labels import ClassSpace
+from labeldp_jax.handover.manifest import Manifest, in_words, path_for
+from labeldp_jax.labels import LabelSpace, PairSpace
 from labeldp_jax.runtime import hosts
 
 
-def _check_cut_cells(
-    table: pa.Table, secret: Sequence[str], classes: np.ndarray | None
-) -> None:
+def _check_cut_cells(table: pa.Table, secret: Sequence[str], space: LabelSpace) -> None:
     """Raises if a cell may hold a label from any of the columns `secret` that the table has."""
     keys = {files.key(name) for name in secret}
-    found = [name for name in table.column_names if files.key(name) in keys]
-    if classes is not None:
-        for label in found:
-            spans.check_labels(table, label, classes)
-    elif found:
-        spans.check_any_column(table)
+    for name in table.column_names:
+        if files.key(name) in keys:
+            space.check_cells(table, name)
 
 
 class Labelled(NamedTuple):
@@ -53,6 +49,11 @@ class Labelled(NamedTuple):
 class Reading(options.Reading):
     """The arguments of `fit` that say how to read the data; see there."""
 
+    range: Sequence[float] | None = None
+    loss: str | None = None
+    pair: Sequence[str] | bool | None = None
+    chosen: str | None = None
+    rejected: str | None = None
     id: str | None = None
     group: Any = None
     allow_unlabelled: bool = False
@@ -64,15 +65,37 @@ class Reading(options.Reading):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [names])
 
-    def read(self, source: Any, label: str | None) -> data.Dataset:
-        """Reads a source. No warning depends on the cells of `label` or an ignored column."""
-        return data.read(
-            source, encoding=self.encoding, label=label, ignore=self.ignore
+    def space(
+        self, classes: data.Classes | None, manifest: Manifest | None = None
+    ) -> LabelSpace | None:
+        """Returns what the labels are, by the user or the release; None if neither says."""
+        own = manifest and manifest.space
+        ends = own and own.describe().get("range")
+        asked = spaces.chosen(
+            classes=classes,
+            range=ends if self.range is None and classes is None else self.range,
+            loss=self.loss,
+            pair=self.pair,
+            chosen=self.chosen,
+            rejected=self.rejected,
         )
+        if own is None or asked is None:
+            return own or asked
+        ours, theirs = own.describe(), asked.describe()
+        if any(ours.get(name) != theirs.get(name) for name in ("range", "pair")):
+            raise SettingsError(
+                f"The release has {in_words(own)}, as its manifest says. Leave out "
+                "--classes, --range, --pair, --chosen and --rejected."
+            )
+        return asked
 
-    def label(self, table: pa.Table, column: str | None, classes: np.ndarray) -> str:
-        """Returns the table's own name for the column of its labels."""
-        return labels.find(table, column, classes)
+    def read(self, source: Any, label: str | None) -> data.Dataset:
+        """Reads a source. No warning depends on a label, a side or an ignored column."""
+        pair = () if isinstance(self.pair, bool | None) else self.pair
+        sides = [name for name in (*pair, self.chosen, self.rejected) if name]
+        return data.read(
+            source, encoding=self.encoding, label=label, ignore=[*self.ignore, *sides]
+        )
 
     def check(self, x: Any) -> None:
         """Raises if a setting means nothing for features of this kind."""
@@ -119,7 +142,7 @@ class Reading(options.Reading):
         x: Any,
         public: Any,
         secret: Sequence[str],
-        classes: np.ndarray | None = None,
+        space: LabelSpace,
     ) -> features.Layout:
         """Fits the first featurizer, to public rows alone."""
         featurizer = self._featurizer(x, public, secret)
@@ -129,17 +152,22 @@ class Reading(options.Reading):
                 "records. Give public rows with --public; or for dp-sgd, use --protect label."
             )
         source = x if public is None else public
-        if isinstance(source, pa.Table) and (public is not None or classes is not None):
-            _check_cut_cells(source, secret, classes)
+        if isinstance(source, pa.Table):
+            _check_cut_cells(source, secret, space)
+        if isinstance(space, PairSpace) and isinstance(featurizer, features.Columns):
+            assert space.pairing.columns is not None
+            paired = features.PairLayout.fit(featurizer, x, space.pairing.columns)
+            space.check_others(self.used(x), "--ignore")
+            return paired
         layout = featurizer.fit(source)
         if public is not None and layout.schema is not None:
             private.check(x, public, layout.schema)
         return layout
 
     def labels(
-        self, split: data.Split, column: str | None, space: ClassSpace, part: str = ""
+        self, split: data.Split, column: str | None, space: LabelSpace, part: str = ""
     ) -> Labelled:
-        """Returns the positions of a split's own labels, or of those in `column`."""
+        """Encodes a split's own labels, or those in `column`."""
         if split.y is not None:
             return Labelled(space.encode(split.y, name=f"{part}label"))
         if not isinstance(split.x, pa.Table):
@@ -147,9 +175,9 @@ class Reading(options.Reading):
                 f"The {part}data have no labels. In an .npz, name them y; put images "
                 "in a folder a class."
             )
-        label = labels.find(split.x, column, space.values)
-        spans.check_labels(split.x, label, space.values)
-        found = space.encode_cells(split.x[label], allow_empty=self.allow_unlabelled)
+        label = space.find(split.x, column)
+        space.check_cells(split.x, label)
+        found = space.encode_cells(split.x, label, allow_empty=self.allow_unlabelled)
         return Labelled(found[found != labels.UNLABELLED], found != labels.UNLABELLED)
 
     def groups(self, x: Any, label: str | None) -> np.ndarray | None:
@@ -212,7 +240,7 @@ def check_paid(
 
 def with_release(x: Any, y: Any, manifest: Manifest) -> pa.Table:
     """Returns the released labels `y` as a table, with any columns of `x` to verify them by."""
-    if manifest.mechanism != "rr":
+    if not manifest.is_one_column:
         raise SettingsError(
             f"A release by {manifest.mechanism} has a column for each class, and no single "
             "label. Give its whole table, or ask for a release by rr."
@@ -228,14 +256,21 @@ def with_release(x: Any, y: Any, manifest: Manifest) -> pa.Table:
 
 
 def released_labels(
-    split: data.Split, manifest: Manifest, classes: np.ndarray
+    split: data.Split, manifest: Manifest, space: LabelSpace
 ) -> Labelled:
-    """Returns randomized labels as unbiased one-hot rows, in the order of `classes`."""
+    """Returns randomized labels as `space.score_release` takes them."""
     table = split.x if split.y is None else with_release(split.x, split.y, manifest)
     if not isinstance(table, pa.Table):
         raise DataError("Only a table has a column of labels, or a manifest.")
     release, has_label = manifest.decode(table)
-    return Labelled(unbiased_one_hot(manifest, release, classes), has_label)
+    return Labelled(manifest.unbiased(release, space), has_label)
+
+
+def _as_numbers(values: Sequence[object]) -> list[object]:
+    """Returns each as a float if it spells one, and else as text."""
+    texts = [*map(str, values)]
+    numbers = cells.numbers(cells.tidy(pa.array(texts)), ".").astype(np.float32)
+    return [t if np.isnan(n) else n for t, n in zip(texts, numbers, strict=True)]
 
 
 def check_apart(x: Any, y: Any) -> None:
@@ -246,6 +281,8 @@ def check_apart(x: Any, y: Any) -> None:
     own = np.unique(np.ravel(y)[rows].astype(str), return_inverse=True)[1]
     # Else a match may be chance.
     is_telling = np.sort(np.bincount(own))[:-1].sum() >= 10
+    # Where hardly a label repeats, any column without repeats would match.
+    has_repeats = len(rows) - (own.max() + 1) >= 10
     is_frame = hasattr(x, "iloc")
     sample = (
         x.iloc[rows].to_dict("list") if is_frame else pa.table(x).take(rows).to_pydict()
@@ -256,6 +293,8 @@ def check_apart(x: Any, y: Any) -> None:
             codes.max() == own.max()
             and len({*zip(codes, own, strict=True)}) == own.max() + 1
         )
+        if is_same and not has_repeats:
+            is_same = _as_numbers(column) == _as_numbers(np.ravel(y)[rows].tolist())
         if (is_same and is_telling) or str(name) == getattr(y, "name", None):
             raise DataError(
                 f"The features hold the labels, unprotected, as {name!r}. Drop that column."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import math
 import platform
 import time
 from typing import Any
@@ -28,19 +29,14 @@ def versions() -> dict[str, str]:
 def test_scores(given: Inputs, logits: np.ndarray) -> dict[str, Any]:
     """Returns the report's fields on the test rows, corrected if their labels are noisy."""
     assert given.test is not None
-    y = given.test[1]
+    y, space = given.test[1], given.space
     if given.test_manifest is None:
-        quality = evaluation.quality(evaluation.Exact(y), logits, "public test")
-        return given.space.score(logits, y) | {"test_quality": quality}
-    quality = evaluation.quality(evaluation.Randomized(y), logits, "randomized test")
-    quality["guarantee"] = dataclasses.asdict(given.test_manifest.guarantee)
-    figures = (
-        evaluation.mean_auc(y, logits),
-        quality["log_loss"]["value"],
-        quality["accuracy"]["value"],
-        float(min(y.mean(0).max(), 1)),
-    )
-    return dict(zip(labels.SCORES, figures, strict=True), test_quality=quality)
+        scores = space.score(logits, y)
+        quality = space.quality(evaluation.Exact(y), logits, "public test", math.inf)
+    else:
+        scores, quality = space.score_release(logits, y, "randomized test")
+        quality["guarantee"] = dataclasses.asdict(given.test_manifest.guarantee)
+    return {**dict.fromkeys(labels.SCORES), **scores, "test_quality": quality}
 
 
 def build(
@@ -71,7 +67,7 @@ def build(
         # A private record can take any time to read or to train on.
         "seconds": None if given.hides_features else seconds,
         "rows": given.facts(settings.max_rows_per_group).rows,
-        "classes": given.space.values.tolist(),
+        **given.space.describe(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
         "columns_read": given.schema and dict(given.schema.readings),
         "settings": settings.describe(),
@@ -92,13 +88,15 @@ def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> lis
             "The features. The model may reveal any of them, and can hold some as they "
             f"are, such as the names of categories.{named}"
         )
+    if report.get("pair"):
+        gaps.append("The two items of each pair. The label is which was preferred.")
     if released := (report.get("test_quality") or {}).get("guarantee"):
         gaps.append(
             "The test labels, beyond the guarantee of their own release: "
             f"{accounting.Guarantee(**released)}. If a label is in two releases, their "
             "epsilons add up."
         )
-    elif report.get("test_accuracy") is not None:
+    elif any(report.get(name) is not None for name in labels.SCORES):
         gaps.append("The test rows and their labels, which were declared public.")
     return gaps
 

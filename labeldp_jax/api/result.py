@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 from scipy import special
 
-from labeldp_jax import accounting, data, storage, training
+from labeldp_jax import accounting, data, labels, storage, training
 from labeldp_jax.api import predictions, reporting
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
-from labeldp_jax.features import Layout
-from labeldp_jax.learners.predictor import Mixture
+from labeldp_jax.features import Layout, PairLayout
+from labeldp_jax.learners.predictor import Mixture, PairNetwork
 from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
@@ -30,13 +30,19 @@ def _features_of(source: Any, encoding: str | None) -> Any:
     return data.read(source, encoding=encoding, keep_empty_rows=True).split().x
 
 
+def classes_of(space: labels.LabelSpace) -> np.ndarray:
+    """Returns `Result.classes`."""
+    return space.values if isinstance(space, labels.ClassSpace) else np.empty(0)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
     """What `fit` and `load` return. All of it may be shared under `guarantee`.
 
     Attributes:
       guarantee: What is protected, and how well.
-      classes: The classes, in the order of the probabilities.
+      classes: The classes, in the order of the probabilities. For preferences they are the
+        two sides, and for numbers there are none.
       input_shape: The shape of one row of features.
       report: Scores, settings and history, as in `report.json`.
     """
@@ -49,6 +55,19 @@ class Result:
     _network: Mixture = dataclasses.field(repr=False)
     _schema: Schema | None = dataclasses.field(default=None, repr=False)
     _private_dir: Path | None = dataclasses.field(default=None, repr=False)
+    _space: labels.LabelSpace | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def space(self) -> labels.LabelSpace:
+        """What the labels are. Its `kind` is "classes", "numbers" or "preferences"."""
+        return self._space or labels.ClassSpace(self.classes)
+
+    @property
+    def _layout(self) -> Layout:
+        space = self.space
+        if isinstance(space, labels.PairSpace) and space.pairing.columns:
+            return PairLayout(self._schema, columns=space.pairing.columns)
+        return Layout(self._schema)
 
     @property
     def params(self) -> chex.ArrayTree:
@@ -71,21 +90,25 @@ class Result:
         x = _features_of(x, encoding)
         if self._schema is None or not isinstance(x, pa.Table):
             return Layout(shape=self.input_shape).rows(x)
-        layout = Layout(self._schema)
-        reads_terms = self.input_shape != (self._schema.width,)
+        layout = self._layout
+        reads_terms = self.input_shape[-1] != self._schema.width
         terms = layout.terms(x) if reads_terms else None
         return self._network.joined(layout.rows(x), terms)
 
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
         """Returns [rows, classes] of log-probabilities, for a batch of `features`.
 
-        It includes the encoder. It is pure, and differentiable in `params` and `x`.
+        For numbers it returns [rows] of predictions. It includes the encoder. It is pure,
+        and differentiable in `params` and `x`.
         """
         if x.shape[1:] != self.input_shape:
             raise DataError(
                 f"The model takes rows of shape {self.input_shape}, got {x.shape[1:]}."
             )
-        return self._network.apply(params, x)
+        outputs, space = self._network.apply(params, x), self.space
+        if isinstance(space, labels.NumberSpace):
+            return space.unscaled(space.means(outputs))
+        return outputs
 
     def own_model(self) -> Any:
         """Returns what `training.own_form` makes of the model that you passed to `fit`.
@@ -95,17 +118,42 @@ class Result:
         if len(self._network.networks) > 1:
             raise SettingsError("This result averages several models; use its params.")
         network = self._network.networks[0]
-        batch = network.encoder(np.zeros((1, *self.input_shape), self._input_dtype))
+        shape = self.input_shape[isinstance(network, PairNetwork) :]
+        batch = network.encoder(np.zeros((1, *shape), self._input_dtype))
         return training.own_form(network.model, network.variables, jnp.asarray(batch))
 
     def predict_proba(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns [rows, classes] of probabilities, for features as `fit` takes them."""
+        if not len(self.classes):
+            raise SettingsError("This model predicts numbers; use predict.")
         logits = self._network.logits(self.features(x, encoding=encoding))
         return special.softmax(logits.astype(float), axis=-1)
 
     def predict(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
-        """Returns each row's likeliest member of `classes`."""
-        return self.classes[self.predict_proba(x, encoding=encoding).argmax(-1)]
+        """Returns each row's likeliest member of `classes`, or its expected number."""
+        outputs = self._network.logits(self.features(x, encoding=encoding))
+        return self.space.predict(outputs)
+
+    def reward(self, items: Any, *, encoding: str | None = None) -> np.ndarray:
+        """Returns [rows] of rewards for single items, from a model of preferences.
+
+        An item is preferred to another with the chance sigmoid(difference of their rewards).
+
+        Args:
+          items: A table with one of the pair's two columns, and the other columns of training;
+            a list of such cells, if there were no others; or an array without the pair's axis.
+        """
+        network, layout = self._network.networks[0], self._layout
+        if not isinstance(network, PairNetwork):
+            raise SettingsError("Only a model of preferences gives rewards.")
+        if not isinstance(layout, PairLayout):
+            x = Layout(shape=self.input_shape[1:])(items, encoding=encoding)
+            return network.of_items.logits(x)[:, 0].astype(float)
+        if not data.is_tabular(items):
+            items = {layout.columns[0]: [*items]}
+        table, own = layout.single(_features_of(items, encoding)), Layout(self._schema)
+        terms = None if network.term_weights is None else own.terms(table)
+        return network.of_items.logits(own.rows(table), terms)[:, 0].astype(float)
 
     def write_predictions(
         self,
@@ -115,7 +163,7 @@ class Result:
         id: str | None = None,
         encoding: str | None = None,
     ) -> None:
-        """Writes a table: `prediction`, then `p_CLASS` for each class, then any `id`.
+        """Writes a table: `prediction`, then `p_CLASS` for any classes, then any `id`.
 
         It has a row for each row of `x`, and replaces no file but earlier predictions.
 
@@ -123,10 +171,11 @@ class Result:
           id: A column of `x` to copy; for a folder of images, "file".
         """
         path = Path(path)
-        predictions.check_path(path, [x])
+        predictions.check_path(path, [x], self.classes)
         x = _features_of(x, encoding)
         ids = predictions.ids(x, id, self.classes, path)
-        predictions.write(path, self.classes, self.predict_proba(x), ids)
+        predict = self.predict_proba if len(self.classes) else self.predict
+        predictions.write(path, self.classes, predict(x), ids)
 
     def plot(self) -> "Figure":
         """Draws the training curves."""
@@ -155,8 +204,8 @@ def write(result: Result, out: Path) -> None:
         arrays |= result._schema.arrays()
     description = {
         "guarantee": dataclasses.asdict(result.guarantee),
-        "classes": result.classes.tolist(),
-        "input_shape": (result._schema.width,)
+        **result.space.describe(),
+        "input_shape": (*result.input_shape[:-1], result._schema.width)
         if result._schema
         else result.input_shape,
         "input_dtype": result._input_dtype,
@@ -197,8 +246,9 @@ def _restored(
     schema = (
         Schema.restore(described["table"], arrays) if described.get("table") else None
     )
-    classes = data.class_values(described["classes"])
-    if schema is not None and shape != (schema.width,):
+    space = labels.restored(described)
+    sides = (2,) * isinstance(space, labels.PairSpace)
+    if schema is not None and shape != (*sides, schema.width):
         raise ValueError("the columns do not fit the input's shape")
     if not network.weights or not all(0 < w < math.inf for w in network.weights):
         raise ValueError("a network's weight must be above 0")
@@ -208,10 +258,12 @@ def _restored(
         raise ValueError("the ids and n-grams do not fit the network")
     shape = network.input_shape(shape)
     batch = jax.ShapeDtypeStruct((1, *shape), example.dtype)
-    if jax.eval_shape(network.apply, network.params, batch).shape != (1, len(classes)):
+    if jax.eval_shape(network.apply, network.params, batch).shape != (1, space.outputs):
         raise ValueError("the classes do not fit the network")
     guarantee = _guarantee(described["guarantee"])
-    return Result(guarantee, classes, shape, report, dtype, network, schema)
+    return Result(
+        guarantee, classes_of(space), shape, report, dtype, network, schema, None, space
+    )
 
 
 def load(path: folders.PathLike, *, model: training.Model | None = None) -> Result:

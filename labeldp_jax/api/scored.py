@@ -1,7 +1,7 @@
 """Reads and checks what `evaluate` is given, before anything is spent."""
 
+import dataclasses
 import math
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ import pyarrow as pa
 from labeldp_jax import data, evaluation
 from labeldp_jax.api import candidates, reading
 from labeldp_jax.api.result import Result
-from labeldp_jax.data.tables import files, labels, spans
+from labeldp_jax.data.tables import files
 from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.handover.manifest import Manifest
-from labeldp_jax.labels import ClassSpace
+from labeldp_jax.handover.manifest import Manifest, in_words
+from labeldp_jax.labels import ClassSpace, LabelSpace, NumberSpace, PairSpace
 
 
 class Scored(NamedTuple):
@@ -23,15 +23,19 @@ class Scored(NamedTuple):
 
     Attributes:
       scores: Each model's [rows, scores], by its name.
-      y: Their true labels; or for a release, unbiased one-hot rows.
-      classes: The class set, unless the labels are numbers in `range`.
+      y: Their encoded labels; or for a release, what `space.score_release` takes.
     """
 
     scores: dict[str, np.ndarray]
     y: np.ndarray
     groups: np.ndarray | None
-    classes: np.ndarray | None
-    range: tuple[float, float] | None
+    space: LabelSpace
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The true labels, as the rubrics take them."""
+        space = self.space
+        return space.unscaled(self.y) if isinstance(space, NumberSpace) else self.y
 
     def of_rows(self, is_kept: np.ndarray) -> "Scored":
         """Returns only these."""
@@ -44,57 +48,53 @@ class Scored(NamedTuple):
         share = epsilon / len(self.scores)
 
         def rubric(scores: np.ndarray) -> evaluation.Rubric:
-            if self.range is not None:
-                return evaluation.Numbers(scores[:, 0], *self.range)
+            if isinstance(self.space, NumberSpace):
+                return evaluation.Numbers(scores[:, 0], self.space.low, self.space.high)
             if scores.shape[1] == 1:
                 return evaluation.TwoClasses(scores[:, 0], share)
             return evaluation.for_classes(scores, share)
 
         return [*map(rubric, self.scores.values())]
 
+    def measures_of_release(self) -> list[evaluation.Json]:
+        """Returns each model's, if the labels are randomized."""
+        space = self.space
+        if not isinstance(space, NumberSpace):
+            return evaluation.judge(evaluation.Randomized(self.y), self.rubrics())
+        moments = space.unscaled_moments(self.y)
+        return [
+            evaluation.Numbers(own[:, 0], space.low, space.high).of_moments(moments)
+            for own in self.scores.values()
+        ]
 
-def _checked_range(ends: Any) -> tuple[float, float]:
-    is_pair = np.shape(ends) == (2,) and all(isinstance(e, numbers.Real) for e in ends)
-    low, high = map(float, ends) if is_pair else (0.0, 0.0)
-    largest = candidates.LARGEST
-    if not (-largest <= low and high <= largest and high - low >= 1 / largest):
-        raise SettingsError(
-            f"range must be two finite numbers, the lower first, as in 0,100; got {ends!r}."
-        )
-    return low, high
 
-
-def _public_classes(
-    classes: data.Classes | None,
+def _space(
+    asked: LabelSpace | None,
     models: Sequence[Any],
     dataset: data.Dataset,
     manifest: Manifest | None,
-) -> data.Dataset:
+) -> tuple[data.Dataset, LabelSpace]:
     """Another library's `classes_` were read from labels, so they are not taken."""
-    offers = [
-        classes,
-        *(model.classes for model in models if isinstance(model, Result)),
-        manifest.classes if manifest else None,
-    ]
-    return dataset.with_classes(next((o for o in offers if o is not None), None))
-
-
-def _numbers(
-    split: data.Split, label: str | None, how: reading.Reading
-) -> reading.Labelled:
-    if split.y is None and label is not None:
-        spans.check_any_column(split.x)
-        column, delimiter = split.x[label], files.delimiter(split.x.schema)
-    elif split.y is not None and np.ndim(split.y) == 1:
-        column, delimiter = files.read({"label": split.y})[0], ","
-    else:
-        raise DataError("Give one label for each row, as y.")
-    found = labels.numbers(column, delimiter, allow_empty=how.allow_unlabelled)
-    return reading.Labelled(found[~np.isnan(found)], ~np.isnan(found))
+    of_runs = [model.space for model in models if isinstance(model, Result)]
+    offers = [asked, *of_runs, manifest and manifest.space]
+    space = next((offer for offer in offers if offer is not None), None)
+    for other in of_runs:
+        assert space is not None
+        are_same_pairs = other.describe().get("pair") == space.describe().get("pair")
+        if other.kind != space.kind or not are_same_pairs:
+            raise SettingsError(
+                f"A model predicts {in_words(other)}, and cannot be scored on "
+                f"{in_words(space)}."
+            )
+    if space is not None and space.kind != ClassSpace.kind:
+        return dataset.labelled(), space
+    dataset = dataset.with_classes(space and space.spellings)
+    assert dataset.classes is not None
+    return dataset, ClassSpace(data.class_values(dataset.classes))
 
 
 def _label_column(
-    split: data.Split, wanted: str | None, classes: np.ndarray | None
+    split: data.Split, wanted: str | None, space: LabelSpace
 ) -> str | None:
     """Returns the table's own name for it; None if the labels came apart."""
     if split.y is not None:
@@ -103,9 +103,7 @@ def _label_column(
         return None
     if not isinstance(split.x, pa.Table):
         raise DataError("There are no labels. Give them as y, or in a table.")
-    if classes is None:
-        return files.find_label(split.x.column_names, wanted)
-    return labels.find(split.x, wanted, classes)
+    return space.find(split.x, wanted)
 
 
 def _released_columns(
@@ -124,10 +122,14 @@ def _named_like(x: Any, *wanted: object) -> list[str]:
     return [name for name in getattr(x, "column_names", ()) if files.key(name) in keys]
 
 
-def _check_unlike(name: str, scores: np.ndarray, y: np.ndarray) -> None:
+def _check_unlike(
+    name: str, scores: np.ndarray, y: np.ndarray, space: LabelSpace
+) -> None:
     """Raises if scores are the labels themselves, whose mean would go out without noise."""
     is_telling = np.count_nonzero(y != y[0]) >= 10  # Else a match may be chance.
-    if y.dtype.kind != "f":
+    if isinstance(space, NumberSpace):
+        scores = space.scaled(scores.clip(space.low, space.high))
+    else:
         _, first, places = np.unique(y, return_index=True, return_inverse=True)
         y = scores[first][places]
         is_telling &= bool((y != y[0]).any())
@@ -138,6 +140,15 @@ def _check_unlike(name: str, scores: np.ndarray, y: np.ndarray) -> None:
         )
 
 
+def _check_runs_alone(models: dict[str, Any]) -> None:
+    """Another model's scores follow the sides as they came, which may tell the labels."""
+    for name, model in models.items():
+        if not isinstance(model, Result):
+            raise SettingsError(
+                f"Preferences are scored for runs alone, unlike {name}."
+            )
+
+
 def read(
     models: dict[str, Any],
     x: Any,
@@ -145,36 +156,33 @@ def read(
     how: reading.Reading,
     *,
     classes: data.Classes | None,
-    range: Any,
     manifest: Manifest | None,
 ) -> Scored:
     """Returns the labelled rows of a source's test split, or of its only one."""
     wanted, y = (y, None) if isinstance(y, str) else (None, y)
+    asked = how.space(classes)
+    runs = [model.space for model in models.values() if isinstance(model, Result)]
+    sides = [
+        n for s in runs if isinstance(s, PairSpace) for n in s.pairing.columns or ()
+    ]
+    how = dataclasses.replace(how, ignore=sides)
     dataset = how.read(x, manifest.label if manifest else wanted)
-    values = None
-    if range is None:
-        dataset = _public_classes(classes, [*models.values()], dataset, manifest)
-        values = data.class_values(dataset.classes)  # type: ignore[arg-type]
-    elif classes is not None or manifest is not None:
-        raise SettingsError("A range is for labels that are numbers, not classes.")
-    else:
-        range = _checked_range(range)
+    dataset, space = _space(asked, [*models.values()], dataset, manifest)
     split = dataset.split() if y is None else data.Split(dataset.split().x, y)
     if isinstance(how.group, str):
         how.check(split.x)
+    if isinstance(space, PairSpace):
+        _check_runs_alone(models)
+    split, wanted = space.arranged(split, wanted)
 
     label = None
-    if manifest is not None and values is not None:
+    if manifest is not None:
         secret = _released_columns(split, wanted, manifest)
-        labelled = reading.released_labels(split, manifest, values)
+        labelled = reading.released_labels(split, manifest, space)
     else:
-        label = _label_column(split, wanted, values)
+        label = _label_column(split, wanted, space)
         secret = _named_like(split.x, label or getattr(split.y, "name", None))
-        labelled = (
-            _numbers(split, label, how)
-            if values is None
-            else how.labels(split, label, ClassSpace(values))
-        )
+        labelled = how.labels(split, label, space)
     if not len(labelled.y):
         raise DataError("No row has a label.")
     count = len(labelled.y if labelled.rows is None else labelled.rows)
@@ -182,7 +190,9 @@ def read(
     is_apart = not secret and not isinstance(x, str | os.PathLike)
     if is_apart and any(map(candidates.is_foreign, models.values())):
         reading.check_apart(x, y)
-    rows = candidates.Rows(split.x, x if is_apart else None, secret)
+    rows = candidates.Rows(
+        split.x, x if is_apart else None, secret, isinstance(space, NumberSpace)
+    )
     scores = {}
     for name, model in models.items():
         found = candidates.predictions(name, model, rows)
@@ -190,19 +200,14 @@ def read(
             raise DataError(f"{name} has {len(found):,} scores for {count:,} labels.")
         found = labelled.of(found)
         candidates.check_finite(name, found)
-        if values is not None:
-            found = candidates.by_class(name, model, found, values)
+        if isinstance(space, ClassSpace):
+            found = candidates.by_class(name, model, found, space.values)
         elif found.shape[1] > 1:
             raise DataError(f"With a range, {name} must predict one number a row.")
         if manifest is None:
-            _check_unlike(name, found, labelled.y)
+            _check_unlike(name, found, labelled.y, space)
         scores[name] = found
 
     groups = how.groups(split.x if isinstance(split.x, pa.Table) else split.y, label)
-    return Scored(
-        scores,
-        labelled.y if range is None else labelled.y.clip(*range),
-        None if groups is None else labelled.of(groups),
-        values,
-        range,
-    )
+    groups = None if groups is None else labelled.of(groups)
+    return Scored(scores, labelled.y, groups, space)

@@ -18,7 +18,7 @@ def _described(name: str, value: object) -> object:
     """Returns a setting as JSON, which tells a part of the user's own from others."""
     if isinstance(value, str | int | float | None):
         return value
-    if isinstance(value, mechanisms.Randomizer | mechanisms.Totals):
+    if mechanisms.is_local(value) or isinstance(value, mechanisms.Totals):
         return mechanisms.describe(value)
     if isinstance(value, mechanisms.Aggregator):
         return mechanisms.describe_aggregator(value)

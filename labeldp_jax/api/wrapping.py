@@ -1,4 +1,4 @@
-"""Trains someone else's classifier on labels from randomized response."""
+"""Trains someone else's classifier or regressor on randomized labels."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,8 @@ from labeldp_jax import accounting, data, errors, mechanisms, randomness, runs
 from labeldp_jax.api import reading
 from labeldp_jax.handover.correcting import correct
 from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.labels import LabelSpace, NumberSpace
+from labeldp_jax.mechanisms.numbers import UNIT_GRID
 from labeldp_jax.runtime import hosts
 
 
@@ -56,23 +58,52 @@ def _weigh_by_position(estimator: Any, classes: np.ndarray) -> None:
         estimator.set_params(**weights)
 
 
-def _prepare(estimator: Any, x: Any, y: Any, classes: np.ndarray) -> None:
-    if not hasattr(estimator, "predict_proba"):
-        raise errors.SettingsError(
-            f"{type(estimator).__name__} has no predict_proba to correct."
-        )
+class WrappedRegressor(NamedTuple):
+    """A regressor that was fitted to unbiased noisy numbers."""
+
+    estimator: Any
+    space: NumberSpace
+    guarantee: accounting.Guarantee
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Keeps its predictions within the range."""
+        return np.clip(self.estimator.predict(x), self.space.low, self.space.high)
+
+
+def _prepare(estimator: Any, x: Any, y: Any, space: LabelSpace) -> None:
+    if space.spellings is not None:
+        if not hasattr(estimator, "predict_proba"):
+            raise errors.SettingsError(
+                f"{type(estimator).__name__} has no predict_proba to correct."
+            )
+        _weigh_by_position(estimator, space.spellings)
     hosts.check_alone("Fitting a wrapped estimator")
-    _weigh_by_position(estimator, classes)
     reading.check_apart(x, y)
     if np.shape(y)[:1] != (x.shape[0] if hasattr(x, "shape") else len(x),):
         raise errors.DataError("Each row of features needs one label.")
 
 
-def fit_to_release(estimator: Any, x: Any, y: Any, manifest: Manifest) -> Wrapped:
+def _fitted(
+    estimator: Any,
+    x: Any,
+    release: np.ndarray,
+    space: LabelSpace,
+    mechanism: Any,
+    guarantee: accounting.Guarantee,
+) -> Wrapped | WrappedRegressor:
+    if isinstance(space, NumberSpace):
+        estimator.fit(x, space.unscaled(release.astype(float)))
+        return WrappedRegressor(estimator, space, guarantee)
+    estimator.fit(x, release)
+    return Wrapped(estimator, mechanism, guarantee)
+
+
+def fit_to_release(
+    estimator: Any, x: Any, y: Any, manifest: Manifest
+) -> Wrapped | WrappedRegressor:
     """Fits `estimator` to labels that are randomized already, and spends nothing."""
-    classes = data.class_values(manifest.classes)
     table = reading.with_release(x, y, manifest)
-    _prepare(estimator, x, y, classes)
+    _prepare(estimator, x, y, manifest.space)
     if data.is_table(x) and len(table.columns) == x.shape[1]:
         raise errors.DataError(
             f"The features hold labels, as {manifest.label!r}. Drop that column."
@@ -80,8 +111,9 @@ def fit_to_release(estimator: Any, x: Any, y: Any, manifest: Manifest) -> Wrappe
     release, has_label = manifest.decode(table)
     if not has_label.all():
         raise errors.DataError("Some rows have no released label. Leave them out.")
-    estimator.fit(x, release)
-    return Wrapped(estimator, manifest.randomizer, manifest.guarantee)
+    return _fitted(
+        estimator, x, release, manifest.space, manifest.randomizer, manifest.guarantee
+    )
 
 
 def fit(
@@ -89,21 +121,25 @@ def fit(
     x: Any,
     y: Any,
     *,
-    classes: np.ndarray,
+    space: LabelSpace,
     epsilon: float,
     noise_seed: int | None,
-) -> Wrapped:
+) -> Wrapped | WrappedRegressor:
     """Fits `estimator` to the rows in a secret order, since theirs may follow the labels."""
     from sklearn.utils import _safe_indexing
 
-    _prepare(estimator, x, y, classes)
-    mechanism = mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=len(classes))
-    labels = data.encode_labels(y, classes)
+    _prepare(estimator, x, y, space)
+    mechanism = (
+        mechanisms.OptimalUnbiased(epsilon=epsilon, grid=UNIT_GRID)
+        if isinstance(space, NumberSpace)
+        else mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=space.outputs)
+    )
+    labels = space.encode(y, name="label")
     key = randomness.noise_key(noise_seed)
     order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
     x = _safe_indexing(x, order)
     promise = runs.Allowance(mechanism.epsilon).promise(runs.Cost.of(mechanism))
     vault = runs.Vault(runs.Records(labels[order]), promise, ["release"], key)
     release = vault.release("release", mechanism)
-    estimator.fit(x.reset_index(drop=True) if hasattr(x, "iloc") else x, release)
-    return Wrapped(estimator, mechanism, vault.guarantee)
+    x = x.reset_index(drop=True) if hasattr(x, "iloc") else x
+    return _fitted(estimator, x, release, space, mechanism, vault.guarantee)

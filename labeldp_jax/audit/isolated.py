@@ -18,16 +18,43 @@ Game = Callable[[jax.Array, np.ndarray], np.ndarray]
 """Releases under each coin's neighbour, and returns the evidence that the coin is 1."""
 
 _ROWS_PER_SUM = 512
+_COINS_PER_GRID = 128
 
 
-def _randomizer_game(rule: Any, pair: np.ndarray) -> Game:
+def _randomizer_game(rule: Any, pair: np.ndarray, labels: np.ndarray) -> Game:
+    """Tells two `labels` apart by the columns `pair` of the likelihood."""
+
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
         likelihood = np.asarray(
-            rule.log_likelihood(mechanisms.randomize_rows(rule, key, pair[coins])),
+            rule.log_likelihood(mechanisms.randomize_rows(rule, key, labels[coins])),
             float,
         )
         with np.errstate(invalid="ignore"):
             return likelihood[:, pair[1]] - likelihood[:, pair[0]]
+
+    return play
+
+
+def _numbers_game(rule: mechanisms.NumberRandomizer, pair: np.ndarray) -> Game:
+    """`pair` are places in the grid. The second label lies far beyond an end."""
+    values = np.array(rule.grid)[pair]
+    if pair[1] == len(rule.grid) - 1:
+        values[1] += 10 * (rule.grid[-1] - rule.grid[0])
+    return _randomizer_game(rule, pair, values)
+
+
+def _histogram_game(rule: mechanisms.GridCounts) -> Game:
+    """One release serves many coins, each with two neighbouring points of its own."""
+
+    def play_some(key: jax.Array, coins: np.ndarray) -> np.ndarray:
+        wide = dataclasses.replace(rule, grid=range(2 * len(coins)))
+        counts = wide.release(key, 2 * np.arange(len(coins)) + coins).clip(0, 1)
+        return counts[1::2] - counts[::2]
+
+    def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
+        parts = np.split(coins, range(_COINS_PER_GRID, len(coins), _COINS_PER_GRID))
+        keys = jax.random.split(key, len(parts))
+        return np.concatenate([*map(play_some, keys, parts)])
 
     return play
 
@@ -119,12 +146,17 @@ def _games(rule: Any) -> list[Game]:
         return _votes_games(rule)
     if isinstance(rule, mechanisms.Sums):
         return [_bounded_sums_game(rule)]
+    if isinstance(rule, mechanisms.GridCounts):
+        return [_histogram_game(rule)]
+    if isinstance(rule, mechanisms.NumberRandomizer):
+        ends = sorted({1, len(rule.grid) - 1})
+        return [_numbers_game(rule, np.array([0, end])) for end in ends]
     if isinstance(rule, mechanisms.Totals):
         over = mechanisms.checked_totals(rule).over
         return [_counts_game(rule) if over == "clusters" else _sums_game(rule)]
     mechanisms.checked_randomizer(rule)
-    pairs = {(0, 1), (0, rule.num_classes - 1)}
-    return [_randomizer_game(rule, np.array(pair, np.int32)) for pair in sorted(pairs)]
+    pairs = [np.array([0, end], np.int32) for end in sorted({1, rule.num_classes - 1})]
+    return [_randomizer_game(rule, pair, pair) for pair in pairs]
 
 
 def mechanism(

@@ -22,6 +22,7 @@ PRIVATE = (
 )
 
 _NOT_AUDITED = (
+    *("range", "loss", "pair", "chosen", "rejected"),
     "votes",
     "manifest",
     "test_manifest",

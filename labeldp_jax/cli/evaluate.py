@@ -10,14 +10,6 @@ from labeldp_jax.cli import flags
 from labeldp_jax.errors import SettingsError
 
 
-def _range(text: str) -> tuple[float, float]:
-    try:
-        low, high = map(float, text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError("expected two numbers, as in 0,100") from None
-    return low, high
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags, which are the arguments of `evaluate`."""
     add = parser.add_argument
@@ -33,7 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--epsilon", type=float, metavar="E", help="to spend; the models share it")
     add("--classes", type=flags.classes, metavar="N|a,b,c", help="default: the run's")
-    add("--range", type=_range, metavar="LOW,HIGH", help="for labels that are numbers")
+    add(
+        "--range",
+        type=flags.ends,
+        metavar="LOW,HIGH",
+        help="for numbers; default: the run's",
+    )
     add("--manifest", metavar="FILE", help="of a randomized table, if not beside it")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")

@@ -34,6 +34,15 @@ def classes(text: str) -> int | list[int] | list[str]:
     return numbers if [*map(str, numbers)] == given else given
 
 
+def ends(text: str) -> tuple[float, float]:
+    """Reads a range."""
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected two numbers, as in 0,100") from None
+    return low, high
+
+
 _BY_TYPE: dict[str, dict[str, Any]] = {
     "int": {"type": int},
     "float": {"type": float},
@@ -75,6 +84,18 @@ def add_table(parser: argparse.ArgumentParser, *, has_id: bool = True) -> Any:
         metavar="N",
         help="labelled rows of a person (default: 1)",
     )
+    return add
+
+
+def add_other_labels(parser: argparse.ArgumentParser) -> Any:
+    """Declares the labels that are not classes, and returns the group's `add_argument`."""
+    add = parser.add_argument_group("numbers and preferences").add_argument
+    add("--range", type=ends, metavar="LOW,HIGH", help="the public bounds of a number")
+    add(
+        "--pair", type=names, metavar="A,B", help="the label names the preferred column"
+    )
+    add("--chosen", metavar="COLUMN", help="the preferred items, in place of a label")
+    add("--rejected", metavar="COLUMN", help="and the others")
     return add
 
 

@@ -48,6 +48,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_ranges_joined(words: Sequence[str]) -> list[str]:
+    """Writes --range -5,5 as --range=-5,5, which argparse would else take for two flags."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--range"] and "," in word:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"labeldp: warning: {message}", file=sys.stderr)
 
@@ -69,7 +80,8 @@ def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0; 1 for a failed audit, 2 for bad input, 130 if interrupted."""
-    arguments = vars(_parser().parse_args(argv))
+    words = _with_ranges_joined(sys.argv[1:] if argv is None else argv)
+    arguments = vars(_parser().parse_args(words))
     resumes = arguments["run"] not in (evaluate.run, generate.run, randomize.run)
     try:
         with warnings.catch_warnings():

@@ -36,8 +36,8 @@ def run(
     from labeldp_jax.api import predictions
 
     inputs = [data, *Path(folder).glob("model.*"), Path(folder, "report.json")]
-    predictions.check_path(out, inputs)
     result = ldp.load(folder)
+    predictions.check_path(out, inputs, result.classes)
     dataset = ldp.data.read(data, encoding=encoding, keep_empty_rows=True)
     x = dataset.split(split).x
     result.write_predictions(x, out, id=id)

@@ -2,10 +2,13 @@
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import labeldp_jax as ldp
 from labeldp_jax.cli import flags
+
+if TYPE_CHECKING:
+    from labeldp_jax.handover.manifest import Manifest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,14 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add(
         "--classes",
-        required=True,
         type=flags.classes,
         metavar="N|a,b,c",
         help="the public class set",
     )
     add("--epsilon", required=True, type=float, metavar="E")
     add(
-        "--mechanism", default="rr", metavar="M", help="rr (default), subset or laplace"
+        "--mechanism",
+        metavar="M",
+        help="rr (default), subset or laplace; for numbers, unbiased (default) or laplace",
     )
     add(
         "--keep-order",
@@ -35,8 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="do not shuffle; NOT for rows sorted by label",
     )
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
-    add("--out", required=True, metavar="FILE", help=".csv, .tsv, .csv.gz or .parquet")
+    add(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help=".csv, .tsv, .csv.gz, .jsonl or .parquet",
+    )
     add("--json", dest="as_json", action="store_true", help="print JSON")
+    flags.add_other_labels(parser)
     add = flags.add_table(parser)
     add(
         "--drop",
@@ -47,6 +57,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="columns to leave out",
     )
     flags.add_ledger(parser)
+
+
+def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
+    """Returns what the noise did, and lines on how another tool should allow for it."""
+    from labeldp_jax.handover.number_manifest import NumberManifest
+
+    if isinstance(manifest, NumberManifest):
+        return f"with noise of standard deviation {manifest.noise_stddev:,.3g}", [
+            "unbiased:     train any tool on them with squared loss. They lie outside the "
+            "range; do not clip them"
+        ]
+    changed = manifest.expected_changed
+    if manifest.pair:
+        return f"of which {changed:.1%} are expected to be swapped", [
+            f"flip chance:  {changed:.6g}, for a robust DPO loss, or for "
+            "labeldp_jax.mechanisms.pair_loss"
+        ]
+    offset, slope = manifest.correction
+    return f"of which {changed:.1%} are expected to be changed", [
+        "correction:   where another tool trained on this predicts q, the true chance is "
+        f"(q - {offset:.6g}) / {slope:.6g}",
+        "              labeldp train corrects by itself; in Python, use labeldp_jax.correct",
+    ]
 
 
 def run(*, data: str, as_json: bool, **options: Any) -> None:
@@ -60,10 +93,10 @@ def run(*, data: str, as_json: bool, **options: Any) -> None:
         print(json.dumps(manifest.describe() | found, indent=2))
         return
     unprotected = ", ".join(name.strip() or "(unnamed)" for name in release.unprotected)
+    effect, advice = _for_the_partner(manifest)
     lines = [
         f"guarantee:    {release.guarantee}",
-        f"labels:       {manifest.rows:,}, of which {manifest.expected_changed:.1%} "
-        "are expected to be changed",
+        f"labels:       {manifest.rows:,}, {effect}",
         f"unprotected:  {unprotected or 'no column'}"
         + ("; and the order of the rows" if options["keep_order"] else ""),
     ]
@@ -71,11 +104,5 @@ def run(*, data: str, as_json: bool, **options: Any) -> None:
         lines.append(f"reused:       {release.reused:,} labels of earlier exports")
     if release.balance:
         lines.append(f"ledger:       {release.balance}")
-    offset, slope = manifest.correction
-    lines += [
-        f"correction:   where another tool trained on this predicts q, the true chance is "
-        f"(q - {offset:.6g}) / {slope:.6g}",
-        "              labeldp train corrects by itself; in Python, use labeldp_jax.correct",
-        f"statement:    {statement_path(out)}",
-    ]
+    lines += [*advice, f"statement:    {statement_path(out)}"]
     print(*lines, f"hand over:    {out} and {out}.manifest.json", sep="\n")

@@ -1,4 +1,4 @@
-"""Train a classifier with label differential privacy."""
+"""Train a model with label differential privacy."""
 
 import argparse
 import json
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     )
     add("--test-manifest", metavar="FILE", help="the same for --test")
     flags.add_table(parser)
+    if not is_audit:
+        add = flags.add_other_labels(parser)
+        add("--loss", metavar="squared|poisson", help="for numbers (default: squared)")
     for options in WITH_FLAGS:
         flags.add_options(parser, options)
     flags.add_ledger(parser)
@@ -57,6 +60,30 @@ def _measures(quality: dict[str, Any]) -> list[str]:
     from labeldp_jax.evaluation import in_words
 
     return [f"{'':12}{line}" for line in in_words(quality, is_brief=True)]
+
+
+def _test_scores(report: dict[str, Any]) -> list[str]:
+    if report["test_rmse"] is not None:
+        errors = ["RMSE {test_rmse:,.5g}", "MAE {test_mae:,.5g}"]
+        forms = ["R^2 {test_r2:.4f}"] * (report["test_r2"] is not None) + errors
+        return [form.format(**report) for form in forms]
+    if "pair" in report:
+        return [
+            "accuracy {test_accuracy:.2%}, log loss {test_log_loss:.4f}".format(
+                **report
+            )
+        ]
+    scores = [
+        f"log loss {report['test_log_loss']:.4f}",
+        f"accuracy {report['test_accuracy']:.2%} (majority class "
+        f"{report['test_majority_baseline']:.2%})",
+    ]
+    if report["test_auc"] is not None:
+        scores.insert(0, f"AUC {report['test_auc']:.4f}")
+    # Where one class is most of the rows, accuracy says little.
+    if report["test_majority_baseline"] < 0.6:
+        scores.insert(0, scores.pop())
+    return scores
 
 
 def _summary(result: "ldp.Result") -> list[str]:
@@ -81,25 +108,16 @@ def _summary(result: "ldp.Result") -> list[str]:
     if importance := report["chosen"].get("importance"):
         shares = [f"{name} {share:.0%}" for name, share in importance.items()]
         lines.append(f"rests on:   {', '.join(shares[:5])}")
-    if report["test_accuracy"] is not None:
-        scores = [
-            f"log loss {report['test_log_loss']:.4f}",
-            f"accuracy {report['test_accuracy']:.2%} (majority class "
-            f"{report['test_majority_baseline']:.2%})",
-        ]
-        if report["test_auc"] is not None:
-            scores.insert(0, f"AUC {report['test_auc']:.4f}")
-        # Where one class is most of the rows, accuracy says little.
-        if report["test_majority_baseline"] < 0.6:
-            scores.insert(0, scores.pop())
-        lines.append(f"test:       {', '.join(scores)}")
-        if report["test_quality"]["basis"] == "randomized test":
-            lines[-1] = "test:       its labels are randomized, which is corrected for"
-            lines += _measures(report["test_quality"])
+    tested = report["test_quality"]
+    if tested and tested["basis"] == "randomized test":
+        lines.append("test:       its labels are randomized, which is corrected for")
+        lines += _measures(tested)
+    elif tested:
+        lines.append(f"test:       {', '.join(_test_scores(report))}")
     if quality := report["quality"]:
         lines.append("quality:    estimated on {rows:,} {basis} rows".format(**quality))
         lines += _measures(quality)
-    elif report["test_accuracy"] is None:
+    elif not tested:
         lines.append("quality:    not estimated; score it on other rows with evaluate")
     if report["ledger"]:
         lines.append(f"ledger:     {balance(report['ledger'])}")

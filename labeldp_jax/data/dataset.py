@@ -30,6 +30,10 @@ class Dataset:
             raise DataError("This source has no test split.")
         return self.train if name == "train" or self.test is None else self.test
 
+    def labelled(self) -> "Dataset":
+        """Returns it for a use that needs every row's label."""
+        return self
+
     def with_classes(self, classes: Classes | None) -> "Dataset":
         """Returns the data under the user's class set, or else under its own.
 
@@ -40,7 +44,8 @@ class Dataset:
             if self.classes is None:
                 raise DataError(
                     "The class set is public, so it is never read from the labels. "
-                    "Give it, as in --classes 10 or --classes no,yes."
+                    "Give it, as in --classes 10 or --classes no,yes; or for numbers, "
+                    "their bounds, as in --range 0,100."
                 )
             return self
         own = None if self.classes is None else class_values(self.classes)

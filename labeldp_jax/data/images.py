@@ -101,6 +101,9 @@ class _Folders(Dataset):
 
     needs_labels: bool = False
 
+    def labelled(self) -> Dataset:
+        return dataclasses.replace(self, needs_labels=True)
+
     def with_classes(self, classes: Classes | None) -> Dataset:
         return _Folders(
             self.train, self.test, super().with_classes(classes).classes, True

@@ -1,6 +1,7 @@
 """95% intervals that cover both the noise and the sampling of the rows."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,3 +68,12 @@ def around(value: float, variance: float, low: float, high: float) -> Estimate:
     margin = Z * math.sqrt(max(variance, 0))
     figures = np.clip(value + np.array([0, -margin, margin]), low, high)
     return Estimate(*figures.tolist())
+
+
+def spanning(estimates: Sequence[Estimate]) -> Estimate:
+    """Returns the first one's value, with an interval that holds all of theirs."""
+    lows = [own.low for own in estimates if own.low is not None]
+    highs = [own.high for own in estimates if own.high is not None]
+    low = min(lows) if len(lows) == len(estimates) else None
+    high = max(highs) if len(highs) == len(estimates) else None
+    return Estimate(estimates[0].value, low, high)

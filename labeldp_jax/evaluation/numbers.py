@@ -18,6 +18,17 @@ def _squared_error(name: str, guesses: np.ndarray, low: float, high: float) -> L
     return Loss(name, lambda labels: np.square(labels - guesses[:, None]), float(bound))
 
 
+def _roots(squared: intervals.Estimate) -> Json:
+    return {name: math.sqrt(figure) for name, figure in squared._asdict().items()}
+
+
+def _explained(
+    error: float, spread: float, covariance: np.ndarray
+) -> intervals.Estimate:
+    value, low, high = intervals.ratio(error, spread, covariance)
+    return intervals.Estimate(*(r if r is None else 1 - r for r in (value, high, low)))
+
+
 def _r2(error: Mean, spread: Mean) -> intervals.Estimate:
     """Takes a row's two squares to be as correlated as they are for Gaussian errors."""
     least, most = sorted([error.value, spread.value])
@@ -29,15 +40,14 @@ def _r2(error: Mean, spread: Mean) -> intervals.Estimate:
             [shared, spread.sampling + spread.noise],
         ]
     )
-    value, low, high = intervals.ratio(error.value, spread.value, covariance)
-    return intervals.Estimate(*(r if r is None else 1 - r for r in (value, high, low)))
+    return _explained(error.value, spread.value, covariance)
 
 
 class Numbers:
     """A `Rubric` of squared error, for labels that have been clipped to [low, high]."""
 
     def __init__(self, predictions: np.ndarray, low: float, high: float) -> None:
-        self._rows = len(predictions)
+        self._rows, self._predictions = len(predictions), predictions
         self._low, self._span = low, high - low
         self._bins = binning.Bins.at(predictions, _QUANTILES)
         mean = self._bins.means @ self._bins.sizes / self._rows
@@ -86,10 +96,37 @@ class Numbers:
     def measures(self, answers: Mapping[str, Answer]) -> Json:
         error = self._error.mean(answers, self._rows)
         variance = self._variance(answers)
-        squared = self._error.estimate(answers, self._rows)._asdict()
         return {
-            "rmse": {name: math.sqrt(figure) for name, figure in squared.items()},
+            "rmse": _roots(self._error.estimate(answers, self._rows)),
             "r2": _r2(error, variance)._asdict(),
             "constant": {"rmse": math.sqrt(variance.value), "r2": 0.0},
             "calibration": self._calibration(answers["labels"], error.value),
+        }
+
+    def of_moments(self, moments: np.ndarray) -> Json:
+        """Returns the `measures` from a randomizer's `moments` of each label.
+
+        Its estimate of a label's square may be biased, so the intervals allow for the worst.
+        """
+        values, squares, biases = moments.T
+        guesses = self._predictions
+        mean = float(np.clip(values.mean(), self._low, self._low + self._span))
+        errors = squares - 2 * guesses * values + guesses**2
+        spreads = squares - 2 * mean * values + mean**2
+        covariance = np.cov(errors, spreads, ddof=0) / max(self._rows - 1, 1)
+        squared, r2 = [], []
+        for bias in biases.mean() * np.array([0, -1, 1]):
+            error, spread = errors.mean() + bias, spreads.mean() + bias
+            bound = self._error.bound
+            squared.append(intervals.around(error, covariance[0, 0], 0, bound))
+            r2.append(_explained(error, spread, covariance))
+        weights = self._bins.flat_weights()
+        scaled = (values - self._low) / self._span
+        sums = scaled @ weights
+        scatter = np.square(scaled) @ weights - sums**2 / self._bins.sizes
+        return {
+            "rmse": _roots(intervals.spanning(squared)),
+            "r2": intervals.spanning(r2)._asdict(),
+            "constant": {"rmse": math.sqrt(max(spreads.mean(), 0)), "r2": 0.0},
+            "calibration": self._calibration(Answer(sums, np.diag(scatter)), 0),
         }

@@ -11,6 +11,7 @@ from labeldp_jax.features.encoder import (
     fit_encoder,
     is_planar,
 )
+from labeldp_jax.features.pairs import PairLayout
 from labeldp_jax.features.sources import Arrays, Columns, Layout, Pixels
 
 __all__ = [

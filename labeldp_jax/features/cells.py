@@ -11,6 +11,7 @@ _SAMPLE_ROWS = 10_000
 _POWER_ITERATIONS = 3
 _CLIP = 6.0
 _KNOTS = 65
+_UNINFORMED_SHARE = 0.1  # Of the space, for columns that a model does not use yet.
 
 
 def _standard(values: np.ndarray) -> np.ndarray:
@@ -69,6 +70,16 @@ class Space:
         mean, _, directions = spectrum.components(self.sample * scales, axes)
         parts = (self._points(rows) * scales - mean for rows in storage.chunks(x))
         return np.concatenate([part @ directions for part in parts])
+
+    def guided(
+        self, x: np.ndarray, outputs: np.ndarray, importance: np.ndarray
+    ) -> np.ndarray:
+        """Returns points that follow half a model's outputs, and half the columns it rests on."""
+        variances = self.sample.var(0)
+        usual = variances / (variances.sum() + 1e-30)
+        shares = (1 - _UNINFORMED_SHARE) * importance + _UNINFORMED_SHARE * usual
+        outputs = outputs / (np.sqrt(outputs.var(0).sum()) + 1e-9)
+        return np.hstack([self.project(x, 16, shares), outputs], dtype=np.float32)
 
 
 def _along_top_direction(

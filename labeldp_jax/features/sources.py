@@ -44,6 +44,12 @@ class Layout:
         """Returns the sparse features of a `Split`'s features, if it has ids or text."""
         return self.schema.terms(x) if self.schema and isinstance(x, pa.Table) else None
 
+    def fingerprints(self, table: Any, x: np.ndarray) -> np.ndarray | None:
+        """Returns what tells a table's rows apart, if their features `x` may not."""
+        if self.schema is None or not isinstance(table, pa.Table):
+            return None
+        return self.schema.fingerprints(table, x)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Columns:

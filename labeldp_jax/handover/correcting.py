@@ -35,7 +35,10 @@ def correct(
     """
     if not isinstance(manifest, Manifest):
         manifest = Manifest.read(manifest)
-    count = len(manifest.classes)
+    if not (count := len(manifest.classes)):
+        raise errors.SettingsError(
+            "Released numbers are unbiased, and need no correction."
+        )
     try:
         seen = np.asarray(probabilities, float)
     except (TypeError, ValueError):

@@ -14,11 +14,15 @@ import pyarrow.compute as pc
 from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
 from labeldp_jax.accounting.groups import row_epsilon
 from labeldp_jax.data.classes import match_labels
+from labeldp_jax.data.pairs import Pairing
 from labeldp_jax.data.tables import files, labels, writing
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.handover.witnesses import Witnesses, vouch
 from labeldp_jax.handover.witnesses import check as check_witnesses
+from labeldp_jax.labels import ClassSpace, LabelSpace, PairSpace
 from labeldp_jax.storage.files import json_bytes
+
+_PRACTICALLY_NONE = 0.01
 
 
 def path_for(table: str | os.PathLike[str]) -> Path:
@@ -48,6 +52,7 @@ class Manifest:
       totals: The sum of the release for each class, which tells it from true labels.
       witnesses: Hashes of some released rows, which do so row by row.
       keeps_order: Whether the rows went out unshuffled; None if that was not recorded.
+      pair: The columns of the chosen and the rejected item, if those hold the release.
     """
 
     mechanism: str
@@ -60,6 +65,25 @@ class Manifest:
     totals: tuple[int, ...] = ()
     witnesses: tuple[Witnesses, ...] = dataclasses.field(default=(), repr=False)
     keeps_order: bool | None = None
+    pair: tuple[str, str] | None = None
+
+    @property
+    def space(self) -> LabelSpace:
+        """What the labels are."""
+        if self.pair is not None:
+            return PairSpace.of(Pairing(self.pair, None))
+        return ClassSpace(data.class_values(self.classes))
+
+    @property
+    def is_one_column(self) -> bool:
+        """Whether a released label has the form of a true one."""
+        return self.mechanism == "rr"
+
+    @property
+    def row_epsilon(self) -> float:
+        """What one row spends."""
+        epsilon = errors.positive("epsilon", self.epsilon)
+        return row_epsilon(epsilon, 0.0, self.max_rows_per_group or 1)
 
     @functools.cached_property
     def randomizer(self) -> Any:
@@ -68,11 +92,8 @@ class Manifest:
             raise errors.SettingsError(
                 f"Unknown mechanism {self.mechanism!r}; use {', '.join(mechanisms.PURE)}."
             )
-        share = row_epsilon(
-            errors.positive("epsilon", self.epsilon), 0.0, self.max_rows_per_group or 1
-        )
         return mechanisms.PURE[self.mechanism](
-            epsilon=share, num_classes=len(self.classes)
+            epsilon=self.row_epsilon, num_classes=len(self.classes)
         )
 
     @property
@@ -86,7 +107,7 @@ class Manifest:
     @property
     def columns(self) -> list[str]:
         """The label's own for "rr"; otherwise LABEL:CLASS for each class."""
-        if self.mechanism == "rr":
+        if self.is_one_column:
             return [self.label]
         label = self.label.strip()
         mark = "'" if label.startswith(tuple("=+-@")) else ""
@@ -105,6 +126,19 @@ class Manifest:
         shares = np.linspace(0, 1, 2001)[1::2, None]
         wins = ((at_most - shares * law) ** (count - 1)).mean(0)
         return max(0.0, float(1 - law[::-1] @ wins))
+
+    @property
+    def effect(self) -> str:
+        """What the noise did, in a sentence."""
+        changed = "pairs were swapped" if self.pair else "labels were changed"
+        return f"About {self.expected_changed:.0%} of the {changed} at random"
+
+    @property
+    def weakness(self) -> str | None:
+        """Says so if the noise hides next to nothing."""
+        if self.expected_changed >= _PRACTICALLY_NONE:
+            return None
+        return f"{self.expected_changed:.2%} are expected to differ"
 
     @property
     def correction(self) -> Correction:
@@ -139,23 +173,27 @@ class Manifest:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Manifest":
         """Reads a manifest's file."""
+        from labeldp_jax.handover.number_manifest import NumberManifest
+
         stored = storage.read_json(Path(path), "manifest")
         if stored["format_version"] == 1:
             stored["witnesses"] = []
-        stored.setdefault("keeps_order", None)
+        stored = {"keeps_order": None, "pair": None} | stored
+        kind = NumberManifest if "range" in stored else Manifest
         try:
             fields = {
-                field.name: stored[field.name] for field in dataclasses.fields(cls)
+                field.name: stored[field.name] for field in dataclasses.fields(kind)
             }
-            lists: Any = {
-                "classes": tuple(data.class_values(fields["classes"]).tolist()),
-                "totals": tuple(fields["totals"]),
-                "witnesses": tuple(map(Witnesses.parse, fields["witnesses"])),
+            witnesses = tuple(map(Witnesses.parse, fields.pop("witnesses")))
+            frozen: Any = {
+                name: tuple(value) if isinstance(value, list) else value
+                for name, value in fields.items()
             }
-            manifest = cls(**fields | lists)
+            manifest = kind(**frozen, witnesses=witnesses)
+            manifest.space.describe()  # It raises unless they are classes, a pair or a range.
             if manifest.describe()["guarantee"] != stored["guarantee"]:
                 raise KeyError("its guarantee is not that of its mechanism")
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, errors.SettingsError) as error:
             raise errors.StorageError(
                 f"{path} is damaged ({error}). Get it again."
             ) from error
@@ -166,6 +204,20 @@ class Manifest:
         if self.mechanism == "rr":
             return np.bincount(release, minlength=len(self.classes))
         return release.sum(0, dtype=np.int64)
+
+    def outcomes(self, release: np.ndarray) -> np.ndarray:
+        """Returns the release as whole numbers, for the `witnesses`."""
+        return release
+
+    def unbiased(self, release: np.ndarray, space: LabelSpace) -> np.ndarray:
+        """Returns what `space.score_release` takes: rows whose mean is the one-hot label."""
+        own = self.space
+        places = np.zeros(0, int)
+        if space.kind == own.kind and space.spellings is not None:
+            places = match_labels(space.spellings.tolist(), self.classes)
+        if sorted(places) != [*range(len(self.classes))]:
+            raise mismatch(own, space)
+        return np.asarray(self.randomizer.unbiased_one_hot(release), float)[:, places]
 
     def encode(
         self, release: np.ndarray, has_label: np.ndarray, *, as_text: bool
@@ -190,7 +242,7 @@ class Manifest:
         """Returns the release of the rows that have one, and which rows they are."""
         release, has_label = self._cells(table)
         self._check_totals(release)
-        check_witnesses(self.witnesses, table, release, has_label)
+        check_witnesses(self.witnesses, table, self.outcomes(release), has_label)
         if not self.witnesses and self.mechanism == "rr" and len(release) < self.rows:
             warnings.warn(
                 "The labels could not be verified as the release: they are only a part of "
@@ -208,18 +260,22 @@ class Manifest:
             self._check_totals(release)
         except errors.DataError:
             return False
-        return self.mechanism != "rr" or vouch(
-            self.witnesses, table, release, has_label
+        outcomes = self.outcomes(release)
+        return not self.is_one_column or vouch(
+            self.witnesses, table, outcomes, has_label
         )
 
-    def _cells(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    def _found(self, table: pa.Table) -> list[pa.ChunkedArray]:
         names = table.column_names
         own = {files.key(name.removeprefix("'")): name for name in names}
         own |= {files.key(name): name for name in names}
-        found = [
+        return [
             table[own.get(files.key(name)) or files.find(names, name)]
             for name in self.columns
         ]
+
+    def _cells(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        found = self._found(table)
         if self.mechanism == "rr":
             text = found[0]
             if pa.types.is_string(text.type) or pa.types.is_large_string(text.type):
@@ -268,14 +324,18 @@ def is_part_of(manifest: Manifest, table: pa.Table) -> bool:
     return bool(is_part)
 
 
-def unbiased_one_hot(
-    manifest: Manifest, release: np.ndarray, classes: np.ndarray
-) -> np.ndarray:
-    """Returns [rows, classes] whose mean is the true one-hot label, in the order of `classes`."""
-    places = match_labels(classes.tolist(), manifest.classes)
-    if sorted(places) != [*range(len(manifest.classes))]:
-        raise errors.SettingsError(
-            f"The release has the classes {[*manifest.classes]}, and the model "
-            f"{classes.tolist()}. Give data with the model's classes."
-        )
-    return np.asarray(manifest.randomizer.unbiased_one_hot(release), float)[:, places]
+def in_words(space: LabelSpace) -> str:
+    """Returns words such as "the classes [0, 1]"."""
+    described = space.describe()
+    if described.get("range"):
+        return "numbers in the range {:g},{:g}".format(*described["range"])
+    what = "preferences between" if "pair" in described else "the classes"
+    return f"{what} {described['classes']}"
+
+
+def mismatch(released: LabelSpace, wanted: LabelSpace) -> errors.SettingsError:
+    """Returns the error for a release of other labels than a model's."""
+    return errors.SettingsError(
+        f"The release has {in_words(released)}, and the model {in_words(wanted)}. Give data "
+        f"with the model's {wanted.kind}."
+    )

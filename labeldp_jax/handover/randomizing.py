@@ -6,7 +6,7 @@ import functools
 import os
 import secrets
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
-from labeldp_jax.data.tables import files, labels, names, parquet, writing
+from labeldp_jax import labels as spaces
+from labeldp_jax.data.tables import files, labels, names, objects, parquet, writing
 from labeldp_jax.data.tables.request import Request
+from labeldp_jax.handover import forms, rewriting, series
 from labeldp_jax.handover import manifest as manifests
-from labeldp_jax.handover import rewriting, series
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.handover.survey import Survey, counters, survey
 from labeldp_jax.runs import caps, folders, ledger_file, statement
@@ -25,7 +26,7 @@ from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
 from labeldp_jax.storage.drafts import drafted_with_sidecar
 
-_PRACTICALLY_NONE = 0.01
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 
 
 class Release(NamedTuple):
@@ -59,11 +60,16 @@ class Release(NamedTuple):
                 "The order of the rows, which was kept. If they were sorted by label, it "
                 "gives the labels away."
             )
+        manifest = self.manifest
+        what = f"labels from the column {statement.listed([manifest.label])}"
+        if manifest.pair:
+            what = f"preferences, in the order of {statement.listed(manifest.pair)}"
+            gaps.insert(
+                0, "The two items of each pair. The label is which was preferred."
+            )
         return statement.page(
-            f"a table of {self.manifest.rows:,} randomized labels from the column "
-            f"{statement.listed([self.manifest.label])}, its manifest, and all that anyone "
-            f"computes from them. About {self.manifest.expected_changed:.0%} of the labels "
-            "were changed at random",
+            f"a table of {manifest.rows:,} randomized {what}, its manifest, and all that "
+            f"anyone computes from them. {manifest.effect}",
             self.guarantee,
             trusted="Whoever randomized the labels saw the true ones. Whoever receives the "
             "table need not be trusted with the labels, but sees all its other columns.",
@@ -84,11 +90,10 @@ def _check_out(out: Path) -> None:
             f"{out} exists, and was left as it is. Choose another name; each new "
             "release spends epsilon again."
         )
-    if not out.name.lower().removesuffix(".gz").endswith(
-        (".csv", ".tsv", ".txt")
-    ) and not files.is_parquet(out):
+    is_text = out.name.lower().removesuffix(".gz").endswith(_TEXT_SUFFIXES)
+    if not (is_text or files.is_parquet(out)):
         raise errors.StorageError(
-            f"End the name {out.name} in .csv, .tsv, .csv.gz or .parquet."
+            f"End the name {out.name} in .csv, .tsv, .csv.gz, .jsonl or .parquet."
         )
     folders.check_writable(out.parent)
 
@@ -144,10 +149,10 @@ def _warn_of_formulas(found: Survey) -> None:
 
 def _warn(manifest: Manifest, numbering: Sequence[str]) -> None:
     concerns = []
-    if manifest.expected_changed < _PRACTICALLY_NONE:
+    if weakness := manifest.weakness:
         concerns.append(
             f"At epsilon {manifest.epsilon:g} the labels are practically unchanged: "
-            f"{manifest.expected_changed:.2%} are expected to differ."
+            f"{weakness}."
         )
     if numbering:
         concerns.append(
@@ -158,13 +163,23 @@ def _warn(manifest: Manifest, numbering: Sequence[str]) -> None:
         warnings.warn(concern, errors.PrivacyWarning, stacklevel=3)
 
 
+def _drained(held: collections.deque[pa.Table]) -> Iterator[pa.Table]:
+    """Lets go of each batch as it is used."""
+    while held:
+        yield held.popleft()
+
+
 def randomize(
     table: Any,
     *,
-    classes: data.Classes,
     epsilon: float,
+    classes: data.Classes | None = None,
+    range: tuple[float, float] | None = None,
+    pair: Sequence[str] | None = None,
+    chosen: str | None = None,
+    rejected: str | None = None,
     label: str | None = None,
-    mechanism: str = "rr",
+    mechanism: str | None = None,
     out: PathLike | None = None,
     keep_order: bool = False,
     drop: Sequence[str] = (),
@@ -186,10 +201,17 @@ def randomize(
 
     Args:
       table: A table's file or folder; a pandas, polars or Arrow table; or dicts.
-      classes: The public class set.
       epsilon: What the release spends.
+      classes: The public class set.
+      range: In its place, the public bounds of labels that are numbers. Labels are clipped
+        to them, and go out as unbiased numbers, which may lie far outside.
+      pair: In its place, two columns, of which the label names the preferred one. They go
+        out as the columns chosen and rejected, with some pairs swapped.
+      chosen: With `rejected`, the columns of a table that is laid out so already.
+      rejected: See `chosen`.
       label: The column of the labels, unless one is named label, target, class or y.
-      mechanism: "rr", "subset" or "laplace".
+      mechanism: "rr" (default), "subset" or "laplace". For numbers, "unbiased" (default) or
+        "laplace".
       out: A new file to write, with its manifest and its statement beside it.
       keep_order: Do not shuffle. Only for rows whose order says nothing of the labels.
       drop: Columns to leave out.
@@ -203,21 +225,26 @@ def randomize(
       encoding: That of a text file, if it is not UTF-8 and has no byte order mark.
     """
     hosts.check_alone("randomize")
-    values, cap = (
-        data.class_values(classes),
-        caps.check_cap(group, max_rows_per_group),
+    cap = caps.check_cap(group, max_rows_per_group)
+    drop = [drop] if isinstance(drop, str) else drop
+    space = spaces.chosen(
+        classes=classes, range=range, pair=pair, chosen=chosen, rejected=rejected
     )
+    if space is None:
+        raise errors.SettingsError(
+            "Say what the labels are, with --classes, --range, --pair, or --chosen and "
+            "--rejected. That is public, so it is never read from them."
+        )
+    form = forms.of(space, label, drop)
     book, key = (
         ledger_file.LedgerFile.at(ledger, budget),
         randomness.noise_key(noise_seed),
     )
-    manifest = Manifest(
+    manifest = form.manifest(
         mechanism,
         errors.positive("epsilon", epsilon),
-        tuple(values.tolist()),
-        "",
-        randomness.is_secret(key),
-        cap,
+        secret_noise=randomness.is_secret(key),
+        max_rows_per_group=cap,
         keeps_order=bool(keep_order),
     )
     randomizer, path = manifest.randomizer, None if out is None else Path(out)
@@ -225,7 +252,7 @@ def randomize(
         raise errors.SettingsError(
             "Rows keep their noisy label through a ledger. Give --ledger with --id."
         )
-    if mechanism != "rr" and len(values) > files.MAX_COLUMNS // 2:
+    if not manifest.is_one_column and len(manifest.classes) > files.MAX_COLUMNS // 2:
         raise errors.SettingsError(
             f"{mechanism} writes a column a class; use rr for so many classes."
         )
@@ -236,25 +263,30 @@ def randomize(
         raise errors.DataError(
             "randomize takes a table. For arrays, use a mechanism's own randomize."
         )
-    drop = [drop] if isinstance(drop, str) else drop
     request = Request(encoding)
-    held = None if keep_order else collections.deque(files.batches(table, request))
+
+    def read() -> Iterator[pa.Table]:
+        return form.read(files.batches(table, request))
+
+    held = None if keep_order else collections.deque(read())
     found = survey(
-        held or files.batches(table, request),
-        values,
-        label=label,
+        held or read(),
+        form.space,
+        label=form.label,
         drop=drop,
         id=id,
         group=group,
         allow_unlabelled=allow_unlabelled,
     )
-    if keep_order:
-        _check_order(table, found.label)
-    files.warn(request, found.label, drop)
+    form.check(found)
+    for secret in (found.label, *form.secret) if keep_order else ():
+        _check_order(table, secret)
+    files.warn(request, found.label, [*drop, *form.secret])
     manifest = dataclasses.replace(manifest, label=found.label)
     unprotected = rewriting.unprotected(found)
     files.check_names([*unprotected, *manifest.columns])
-    is_text = path is not None and not files.is_parquet(path)
+    is_json = path is not None and objects.is_json_lines(path)
+    is_text = path is not None and not (is_json or files.is_parquet(path))
     if is_text:
         writing.check_text(found.schema.empty_table().select(found.kept))
         _warn_of_formulas(found)
@@ -265,8 +297,8 @@ def randomize(
     )
     about = {
         "command": "randomize",
-        "mechanism": mechanism,
-        "classes": [*manifest.classes],
+        "mechanism": manifest.mechanism,
+        **form.space.describe(),
         "cap": cap,
         "group": group and files.key(group),
     }
@@ -300,12 +332,12 @@ def randomize(
     if drawn is None and found.groups is not None:
         drawn = series.spread(*draw(True, 0), found.rows)
 
-    def release_of(batch: pa.Table, start: int) -> series.Drawn:
+    def drawn_for(batch: pa.Table, start: int) -> series.Drawn:
         if drawn is not None:
             rows = slice(start, start + len(batch))
             return series.Drawn(drawn.release[rows], drawn.has_label[rows])
-        true_labels = labels.positions(
-            batch[found.label], values, allow_empty=allow_unlabelled
+        true_labels = form.space.encode_cells(
+            batch, found.label, allow_empty=allow_unlabelled
         )
         batch_key = randomness.named_key(key, f"rows from {start}")
         return series.Drawn(
@@ -313,24 +345,31 @@ def randomize(
             true_labels >= 0,
         )
 
+    def release_of(batch: pa.Table, start: int) -> series.Drawn:
+        own = drawn_for(batch, start)
+        return own._replace(release=form.settled(batch, own.release))
+
     rewriter = rewriting.Rewriter(manifest, found, release_of, is_text)
-    batches = rewriter(
-        (held.popleft() for _ in range(len(held)))
-        if held
-        else files.batches(table, request)
-    )
+    batches = form.written(rewriter(_drained(held) if held else read()))
     shuffle_key = None if keep_order else randomness.named_key(key, "shuffle")
     arrange = functools.partial(rewriting.arranged, shuffle_key)
     if path is not None:
         with drafted_with_sidecar(path, manifests.path_for(path)) as (file, sidecar):
             delimiter = files.delimiter(found.schema)
+            raw = {*objects.raw_columns(found.schema)} - {found.label}
             writing.write(
-                batches, file, path, delimiter, iter if keep_order else arrange
+                batches,
+                file,
+                path,
+                delimiter,
+                iter if keep_order else arrange,
+                raw if is_json else None,
             )
             _check_out(path)
             sidecar.write(rewriter.manifest.to_bytes())
     written = pa.concat_tables(arrange(batches)) if path is None else None
     reused = drawn.reused if drawn else 0
+    unprotected = [name for name in unprotected if name not in (manifest.pair or ())]
     release = Release(rewriter.manifest, written, unprotected, reused, balance)
     if path is not None:
         storage.write_bytes(statement_path(path), release.statement.encode())

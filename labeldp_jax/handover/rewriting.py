@@ -79,7 +79,8 @@ class Rewriter:
                 totals += manifest.tally(release[has_label])
                 columns = manifest.encode(release, has_label, as_text=self.as_text)
                 yield self._replaced(kept, columns)
-                collector.add(hashed.result(), release[has_label], has_label)
+                outcomes = manifest.outcomes(release[has_label])
+                collector.add(hashed.result(), outcomes, has_label)
         self.manifest = dataclasses.replace(
             manifest,
             rows=labelled,

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labeldp_jax import data
 from labeldp_jax.data.tables import cells, files, labels, spans, writing
 from labeldp_jax.errors import DataError
+from labeldp_jax.labels import LabelSpace
 
 
 class Survey(NamedTuple):
@@ -27,6 +27,7 @@ class Survey(NamedTuple):
     kept: list[int]
     formulas: dict[str, int]
     rows: int
+    labelled: int
     true_labels: np.ndarray | None
     ids: np.ndarray | None
     groups: np.ndarray | None
@@ -65,7 +66,7 @@ def counters(table: pa.Table, found: Survey, *, is_in_parts: bool) -> list[str]:
 
 def survey(
     batches: Iterable[pa.Table],
-    classes: data.Classes,
+    space: LabelSpace,
     *,
     label: str | None,
     drop: Sequence[str],
@@ -74,14 +75,14 @@ def survey(
     allow_unlabelled: bool,
 ) -> Survey:
     """Checks every label, id and group."""
-    rows = 0
+    rows = labelled = 0
     formulas: collections.Counter[str] = collections.Counter()
     parts: dict[str, list[np.ndarray]] = {"labels": [], "id": [], "group": []}
     for batch in batches:
         if not rows:
             first, names = batch, batch.column_names
-            label = labels.find(batch, label, classes)
-            labels.check_header(label, classes)
+            label = space.find(batch, label)
+            labels.check_header(label, space.spellings)
             keys = {
                 role: files.find(names, name)
                 for role, name in (("id", id), ("group", group))
@@ -94,12 +95,13 @@ def survey(
                 )
             kept = [p for p, name in enumerate(names) if files.key(name) not in dropped]
             others = [p for p in kept if names[p] != label]
-        spans.check_labels(batch, str(label), classes)
+        space.check_cells(batch, str(label))
         if keys or dropped:  # No cell may carry one of those into another row.
             spans.check_any_column(batch)
-        found = labels.positions(
-            batch[label], classes, allow_empty=allow_unlabelled, first_row=rows + 1
+        found = space.encode_cells(
+            batch, str(label), allow_empty=allow_unlabelled, first_row=rows + 1
         )
+        labelled += int((found != labels.UNLABELLED).sum())
         for role, name in keys.items():
             parts[role].append(labels.identifiers(batch[name], name, rows + 1))
         if keys:
@@ -125,6 +127,7 @@ def survey(
         kept,
         formulas,
         rows,
+        labelled,
         true_labels,
         ids,
         groups,

@@ -1,4 +1,7 @@
 """What a label is."""
 
-from labeldp_jax.labels.base import LabelSpace
-from labeldp_jax.labels.classes import SCORES, ClassSpace
+from labeldp_jax.labels.base import SCORES, LabelSpace
+from labeldp_jax.labels.choosing import chosen, restored
+from labeldp_jax.labels.classes import ClassSpace
+from labeldp_jax.labels.numbers import NumberSpace
+from labeldp_jax.labels.pairs import PairSpace

@@ -4,6 +4,7 @@ from labeldp_jax.learners.base import (
     Context,
     Fitted,
     Json,
+    Judge,
     Learner,
     Problem,
     Task,

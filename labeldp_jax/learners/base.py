@@ -1,7 +1,8 @@
 """What a learner is given and what it returns. All of it is public, or is a release."""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import chex
 import flax.linen as nn
@@ -13,6 +14,9 @@ from labeldp_jax import evaluation, features, labels, mechanisms, storage, train
 from labeldp_jax.learners.predictor import Network
 from labeldp_jax.randomness import named_key
 from labeldp_jax.training.trainer import Loss
+
+if TYPE_CHECKING:
+    from labeldp_jax.learners.additive import Evidence
 
 Json = dict[str, Any]
 
@@ -88,8 +92,24 @@ class Context:
         return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
+class Judge(Protocol):
+    """Held-out rows, and what their release says of a model's outputs on them."""
+
+    @property
+    def rows(self) -> np.ndarray: ...
+
+    def score(self, logits: np.ndarray) -> dict[str, float]:
+        """Returns the `validation_loss` in nats a row, and any further figures."""
+
+    def report(self, logits: np.ndarray) -> Json | None:
+        """Returns the report's `validation`."""
+
+    def quality(self, logits: np.ndarray) -> Json | None:
+        """Returns the report's `quality`."""
+
+
 class Validation(NamedTuple):
-    """Held-out rows, their release, and what released it."""
+    """A `Judge` of classes: held-out rows, their release, and what released it."""
 
     rows: np.ndarray
     release: np.ndarray
@@ -105,11 +125,6 @@ class Validation(NamedTuple):
             estimate = mechanisms.estimate_accuracy(logits.argmax(-1), unbiased)
             scores |= estimate._asdict()
         return scores
-
-    def gain(self, logits: np.ndarray, others: np.ndarray) -> float:
-        """Returns by how many nats `logits` explain the release better than `others`."""
-        ours, theirs = (self.score(z)["validation_loss"] for z in (logits, others))
-        return len(self.rows) * (theirs - ours)
 
     def report(self, logits: np.ndarray) -> Json | None:
         """Returns the report's `validation`; None without rows."""
@@ -139,18 +154,21 @@ class Task(NamedTuple):
     Attributes:
       flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
       terms: Sparse features of the rows of `x`, for a learner that can use them.
+      evidence: Maps some rows' targets to their loss in the form that boosting needs, unless
+        it is one of classes.
     """
 
     x: np.ndarray
     loss: Loss
     targets: chex.ArrayTree
     rows: np.ndarray
-    validation: Validation | None = None
+    validation: Judge | None = None
     flat: bool = False
     terms: sparse.csr_array | None = None
+    evidence: "Callable[[Any], Evidence] | None" = None
 
     @property
-    def judge(self) -> Validation | None:
+    def judge(self) -> Judge | None:
         """The validation, if it has any rows."""
         return (
             self.validation if self.validation and len(self.validation.rows) else None
@@ -173,10 +191,11 @@ class Fitted(NamedTuple):
     history: training.History
     term_weights: np.ndarray | None = None
     unseen: Unseen | None = None
+    predictor: type[Network] = Network
 
     def network(self, encoder: features.Encoder, model: nn.Module) -> Network:
         """Returns it as a predictor."""
-        return Network(encoder, model, self.variables, self.term_weights)
+        return self.predictor(encoder, model, self.variables, self.term_weights)
 
 
 class Learner(Protocol):

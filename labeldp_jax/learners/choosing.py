@@ -9,13 +9,14 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from labeldp_jax import features, models, options, training
+from labeldp_jax import features, labels, models, options, training
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import additive, search
 from labeldp_jax.learners.additive import trees
 from labeldp_jax.learners.base import Learner, Problem
 from labeldp_jax.learners.head import HeadLearner
 from labeldp_jax.learners.network import NetworkLearner
+from labeldp_jax.learners.rewards import RewardLearner
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
 _MOST_ADDITIVE_CLASSES = 10
@@ -146,7 +147,7 @@ class Spec:
         width = problem.shape[0]
         columns = problem.columns or features.ColumnMap.numbered(width)
         is_plain = len(columns.names) == width and not len(columns.of_terms)
-        return not is_plain or width < (256 if problem.num_classes == 2 else 32)
+        return not is_plain or width < (256 if problem.num_classes <= 2 else 32)
 
     def additive_learner(self, problem: Problem) -> additive.AdditiveLearner:
         """Returns the learner of the named part; by default of both, as far as they run here."""
@@ -176,11 +177,45 @@ class Spec:
             problem.columns if featurizer.name == "none" else None,
         )
 
+    def straight_learner(self, problem: Problem) -> additive.AdditiveLearner:
+        """Returns a linear head on a ranked encoder, which can learn from any `Evidence`."""
+        featurizer = features.featurizer(self.encoder or default_encoder(problem))
+        featurizer.check(problem.shape)
+        return additive.AdditiveLearner(
+            featurizer,
+            self.effort,
+            _default_recipe("linear", problem.rows, self.effort),
+            problem.num_classes,
+            ("sparse-linear",),
+            None,
+            is_straight=True,
+        )
+
     def any_kind(self, problem: Problem, *, prefer_head: bool) -> Learner:
         """Returns `choose`, or the additive learner if that is named."""
-        if self.names_additive:
-            return self.additive_learner(problem)
-        return self.choose(problem, prefer_head=prefer_head)
+        return self._learner(problem, prefer_head=prefer_head, may_lean=False)
+
+    def best_kind(self, problem: Problem) -> Learner:
+        """Returns the additive learner where that is named or the default; else `choose`."""
+        return self._learner(problem, prefer_head=True, may_lean=True)
+
+    def _learner(
+        self, problem: Problem, *, prefer_head: bool, may_lean: bool
+    ) -> Learner:
+        is_paired = isinstance(problem.space, labels.PairSpace)
+        if is_paired:
+            if self.recipe.get("flip") or self.recipe.get("crop"):
+                raise SettingsError("Pairs take no flip or crop; leave them out.")
+            reward = labels.NumberSpace(0, 1)
+            problem = dataclasses.replace(
+                problem, space=reward, shape=problem.shape[1:]
+            )
+        learner = (
+            self.additive_learner(problem)
+            if self.names_additive or (may_lean and self.leans_additive(problem))
+            else self.choose(problem, prefer_head=prefer_head)
+        )
+        return RewardLearner(learner) if is_paired else learner
 
     def _model(self, problem: Problem, rows: int, encoder: str | None) -> nn.Module:
         if isinstance(self.model, nn.Module):

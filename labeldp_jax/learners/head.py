@@ -77,8 +77,11 @@ class HeadLearner(NetworkLearner):
             constant = solve(1.0, None, 0)
             at_constant = training.linear_logits(constant, held_out)
             found = search.sharpen(choice.weights, choice.gain, seen)
-            gain = judge.gain(training.linear_logits(found, held_out), at_constant)
-            if gain < _TELLING_GAIN:
+            ours, theirs = (
+                judge.score(logits)["validation_loss"]
+                for logits in (training.linear_logits(found, held_out), at_constant)
+            )
+            if len(judge.rows) * (theirs - ours) < _TELLING_GAIN:
                 logits = training.linear_logits(constant, seen)
                 measured = signal.measure(seen, np.asarray(gradient(logits, targets)))
                 has_signal = measured.is_found

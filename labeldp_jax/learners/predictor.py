@@ -111,8 +111,53 @@ class Network:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class PairNetwork(Network):
+    """Maps [rows, 2, ...] of items to their rewards, which are the logits of a preference.
+
+    Each side takes a pass of its own, so swapping the sides swaps the logits exactly.
+    """
+
+    @property
+    def of_items(self) -> Network:
+        """The network that gives one item its reward."""
+        return Network(self.encoder, self.model, self.variables, self.term_weights)
+
+    def joined(self, x: np.ndarray, terms: Terms) -> np.ndarray:
+        if self.term_weights is None or terms is None:
+            return x
+        items = x.reshape(2 * len(x), -1)
+        joined = self.of_items.joined(items, terms.reshape((len(items), -1)).tocsr())
+        return joined.reshape(len(x), 2, -1)
+
+    def logits(
+        self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
+    ) -> np.ndarray:
+        x = self.joined(np.asarray(x), terms)
+        return np.hstack([self.of_items.logits(x[:, i], cache=cache) for i in (0, 1)])
+
+    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+        return jnp.hstack([self.of_items.apply(params, x[:, i]) for i in (0, 1)])
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"paired": True}
+
+    @classmethod
+    def restore(
+        cls,
+        description: dict[str, Any],
+        arrays: dict[str, np.ndarray],
+        example: np.ndarray,
+        own: nn.Module | None,
+    ) -> Network:
+        return super().restore(description, arrays, example[:, 0], own)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Mixture:
-    """A weighted average of networks' probabilities. One that reads terms stands alone."""
+    """A weighted average of networks' probabilities, or of their one output.
+
+    A network that reads terms stands alone.
+    """
 
     networks: tuple[Network, ...]
     weights: tuple[float, ...] = (1.0,)
@@ -134,7 +179,7 @@ class Mixture:
     def logits(
         self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
     ) -> np.ndarray:
-        """Returns [rows, classes] of log-probabilities."""
+        """Returns [rows, classes] of log-probabilities, or [rows, 1] of outputs."""
         return mix(
             [n.logits(x, terms, cache=cache) for n in self.networks], self.weights
         )
@@ -148,11 +193,12 @@ class Mixture:
     def apply(self, params: Any, x: jax.Array) -> jax.Array:
         """Returns the log-probabilities of one batch under other `params`. Pure."""
         each = (params,) if len(self.networks) == 1 else params
+        logits = [n.apply(own, x) for n, own in zip(self.networks, each, strict=True)]
+        if logits[0].shape[1] == 1:
+            return jnp.tensordot(jnp.array(self.weights), jnp.stack(logits), 1)
         parts = [
-            jax.nn.log_softmax(network.apply(own, x)) + math.log(weight)
-            for network, own, weight in zip(
-                self.networks, each, self.weights, strict=True
-            )
+            jax.nn.log_softmax(own) + math.log(weight)
+            for own, weight in zip(logits, self.weights, strict=True)
         ]
         return functools.reduce(jnp.logaddexp, parts)
 
@@ -175,7 +221,7 @@ class Mixture:
     ) -> "Mixture":
         """Rebuilds a mixture from both halves and one row of input."""
         networks = (
-            Network.restore(
+            (PairNetwork if description.get("paired") else Network).restore(
                 description, storage.under(arrays, str(index)), example, own
             )
             for index, description in enumerate(descriptions)
@@ -184,7 +230,9 @@ class Mixture:
 
 
 def mix(logits: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
-    """Returns the log of the weighted mean of the softmaxes."""
+    """Returns the log of the weighted mean of the softmaxes; of one output, that mean."""
+    if logits[0].shape[1] == 1:
+        return np.tensordot(weights, logits, 1)
     terms = [
         special.log_softmax(part, axis=-1) + math.log(weight)
         for part, weight in zip(logits, weights, strict=True)

@@ -52,6 +52,10 @@ def sharpen(weights: np.ndarray, gain: float, x: np.ndarray) -> np.ndarray:
         return weights
     step = max(1, len(x) * weights.shape[1] // 500_000, len(x) // 10_000)
     logits = training.linear_logits(weights, x[::step])
+    if weights.shape[1] == 1:  # One output has no shares, and keeps its mean.
+        return np.vstack(
+            [gain * weights[:-1], gain * weights[-1] + (1 - gain) * logits.mean()]
+        )
     shares = special.softmax(logits, axis=-1).mean(0) + 1e-9
     shift = np.zeros_like(shares)
     for _ in range(15):

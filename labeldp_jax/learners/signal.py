@@ -24,13 +24,14 @@ def measure(x: np.ndarray, slopes: np.ndarray) -> Signal:
       slopes: [rows, classes]: the loss's gradient at the best constant logits.
     """
     rows, classes = slopes.shape
+    free = max(classes - 1, 1)  # Logits are only fixed up to their sum.
     variances = np.square(x).mean(0, dtype=float)
     information = np.square(slopes).mean(0, dtype=float).sum() + 1e-30
     scores = np.square(x.T @ slopes, dtype=float).sum(1) / (rows * information)
     excess = (scores - variances).sum()
     power = np.square(variances).sum() + 1e-30
-    deviation = np.sqrt(2 * power / (classes - 1))
-    prior_variance = max(excess, 0) * (classes - 1) / (rows * information * power)
+    deviation = np.sqrt(2 * power / free)
+    prior_variance = max(excess, 0) * free / (rows * information * power)
     return Signal(
         bool(excess > _SIGNIFICANT * deviation),
         float(np.sqrt(prior_variance * variances.sum())),

@@ -21,6 +21,14 @@ from labeldp_jax.mechanisms.losses import (
     posterior,
     posterior_loss,
 )
+from labeldp_jax.mechanisms.numbers import (
+    GridCounts,
+    GridLaplace,
+    NumberRandomizer,
+    OptimalUnbiased,
+    RROnBins,
+)
+from labeldp_jax.mechanisms.pair_losses import debiased_pair_loss, pair_loss
 from labeldp_jax.mechanisms.plausibility import PrivacyTest
 from labeldp_jax.mechanisms.post_processing import (
     POST_PROCESSINGS,
@@ -37,6 +45,7 @@ from labeldp_jax.mechanisms.protocol import (
     checked_randomizer,
     checked_totals,
     describe,
+    is_local,
     randomize_rows,
 )
 from labeldp_jax.mechanisms.randomized_response import RandomizedResponse
@@ -65,6 +74,12 @@ PURE: dict[str, Any] = {
 }
 """The pure randomizers that need only an epsilon and a number of classes."""
 
+OF_NUMBERS: dict[str, type[OptimalUnbiased | GridLaplace]] = {
+    "unbiased": OptimalUnbiased,
+    "laplace": GridLaplace,
+}
+"""The unbiased randomizers of numbers, which need only an epsilon and a grid."""
+
 __all__ = [
     "NO_ANSWER",
     "POST_PROCESSINGS",
@@ -76,13 +91,17 @@ __all__ = [
     "ConfidentGNMax",
     "GNMax",
     "Gaussian",
+    "GridCounts",
+    "GridLaplace",
     "Heterogeneous",
     "Homogeneous",
     "InteractiveGNMax",
     "LNMax",
     "LabelSums",
     "Laplace",
+    "OptimalUnbiased",
     "PrivacyTest",
+    "RROnBins",
     "RRWithPrior",
     "RandomizedResponse",
     "Randomizer",
@@ -93,8 +112,10 @@ __all__ = [
     "check_aggregator",
     "coordinated_votes",
     "count_votes",
+    "debiased_pair_loss",
     "describe_aggregator",
     "estimate_accuracy",
     "independent_votes",
     "marginal_loss",
+    "pair_loss",
 ]

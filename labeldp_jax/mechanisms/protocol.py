@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import jax
 import numpy as np
 
 from labeldp_jax import errors
 from labeldp_jax.accounting import Event
+from labeldp_jax.mechanisms.numbers import NumberRandomizer
 
 MAX_CLASSES = 65_536
 _CELLS_PER_DRAW = 2**21
@@ -89,6 +90,11 @@ class Totals(Protocol):
         """
 
 
+def is_local(mechanism: object) -> TypeGuard[Randomizer | NumberRandomizer]:
+    """Tells whether it gives every row noise of its own."""
+    return isinstance(mechanism, Randomizer | NumberRandomizer)
+
+
 def _check_classes(mechanism: Randomizer | Totals, num_classes: int | None) -> None:
     if num_classes not in (None, mechanism.num_classes):
         raise errors.SettingsError(
@@ -131,21 +137,23 @@ def check_totals_shape(mechanism: Totals, release: np.ndarray, totals: int) -> N
 
 
 def describe(mechanism: Mechanism) -> dict[str, Any]:
-    """Returns the mechanism's class, its numeric fields and its event as JSON."""
+    """Returns its class, its numeric fields, any grid and prior, and its event as JSON."""
     fields: dict[str, object] = (
         getattr(mechanism, "__dict__", {})
         if dataclasses.is_dataclass(mechanism)
         else {}
     )
     numbers = {name: v for name, v in fields.items() if type(v) in (int, float)}
+    lists = {name: [*v] for name, v in fields.items() if isinstance(v, tuple)}
     return {
         "name": type(mechanism).__name__,
         **numbers,
+        **(lists if isinstance(mechanism, NumberRandomizer) else {}),
         **dataclasses.asdict(mechanism.event),
     }
 
 
-def _compiled(mechanism: Randomizer) -> Callable[..., jax.Array]:
+def _compiled(mechanism: Randomizer | NumberRandomizer) -> Callable[..., jax.Array]:
     return jax.jit(lambda *arguments: mechanism.randomize(*arguments))
 
 
@@ -155,13 +163,13 @@ _compiled_once: Callable[..., Callable[..., jax.Array]] = functools.lru_cache(8)
 
 
 def randomize_rows(
-    mechanism: Randomizer, key: jax.Array, *inputs: np.ndarray
+    mechanism: Randomizer | NumberRandomizer, key: jax.Array, *inputs: np.ndarray
 ) -> np.ndarray:
     """Randomizes any number of labels, with any prior, in chunks that each have their own key."""
     # A user's own mechanism may change between calls, or have no hash.
     is_ours = type(mechanism).__module__.startswith(f"{__package__}.")
     randomize = (_compiled_once if is_ours else _compiled)(mechanism)
-    size = max(1, _CELLS_PER_DRAW // mechanism.num_classes)
+    size = max(1, _CELLS_PER_DRAW // getattr(mechanism, "num_classes", 1))
     chunks = [
         randomize(
             jax.random.fold_in(key, start), *(a[start : start + size] for a in inputs)

@@ -1,5 +1,6 @@
 """The integer tables from which pure randomizers draw, and their exact check."""
 
+import contextlib
 import decimal
 import functools
 import math
@@ -58,6 +59,26 @@ def two_level_weights(epsilon: float, favoured: int, size: int) -> tuple[int, ..
         weights = (high + 1,) * extra + (high,) * (favoured - extra) + (low,) * others
         _check_ratios([(min(weights), max(weights))], log_odds)
     return weights
+
+
+def exact_rows(law: np.ndarray, epsilon: float) -> tuple[tuple[int, ...], ...]:
+    """Returns integer weights near [inputs, outputs] of chances, with each column in ratio.
+
+    A solver's tolerance can break a ratio. Blending every row with the mean row mends
+    that, so the blend grows until the integers pass the exact check.
+    """
+    law = law.clip(0) / law.clip(0).sum(1, keepdims=True)
+    for blend in 4.0 ** np.arange(-22, -3):
+        rows = []
+        for chances in (1 - blend) * law + blend * law.mean(0):
+            weights = [math.ceil(chance * TOTAL_WEIGHT) for chance in chances]
+            weights[chances.argmax()] += TOTAL_WEIGHT - sum(weights)
+            rows.append(tuple(weights))
+        extremes = [(min(own), max(own)) for own in zip(*rows, strict=True)]
+        with decimal.localcontext(_CONTEXT), contextlib.suppress(SettingsError):
+            _check_ratios(extremes, Decimal(min(epsilon, _SATURATED)))
+            return tuple(rows)
+    raise SettingsError("epsilon is too small to draw exactly; use a larger one.")
 
 
 @functools.lru_cache(maxsize=64)

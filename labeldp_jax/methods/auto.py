@@ -1,12 +1,13 @@
-"""`auto`: picks a method from the rows, classes, shape, epsilon and delta alone."""
+"""`auto`: picks a method from the rows, kind of label, shape, epsilon and delta alone."""
 
 from labeldp_jax import features, learners, mechanisms, options, runs
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
-from labeldp_jax.methods import cluster_counts, label_sums, staged_counts
+from labeldp_jax.methods import cluster_counts, label_sums, staged_counts, unbiased
 from labeldp_jax.methods.alibi.method import randomizer
-from labeldp_jax.methods.base import Facts, Method, Outcome, Plan, refuse
+from labeldp_jax.methods.base import ALL_KINDS, Facts, Method, Outcome, Plan, refuse
 from labeldp_jax.methods.common import clusters, local
+from labeldp_jax.methods.staged_sums import method as staged_sums
 
 _CENTRAL = {"label-sums": label_sums.plan, "cluster-counts": cluster_counts.plan}
 _BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
@@ -16,6 +17,7 @@ _BY_RELEASE = {
     "counts": "cluster-counts",
     "counts-1": "staged-counts",
 }
+_LEAST_FOR_SINGLE_NUMBERS = 8.0
 _LITTLE_NOISE_FOR_TREES = 0.15
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
 
@@ -25,6 +27,13 @@ def _cell_variance(subset: mechanisms.SubsetSelection) -> float:
     true, other = subset.rates
     total = true * (1 - true) + (subset.num_classes - 1) * other * (1 - other)
     return total / subset.num_classes / (true - other) ** 2
+
+
+def _has_plain_encoder(spec: learners.Spec) -> bool:
+    """Tells whether the user named an encoder that no head can be fitted to totals on."""
+    if spec.encoder is None or spec.names_additive:
+        return False
+    return not features.featurizer(spec.encoder).ranked
 
 
 def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | None:
@@ -40,11 +49,7 @@ def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | N
             "alibi",
             "you named a post-processing, which needs a release for each row",
         )
-    if (
-        spec.encoder is not None
-        and not spec.names_additive
-        and not features.featurizer(spec.encoder).ranked
-    ):
+    if _has_plain_encoder(spec):
         return "subset", "the other methods need a fitted encoder"
     return None
 
@@ -109,10 +114,26 @@ def _as_begun(
     return name, reason
 
 
-def plan(
-    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+_Choice = tuple[str, str, Plan]
+"""A method's name, the reason for it, and its plan."""
+
+
+def _randomized(
+    usual: str,
+    own: options.Alibi,
+    allowance: runs.Allowance,
+    facts: Facts,
+    spec: learners.Spec,
 ) -> Plan:
-    """Plans the chosen method, and records the choice."""
+    asked = usual if own.mechanism is None else own.mechanism
+    mechanism = randomizer(asked, allowance, facts)
+    chosen = local.best_learners(spec, facts)
+    return local.plan(own, allowance, facts, mechanism, *chosen)
+
+
+def _for_classes(
+    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> _Choice:
     name, reason = _by_settings(own, spec) or _as_begun(allowance, facts, spec)
     if name == "staged-counts":
         chosen = staged_counts.plan(options.Nothing(), allowance, facts, spec)
@@ -123,11 +144,52 @@ def plan(
         )
     else:
         usual = "subset" if name == "subset" else "laplace"
-        asked = usual if own.mechanism is None else own.mechanism
-        mechanism = randomizer(asked, allowance, facts)
-        chosen = local.plan(
-            own, allowance, mechanism, *local.best_learners(spec, facts)
+        chosen = _randomized(usual, own, allowance, facts, spec)
+    return name, reason, chosen
+
+
+def _for_numbers(
+    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> _Choice:
+    refuse("For numbers", post_processing=own.post_processing)
+    if own.mechanism is not None:
+        reason = "you named a mechanism"
+    elif _has_plain_encoder(spec):
+        reason = "sums need a fitted encoder"
+    elif (epsilon := allowance.pure()) >= _LEAST_FOR_SINGLE_NUMBERS:
+        reason = f"at epsilon {epsilon:g} sums would gain nothing on single labels"
+    else:
+        reason = (
+            f"at epsilon {epsilon:g} sums in small cells carry less noise than "
+            "randomized labels"
         )
+        chosen = staged_sums.plan(options.Nothing(), allowance, facts, spec)
+        return "staged-sums", reason, chosen
+    asked = options.OfNumbers(mechanism=own.mechanism)
+    return "unbiased", reason, unbiased.plan(asked, allowance, facts, spec)
+
+
+def _for_preferences(
+    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> _Choice:
+    chosen = _randomized("rr", own, allowance, facts, spec)
+    if own.mechanism is not None:
+        return "alibi", "you named a mechanism", chosen
+    return "rr", "a preference is one bit, which is best flipped at random", chosen
+
+
+_BY_KIND = {
+    "classes": _for_classes,
+    "numbers": _for_numbers,
+    "preferences": _for_preferences,
+}
+
+
+def plan(
+    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
+    """Plans the chosen method, and records the choice."""
+    name, reason, chosen = _BY_KIND[facts.space.kind](own, allowance, facts, spec)
 
     def run(context: learners.Context, vault: runs.Vault) -> Outcome:
         context.progress.say(f"auto chose {name}: {reason}")
@@ -139,4 +201,4 @@ def plan(
     return chosen._replace(run=run)
 
 
-METHOD = Method(plan, options.Alibi)
+METHOD = Method(plan, options.Alibi, kinds=ALL_KINDS)

@@ -28,13 +28,14 @@ STEPS = (
 """The settings of any training by steps."""
 EPOCHS = (*STEPS, "optimizer", "mixup", "validation_fraction", "patience")
 """The settings of a learner that validates each epoch."""
+ALL_KINDS = ("classes", "numbers", "preferences")
 
 
 class HandedOver(NamedTuple):
     """What made labels that came randomized already, by name and as an object."""
 
     name: str
-    randomizer: mechanisms.Randomizer
+    randomizer: mechanisms.Randomizer | mechanisms.NumberRandomizer
     guarantee: accounting.Guarantee
 
 
@@ -109,12 +110,14 @@ class Method(NamedTuple):
       takes: The common settings and the further inputs that it honours. Others are refused.
       hides_features: Tells from its options whether the features are private even
         without a public pool.
+      kinds: The kinds of `LabelSpace` that it learns.
     """
 
     plan: Callable[[Any, runs.Allowance, Facts, learners.Spec], Plan]
     options: type = options.Nothing
     takes: tuple[str, ...] = (*BUDGET, *EPOCHS)
     hides_features: Callable[[Any], bool] = lambda _: False
+    kinds: tuple[str, ...] = ("classes",)
 
     def accepts(self, name: str) -> bool:
         """Tells whether it honours a setting or an input."""

@@ -4,8 +4,8 @@ import functools
 
 from labeldp_jax import learners, mechanisms, options, runs
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import local
+from labeldp_jax.methods.base import ALL_KINDS, Facts, Method, Outcome, Plan
+from labeldp_jax.methods.common import local, teaching
 
 
 def _plan(
@@ -29,7 +29,8 @@ def _plan(
         chosen = local.best_learners(spec, facts)
     else:
         chosen = [spec.any_kind(facts, prefer_head=False)]
-    course = local.Course(mechanism, own.post_processing or "posterior", *chosen)
+    taught = teaching.of(mechanism, facts.space, own.post_processing)
+    course = local.Course(taught, *chosen)
     about = {
         "mechanism": mechanisms.describe(mechanism),
         "guarantee_from": "the manifest",
@@ -45,4 +46,4 @@ def _plan(
 
 def method(name: str) -> Method:
     """Returns what stands in for the method that the user named."""
-    return Method(functools.partial(_plan, name), options.Local)
+    return Method(functools.partial(_plan, name), options.Local, kinds=ALL_KINDS)

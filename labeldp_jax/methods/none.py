@@ -4,17 +4,22 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from labeldp_jax import learners, options, runs
-from labeldp_jax.methods.base import EPOCHS, Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import local
+from labeldp_jax.methods.base import ALL_KINDS, EPOCHS, Facts, Method, Outcome, Plan
+from labeldp_jax.methods.common import local, teaching
 
 
 @dataclasses.dataclass(frozen=True)
 class _Exact:
-    """The likelihood of labels without noise."""
+    """The likelihood and the moments of labels without noise."""
 
     num_classes: int
+    variance: float = 0.0
+
+    def moments(self, release: np.ndarray) -> np.ndarray:
+        return np.column_stack([release, np.square(release), np.zeros(len(release))])
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
         return jnp.log(self.unbiased_one_hot(release))
@@ -28,7 +33,7 @@ def plan(
 ) -> Plan:
     """Takes the labels themselves as the release."""
     learner = spec.any_kind(facts, prefer_head=False)
-    course = local.Course(_Exact(facts.num_classes), "posterior", learner)
+    course = local.Course(teaching.of(_Exact(facts.num_classes), facts.space), learner)
 
     def run(context: learners.Context, vault: runs.Vault) -> Outcome:
         return course.learn(context, vault.open(None).labels())
@@ -37,4 +42,4 @@ def plan(
     return Plan(runs.Promise(), (), run, lineup, reads_terms=learner.reads_terms)
 
 
-METHOD = Method(plan, takes=EPOCHS)
+METHOD = Method(plan, takes=EPOCHS, kinds=ALL_KINDS)

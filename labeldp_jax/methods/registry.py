@@ -13,8 +13,10 @@ from labeldp_jax.methods import (
     lp_mst,
     none,
     rr,
+    rr_on_bins,
     staged_counts,
     subset,
+    unbiased,
 )
 from labeldp_jax.methods.alibi import method as alibi
 from labeldp_jax.methods.base import Facts, Method, Plan
@@ -22,6 +24,7 @@ from labeldp_jax.methods.dp_sgd import method as dp_sgd
 from labeldp_jax.methods.pate import method as pate
 from labeldp_jax.methods.pate_fm import method as pate_fm
 from labeldp_jax.methods.pd_sgd import method as pd_sgd
+from labeldp_jax.methods.staged_sums import method as staged_sums
 
 METHODS: dict[str, Method] = {
     "auto": auto.METHOD,
@@ -33,6 +36,9 @@ METHODS: dict[str, Method] = {
     "cluster-counts": cluster_counts.METHOD,
     "staged-counts": staged_counts.METHOD,
     "label-sums": label_sums.METHOD,
+    "staged-sums": staged_sums.METHOD,
+    "unbiased": unbiased.METHOD,
+    "rr-on-bins": rr_on_bins.METHOD,
     "pate": pate.METHOD,
     "pate-fm": pate_fm.METHOD,
     "dp-sgd": dp_sgd.METHOD,
@@ -81,6 +87,9 @@ def plan(
     method, title = _named(name), f"The method {name}"
     if facts.handed_over is not None:
         method, title = handed_over.method(name), "Training on a release"
+    if (kind := facts.space.kind) not in method.kinds:
+        able = [name for name, other in METHODS.items() if kind in other.kinds]
+        raise SettingsError(f"{title} does not learn {kind}; use {', '.join(able)}.")
     inputs = {
         "public": facts.public_rows,
         "votes": facts.teachers,

@@ -30,11 +30,8 @@ RELEASES = ("counts-1", "counts-2")
 
 _FIRST_SHARE = 0.2
 _MOST_FIRST_ROWS = 150_000
-# In nats. A model that gains less would only mislead the next cells.
-_TELLING_GAIN = 12.0
 _USUAL_SPREAD = 0.1  # A guess at p (1 - p).
 _LEAST_SPREAD = 1e-3
-_UNINFORMED_SHARE = 0.1  # Of the space, for columns that the model does not use yet.
 
 
 def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
@@ -79,13 +76,8 @@ def _guided_cells(
     logits: np.ndarray,
     importance: np.ndarray,
 ) -> np.ndarray:
-    """Cuts half by the model's logits, and half by the columns that it rests on."""
-    variances = space.sample.var(0)
-    usual = variances / (variances.sum() + 1e-30)
-    shares = (1 - _UNINFORMED_SHARE) * importance + _UNINFORMED_SHARE * usual
-    contrasts = logits - logits.mean(1, keepdims=True)
-    contrasts /= np.sqrt(contrasts.var(0).sum()) + 1e-9
-    points = np.hstack([space.project(x, 16, shares), contrasts], dtype=np.float32)
+    """Cuts by a model. Rows that it is sure of get the larger cells."""
+    points = space.guided(x, logits - logits.mean(1, keepdims=True), importance)
     likeliest = special.softmax(logits, axis=1).max(1)
     return cutting.cut(
         rng, points, _wanted_sizes(likeliest * (1 - likeliest), variance)
@@ -149,7 +141,7 @@ def plan(
             if not counted:
                 return _blind_cells(rng, space, own, priced_as.variance, _USUAL_SPREAD)
             learnt = learn(is_final=False)
-            if learnt.gain < _TELLING_GAIN:
+            if not learnt.is_telling:
                 spread = _spread_at_most(counted[0])
                 return _blind_cells(rng, space, own, priced_as.variance, spread)
             network = learnt.fitted.network(features.Encoder(), learner.model)

@@ -11,6 +11,7 @@ from labeldp_jax.randomness.samplers import (
     noise_grid,
     normal,
     permutation,
+    sample_rows,
     sample_table,
 )
 

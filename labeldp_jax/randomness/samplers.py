@@ -31,13 +31,16 @@ def cumulative_words(weights: Sequence[int]) -> np.ndarray:
     return np.array([divmod(start, 2**32) for start in starts], np.uint32).T
 
 
-def invert_table(bits: jax.Array, table: jax.Array) -> jax.Array:
-    """Returns the last index whose start is at most the 64-bit value `bits`."""
-    size = table.shape[1]
+def invert_table(bits: jax.Array, table: jax.Array, *row: jax.Array) -> jax.Array:
+    """Returns the last index whose start is at most the 64-bit value `bits`.
+
+    With a `row` for each value, `table` is [2, rows, n].
+    """
+    size = table.shape[-1]
     index = jnp.zeros(bits.shape[1:], jnp.int32)
     for power in reversed(range((size - 1).bit_length())):
         trial = jnp.minimum(index + 2**power, size - 1)
-        high, low = table[0][trial], table[1][trial]
+        high, low = table[0][*row, trial], table[1][*row, trial]
         reached = (bits[0] > high) | ((bits[0] == high) & (bits[1] >= low))
         index = jnp.where(reached, trial, index)
     return index
@@ -49,6 +52,15 @@ def sample_table(
     """Draws index i with probability exactly `weights[i] / 2**64`."""
     bits = jax.random.bits(key, (2, *shape), jnp.uint32)
     return invert_table(bits, jnp.asarray(cumulative_words(weights)))
+
+
+def sample_rows(
+    key: jax.Array, weights: Sequence[Sequence[int]], rows: jax.Array
+) -> jax.Array:
+    """For each of `rows`, draws index i with probability exactly `weights[row][i] / 2**64`."""
+    bits = jax.random.bits(key, (2, *rows.shape), jnp.uint32)
+    table = np.stack([*map(cumulative_words, weights)], 1)
+    return invert_table(bits, jnp.asarray(table), rows)
 
 
 def permutation(key: jax.Array, count: int) -> np.ndarray:

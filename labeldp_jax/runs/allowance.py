@@ -25,7 +25,7 @@ class Cost(NamedTuple):
     def of(cls, *used: mechanisms.Mechanism) -> "Cost":
         """Returns the cost of one release by each mechanism."""
         charges = tuple((mechanism.event, 1) for mechanism in used)
-        return cls(charges, all(isinstance(m, mechanisms.Randomizer) for m in used))
+        return cls(charges, all(map(mechanisms.is_local, used)))
 
     def then(self, other: "Cost") -> "Cost":
         """Returns the cost of both."""

@@ -90,7 +90,10 @@ class Vault:
     def release(
         self,
         name: str,
-        mechanism: mechanisms.Randomizer | mechanisms.Totals,
+        mechanism: mechanisms.Randomizer
+        | mechanisms.NumberRandomizer
+        | mechanisms.Totals
+        | mechanisms.GridCounts,
         rows: np.ndarray | None = None,
         *public: np.ndarray,
         about: Mapping[str, object] | None = None,
@@ -109,7 +112,7 @@ class Vault:
         """
 
         def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray | jax.Array:
-            if isinstance(mechanism, mechanisms.Randomizer):
+            if mechanisms.is_local(mechanism):
                 return mechanisms.randomize_rows(mechanism, key, labels, *public)
             # Its fields go into the report, so it must not keep what it has seen.
             return copy.copy(mechanism).release(key, labels, *public)

@@ -12,16 +12,20 @@ from labeldp_jax.errors import DataError
 UNLABELLED = -1
 
 
-def check_header(label: str, classes: Classes) -> None:
-    """Raises if the name of the label's column may be the label of a row."""
-    if match_labels([label], classes)[0] >= 0:
+def check_header(label: str, classes: Classes | None) -> None:
+    """Raises if the name of the label's column may be a class, or without those a number."""
+    if classes is None:
+        is_label = not np.isnan(cells.numbers(cells.tidy(pa.array([label])), ".")[0])
+    else:
+        is_label = match_labels([label], classes)[0] >= 0
+    if is_label:
         raise DataError(
-            f"The header {label!r} is a class, so it may be a row. Give the table a "
-            "header, with another name for that column."
+            f"The header {label!r} is a {'number' if classes is None else 'class'}, so it "
+            "may be a row. Give the table a header, with another name for that column."
         )
 
 
-def find(table: pa.Table, wanted: str | None, classes: Classes) -> str:
+def find(table: pa.Table, wanted: str | None, classes: Classes | None) -> str:
     """Returns the label's column. Were it another, the true labels would be a feature."""
     titles = (table.schema.metadata or {}).get(b"titles")
     has_titles = bool(int(titles or 0))
@@ -106,7 +110,7 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
 
 
 def numbers(
-    column: pa.ChunkedArray, delimiter: str, *, allow_empty: bool
+    column: pa.ChunkedArray, delimiter: str, *, allow_empty: bool, first_row: int = 1
 ) -> np.ndarray:
     """Returns labels that are numbers, with NaN for an empty one.
 
@@ -116,7 +120,7 @@ def numbers(
     if not files.holds_text(column.type):
         raise DataError(f"Labels must be numbers or text, not {column.type}.")
     kind = column.type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_():
         found = column.cast(pa.float64(), safe=False).to_numpy()
         is_empty = np.isnan(found)
     else:
@@ -136,5 +140,5 @@ def numbers(
             if is_empty[row]
             else "no number, or can be read as two. Write it as in 1234.5"
         )
-        raise DataError(f"The label in row {row + 1} is {remedy}.")
+        raise DataError(f"The label in row {row + first_row} is {remedy}.")
     return found

@@ -56,6 +56,22 @@ def _json(value: object) -> str:
     )
 
 
+def as_json(value: object) -> str:
+    """Spells any cell as JSON. What JSON has no type for, such as a date, becomes text."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def raw_columns(schema: pa.Schema) -> list[str]:
+    """Returns the columns of a JSON Lines file whose cells are JSON, since none was a string."""
+    return json.loads((schema.metadata or {}).get(b"json", b"[]"))
+
+
+def with_raw_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Returns the table with these as its `raw_columns`."""
+    about = {b"json": json.dumps(sorted(names))}
+    return table.replace_schema_metadata((table.schema.metadata or {}) | about)
+
+
 def _json_cell(value: object) -> str | None:
     return text(value if value is None or isinstance(value, str) else _json(value))
 
@@ -80,13 +96,18 @@ def _json_rows(path: Path, codec: str | None) -> Iterator[dict[str, object]]:
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     """Yields JSON Lines as text, like CSV, so that no cell's type bears on another."""
     codec = request.codec(path)
-    header = names.united(map(tuple, _json_rows(path, codec)))
+    headers, with_strings = set(), set()
+    for row in _json_rows(path, codec):
+        headers.add(tuple(row))
+        with_strings.update(name for name, cell in row.items() if type(cell) is str)
+    header = names.united(headers)
     names.check_names(header)
     rows = _json_rows(path, codec)
     size = _CELLS_PER_BATCH // max(len(header), 1)
     while some := [*itertools.islice(rows, size)]:
         columns = [[_json_cell(row.get(name)) for row in some] for name in header]
-        yield pa.table([pa.array(cells, pa.string()) for cells in columns], header)
+        table = pa.table([pa.array(cells, pa.string()) for cells in columns], header)
+        yield with_raw_columns(table, [*{*header} - with_strings])
 
 
 def _column(cells: Sequence[object]) -> pa.Array:

@@ -1,17 +1,17 @@
-"""Writes tables as CSV, TSV or Parquet, a batch at a time."""
+"""Writes tables as CSV, TSV, JSON Lines or Parquet, a batch at a time."""
 
 import contextlib
 import gzip
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labeldp_jax.data.tables import files
+from labeldp_jax.data.tables import files, objects
 from labeldp_jax.errors import DataError
 
 ROWS_PER_BATCH = 2**16
@@ -95,16 +95,30 @@ def _lines(table: pa.Table, delimiter: str) -> pa.Table:
     return pa.table({"line": lines})
 
 
+def _json_lines(table: pa.Table, raw: Collection[str]) -> pa.Table:
+    members = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_floating(column.type):  # JSON has no NaN.
+            column = pc.if_else(pc.is_finite(column), column, None)
+        spell = (lambda cell: cell or "null") if name in raw else objects.as_json
+        key = objects.as_json(name)
+        members.append([f"{key}: {spell(cell)}" for cell in column.to_pylist()])
+    lines = [f"{{{', '.join(row)}}}" for row in zip(*members, strict=True)]
+    return pa.table({"line": pa.array(lines, pa.string())})
+
+
 def write(
     batches: Iterator[pa.Table],
     file: IO[bytes],
     path: Path,
     delimiter: str = ",",
     arrange: Callable[[Iterable[pa.Table]], Iterable[pa.Table]] = iter,
+    raw: Collection[str] | None = None,
 ) -> None:
     """Writes into `file` the format that `path` names. Text is UTF-8.
 
     `arrange` may reorder the rows. Text reaches it as whole lines, which move faster.
+    With `raw` it writes JSON Lines, where those columns go out as the JSON that they hold.
     """
     first, name = next(batches), path.name.lower()
     batches = itertools.chain([first], batches)
@@ -116,13 +130,17 @@ def write(
                 writer.write_table(batch)
         return
     delimiter = "\t" if name.removesuffix(".gz").endswith(".tsv") else delimiter
-    header = pa.table([[inert(n)] for n in first.column_names], first.column_names)
-    rows = arrange(_lines(batch, delimiter) for batch in batches)
+    if raw is not None:
+        lines = iter(arrange(_json_lines(batch, raw) for batch in batches))
+    else:
+        header = pa.table([[inert(n)] for n in first.column_names], first.column_names)
+        rows = arrange(_lines(batch, delimiter) for batch in batches)
+        lines = itertools.chain([_lines(header, delimiter)], rows)
     zipped = gzip.GzipFile("", "wb", 1, file, mtime=0) if name.endswith(".gz") else None
     with zipped or contextlib.nullcontext(file) as sink:
-        for batch in itertools.chain([_lines(header, delimiter)], rows):
-            lines = pa.ListArray.from_arrays(
+        for batch in lines:
+            joined = pa.ListArray.from_arrays(
                 [0, len(batch)], batch["line"].combine_chunks()
             )
-            sink.write(pc.binary_join(lines, "\n")[0].as_buffer())
+            sink.write(pc.binary_join(joined, "\n")[0].as_buffer())
             sink.write(b"\n")

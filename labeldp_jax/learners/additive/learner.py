@@ -24,6 +24,7 @@ PARTS = ("trees", "sparse-linear")
 
 _MOST_VALUES = 2**28  # Of the features that are held in memory.
 _LUCKY_GAIN = 2.0  # In nats: what choosing and blending gain on pure noise.
+_TELLING_GAIN = 12.0
 _LEAST_TRUST = 0.02
 
 
@@ -38,6 +39,21 @@ def as_many_as_fit(shuffled: np.ndarray, x: np.ndarray) -> np.ndarray:
             stacklevel=2,
         )
     return shuffled[:most]
+
+
+def rows_to_learn(context: Context, task: Task, name: str) -> tuple[np.ndarray, int]:
+    """Returns the task's held-out rows and then its others, and how many are held out."""
+    judged = task.rows[:0] if task.judge is None else task.judge.rows
+    rows = context.public_rng(f"{name}-rows").permutation(task.rows)
+    return np.append(judged, np.sort(as_many_as_fit(rows, task.x))), len(judged)
+
+
+def evidence_of(task: Task, rows: np.ndarray, num_classes: int) -> Evidence:
+    """Returns what the task's targets say of these rows."""
+    targets = jax.tree.map(lambda array: array[rows], task.targets)
+    if task.evidence is not None:
+        return task.evidence(targets)
+    return RowLosses(task.loss, targets, num_classes)
 
 
 class Learnt(NamedTuple):
@@ -55,6 +71,11 @@ class Learnt(NamedTuple):
     importance: np.ndarray
     is_judged: np.ndarray
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether it may shape cells. A model that gains less would only mislead them."""
+        return self.gain >= _TELLING_GAIN
+
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
     return amounts / (amounts.sum() or 1)
@@ -66,12 +87,14 @@ class AdditiveLearner(Encoding):
 
     Attributes:
       columns: Where the features come from, unless an encoder has mixed them.
+      is_straight: Whether the linear part is a plain head on an encoder's ranked columns.
     """
 
     recipe: training.Recipe
     num_classes: int
     parts: tuple[str, ...]
     columns: features.ColumnMap | None
+    is_straight: bool = False
 
     @property
     def model(self) -> additive.Additive:
@@ -83,15 +106,12 @@ class AdditiveLearner(Encoding):
 
     def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
         """Cross-validates over all rows, the held-out ones too, and scores those out of fold."""
-        judged = task.rows[:0] if task.judge is None else task.judge.rows
-        rows = context.public_rng(f"{name}-rows").permutation(task.rows)
-        rows = np.append(judged, np.sort(as_many_as_fit(rows, task.x)))
-        targets = jax.tree.map(lambda array: array[rows], task.targets)
-        evidence = RowLosses(task.loss, targets, self.num_classes)
+        rows, judged = rows_to_learn(context, task, name)
+        evidence = evidence_of(task, rows, self.num_classes)
         fitted = self.learn(
-            context, task.x, task.terms, rows, evidence, judged=len(judged)
+            context, task.x, task.terms, rows, evidence, judged=judged
         ).fitted
-        return fitted._replace(held_out_logits=fitted.held_out_logits[: len(judged)])
+        return fitted._replace(held_out_logits=fitted.held_out_logits[:judged])
 
     def learn(
         self,
@@ -133,7 +153,9 @@ class AdditiveLearner(Encoding):
             used = np.flatnonzero(~columns.is_summary)
             solving = None
             if "sparse-linear" in self.parts:
-                solving = pool.submit(linear.fit, x, used, terms, *shared)
+                solving = pool.submit(
+                    linear.fit, x, used, terms, *shared, is_straight=self.is_straight
+                )
             boosted = trees.boost(rng, x, *shared) if "trees" in self.parts else None
             ridge = solving.result() if solving else None
             learnt = self._blended(evidence, folds, base, boosted, ridge, columns)

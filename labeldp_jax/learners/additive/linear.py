@@ -57,6 +57,14 @@ def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
     return Ramps(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def _straight_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
+    """Gives the leading columns one ramp each, all of one width, so they keep their scales."""
+    columns = columns[: min(_MOST_RAMPS, max(_MOST_VALUES // len(x), 1))]
+    reach = 2 * np.abs(spectrum.sample(x, _SAMPLE_ROWS)).max() + 1e-30
+    ends = np.full(len(columns), reach, np.float32)
+    return Ramps(columns.astype(np.int32), -ends, 2 * ends)
+
+
 class _Design:
     """Centred features: the ramps, turned to be uncorrelated; a sparse block; and a constant."""
 
@@ -151,11 +159,13 @@ def fit(
     folds: Folds,
     base: np.ndarray,
     effort: int,
+    *,
+    is_straight: bool = False,
 ) -> Ridge:
     """Fits what `columns` of `x` and the `terms` add to the constant outputs `base`."""
     is_flag = ((x == 0) | (x == 1)).all(0)[columns]
     flags = columns[is_flag].astype(np.int32)
-    ramps = _place_ramps(x, columns[~is_flag])
+    ramps = (_straight_ramps if is_straight else _place_ramps)(x, columns[~is_flag])
     seen = np.flatnonzero(np.bincount(terms.indices, minlength=terms.shape[1]))
     ones = sparse.csr_array((x != 0)[:, flags], dtype=np.float32)
     block = sparse.hstack([ones, terms[:, seen]], format="csr")

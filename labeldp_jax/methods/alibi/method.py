@@ -38,8 +38,8 @@ def plan(
     asked = "laplace" if own.mechanism is None else own.mechanism
     mechanism = randomizer(asked, allowance, facts)
     return local.plan(
-        own, allowance, mechanism, spec.any_kind(facts, prefer_head=False)
+        own, allowance, facts, mechanism, spec.any_kind(facts, prefer_head=False)
     )
 
 
-METHOD = Method(plan, options.Alibi)
+METHOD = Method(plan, options.Alibi, kinds=("classes", "preferences"))

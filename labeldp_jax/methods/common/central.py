@@ -21,6 +21,7 @@ from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import search, totals
 from labeldp_jax.methods.base import Facts, Outcome, Plan
 from labeldp_jax.methods.common import held_out
+from labeldp_jax.training.trainer import Loss
 
 
 class Measured(NamedTuple):
@@ -56,17 +57,25 @@ def own_totals(
     return mechanisms.checked_totals(own.mechanism, facts.num_classes)
 
 
-def _distil(
-    context: learners.Context, student: learners.Learner, logits: np.ndarray
-) -> tuple[learners.Network, learners.Fitted]:
+def student(spec: learners.Spec, facts: Facts) -> learners.Learner | None:
+    """Returns the learner of the model that the user asked for, unless that is a linear head."""
+    if spec.model in (None, "linear") and not spec.wants_steps:
+        return None
+    return dataclasses.replace(spec, encoder=None).any_kind(facts, prefer_head=False)
+
+
+def distil(
+    context: learners.Context,
+    learner: learners.Learner,
+    loss: Loss,
+    targets: np.ndarray,
+) -> tuple[learners.Network, learners.Json]:
+    """Fits the learner to a head's predictions for all rows, and says what it chose."""
     context.progress.say("distilling the linear head into the model")
-    encoder, x = student.encode(context)
-    targets = special.softmax(logits, axis=-1)
-    task = learners.Task(
-        x, optax.softmax_cross_entropy, targets, np.arange(len(x)), terms=context.terms
-    )
-    fitted = student.fit(context, task, name="student")
-    return fitted.network(encoder, student.model), fitted
+    encoder, x = learner.encode(context)
+    task = learners.Task(x, loss, targets, np.arange(len(x)), terms=context.terms)
+    fitted = learner.fit(context, task, name="student")
+    return fitted.network(encoder, learner.model), fitted.chosen
 
 
 def plan(
@@ -81,13 +90,8 @@ def plan(
     """Fits a linear head to the totals, and distils it into a network if one is asked for."""
     check_ranked(spec.encoder)
     head = spec.for_model(None).choose(facts, prefer_head=True)
-    student = None
-    passes = spec.recipe.get("epochs", search.PASSES)
-    if spec.model not in (None, "linear") or spec.wants_steps:
-        student = dataclasses.replace(spec, encoder=None).any_kind(
-            facts, prefer_head=False
-        )
-        passes = search.PASSES
+    pupil = student(spec, facts)
+    passes = search.PASSES if pupil else spec.recipe.get("epochs", search.PASSES)
     is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
     holding = held_out.plan(spec, allowance, facts, beside_gaussian=is_gaussian)
     promise = allowance.promise(runs.Cost.of(priced_as), *holding.costs)
@@ -108,11 +112,14 @@ def plan(
             encoder, head.model, training.linear_variables(choice.weights)
         )
         chosen = {"mechanism": measured.about, **head.describe(), **choice.describe()}
-        if student is not None:
-            network, fitted = _distil(
-                context, student, training.linear_logits(choice.weights, x)
+        if pupil is not None:
+            logits = training.linear_logits(choice.weights, x)
+            network, chosen["student"] = distil(
+                context,
+                pupil,
+                optax.softmax_cross_entropy,
+                special.softmax(logits, axis=-1),
             )
-            chosen["student"] = fitted.chosen
         validation, quality = holding.score(context, vault, kept, network)
         mixture = learners.Mixture((network,))
         return Outcome(mixture, chosen, validation, choice.history, quality)
@@ -121,5 +128,5 @@ def plan(
         promise,
         (release, holding.name),
         run,
-        reads_terms=bool(student and student.reads_terms),
+        reads_terms=bool(pupil and pupil.reads_terms),
     )

@@ -98,7 +98,9 @@ class Start(NamedTuple):
         train = jax.jit(trainer.init)(
             context.public_key("weights"), np.zeros_like(x[:2])
         )
-        return cls(learner, encoder, x, access.labels().astype(np.int32), train)
+        y = access.labels()
+        y = y.astype(np.float32 if y.dtype.kind == "f" else np.int32)
+        return cls(learner, encoder, x, y, train)
 
     def outcome(self, weights: np.ndarray, **about: learners.Json) -> Outcome:
         """Returns the model that has these flat weights, which are the run's release."""

@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labeldp_jax import accounting, evaluation, learners, mechanisms, runs, storage
+from labeldp_jax import (
+    accounting,
+    evaluation,
+    labels,
+    learners,
+    mechanisms,
+    runs,
+    storage,
+)
 from labeldp_jax.methods.base import Facts
 
 _SUMS, _RANDOMIZED = "scores", "validation"
@@ -28,7 +36,8 @@ class Scores(NamedTuple):
     @classmethod
     def of(cls, quality: learners.Json) -> "Scores":
         """Gives `quality` in the form of `validation` too."""
-        accuracy = quality["accuracy"]
+        if (accuracy := quality.get("accuracy")) is None:
+            return cls(None, quality)
         validation = {
             "accuracy": accuracy["value"],
             "low": accuracy["low"],
@@ -46,6 +55,7 @@ class Summed(NamedTuple):
     rows: int = 0
     mechanism: mechanisms.Sums | None = None
     name: str = _SUMS
+    space: labels.LabelSpace | None = None
 
     @property
     def costs(self) -> list[runs.Cost]:
@@ -60,7 +70,8 @@ class Summed(NamedTuple):
         network: learners.Network,
     ) -> Scores:
         """Releases how well `network` does on `rows`."""
-        if (mechanism := self.mechanism) is None or not len(rows):
+        mechanism, space = self.mechanism, self.space
+        if mechanism is None or space is None or not len(rows):
             return Scores()
         # The stored sums answer for these logits, which a resume may not repeat exactly.
         logits = context.workspace.once(
@@ -71,7 +82,7 @@ class Summed(NamedTuple):
             lambda summands: vault.release_sums(self.name, mechanism, rows, summands),
         )
         like_epsilon = math.sqrt(2 / mechanism.variance) if mechanism.variance else 1
-        return Scores.of(evaluation.quality(source, logits, "held-out", like_epsilon))
+        return Scores.of(space.quality(source, logits, "held-out", like_epsilon))
 
 
 class Randomized(NamedTuple):
@@ -178,4 +189,6 @@ def plan(
     fraction = asked or usual
     rows = int(fraction * facts.rows)
     enough = max(_LEAST_ROWS, math.sqrt(mechanism.variance) / _MOST_NOISE)
-    return Summed(fraction, rows, mechanism) if asked or rows >= enough else Summed()
+    if not asked and rows < enough:
+        return Summed()
+    return Summed(fraction, rows, mechanism, space=facts.space)

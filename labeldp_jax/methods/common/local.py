@@ -7,10 +7,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from labeldp_jax import evaluation, learners, mechanisms, options, runs, training
+from labeldp_jax import learners, mechanisms, options, runs, training
 from labeldp_jax.learners import choosing, predictor
-from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.base import Facts, LineUp, Lineup, Method, Outcome, Plan
+from labeldp_jax.methods.common import teaching
 
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -19,36 +19,29 @@ _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 class Course:
     """How to learn from a release: with one learner, or two that held-out rows then weigh."""
 
-    mechanism: mechanisms.Likelihood
-    post_processing: str
+    teaching: teaching.Teaching
     learner: learners.Learner
     second: learners.Learner | None = None
 
-    def __post_init__(self) -> None:
-        check_post_processing(self.post_processing, self.mechanism)
-
     def learn(self, context: learners.Context, release: np.ndarray) -> Outcome:
         """Fits the learners to the release of every row."""
-        rows, held_out = context.split(self.learner.recipe.validation_fraction)
-        validation = learners.Validation(held_out, release[held_out], self.mechanism)
-        loss = mechanisms.release_loss(self.mechanism, self.post_processing)
-        targets = (release, np.arange(len(release), dtype=np.int32))
-        flat = self.post_processing != "posterior"
+        split = context.split(self.learner.recipe.validation_fraction)
+        task = self.teaching.task(release, *split)
+        validation = task.validation
+        assert validation is not None
 
         def fit(
             learner: learners.Learner, name: str
         ) -> tuple[learners.Network, learners.Fitted]:
             encoder, x = learner.encode(context)
-            task = learners.Task(
-                x, loss, targets, rows, validation, flat, context.terms
-            )
-            fitted = learner.fit(context, task, name=name)
+            own = task._replace(x=x, terms=context.terms)
+            fitted = learner.fit(context, own, name=name)
             return fitted.network(encoder, learner.model), fitted
 
         network, fitted = fit(self.learner, "checkpoint")
         mixture = learners.Mixture((network,))
         logits = fitted.held_out_logits
-        chosen = {"post_processing": self.post_processing, **fitted.chosen}
+        chosen = self.teaching.describe() | fitted.chosen
         if self.second is not None:
             other_network, other = fit(self.second, "checkpoint-2")
             both = (logits, other.held_out_logits)
@@ -61,28 +54,23 @@ class Course:
             mixture = learners.Mixture.of((network, other_network), (1 - share, share))
             logits = mixes[share]
             chosen["averaged_with"] = {"weight": share, **other.chosen}
+        unseen = fitted.unseen
         quality = (
             validation.quality(logits)
-            if fitted.unseen is None
-            else self._cross_validated(release, *fitted.unseen)
+            if unseen is None
+            else self.teaching.cross_validated(release[unseen.rows], unseen.logits)
         )
         return Outcome(
             mixture, chosen, validation.report(logits), fitted.history, quality
-        )
-
-    def _cross_validated(
-        self, release: np.ndarray, rows: np.ndarray, logits: np.ndarray
-    ) -> learners.Json | None:
-        source = learners.Validation(rows, release[rows], self.mechanism).source
-        return source and evaluation.cross_validated(
-            source, logits, is_calibrated=self.post_processing == "posterior"
         )
 
     def lineup(
         self, randomize: Callable[[jax.Array, np.ndarray], np.ndarray]
     ) -> LineUp | None:
         """Returns the plan's `lineup`, if it trains one network for all its epochs."""
-        learner = self.learner
+        learner, taught = self.learner, self.teaching
+        if not isinstance(taught, teaching.OfClasses):
+            return None
         if self.second or not isinstance(learner, learners.NetworkLearner):
             return None
         if learner.featurizer.costly or learner.recipe.patience:
@@ -98,8 +86,8 @@ class Course:
             member = training.members.by_recipe(
                 learner.model,
                 learner.recipe,
-                mechanisms.release_loss(self.mechanism, self.post_processing),
-                mechanisms.release_loss(self.mechanism, "posterior"),
+                mechanisms.release_loss(taught.mechanism, taught.post_processing),
+                mechanisms.release_loss(taught.mechanism, "posterior"),
                 rows.shape[1],
             )
             encoder = learner.featurizer.fit(x[used])
@@ -112,9 +100,7 @@ class Course:
 
 def best_learners(spec: learners.Spec, facts: Facts) -> list[learners.Learner]:
     """Returns the learner of a table; or a linear head, and a network where that earns its time."""
-    if spec.names_additive or spec.leans_additive(facts):
-        return [spec.additive_learner(facts)]
-    first = spec.choose(facts, prefer_head=True)
+    first = spec.best_kind(facts)
     is_open = spec.model is None and spec.encoder is None
     can_weigh = (
         facts.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
@@ -128,12 +114,13 @@ def best_learners(spec: learners.Spec, facts: Facts) -> list[learners.Learner]:
 def plan(
     own: options.Local,
     allowance: runs.Allowance,
-    mechanism: mechanisms.Randomizer,
+    facts: Facts,
+    mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
     *chosen: learners.Learner,
 ) -> Plan:
     """Releases every label through `mechanism`, for one or two learners."""
     promise = allowance.promise(runs.Cost.of(mechanism))
-    course = Course(mechanism, own.post_processing or "posterior", *chosen)
+    course = Course(teaching.of(mechanism, facts.space, own.post_processing), *chosen)
     about = {"mechanism": mechanisms.describe(mechanism)}
 
     def run(context: learners.Context, vault: runs.Vault) -> Outcome:
@@ -151,6 +138,7 @@ def method_of(kind: Callable[..., mechanisms.Randomizer]) -> Method:
         own: options.Local, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
     ) -> Plan:
         mechanism = kind(epsilon=allowance.pure(), num_classes=facts.num_classes)
-        return plan(own, allowance, mechanism, spec.any_kind(facts, prefer_head=False))
+        learner = spec.any_kind(facts, prefer_head=False)
+        return plan(own, allowance, facts, mechanism, learner)
 
-    return Method(plan_it, options.Local)
+    return Method(plan_it, options.Local, kinds=("classes", "preferences"))

@@ -141,4 +141,10 @@ def plan(
     return Plan(promise, ("weights",), run, other_guarantees=others)
 
 
-METHOD = Method(plan, options.DpSgd, (*BUDGET, *gradients.TAKES), _hides_features)
+METHOD = Method(
+    plan,
+    options.DpSgd,
+    (*BUDGET, *gradients.TAKES),
+    _hides_features,
+    kinds=("classes", "numbers"),
+)

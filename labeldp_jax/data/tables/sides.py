@@ -1,0 +1,144 @@
+"""The two columns of a table that hold the items of a preference."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from labeldp_jax.data.tables import files, objects
+from labeldp_jax.data.tables.labels import UNLABELLED
+from labeldp_jax.errors import DataError
+
+Names = tuple[str, str]
+
+_SAMPLE_ROWS = 1000
+_TELLING_ROWS = 10  # With fewer, a match may be chance.
+_TELLING_LENGTH = 12  # A shorter text may occur in another by chance.
+_LAYOUT_WORDS = {"chosen", "rejected"}
+
+
+def _texts(column: pa.ChunkedArray) -> list[str]:
+    """Spells each cell by itself, since a column's type depends on which items it got."""
+    spell = objects.as_json if pa.types.is_nested(column.type) else objects.text
+    return [(cell is not None and spell(cell)) or "" for cell in column.to_pylist()]
+
+
+def _hashes(texts: Sequence[str]) -> np.ndarray:
+    """Ignores outer spaces, and the apostrophe that keeps a spreadsheet from running a cell."""
+    cores = (text.lstrip("' \t\r\n").strip().encode() for text in texts)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, cores), np.uint64, len(texts))
+
+
+def _found(table: pa.Table, names: Names) -> list[pa.ChunkedArray]:
+    return [table[files.find(table.column_names, name)] for name in names]
+
+
+def _others(table: pa.Table, names: Names) -> pa.Table:
+    """Returns the other columns by name, since the keys of JSON may come in any order."""
+    own = {files.find(table.column_names, name) for name in names}
+    places = sorted(range(table.num_columns), key=table.column_names.__getitem__)
+    return table.select([p for p in places if table.column_names[p] not in own])
+
+
+def _swapped(sides: Sequence[pa.ChunkedArray], where: np.ndarray) -> list[pa.Array]:
+    both = pa.concat_arrays([side.combine_chunks() for side in sides])
+    rows = np.arange(len(where))
+    return [both.take(rows + len(where) * (where ^ side)) for side in (False, True)]
+
+
+def settled(table: pa.Table, names: Names, preferred: np.ndarray) -> np.ndarray:
+    """Gives each pair of equal items a label from their hash: no layout can carry its own."""
+    first, second = (_hashes(_texts(side)) for side in _found(table, names))
+    is_tie = (first == second) & (preferred != UNLABELLED)
+    return np.where(is_tie, (first % 2).astype(np.int32), preferred)
+
+
+def arranged(
+    table: pa.Table, names: Names, preferred: np.ndarray, label: str
+) -> pa.Table:
+    """Returns the other columns, the ordered sides, and `label` with the preferred place."""
+    sides = _found(table, names)
+    texts = [_texts(side) for side in sides]
+    first, second = map(_hashes, texts)
+    is_swapped = first > second
+    for row in np.flatnonzero(first == second):
+        is_swapped[row] = texts[0][row] > texts[1][row]
+    if not any(pa.types.is_nested(side.type) for side in sides):
+        sides = [pa.chunked_array([own], pa.string()) for own in texts]
+    elif sides[0].type != sides[1].type:
+        raise DataError(
+            f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
+            "types. Give both one type, or convert them to text."
+        )
+
+    result = _others(table, names)
+    for name, side in zip(names, _swapped(sides, is_swapped), strict=True):
+        result = result.append_column(name, side)
+    is_empty = preferred == UNLABELLED
+    places = settled(result, names, preferred ^ is_swapped)
+    result = result.append_column(label, pa.array(places, pa.int8(), mask=is_empty))
+    files.check_names(result.column_names)
+
+    raw = objects.raw_columns(table.schema)
+    are_raw = all(files.find(table.column_names, name) in raw for name in names)
+    raw = [n for n in raw if n in _others(table, names).column_names]
+    result = result.replace_schema_metadata(
+        {"delimiter": files.delimiter(table.schema)}
+    )
+    return objects.with_raw_columns(result, raw + [*names] * are_raw)
+
+
+def laid_out(table: pa.Table, names: Names, label: str) -> pa.Table:
+    """Undoes `arranged`: puts the preferred item first, and leaves out unlabelled rows."""
+    table = table.filter(pc.is_valid(table[label]))
+    is_second = table[label].to_numpy() == 1
+    own = [files.find(table.column_names, name) for name in names]
+    first, second = _swapped(_found(table, names), is_second)
+    table = table.drop_columns([*own, label])
+    return table.append_column(own[0], first).append_column(own[1], second)
+
+
+def _repeats(cell: str, item: str) -> bool:
+    return cell == item or (len(item) >= _TELLING_LENGTH and item in cell)
+
+
+def check_others(
+    table: pa.Table, names: Names, label: str, *, is_layout: bool, remedy: str
+) -> None:
+    """Raises if another column of an arranged table seems to tell the preferred side.
+
+    Args:
+      is_layout: Whether the first of `names` held the preferred items.
+    """
+    sample = table.slice(0, _SAMPLE_ROWS)
+    items = [*zip(*map(_texts, _found(sample, names)), strict=True)]
+    telling = _LAYOUT_WORDS | ({*map(files.key, names)} if is_layout else set())
+    others = _others(sample.drop_columns(label), names)
+    for name, column in zip(others.column_names, others.columns, strict=True):
+        spaced = files.key(re.sub(r"\W|(?<=[a-z])(?=[A-Z])", " ", name))
+        is_named = any(f" {word} " in f" {spaced} " for word in telling)
+        is_named |= is_layout and files.key(name) in files.LABEL_NAMES
+        copies = sum(
+            _repeats(cell, first) != _repeats(cell, second)
+            for cell, (first, second) in zip(_texts(column), items, strict=True)
+        )
+        if is_named or copies >= max(_TELLING_ROWS, 0.9 * len(sample)):
+            cause = (
+                "by its name" if is_named else "since it repeats one item of each pair"
+            )
+            raise DataError(
+                f"The column {name!r} may tell which item was preferred, {cause}. Leave it "
+                f"out with {remedy}."
+            )
+
+
+def items(table: pa.Table, columns: Sequence[str], name: str) -> pa.Table:
+    """Returns a row for each item of each row: its other cells, and the item under `name`."""
+    own = [files.find(table.column_names, column) for column in columns]
+    texts = np.array([_texts(table[column]) for column in own], object).T.ravel()
+    rows = np.repeat(np.arange(len(table)), len(own))
+    others = table.drop_columns(own).take(rows)
+    return others.append_column(name, pa.array(texts, pa.string()))

@@ -1,0 +1,143 @@
+"""Where a released table has its label: in a column, or in the order of two items."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import errors, labels
+from labeldp_jax.data.pairs import Pairing
+from labeldp_jax.data.tables import files, objects, sides, writing
+from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.handover.number_manifest import NumberManifest
+from labeldp_jax.handover.survey import Survey
+
+_FOR_TRAINERS = ("chosen", "rejected")
+
+
+@dataclasses.dataclass(frozen=True)
+class InColumn:
+    """The release takes the place of the column `label`."""
+
+    space: labels.LabelSpace
+    label: str | None
+
+    @property
+    def secret(self) -> Sequence[str]:
+        """The further columns on whose cells no warning may depend."""
+        return ()
+
+    def manifest(
+        self, mechanism: str | None, epsilon: float, **others: Any
+    ) -> Manifest:
+        """Returns the manifest, as far as it is known before any row is read."""
+        space = self.space
+        if isinstance(space, labels.NumberSpace):
+            ends = space.low, space.high
+            return NumberManifest(
+                mechanism or "unbiased", epsilon, (), "", range=ends, **others
+            )
+        assert space.spellings is not None
+        classes = tuple(space.spellings.tolist())
+        return Manifest(mechanism or "rr", epsilon, classes, "", **others)
+
+    def read(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Yields the batches with their labels in the column `label`."""
+        return iter(batches)
+
+    def check(self, found: Survey) -> None:
+        """Raises if the table cannot go out in this form."""
+
+    def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
+        """Returns the release as a reader of the written table will find it."""
+        return release
+
+    def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        """Undoes `read`."""
+        return batches
+
+
+@dataclasses.dataclass(frozen=True)
+class InOrder(InColumn):
+    """The release says which item goes into which of the columns `names`.
+
+    Attributes:
+      source: The preferences as they came, with their labels under `source_label`.
+    """
+
+    names: sides.Names
+    source: labels.PairSpace
+    source_label: str | None
+    drop: Sequence[str]
+
+    @property
+    def secret(self) -> Sequence[str]:
+        given = self.source_label and [self.source_label]
+        return [*(self.source.pairing.columns or ()), *(given or files.LABEL_NAMES)]
+
+    def manifest(
+        self, mechanism: str | None, epsilon: float, **others: Any
+    ) -> Manifest:
+        if mechanism not in (None, "rr"):
+            raise errors.SettingsError("Preferences are released by rr alone.")
+        return super().manifest("rr", epsilon, pair=self.names, **others)
+
+    def read(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        pairing = self.source.pairing
+        assert pairing.columns is not None
+        if {*map(files.key, self.drop)} & {
+            *map(files.key, (*pairing.columns, *self.names))
+        }:
+            raise errors.DataError("A side of the pair cannot be dropped.")
+        renamed = dict(zip(pairing.columns, self.names, strict=True))
+        done = 0
+        for batch in writing.evenly(batches):
+            table = pairing.arranged_table(batch, self.source_label, first_row=done + 1)
+            dropped = [files.find(table.column_names, name) for name in self.drop]
+            self.source.check_others(table.drop_columns(dropped), "--drop")
+            done += len(batch)
+            raw = [renamed.get(n, n) for n in objects.raw_columns(table.schema)]
+            about = table.schema.metadata
+            table = table.rename_columns(renamed | {pairing.label: self.label})
+            yield objects.with_raw_columns(table.replace_schema_metadata(about), raw)
+
+    def check(self, found: Survey) -> None:
+        if not found.labelled:
+            raise errors.DataError("No pair has a label.")
+
+    def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
+        return sides.settled(batch, self.names, release)
+
+    def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        left_out = 0
+
+        def laid_out(batch: pa.Table) -> pa.Table:
+            nonlocal left_out
+            left_out += batch[self.label].null_count
+            return sides.laid_out(batch, self.names, str(self.label))
+
+        yield from writing.evenly(map(laid_out, batches))
+        if left_out:
+            warnings.warn(
+                f"{left_out:,} pairs have no label or are past their person's cap, so they "
+                "are not in the release.",
+                errors.DataWarning,
+                stacklevel=2,
+            )
+
+
+def of(space: labels.LabelSpace, label: str | None, drop: Sequence[str]) -> InColumn:
+    """Returns the form for such labels. Preferences go out as a DPO trainer takes them."""
+    if not isinstance(space, labels.PairSpace):
+        return InColumn(space, label)
+    pairing = space.pairing
+    if pairing.columns is None:
+        raise errors.SettingsError("Name the pair's two columns, as in --pair a,b.")
+    names = pairing.columns if pairing.spellings is None else _FOR_TRAINERS
+    released = Pairing(names, None)
+    return InOrder(
+        labels.PairSpace.of(released), released.label, names, space, label, drop
+    )

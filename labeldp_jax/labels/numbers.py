@@ -1,0 +1,164 @@
+"""Labels that are numbers in a public range."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import data, evaluation
+from labeldp_jax.data.tables import files, spans
+from labeldp_jax.data.tables import labels as label_cells
+from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels.base import Scores
+from labeldp_jax.labels.families import FAMILIES, Array, Family, Spread
+
+LARGEST = 1e30
+"""Of a score or a range, so that a square of a square is finite."""
+
+_NARROWEST = 1e-9  # Relative to its ends, so that float64 resolves the range.
+
+
+@dataclasses.dataclass(frozen=True)
+class NumberSpace:
+    """A `LabelSpace` that clips labels to a range and scales that to [0, 1].
+
+    A model has one output, which the `family` of the loss turns into a mean.
+    """
+
+    kind: ClassVar[str] = "numbers"
+    outputs: ClassVar[int] = 1
+    spellings: ClassVar[None] = None
+
+    low: float
+    high: float
+    loss_name: str = "squared"
+
+    @classmethod
+    def of(cls, ends: Sequence[float], loss: str | None = None) -> "NumberSpace":
+        """Checks the user's range and loss."""
+        is_pair = np.shape(ends) == (2,) and all(
+            isinstance(end, numbers.Real) for end in ends
+        )
+        low, high = map(float, ends) if is_pair else (0.0, 0.0)
+        least = max(1 / LARGEST, _NARROWEST * abs(low))
+        if not (low >= -LARGEST and high <= LARGEST and high - low >= least):
+            raise SettingsError(
+                f"range must be two finite numbers, the lower first, as in 0,100; got {ends!r}."
+            )
+        if (loss := loss or "squared") not in FAMILIES:
+            raise SettingsError(f"loss must be {' or '.join(FAMILIES)}, got {loss!r}.")
+        if loss == "poisson" and low < 0:
+            raise SettingsError("The loss poisson needs a range from 0 or above.")
+        return cls(low, high, loss)
+
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.loss_name]
+
+    def describe(self) -> dict[str, Any]:
+        return {"classes": None, "range": [self.low, self.high], "loss": self.loss_name}
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """Maps the range to [0, 1], and clips nothing."""
+        return (np.asarray(values, float) - self.low) / self.span
+
+    def unscaled(self, scaled: Array) -> Array:
+        """Undoes `scaled`."""
+        return self.low + self.span * scaled
+
+    def unscaled_moments(self, moments: np.ndarray) -> np.ndarray:
+        """The same for a randomizer's `moments` of scaled labels."""
+        values, squares, biases = moments.T
+        low, span = self.low, self.span
+        of_squares = low**2 + 2 * low * span * values + span**2 * squares
+        return np.column_stack([self.unscaled(values), of_squares, span**2 * biases])
+
+    def arranged(
+        self, split: data.Split, label: str | None
+    ) -> tuple[data.Split, str | None]:
+        return split, label
+
+    def find(self, table: pa.Table, wanted: str | None) -> str:
+        return label_cells.find(table, wanted, None)
+
+    def check_cells(self, table: pa.Table, label: str) -> None:
+        spans.check_any_column(table)
+
+    def encode(
+        self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
+    ) -> np.ndarray:
+        if np.shape(column)[1:] == (1,):
+            column = np.asarray(column)[:, 0]
+        if np.ndim(column) != 1:
+            raise DataError(f"Expected one {name} a row, got shape {np.shape(column)}.")
+        return self.encode_cells(files.read({name: column}), name, allow_empty=False)
+
+    def encode_cells(
+        self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
+    ) -> np.ndarray:
+        found = label_cells.numbers(
+            table[label],
+            files.delimiter(table.schema),
+            allow_empty=allow_empty,
+            first_row=first_row,
+        )
+        # Adding 0.0 drops the sign of a zero, which is only a spelling.
+        scaled = self.scaled(found.clip(self.low, self.high)) + 0.0
+        return np.nan_to_num(scaled, nan=label_cells.UNLABELLED)
+
+    def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
+        family = self.family
+        spread = Spread(1, family.clipped_dispersion)
+        return family.loss(family.mean(outputs[..., 0]), labels, spread)
+
+    def means(self, outputs: Array) -> Array:
+        """Returns each row's prediction, as an encoded label."""
+        return self.family.mean(outputs[..., 0]).clip(0, 1)
+
+    def predict(self, outputs: np.ndarray) -> np.ndarray:
+        found = self.unscaled(self.means(outputs.astype(float)))
+        return found.clip(self.low, self.high)
+
+    def score(self, outputs: np.ndarray, labels: np.ndarray) -> Scores:
+        errors = self.means(outputs.astype(float)) - labels
+        squared = np.square(errors).mean()
+        return {
+            "test_r2": float(1 - squared / labels.var()) if np.ptp(labels) else None,
+            "test_rmse": float(self.span * np.sqrt(squared)),
+            "test_mae": float(self.span * np.abs(errors).mean()),
+        }
+
+    def _in_own_units(
+        self, measures: evaluation.Json, basis: str, rows: int
+    ) -> evaluation.Json:
+        return {
+            "basis": basis,
+            "rows": rows,
+            "rmse": {name: self.span * v for name, v in measures["rmse"].items()},
+            "r2": measures["r2"],
+            "constant": {"rmse": self.span * measures["constant"]["rmse"], "r2": 0.0},
+        }
+
+    def quality(
+        self, source: evaluation.Source, outputs: np.ndarray, basis: str, epsilon: float
+    ) -> evaluation.Json:
+        rubric = evaluation.Numbers(self.means(outputs.astype(float)), 0, 1)
+        (measures,) = evaluation.judge(source, [rubric])
+        return self._in_own_units(measures, basis, len(outputs))
+
+    def score_release(
+        self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
+    ) -> tuple[Scores, evaluation.Json]:
+        """No estimate of the absolute error is unbiased, so there is none."""
+        rubric = evaluation.Numbers(self.means(outputs.astype(float)), 0, 1)
+        quality = self._in_own_units(rubric.of_moments(unbiased), basis, len(outputs))
+        scores = {f"test_{name}": quality[name]["value"] for name in ("r2", "rmse")}
+        return scores, quality

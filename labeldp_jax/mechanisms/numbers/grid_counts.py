@@ -1,0 +1,45 @@
+"""A noisy histogram of numbers, and the prior that it gives."""
+
+import dataclasses
+from collections.abc import Sequence
+from fractions import Fraction
+
+import jax
+import numpy as np
+
+from labeldp_jax import errors, randomness
+from labeldp_jax.accounting import DpEvent
+from labeldp_jax.mechanisms.numbers.base import checked_grid
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GridCounts:
+    """Counts the labels nearest to each point, with integer Laplace noise of scale 2 / epsilon.
+
+    This is a central mechanism, and it runs on the host. A changed label moves two counts.
+    """
+
+    epsilon: float
+    grid: Sequence[float]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", errors.positive("epsilon", self.epsilon))
+        object.__setattr__(self, "grid", checked_grid(self.grid))
+
+    @property
+    def event(self) -> DpEvent:
+        return DpEvent(self.epsilon)
+
+    def release(self, key: jax.Array, labels: np.ndarray) -> np.ndarray:
+        """Maps float[rows] to a whole number for each point, in float64."""
+        grid = np.array(self.grid)
+        nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, labels)
+        counts = np.bincount(nearest, minlength=len(grid)).tolist()
+        epsilon = min(Fraction(self.epsilon), Fraction(repr(self.epsilon)))
+        noise = randomness.discrete_laplace(key, 2 / epsilon, len(grid))
+        return np.array([float(a + b) for a, b in zip(counts, noise, strict=True)])
+
+    def prior(self, release: np.ndarray) -> tuple[float, ...]:
+        """Returns each point's share. One row more on each keeps it above 0."""
+        kept = np.maximum(release, 0) + 1
+        return tuple((kept / kept.sum()).tolist())

@@ -1,0 +1,82 @@
+"""Randomizing each number once, under a prior that is given or paid for."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from labeldp_jax import labels, learners, mechanisms, options, runs
+from labeldp_jax.errors import SettingsError
+from labeldp_jax.mechanisms.numbers import UNIT_GRID
+from labeldp_jax.methods.base import Facts, Outcome, Plan
+from labeldp_jax.methods.common import local, teaching
+
+_MOST_FOR_THE_PRIOR = 0.2
+
+
+def space_of(facts: Facts) -> labels.NumberSpace:
+    """Returns the space of a method that the registry lets learn only numbers."""
+    assert isinstance(facts.space, labels.NumberSpace)
+    return facts.space
+
+
+def what_is_left(epsilon: float, *spent: float) -> float:
+    """Returns a hair less than the rest, so that no rounding takes the sum past `epsilon`."""
+    return (epsilon - math.fsum(spent)) * (1 - 1e-12)
+
+
+def randomizer(
+    asked: options.Part, allowance: runs.Allowance, facts: Facts
+) -> mechanisms.NumberRandomizer:
+    """Returns the user's randomizer for scaled labels, or the named one at their epsilon."""
+    if isinstance(asked, str) and asked in mechanisms.OF_NUMBERS:
+        return mechanisms.OF_NUMBERS[asked](epsilon=allowance.pure(), grid=UNIT_GRID)
+    if not isinstance(asked, mechanisms.NumberRandomizer):
+        raise SettingsError(
+            f"For numbers, the mechanism is {', '.join(mechanisms.OF_NUMBERS)} or a "
+            f"NumberRandomizer; got {asked!r}."
+        )
+    grid = space_of(facts).scaled(np.array(asked.grid))
+    if not np.allclose(grid[[0, -1]], [0, 1], rtol=0, atol=1e-6):
+        raise SettingsError("The mechanism's grid must begin and end with the range.")
+    return dataclasses.replace(asked, grid=grid.tolist())
+
+
+def plan(
+    asked: options.Part, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
+    """Releases every label through the mechanism as it is, with any prior that it has."""
+    mechanism = randomizer(asked, allowance, facts)
+    chosen = local.best_learners(spec, facts)
+    return local.plan(options.Local(), allowance, facts, mechanism, *chosen)
+
+
+def plan_with_paid_prior(
+    kind: Callable[..., mechanisms.NumberRandomizer],
+    allowance: runs.Allowance,
+    facts: Facts,
+    spec: learners.Spec,
+) -> Plan:
+    """Spends a part of epsilon on a histogram, and the rest on the table that suits it."""
+    epsilon = allowance.pure()
+    enough = math.sqrt(len(UNIT_GRID) / facts.rows)
+    counter = mechanisms.GridCounts(
+        epsilon=min(enough, _MOST_FOR_THE_PRIOR * epsilon), grid=UNIT_GRID
+    )
+    rest = what_is_left(epsilon, counter.epsilon)
+    promise = allowance.promise(runs.Cost.of(counter, kind(epsilon=rest, grid=(0, 1))))
+    chosen = local.best_learners(spec, facts)
+
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        prior = counter.prior(vault.release("prior", counter))
+        mechanism = kind(epsilon=rest, grid=UNIT_GRID, prior=prior)
+        course = local.Course(teaching.of(mechanism, facts.space), *chosen)
+        outcome = course.learn(context, vault.release("release", mechanism))
+        about = {
+            "mechanism": mechanisms.describe(mechanism),
+            "prior_from": mechanisms.describe(counter),
+        }
+        return outcome._replace(chosen=outcome.chosen | about)
+
+    return Plan(promise, ("prior", "release"), run, reads_terms=chosen[0].reads_terms)

@@ -1,0 +1,1 @@
+"""`staged-sums`: noisy sums of numbers in small cells, in stages."""

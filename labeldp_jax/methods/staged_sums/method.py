@@ -1,0 +1,223 @@
+"""`staged-sums`: sums numbers in small cells, in three stages of disjoint rows.
+
+A model of the earlier stages shapes the cells of the next, and lays a narrow band around
+each of its labels, which cuts the noise. One more sum, of unclipped labels, sets the level.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from labeldp_jax import features, labels, learners, mechanisms, options, runs, storage
+from labeldp_jax.features import cells as cutting
+from labeldp_jax.learners import additive
+from labeldp_jax.methods.base import Facts, Method, Outcome, Plan, refuse
+from labeldp_jax.methods.common import central, held_out, numbers
+from labeldp_jax.methods.staged_sums import stages as staging
+from labeldp_jax.methods.staged_sums.stages import Band, Stage
+
+_RELEASES = ("total", "sums-1", "error-2", "sums-2", "error-3", "sums-3")
+
+# The constants were tuned on splits of the training rows of two tables.
+_ENDS = (0.2, 0.5)  # Of the first two stages, as shares of the rows.
+_LEAST_FOR_STAGES = 1000  # Rows times epsilon.
+_ROWS_PER_NOISE = 6.0  # A cell's size, over the deviation of its noise.
+_MOST_CELLS = 100_000  # In a stage.
+_MOST_LEVELLED = 50_000
+
+
+class _Budget(NamedTuple):
+    """How a row's epsilon is parted. Too few rows get only the `first` sums."""
+
+    first: mechanisms.BoundedSums
+    total: mechanisms.BoundedSums | None = None
+    error: mechanisms.BoundedSums | None = None
+    later: mechanisms.BoundedSums | None = None
+
+    @classmethod
+    def of(cls, epsilon: float, rows: int) -> "_Budget":
+        if rows * epsilon < _LEAST_FOR_STAGES or rows < 100:
+            return cls(mechanisms.BoundedSums(epsilon=epsilon))
+        total = float(np.clip(800 / rows, 0.01 * epsilon, 0.1 * epsilon))
+        error = float(np.clip(400 / rows, 0.01 * epsilon, 0.04 * epsilon))
+        first = numbers.what_is_left(epsilon, total)
+        later = numbers.what_is_left(epsilon, total, error)
+        parts = (first, total, error, later)
+        return cls(*(mechanisms.BoundedSums(epsilon=part) for part in parts))
+
+    @property
+    def costs(self) -> list[runs.Cost]:
+        """What a row of the first stage pays, and what a later one does."""
+        if not (self.total and self.error and self.later):
+            return [runs.Cost.of(self.first)]
+        return [
+            runs.Cost.of(self.total, self.first),
+            runs.Cost.of(self.total, self.error, self.later),
+        ]
+
+
+def _sizes(rows: int, band: Band, mechanism: mechanisms.BoundedSums) -> np.ndarray:
+    size = _ROWS_PER_NOISE * band.width * mechanism.variance**0.5
+    # A few rows still get some cells, and very many get no more than are quick to draw.
+    return np.full(rows, np.clip(size, max(rows / _MOST_CELLS, 1), max(rows / 8, 1)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Run:
+    """The stages of one run on the encoded rows `x`."""
+
+    context: learners.Context
+    learner: additive.AdditiveLearner
+    space: labels.NumberSpace
+    x: np.ndarray
+
+    def learn(self, stages: list[Stage], *, is_final: bool) -> additive.Learnt:
+        rows, evidence = staging.evidence(stages, self.space.family)
+        terms = self.context.terms
+        return self.learner.learn(
+            self.context, self.x, terms, rows, evidence, is_final=is_final
+        )
+
+    def outputs(self, fitted: learners.Fitted, rows: np.ndarray) -> np.ndarray:
+        network = fitted.network(features.Encoder(), self.learner.model)
+        terms = self.context.terms_of(rows)
+        return network.logits(storage.take(self.x, rows), terms).astype(float)
+
+    def _points(self, rows: np.ndarray) -> tuple[cutting.Space, np.ndarray]:
+        columns = self.learner.columns or features.ColumnMap.numbered(self.x.shape[1])
+        own = storage.take(self.x, rows)
+        is_embedding = columns.is_summary | self.learner.is_straight
+        return cutting.Space.fit(own, is_embedding), own
+
+    def first(
+        self, vault: runs.Vault, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+    ) -> Stage:
+        """Releases cells that are cut by all columns alike."""
+        band = Band(np.zeros(len(rows)))
+
+        def cut() -> np.ndarray:
+            space, own = self._points(rows)
+            sizes = _sizes(len(rows), band, mechanism)
+            rng = self.context.public_rng("cells")
+            return cutting.cut(rng, space.project(own, 32), sizes)
+
+        cells = self.context.workspace.once("sums-1-cells", cut)
+        return Stage.release(vault, "sums-1", mechanism, rows, cells, band)
+
+    def later(
+        self, vault: runs.Vault, budget: _Budget, before: list[Stage], rows: np.ndarray
+    ) -> Stage:
+        """Releases cells and bands that follow a model of the stages `before`."""
+        assert budget.error and budget.later
+        mechanism, name = budget.later, f"sums-{len(before) + 1}"
+        learnt = functools.cache(lambda: self.learn(before, is_final=False))
+        # They are stored: the sums answer for them, and a resume may not repeat them exactly.
+        once = self.context.workspace.once
+        means = once(
+            f"{name}-means",
+            lambda: self.space.means(self.outputs(learnt().fitted, rows)),
+        )
+        error = staging.release_error(
+            vault, f"error-{len(before) + 1}", budget.error, rows, means
+        )
+        band = Band.around(means, error)
+
+        def cut() -> np.ndarray:
+            space, own = self._points(rows)
+            if learnt().is_telling:
+                points = space.guided(own, means[:, None], learnt().importance)
+            else:
+                points = space.project(own, 32)
+            sizes = _sizes(len(rows), band, mechanism)
+            return cutting.cut(self.context.public_rng("cells"), points, sizes)
+
+        cells = once(f"{name}-cells", cut)
+        return Stage.release(vault, name, mechanism, rows, cells, band)
+
+    def levelled(
+        self, fitted: learners.Fitted, rows: np.ndarray, mean: float
+    ) -> learners.Fitted:
+        """Moves the bias until the predictions for the shuffled `rows` have this mean."""
+        outputs = self.outputs(fitted, np.sort(rows[:_MOST_LEVELLED]))
+        mean = float(np.clip(mean, 1e-6, 1 - 1e-6))
+        reach = np.abs(outputs).max() + 20
+        shift = optimize.brentq(
+            lambda shift: self.space.means(outputs + shift).mean() - mean, -reach, reach
+        )
+        params = fitted.variables["params"]
+        params = params | {"bias": params["bias"] + np.float32(shift)}
+        return fitted._replace(variables=fitted.variables | {"params": params})
+
+
+def _learners(
+    spec: learners.Spec, facts: Facts
+) -> tuple[additive.AdditiveLearner, learners.Learner | None]:
+    """Returns what is fitted to the sums, and any network that it is distilled into."""
+    if spec.names_additive or spec.leans_additive(facts):
+        return spec.additive_learner(facts), None
+    central.check_ranked(spec.encoder)
+    student = central.student(spec, facts)
+    if student is None:
+        refuse("With a linear head", epochs=spec.recipe.get("epochs"))
+    return spec.straight_learner(facts), student
+
+
+def plan(
+    _: options.Nothing, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+) -> Plan:
+    """Each row is in one stage and in the total, or is held out to score the model."""
+    space = numbers.space_of(facts)
+    learner, student = _learners(spec, facts)
+    budget = _Budget.of(allowance.pure(), facts.rows)
+    holding = held_out.plan(spec, allowance, facts, beside_gaussian=False)
+    promise = allowance.promise(*budget.costs, *holding.costs)
+
+    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+        encoder, x = learner.encode(context)
+        own = _Run(context, learner, space, x.reshape(len(x), -1))
+        used, kept = context.split(holding.fraction)
+        # It is stored: under another generator a resume would put a row in two stages.
+        order = context.workspace.once(
+            "stages", lambda: context.public_rng("stages").permutation(used)
+        )
+        order = additive.as_many_as_fit(order, own.x)
+        ends = [round(end * len(order)) or 1 for end in _ENDS if budget.later]
+        first, *others = [np.sort(rows) for rows in np.split(order, ends) if len(rows)]
+        total = budget.total and staging.release_total(vault, budget.total, order)
+        stages = [own.first(vault, budget.first, first)]
+        for rows in others:
+            stages.append(own.later(vault, budget, stages, rows))
+
+        best = staging.best_total(stages, total)
+        fitted = own.learn(staging.unclipped(stages, best), is_final=True).fitted
+        fitted = own.levelled(fitted, order, best / len(order))
+        network = fitted.network(encoder, learner.model)
+        chosen = {
+            "mechanism": mechanisms.describe(budget.later or budget.first),
+            "stages": [
+                {
+                    "rows": len(stage.rows),
+                    "cells": len(stage.sums),
+                    "band": stage.band.width * space.span,
+                }
+                for stage in stages
+            ],
+            **fitted.chosen,
+        }
+        if student is not None:
+            means = space.means(own.outputs(fitted, np.arange(len(x))))
+            network, chosen["student"] = central.distil(
+                context, student, space.loss, means.astype(np.float32)
+            )
+        validation, quality = holding.score(context, vault, kept, network)
+        mixture = learners.Mixture((network,))
+        return Outcome(mixture, chosen, validation, fitted.history, quality)
+
+    reads_terms = (student or learner).reads_terms
+    return Plan(promise, (*_RELEASES, holding.name), run, reads_terms=reads_terms)
+
+
+METHOD = Method(plan, kinds=("numbers",))

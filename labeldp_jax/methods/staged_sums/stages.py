@@ -1,0 +1,153 @@
+"""The releases of `staged-sums`, and what they say together. Labels are scaled to [0, 1]."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from labeldp_jax import mechanisms, runs
+from labeldp_jax.labels.families import Family, Spread
+from labeldp_jax.learners import additive
+
+_USUAL_ERROR = 0.16  # A guess at a label's mean distance from its prediction.
+_DEVIATION_PER_ERROR = 1.25  # As for Gaussian errors.
+_WIDTH_PER_ERROR = 4.0
+_MOST_CUT_OFF = 0.3  # A guess at what a band takes from a label, over that distance.
+_MOST_STRETCH = 5.0
+
+
+class Band(NamedTuple):
+    """Each row's label is clipped to [low, low + width], which is then the sensitivity.
+
+    Attributes:
+      error: The labels' mean distance from the predictions that the band was laid around.
+    """
+
+    lows: np.ndarray
+    width: float = 1.0
+    error: float = _USUAL_ERROR
+
+    @classmethod
+    def around(cls, means: np.ndarray, error: float) -> "Band":
+        """Returns the band that holds most labels, if they stray so far from `means`."""
+        width = min(_WIDTH_PER_ERROR * error, 1.0)
+        return cls((means - width / 2).clip(0, 1 - width), width, error)
+
+
+class Total(NamedTuple):
+    """A noisy sum of labels, and the variance of its noise."""
+
+    value: float
+    variance: float
+
+
+def _in_cells(cells: np.ndarray) -> sparse.csr_array:
+    return sparse.csr_array((np.ones(len(cells)), cells, np.arange(len(cells) + 1)))
+
+
+def release_total(
+    vault: runs.Vault, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+) -> Total:
+    """Releases the sum of the labels, which no band has clipped."""
+    weights = _in_cells(np.zeros(len(rows), int))
+    (value,) = vault.release_sums(
+        "total", mechanism, rows, lambda y: [mechanisms.Summand(y, weights)]
+    )
+    return Total(value, mechanism.variance)
+
+
+def release_error(
+    vault: runs.Vault,
+    name: str,
+    mechanism: mechanisms.BoundedSums,
+    rows: np.ndarray,
+    means: np.ndarray,
+) -> float:
+    """Releases the labels' mean distance from `means`. Where noise hides it, it errs high."""
+    weights = _in_cells(np.zeros(len(rows), int))
+    (value,) = vault.release_sums(
+        name, mechanism, rows, lambda y: [mechanisms.Summand(abs(y - means), weights)]
+    )
+    return float(np.hypot(max(value, 0), 2 * mechanism.variance**0.5) / len(rows))
+
+
+class Stage(NamedTuple):
+    """The noisy sums of the clipped labels of `rows`, each of which lies in one of `cells`."""
+
+    rows: np.ndarray
+    cells: np.ndarray
+    band: Band
+    sums: np.ndarray
+    variance: float
+
+    @classmethod
+    def release(
+        cls,
+        vault: runs.Vault,
+        name: str,
+        mechanism: mechanisms.BoundedSums,
+        rows: np.ndarray,
+        cells: np.ndarray,
+        band: Band,
+    ) -> "Stage":
+        """Releases where in its band each label lies, summed over each cell."""
+
+        def summands(y: np.ndarray) -> list[mechanisms.Summand]:
+            return [mechanisms.Summand((y - band.lows) / band.width, _in_cells(cells))]
+
+        within = vault.release_sums(name, mechanism, rows, summands)
+        sums = band.width * within + np.bincount(cells, band.lows)
+        return cls(rows, cells, band, sums, band.width**2 * mechanism.variance)
+
+    @property
+    def is_banded(self) -> bool:
+        return self.band.width < 1
+
+
+def best_total(stages: Sequence[Stage], total: Total | None) -> float:
+    """Weighs the sum of all cells, which bands have biased, against the noisier `total`."""
+    in_cells = sum(float(stage.sums.sum()) for stage in stages)
+    if total is None:
+        return in_cells
+    cut_off = sum(
+        _MOST_CUT_OFF * s.band.error * len(s.rows) for s in stages if s.is_banded
+    )
+    doubt = cut_off**2 + sum(len(stage.sums) * stage.variance for stage in stages)
+    return in_cells + (total.value - in_cells) * doubt / (doubt + total.variance)
+
+
+def unclipped(stages: Sequence[Stage], total: float) -> list[Stage]:
+    """Gives back to the banded cells what their sums lack of `total`, or takes their excess.
+
+    A long tail is cut most where labels are large, so each cell gets its part in proportion
+    to its distance from the other end of the range.
+    """
+    lack = total - sum(stage.sums.sum() for stage in stages)
+    end = 0.0 if lack > 0 else 1.0
+    gaps = [stage.sums - end * np.bincount(stage.cells) for stage in stages]
+    whole = sum(gap.sum() for gap, s in zip(gaps, stages, strict=True) if s.is_banded)
+    stretch = float(np.clip(1 + lack / whole, 1, _MOST_STRETCH)) if whole else 1.0
+    return [
+        stage._replace(
+            sums=stage.sums + (stretch - 1) * gap, variance=stretch**2 * stage.variance
+        )
+        if stage.is_banded
+        else stage
+        for stage, gap in zip(stages, gaps, strict=True)
+    ]
+
+
+def evidence(
+    stages: Sequence[Stage], family: Family
+) -> tuple[np.ndarray, additive.Sums]:
+    """Returns the rows cell after cell, and what the stages say of them."""
+    rows = np.concatenate([s.rows[np.argsort(s.cells, stable=True)] for s in stages])
+    sizes = np.concatenate([np.bincount(stage.cells) for stage in stages])
+    sums = np.concatenate([stage.sums for stage in stages])
+    noise = np.concatenate([np.full(len(s.sums), s.variance) for s in stages])
+    error = stages[-1].band.error
+    mean = np.array(max(sums.sum() / len(rows), error / 2))
+    variance = (_DEVIATION_PER_ERROR * error) ** 2
+    dispersion = float(variance / family.unit_variance(mean, np.array(1)))
+    return rows, additive.Sums(family, sums, Spread(sizes, dispersion, noise))
