@@ -69,8 +69,8 @@ class Reading(options.Reading):
         self, classes: data.Classes | None, manifest: Manifest | None = None
     ) -> LabelSpace | None:
         """Returns what the labels are, by the user or the release; None if neither says."""
-        own = manifest and manifest.space
-        ends = own and own.describe().get("range")
+        own = manifest.space if manifest else None
+        ends = own.describe().get("range") if own else None
         asked = spaces.chosen(
             classes=classes,
             range=ends if self.range is None and classes is None else self.range,

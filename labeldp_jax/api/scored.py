@@ -76,7 +76,7 @@ def _space(
 ) -> tuple[data.Dataset, LabelSpace]:
     """Another library's `classes_` were read from labels, so they are not taken."""
     of_runs = [model.space for model in models if isinstance(model, Result)]
-    offers = [asked, *of_runs, manifest and manifest.space]
+    offers = [asked, *of_runs, manifest.space if manifest else None]
     space = next((offer for offer in offers if offer is not None), None)
     for other in of_runs:
         assert space is not None
@@ -88,7 +88,7 @@ def _space(
             )
     if space is not None and space.kind != ClassSpace.kind:
         return dataset.labelled(), space
-    dataset = dataset.with_classes(space and space.spellings)
+    dataset = dataset.with_classes(space.spellings if space else None)
     assert dataset.classes is not None
     return dataset, ClassSpace(data.class_values(dataset.classes))
 

@@ -170,7 +170,7 @@ def membership(
             attacks.Outputs.of(logits[:, count:], labels[unseen]),
         )
         classes = {
-            str(given.space.values[c]): labels[attacked] == c
+            str(given.space.describe()["classes"][c]): labels[attacked] == c
             for c in np.unique(labels[attacked])
         }
         measured = {

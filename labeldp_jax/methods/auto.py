@@ -17,7 +17,7 @@ _BY_RELEASE = {
     "counts": "cluster-counts",
     "counts-1": "staged-counts",
 }
-_LEAST_FOR_SINGLE_NUMBERS = 8.0
+_LEAST_FOR_SINGLE_NUMBERS = 3.5
 _LITTLE_NOISE_FOR_TREES = 0.15
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
 

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -115,7 +115,8 @@ class Vault:
             if mechanisms.is_local(mechanism):
                 return mechanisms.randomize_rows(mechanism, key, labels, *public)
             # Its fields go into the report, so it must not keep what it has seen.
-            return copy.copy(mechanism).release(key, labels, *public)
+            central = cast(mechanisms.Totals, copy.copy(mechanism))
+            return central.release(key, labels, *public)
 
         return self._release(name, mechanism, rows, draw, about or {})
 

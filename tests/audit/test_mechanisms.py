@@ -18,6 +18,10 @@ PURE = [
     m.ClusterCounts(**ONE, num_clusters=1, max_rows=1),
     m.BinaryCounts(epsilon=1, num_classes=2, num_clusters=1, max_rows=1),
     m.BoundedSums(epsilon=1),
+    *(
+        kind(epsilon=1, grid=[-1, 0, 1, 2])
+        for kind in (m.RROnBins, m.OptimalUnbiased, m.GridLaplace, m.GridCounts)
+    ),
 ]
 OTHERS = [
     GAUSSIAN,
@@ -52,7 +56,9 @@ def test_the_list_above_is_whole():
         for k in vars(m).values()
         if isinstance(k, type) and dataclasses.is_dataclass(k)
     }
-    assert shipped == {type(rule) for rule in PURE + OTHERS} - {Erasure}
+    assert shipped - {m.NumberRandomizer} == {type(rule) for rule in PURE + OTHERS} - {
+        Erasure
+    }
 
 
 @pytest.mark.parametrize(
@@ -66,11 +72,15 @@ def test_a_quarter_of_the_noise_is_caught(kind, fields, delta):
     assert run(Quiet(**fields, num_classes=4), delta=delta).violated
 
 
-def test_sums_with_half_their_noise_are_caught():
-    class Quiet(m.BoundedSums):
+@pytest.mark.parametrize(
+    "kind", [m.BoundedSums, m.RROnBins, m.OptimalUnbiased, m.GridLaplace, m.GridCounts]
+)
+def test_numbers_with_half_their_noise_are_caught(kind):
+    class Quiet(kind):
         event = accounting.DpEvent(1.0)
 
-    assert run(Quiet(epsilon=2.0)).violated
+    fields = {} if kind is m.BoundedSums else {"grid": [0, 1, 2]}
+    assert run(Quiet(epsilon=2.0, **fields)).violated
 
 
 def test_noise_drawn_again_each_epoch_is_caught():

@@ -35,6 +35,8 @@ OPTIONS = {
     "staged-counts": {"encoder": None, "epochs": None},
     "alibi": {"encoder": "standardize"},
     "label-sums": {"delta": 1e-5, "validation_fraction": 0.1},
+    # With so large an epsilon, these few rows get all the stages.
+    "staged-sums": {"encoder": None, "epochs": None, "epsilon": 24.0},
     "pate": {"delta": 1e-5, "validation_fraction": 0.1},
     "pate-fm": {
         "epochs": None,
@@ -75,9 +77,21 @@ def options_of(method, **more):
     return {name: value for name, value in options.items() if value is not None}
 
 
-def secrets(name):
+def about_labels(method):
+    """Returns the arguments that say what the method's labels are."""
+    has_classes = "classes" in registry.METHODS[method].kinds
+    return {"classes": CLASSES} if has_classes else {"range": (0, 3)}
+
+
+def secrets(name, *, are_numbers=False):
     """Yields labels as a user might hold them, each with an order of the rows."""
     rng = np.random.default_rng(zlib.crc32(name.encode()))
+    if are_numbers:  # None, some and all of them are clipped.
+        yield pd.Series(rng.uniform(0, 3, ROWS).round(2)), np.arange(ROWS)
+        spelt = pd.Series(rng.choice(["-0", " 1e0", "$2.50", "17"], ROWS))
+        yield spelt.astype("category"), np.argsort(spelt.to_numpy())
+        yield pd.Series(rng.integers(4, 9, ROWS), dtype="int16"), rng.permutation(ROWS)
+        return
     yield pd.Series(rng.choice(CLASSES, ROWS)), np.arange(ROWS)
     labels = rng.choice(3, ROWS, p=[0.7, 0.2, 0.1])
     spelt = pd.Series([rng.choice(SPELLINGS[label]) for label in labels])
@@ -149,8 +163,12 @@ def pickled(value):
 
 
 def command(name, **options):
+    options |= {
+        flag: ",".join(map(str, options[flag]))
+        for flag in options.keys() & {"classes", "range"}
+    }
     flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in options.items()]
-    assert cli.main([name, f"--classes={','.join(CLASSES)}", *flags]) == 0
+    assert cli.main([name, *flags]) == 0
 
 
 def train(folder, method, kind, labels, order):
@@ -159,13 +177,16 @@ def train(folder, method, kind, labels, order):
         options = options_of(method, out="run") | source_of(kind, labels, order)
         x, y = options.pop("x"), options.pop("y", None)
         if isinstance(x, str):
-            command("train", data=x, **options, **({"label": y} if y else {}))
+            options |= about_labels(method) | ({"label": y} if y else {})
+            command("train", data=x, **options)
         else:
             own = {
                 n: options.pop(n, None)
                 for n in ("method", "epsilon", "delta", "noise_seed")
             }
-            model = ldp.LabelDPClassifier(CLASSES, **own, options=options).fit(x, y)
+            about = about_labels(method)
+            kind = ldp.LabelDPRegressor if "range" in about else ldp.LabelDPClassifier
+            model = kind(**about, **own, options=options).fit(x, y)
             model.result_.report["seconds"] = None
             seen["pickles"] = pickled(model), pickled(model.result_)
         seen["files"] = published(Path("run"))
@@ -190,7 +211,9 @@ def test_training_publishes_only_its_release(tmp_path, monkeypatch, method, kind
     hold_releases(monkeypatch)
     first, *others = (
         train(tmp_path / "a", method, kind, *secret)
-        for secret in secrets(method + kind)
+        for secret in secrets(
+            method + kind, are_numbers="range" in about_labels(method)
+        )
     )
     if method == "none":  # It has no release, so it shows that a leak would be seen.
         assert all(other["files"] != first["files"] for other in others)
@@ -199,12 +222,13 @@ def test_training_publishes_only_its_release(tmp_path, monkeypatch, method, kind
 
 
 @pytest.mark.parametrize("kind", TABLES)
-@pytest.mark.parametrize("mechanism", ldp.mechanisms.PURE)
+@pytest.mark.parametrize("mechanism", [*ldp.mechanisms.PURE, "unbiased"])
 def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, kind):
     """The shuffle is held fixed too: it is what hides the order of the rows."""
     randomized, draw = ldp.mechanisms.randomize_rows, randomness.permutation
     seen = []
-    for labels, order in secrets(mechanism + kind):
+    about = about_labels("rr" if mechanism in ldp.mechanisms.PURE else mechanism)
+    for labels, order in secrets(mechanism + kind, are_numbers="range" in about):
         places = np.argsort(order)
 
         def release(rule, key, given, order=order):
@@ -218,6 +242,7 @@ def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, 
             "mechanism": mechanism,
             "noise_seed": 0,
             "label": "ill",
+            **about,
         }
         with observed(tmp_path / "a") as found:
             source = source_of("pandas" if kind == "groups" else kind, labels, order)[
@@ -230,9 +255,7 @@ def test_randomize_publishes_only_its_release(tmp_path, monkeypatch, mechanism, 
                 command("randomize", data=source, out=f"out/release.{kind}", **options)
                 found["files"] = {p.name: p.read_bytes() for p in Path("out").iterdir()}
             else:
-                found["pickle"] = pickled(
-                    ldp.randomize(source, classes=CLASSES, **options)
-                )
+                found["pickle"] = pickled(ldp.randomize(source, **options))
         seen.append(found)
     assert seen == [seen[0]] * len(seen)
 
@@ -339,7 +362,8 @@ def test_one_record_changes_no_other_and_nothing_published(
 @pytest.mark.parametrize("method", [m for m in registry.METHODS if m != "none"])
 def test_a_resume_draws_nothing(tmp_path, method):
     """The noise is secret here, so a second draw would change the model."""
-    options = options_of(method, noise_seed=None, out=tmp_path / "run", classes=3)
+    options = options_of(method, noise_seed=None, out=tmp_path / "run")
+    options |= about_labels(method)
     labels = np.arange(ROWS) % 3
     ldp.fit(PIXELS, labels, **options)
     before = published(tmp_path / "run")

@@ -96,7 +96,8 @@ def _json_rows(path: Path, codec: str | None) -> Iterator[dict[str, object]]:
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     """Yields JSON Lines as text, like CSV, so that no cell's type bears on another."""
     codec = request.codec(path)
-    headers, with_strings = set(), set()
+    headers: set[tuple[str, ...]] = set()
+    with_strings: set[str] = set()
     for row in _json_rows(path, codec):
         headers.add(tuple(row))
         with_strings.update(name for name, cell in row.items() if type(cell) is str)

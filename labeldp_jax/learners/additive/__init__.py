@@ -7,4 +7,4 @@ from labeldp_jax.learners.additive.learner import (
     Learnt,
     as_many_as_fit,
 )
-from labeldp_jax.learners.additive.sums import Sums
+from labeldp_jax.learners.additive.sums import LaplaceSums, Sums

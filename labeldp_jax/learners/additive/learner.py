@@ -15,6 +15,7 @@ from labeldp_jax.errors import DataWarning
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
 from labeldp_jax.learners.additive.evidence import Evidence, RowLosses
+from labeldp_jax.learners.additive.sums import Sums
 from labeldp_jax.learners.base import Context, Fitted, Json, Task, Unseen
 from labeldp_jax.learners.encoding import Encoding
 from labeldp_jax.learners.signal import NO_SIGNAL
@@ -156,7 +157,11 @@ class AdditiveLearner(Encoding):
                 solving = pool.submit(
                     linear.fit, x, used, terms, *shared, is_straight=self.is_straight
                 )
-            boosted = trees.boost(rng, x, *shared) if "trees" in self.parts else None
+            boosted = None
+            if "trees" in self.parts:
+                # Numbers gained from larger trees than classes did.
+                bushiness = 2 if isinstance(evidence, Sums) else 1
+                boosted = trees.boost(rng, x, *shared, bushiness=bushiness)
             ridge = solving.result() if solving else None
             learnt = self._blended(evidence, folds, base, boosted, ridge, columns)
         if is_final and not learnt.fitted.chosen["signal"]:

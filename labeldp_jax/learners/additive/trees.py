@@ -38,10 +38,12 @@ class Boosted(NamedTuple):
     history: training.History
 
 
-def _settings(information: float, x: np.ndarray, effort: int) -> dict[str, object]:
+def _settings(
+    information: float, x: np.ndarray, effort: int, bushiness: int
+) -> dict[str, object]:
     """Sizes the trees by the release's Fisher information: about 0.2 for each true label."""
     return {
-        "num_leaves": int(np.clip(round((information / 60) ** 0.5), 4, 31)),
+        "num_leaves": int(np.clip(round(bushiness * (information / 60) ** 0.5), 4, 31)),
         "learning_rate": _RATE / effort,
         "lambda_l2": min(1.0, information / 10),
         "min_sum_hessian_in_leaf": min(0.1, information / 200),
@@ -96,10 +98,13 @@ def boost(
     folds: Folds,
     base: np.ndarray,
     effort: int,
+    *,
+    bushiness: int = 1,
 ) -> Boosted:
     """Adds trees to the constant outputs `base` until the held-out loss stops falling.
 
     One booster takes each output of each fold for a class, so all share the binned columns.
+    `bushiness` multiplies the leaves of a tree.
     """
     import lightgbm
 
@@ -111,7 +116,7 @@ def boost(
     if not np.ptp(x, axis=0).any():
         return no_trees
     information = evidence(base + best_outputs[:1]).curvatures.sum() / evidence.width
-    settings = _settings(float(information), x, effort)
+    settings = _settings(float(information), x, effort, bushiness)
     settings |= {"num_class": shape[0] * shape[1], "seed": int(rng.integers(2**31))}
     booster = lightgbm.Booster(settings, lightgbm.Dataset(x, params=settings))
     best_loss = np.inf

@@ -24,7 +24,7 @@ _RELEASES = ("total", "sums-1", "error-2", "sums-2", "error-3", "sums-3")
 # The constants were tuned on splits of the training rows of two tables.
 _ENDS = (0.2, 0.5)  # Of the first two stages, as shares of the rows.
 _LEAST_FOR_STAGES = 1000  # Rows times epsilon.
-_ROWS_PER_NOISE = 6.0  # A cell's size, over the deviation of its noise.
+_ROWS_PER_NOISE = 15.0  # A cell's size, over the deviation of its noise.
 _MOST_CELLS = 100_000  # In a stage.
 _MOST_LEVELLED = 50_000
 
@@ -186,7 +186,9 @@ def plan(
         order = additive.as_many_as_fit(order, own.x)
         ends = [round(end * len(order)) or 1 for end in _ENDS if budget.later]
         first, *others = [np.sort(rows) for rows in np.split(order, ends) if len(rows)]
-        total = budget.total and staging.release_total(vault, budget.total, order)
+        total = None
+        if budget.total is not None:
+            total = staging.release_total(vault, budget.total, order)
         stages = [own.first(vault, budget.first, first)]
         for rows in others:
             stages.append(own.later(vault, budget, stages, rows))

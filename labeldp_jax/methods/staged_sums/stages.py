@@ -7,12 +7,13 @@ import numpy as np
 from scipy import sparse
 
 from labeldp_jax import mechanisms, runs
-from labeldp_jax.labels.families import Family, Spread
+from labeldp_jax.labels.families import Family, Spread, Squared
 from labeldp_jax.learners import additive
 
 _USUAL_ERROR = 0.16  # A guess at a label's mean distance from its prediction.
 _DEVIATION_PER_ERROR = 1.25  # As for Gaussian errors.
-_WIDTH_PER_ERROR = 4.0
+_WIDTH_PER_ERROR = 2.5
+_FOLLOWED = 0.65  # About the share of labels that lie within their band.
 _MOST_CUT_OFF = 0.3  # A guess at what a band takes from a label, over that distance.
 _MOST_STRETCH = 5.0
 
@@ -22,17 +23,19 @@ class Band(NamedTuple):
 
     Attributes:
       error: The labels' mean distance from the predictions that the band was laid around.
+      means: Those predictions.
     """
 
     lows: np.ndarray
     width: float = 1.0
     error: float = _USUAL_ERROR
+    means: np.ndarray | None = None
 
     @classmethod
     def around(cls, means: np.ndarray, error: float) -> "Band":
         """Returns the band that holds most labels, if they stray so far from `means`."""
         width = min(_WIDTH_PER_ERROR * error, 1.0)
-        return cls((means - width / 2).clip(0, 1 - width), width, error)
+        return cls((means - width / 2).clip(0, 1 - width), width, error, means)
 
 
 class Total(NamedTuple):
@@ -98,7 +101,13 @@ class Stage(NamedTuple):
 
         within = vault.release_sums(name, mechanism, rows, summands)
         sums = band.width * within + np.bincount(cells, band.lows)
-        return cls(rows, cells, band, sums, band.width**2 * mechanism.variance)
+        variance = band.width**2 * mechanism.variance
+        if band.means is None or band.width == 1:
+            return cls(rows, cells, band, sums, variance)
+        # A clipped label follows only a part of a change in its mean, so this undoes that.
+        expected = np.bincount(cells, band.means)
+        sums = expected + (sums - expected) / _FOLLOWED
+        return cls(rows, cells, band, sums, variance / _FOLLOWED**2)
 
     @property
     def is_banded(self) -> bool:
@@ -150,4 +159,5 @@ def evidence(
     mean = np.array(max(sums.sum() / len(rows), error / 2))
     variance = (_DEVIATION_PER_ERROR * error) ** 2
     dispersion = float(variance / family.unit_variance(mean, np.array(1)))
-    return rows, additive.Sums(family, sums, Spread(sizes, dispersion, noise))
+    kind = additive.LaplaceSums if isinstance(family, Squared) else additive.Sums
+    return rows, kind(family, sums, Spread(sizes, dispersion, noise))
