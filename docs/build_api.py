@@ -13,7 +13,9 @@ import labeldp_jax
 PAGE = Path(__file__).with_name("api.md")
 # Methods that only the library's own layers need.
 INTERNAL = re.compile(
-    r"(Dataset\.with_classes|Encoder\.\w+|LabelSums\.exact_sums|Manifest\.(describe|tally|..code)"
+    r"(Dataset\.(with_classes|labelled)|Encoder\.\w+|LabelSums\.exact_sums"
+    r"|Manifest\.(describe|tally|..code|outcomes|unbiased|space|effect|weakness)"
+    r"|Manifest\.(is_one_column|row_epsilon)"
     r"|(Dp|Pd)Sgd\.(?!step)\w+|\w+\.(weights|mu|step_key))"
 )
 OPENING = """\
