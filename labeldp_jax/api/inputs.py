@@ -336,7 +336,7 @@ def check(
         raise errors.DataError("Only a table has a column of labels, or a manifest.")
 
     named_column = column
-    train, column = space.arranged(train, column)
+    train, column = space.arranged(reading.as_released(train, manifest), column)
     secret = [*files.LABEL_NAMES] if votes is not None else []
     if manifest is not None:
         if column is not None and files.key(column) != files.key(manifest.label):
@@ -388,7 +388,9 @@ def check(
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")
     if (split := _test(test, dataset, how, named_column or column)) is not None:
-        split, _ = space.arranged(split, named_column)
+        split, _ = space.arranged(
+            reading.as_released(split, test_manifest), named_column
+        )
         rows = layout.rows(split.x, "test features")
         test_manifest = test_manifest or _cut_from(manifest, split)
         if test_manifest is None:

@@ -226,6 +226,17 @@ def find_manifest(source: Any, manifest: Any) -> Manifest | None:
     )
 
 
+def as_released(split: data.Split, manifest: Manifest | None) -> data.Split:
+    """Lets a release of numbers or pairs have any cell of several lines.
+
+    Those are checked for what they could hide of any column, and a release has no secret.
+    """
+    if manifest is None or manifest.space.kind == "classes":
+        return split
+    is_table = isinstance(split.x, pa.Table)
+    return split._replace(x=spans.unjudged(split.x)) if is_table else split
+
+
 def check_paid(
     manifest: Manifest, epsilon: float | None, noise_seed: int | None
 ) -> None:
@@ -269,7 +280,8 @@ def released_labels(
 def _as_numbers(values: Sequence[object]) -> list[object]:
     """Returns each as a float if it spells one, and else as text."""
     texts = [*map(str, values)]
-    numbers = cells.numbers(cells.tidy(pa.array(texts)), ".").astype(np.float32)
+    with np.errstate(over="ignore"):  # A warning would tell of a label.
+        numbers = cells.numbers(cells.tidy(pa.array(texts)), ".").astype(np.float32)
     return [t if np.isnan(n) else n for t, n in zip(texts, numbers, strict=True)]
 
 

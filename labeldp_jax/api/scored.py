@@ -173,7 +173,7 @@ def read(
         how.check(split.x)
     if isinstance(space, PairSpace):
         _check_runs_alone(models)
-    split, wanted = space.arranged(split, wanted)
+    split, wanted = space.arranged(reading.as_released(split, manifest), wanted)
 
     label = None
     if manifest is not None:

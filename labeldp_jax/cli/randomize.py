@@ -65,8 +65,8 @@ def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
 
     if isinstance(manifest, NumberManifest):
         return f"with noise of standard deviation {manifest.noise_stddev:,.3g}", [
-            "unbiased:     train any tool on them with squared loss. They lie outside the "
-            "range; do not clip them"
+            "unbiased:     each one's mean is its label, clipped to the range. Train any tool",
+            "              on them with squared loss, and do not clip or round them",
         ]
     changed = manifest.expected_changed
     if manifest.pair:

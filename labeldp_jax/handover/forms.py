@@ -51,6 +51,14 @@ class InColumn:
     def check(self, found: Survey) -> None:
         """Raises if the table cannot go out in this form."""
 
+    def question(self, found: Survey) -> str:
+        """Returns what a ledger calls these labels."""
+        return files.key(found.label)
+
+    def contents(self, batches: Iterable[pa.Table]) -> np.ndarray | None:
+        """Returns hashes of what each row's release refers to, if that can change."""
+        return None
+
     def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
         """Returns the release as a reader of the written table will find it."""
         return release
@@ -88,10 +96,14 @@ class InOrder(InColumn):
     def read(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         pairing = self.source.pairing
         assert pairing.columns is not None
-        if {*map(files.key, self.drop)} & {
-            *map(files.key, (*pairing.columns, *self.names))
-        }:
-            raise errors.DataError("A side of the pair cannot be dropped.")
+        for name in self.drop:
+            if files.key(name) in map(files.key, pairing.columns):
+                raise errors.DataError("A side of the pair cannot be dropped.")
+            if files.key(name) in map(files.key, self.names):
+                raise errors.DataError(
+                    f"The release gets a column {name!r} of its own, so rename or remove "
+                    "the table's."
+                )
         renamed = dict(zip(pairing.columns, self.names, strict=True))
         done = 0
         for batch in writing.evenly(batches):
@@ -107,6 +119,12 @@ class InOrder(InColumn):
     def check(self, found: Survey) -> None:
         if not found.labelled:
             raise errors.DataError("No pair has a label.")
+
+    def question(self, found: Survey) -> str:
+        return files.key(f"{self.source_label or ''} {self.source.pairing.label}")
+
+    def contents(self, batches: Iterable[pa.Table]) -> np.ndarray | None:
+        return np.concatenate([sides.contents(batch, self.names) for batch in batches])
 
     def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
         return sides.settled(batch, self.names, release)

@@ -306,7 +306,7 @@ class Manifest:
         """Filtering lowers every total, while true labels would mostly raise one."""
         if (self.tally(release) > self.totals).any():
             raise errors.DataError(
-                "These labels are not the ones that the manifest describes: a class is more "
+                "These labels are not the ones that the manifest describes: a value is more "
                 "common than it was in the release. Remove repeated rows; true "
                 "labels need --epsilon and no manifest."
             )

@@ -17,6 +17,7 @@ from labeldp_jax.mechanisms.numbers import UNIT_GRID
 
 _DIGITS = 6  # Past the first of the range's width.
 _MOST_ROUNDING = 0.1  # Of a step between released values: what another tool may add.
+_TALLIES = 64
 _LITTLE_NOISE = 0.03  # Of the range.
 
 
@@ -62,7 +63,10 @@ class NumberManifest(Manifest):
 
     @property
     def effect(self) -> str:
-        return f"Each has noise with a standard deviation of about {self.noise_stddev:,.3g}"
+        return (
+            "Each was clipped to the range {:g} to {:g}, and has noise with a standard "
+            "deviation of about {:,.3g}".format(*self.range, self.noise_stddev)
+        )
 
     @property
     def weakness(self) -> str | None:
@@ -79,7 +83,8 @@ class NumberManifest(Manifest):
         return super().describe() | {"noise_stddev": self.noise_stddev}
 
     def tally(self, release: np.ndarray) -> np.ndarray:
-        return np.zeros(0, np.int64)
+        """Counts the outcomes, of which Laplace noise has no end, by their remainders."""
+        return np.bincount(self.outcomes(release) % _TALLIES, minlength=_TALLIES)
 
     def outcomes(self, release: np.ndarray) -> np.ndarray:
         """Returns each one's place among the evenly spaced values that may be released."""

@@ -65,7 +65,9 @@ class Release(NamedTuple):
         if manifest.pair:
             what = f"preferences, in the order of {statement.listed(manifest.pair)}"
             gaps.insert(
-                0, "The two items of each pair. The label is which was preferred."
+                0,
+                "The two items of each pair, and which pairs there are. If each winner was "
+                "paired with several losers, its repeats give it away.",
             )
         return statement.page(
             f"a table of {manifest.rows:,} randomized {what}, its manifest, and all that "
@@ -293,7 +295,7 @@ def randomize(
     name = (
         secrets.token_hex(8)
         if id is None
-        else f"{files.key(found.label)} by {files.key(id)}"
+        else f"{form.question(found)} by {files.key(id)}"
     )
     about = {
         "command": "randomize",
@@ -324,9 +326,8 @@ def randomize(
 
     drawn, balance = None, None
     if book is not None and found.ids is not None:
-        drawn, balance = series.extend(
-            book, name, about, manifest, found.ids, found.groups, draw
-        )
+        rows = series.Rows(found.ids, found.groups, form.contents(held or read()))
+        drawn, balance = series.extend(book, name, about, manifest, rows, draw)
     elif book is not None:
         balance = ledger_file.balance(book.charge(name, manifest.guarantee, about))
     if drawn is None and found.groups is not None:

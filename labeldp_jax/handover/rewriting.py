@@ -61,7 +61,7 @@ class Rewriter:
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         manifest = self.manifest
         collector = witnesses.Collector([*map(self._name, unprotected(self.found))])
-        totals = np.zeros(len(manifest.classes), np.int64)
+        totals = np.zeros((), np.int64)
         labelled = 0
         done = 0
         with ThreadPoolExecutor(1) as background:
@@ -76,7 +76,7 @@ class Rewriter:
                 release, has_label, _ = self.release_of(batch, done)
                 done += len(batch)
                 labelled += int(has_label.sum())
-                totals += manifest.tally(release[has_label])
+                totals = totals + manifest.tally(release[has_label])
                 columns = manifest.encode(release, has_label, as_text=self.as_text)
                 yield self._replaced(kept, columns)
                 outcomes = manifest.outcomes(release[has_label])

@@ -27,6 +27,14 @@ class Drawn(NamedTuple):
     reused: int = 0
 
 
+class Rows(NamedTuple):
+    """Hashes of each row's id, of any group, and of any items that its label refers to."""
+
+    ids: np.ndarray
+    groups: np.ndarray | None
+    contents: np.ndarray | None
+
+
 def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
     """Places the release of `rows` among `count` rows."""
     drawn = Drawn(
@@ -41,14 +49,14 @@ def extend(
     name: str,
     about: dict[str, Any],
     manifest: Manifest,
-    ids: np.ndarray,
-    groups: np.ndarray | None,
+    known: Rows,
     draw: Draw,
 ) -> tuple[Drawn, str]:
     """Reuses what the ids have, draws for the rest, and stores that before it is used."""
     path = ledger.path.with_name(
         f"{ledger.path.name}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.safetensors"
     )
+    ids, groups, contents = known
     owners = np.zeros_like(ids) if groups is None else groups
     with ledger.locked():
         book = ledger.priced(name, manifest.guarantee, about)
@@ -75,6 +83,12 @@ def extend(
             raise errors.DataError(
                 "A row that was released has moved to another group, which would pass the cap."
             )
+        was = before["contents"][places] if "contents" in before else None
+        if contents is not None and was is not None and (was != contents[is_old]).any():
+            raise errors.DataError(
+                "The items of a pair that was released have changed, so its noisy preference "
+                "no longer applies. Restore them, or leave that row out."
+            )
         if len(before["ids"]) and not is_old.any():
             warnings.warn(
                 "No id is among those released before, so every row counts as new. If the ids "
@@ -88,6 +102,8 @@ def extend(
             np.searchsorted(taken, owners, "right") - np.searchsorted(taken, owners),
         )
         added = {"ids": ids[rows], "groups": owners[rows], "release": release}
+        if contents is not None:
+            added["contents"] = contents[rows]
         joined = {
             key: np.concatenate([before.get(key, new[:0]), new])
             for key, new in added.items()

@@ -95,6 +95,10 @@ class NumberSpace:
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
     ) -> np.ndarray:
+        if isinstance(column, jax.Array):
+            column = np.asarray(column)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "fV":
+            column = column.astype(float)  # Arrow lacks some kinds of float.
         if np.shape(column)[1:] == (1,):
             column = np.asarray(column)[:, 0]
         if np.ndim(column) != 1:

@@ -16,6 +16,7 @@ from labeldp_jax.data.tables import dialect, files, labels
 from labeldp_jax.data.tables.fields import Field
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError
+from labeldp_jax.labels import ClassSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
 
@@ -29,7 +30,9 @@ def private_features(table, public, categorical):
     table, public = (
         t.append_column("row", pa.array(range(len(t)))) for t in (table, public)
     )
-    layout = Reading(categorical=categorical).layout(table, public, [])
+    layout = Reading(categorical=categorical).layout(
+        table, public, [], ClassSpace(np.arange(2))
+    )
     return layout.rows(table, row_by_row=True)
 
 

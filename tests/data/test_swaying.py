@@ -58,7 +58,7 @@ def test_the_label_is_not_guessed_under_a_skipped_line(tmp_path, name):
     with pytest.raises(DataError, match="not guessed"):
         randomize(path)
     with pytest.raises(DataError, match="not guessed"):
-        reading.Reading().label(files.read(path), None, np.arange(2))
+        ClassSpace(np.arange(2)).find(files.read(path), None)
 
 
 def test_training_refuses_a_header_that_is_a_class(tmp_path):

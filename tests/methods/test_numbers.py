@@ -12,7 +12,7 @@ from sklearn import linear_model, metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
-from labeldp_jax.labels import families
+from labeldp_jax.labels import NumberSpace, families
 from labeldp_jax.learners import additive
 from labeldp_jax.runs import vault
 
@@ -235,3 +235,24 @@ def test_compare_takes_a_range_and_ones_own_method():
     best = 300 / (300 + 100 + 6.6**2)
     assert found["own"][1][0] == pytest.approx(best, abs=0.03)
     assert found["auto"][1][0] == pytest.approx(best, abs=0.06)
+
+
+@pytest.mark.parametrize("mechanism", ["unbiased", "laplace"])
+def test_true_ratings_do_not_pass_for_their_release(mechanism):
+    stars = np.random.default_rng(0).choice([1, 3, 5], 500)
+    options = {"label": "stars", "range": (1, 5), "epsilon": 0.5, "noise_seed": 0}
+    release = ldp.randomize({"stars": stars}, mechanism=mechanism, **options)
+    model = ldp.LabelDPRegressor(
+        estimator=linear_model.Ridge(), manifest=release.manifest
+    )
+    with pytest.raises(errors.DataError, match="rue labels need --epsilon"):
+        model.fit(np.ones((500, 1)), stars)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [jax.numpy.asarray, jax.numpy.bfloat16, np.longdouble, lambda y: y.astype(">f4")],
+)
+def test_any_array_of_floats_is_labels(convert):
+    encoded = NumberSpace(0, 4).encode(convert(np.array([1.0, 2.0, 9.0])))
+    assert encoded.tolist() == [0.25, 0.5, 1]

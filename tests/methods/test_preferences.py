@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+from decimal import Decimal
 from pathlib import Path
 
 import flax.linen as nn
@@ -242,3 +244,58 @@ def test_pairs_past_a_cap_are_left_out_and_counted():
 def test_bad_input(options, message):
     with pytest.raises(errors.LabelDPError, match=message):
         ldp.fit(judged(40), **PAIR | options, epsilon=1)
+
+
+@pytest.mark.parametrize("kind", ["decimals", "csv", "jsonl", "keys", "fields"])
+def test_the_form_of_a_column_does_not_stick_to_its_items(kind):
+    """The chosen items' column has another type, or its writer another habit."""
+    chosen, rejected = [7.5, *range(1, 30)], [*range(100, 130)]
+    table = pd.DataFrame({"chosen": chosen, "rejected": rejected})
+    if kind == "decimals":
+        table = table.map(lambda item: Decimal(f"{item:g}"))
+    elif kind == "keys":
+        table.chosen = [{"role": "bot", "content": f"{n:g}"} for n in chosen]
+        table.rejected = [{"content": f"{n:g}", "role": "bot"} for n in rejected]
+    elif kind == "fields":
+        table.chosen = [{"content": f"{n:g}", "name": None} for n in chosen]
+        table.rejected = [{"content": f"{n:g}"} for n in rejected]
+    if kind in ("csv", "jsonl", "keys"):
+        table = saved(table, "csv" if kind == "csv" else "nested")
+    released = ldp.randomize(table, **LAYOUT, epsilon=1).table
+    items = [
+        *map(str, released["chosen"].to_pylist() + released["rejected"].to_pylist())
+    ]
+    forms = [re.sub(r"\d+", "N", item) for item in items if "7.5" not in item]
+    assert len(forms) == 59 and len({*forms}) == 1
+
+
+@pytest.mark.parametrize("form", [str, lambda text: [{"role": "bot", "content": text}]])
+def test_a_conversation_that_ends_in_the_chosen_item_is_refused(form):
+    table = laid_out(judged(60))
+    table[[*LAYOUT]] = 'Dear "Sam",\n' + table[[*LAYOUT]]
+    table["talk"] = [
+        [{"role": "user", "content": "Hi"}, {"role": "bot", "content": text}]
+        for text in table.chosen
+    ]
+    table[[*LAYOUT]] = table[[*LAYOUT]].map(form)
+    with pytest.raises(errors.DataError, match=r"talk.*repeats one item"):
+        ldp.randomize(saved(table, "nested"), **LAYOUT, epsilon=1)
+
+
+def test_an_id_keeps_its_preference_only_for_one_question_on_the_same_items():
+    table = judged(50).assign(id=[f"r{n}" for n in range(50)], safe="a")
+    options = {"pair": ("a", "b"), "epsilon": 1, "id": "id", "ledger": "l", "budget": 2}
+    best = {"label": "best", "drop": "safe", **options}
+    assert [ldp.randomize(table, **best).reused for _ in range(2)] == [0, 50]
+    other = ldp.randomize(table, label="safe", drop="best", **options)
+    assert other.reused == 0 and other.balance.startswith("epsilon 2 of 2")
+    with pytest.raises(errors.DataError, match="have changed"):
+        ldp.randomize(table.assign(a=table.a + "."), **best)
+
+
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
+def test_a_released_csv_is_read_whatever_its_items_hold():
+    table = laid_out(judged(100))
+    table[[*LAYOUT]] = "Dear Sam,\n" + table[[*LAYOUT]]
+    release = ldp.randomize(table, **LAYOUT, epsilon=1, out="out.csv")
+    assert ldp.fit("out.csv", model="sparse-linear").guarantee == release.guarantee

@@ -364,7 +364,7 @@ def test_a_resume_draws_nothing(tmp_path, method):
     """The noise is secret here, so a second draw would change the model."""
     options = options_of(method, noise_seed=None, out=tmp_path / "run")
     options |= about_labels(method)
-    labels = np.arange(ROWS) % 3
+    labels = np.resize(options.get("classes", [0, 1, 2]), ROWS)
     ldp.fit(PIXELS, labels, **options)
     before = published(tmp_path / "run")
     shutil.rmtree(tmp_path / "run")

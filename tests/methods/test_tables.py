@@ -157,7 +157,7 @@ def test_a_run_that_is_killed_between_the_stages_keeps_its_first_counts(
     monkeypatch.setattr(randomness.keys, "secret_key", lambda: next(keys))
     x, y, _ = corner(1000, columns=8)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(trees, "boost", lambda *_: 1 / 0)
+        patch.setattr(trees, "boost", lambda *_, **__: 1 / 0)
         fit(x, y, noise_seed=None, private_dir=tmp_path)
     first = (tmp_path / "counts-1.safetensors").read_bytes()
     assert fit(x, y, noise_seed=None, private_dir=tmp_path).guarantee.epsilon == 1

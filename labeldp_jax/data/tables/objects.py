@@ -49,7 +49,8 @@ def _json(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_json, value))}]"
     if isinstance(value, dict):
-        pairs = (f"{_json(key)}: {_json(item)}" for key, item in value.items())
+        # The order of keys means nothing, and may tell where an object came from.
+        pairs = (f"{_json(key)}: {_json(value[key])}" for key in sorted(value))
         return f"{{{', '.join(pairs)}}}"
     return (
         value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)

@@ -1,14 +1,17 @@
 """The two columns of a table that hold the items of a preference."""
 
+import contextlib
+import decimal
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from labeldp_jax.data.tables import files, objects
+from labeldp_jax.data.tables import files, frames, objects
 from labeldp_jax.data.tables.labels import UNLABELLED
 from labeldp_jax.errors import DataError
 
@@ -18,11 +21,19 @@ _SAMPLE_ROWS = 1000
 _TELLING_ROWS = 10  # With fewer, a match may be chance.
 _TELLING_LENGTH = 12  # A shorter text may occur in another by chance.
 _LAYOUT_WORDS = {"chosen", "rejected"}
+_WHOLE_NUMBER = re.compile(r"\A(-?\d+)(\.0+|,0{1,2})\Z")
+
+
+def _text(cell: object) -> str:
+    """One fraction or gap in a column gives all its whole numbers a point, so that goes."""
+    if isinstance(cell, decimal.Decimal):
+        return str(int(cell)) if cell == int(cell) else f"{cell:f}".rstrip("0")
+    return _WHOLE_NUMBER.sub(r"\1", objects.text(cell) or "")
 
 
 def _texts(column: pa.ChunkedArray) -> list[str]:
     """Spells each cell by itself, since a column's type depends on which items it got."""
-    spell = objects.as_json if pa.types.is_nested(column.type) else objects.text
+    spell = objects.as_json if pa.types.is_nested(column.type) else _text
     return [(cell is not None and spell(cell)) or "" for cell in column.to_pylist()]
 
 
@@ -49,9 +60,30 @@ def _swapped(sides: Sequence[pa.ChunkedArray], where: np.ndarray) -> list[pa.Arr
     return [both.take(rows + len(where) * (where ^ side)) for side in (False, True)]
 
 
+def _of_one_type(sides: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedArray]:
+    """Gives lists or records the type of all items together, whichever column each was in."""
+    is_nested = any(pa.types.is_nested(side.type) for side in sides)
+    if not is_nested or sides[0].type == sides[1].type:
+        return sides
+    cells = [cell for side in sides for cell in side.to_pylist()]
+    try:
+        both = pa.chunked_array([frames.settled(pa.array(cells), cells)])
+    except (pa.ArrowException, ValueError):
+        raise DataError(
+            f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
+            "types. Give both one type, or convert them to text."
+        ) from None
+    return [both[: len(sides[0])], both[len(sides[0]) :]]
+
+
+def contents(table: pa.Table, names: Names) -> np.ndarray:
+    """Returns uint64[rows, 2]: the hashes by which the items of each row are ordered."""
+    return np.column_stack([_hashes(_texts(side)) for side in _found(table, names)])
+
+
 def settled(table: pa.Table, names: Names, preferred: np.ndarray) -> np.ndarray:
     """Gives each pair of equal items a label from their hash: no layout can carry its own."""
-    first, second = (_hashes(_texts(side)) for side in _found(table, names))
+    first, second = contents(table, names).T
     is_tie = (first == second) & (preferred != UNLABELLED)
     return np.where(is_tie, (first % 2).astype(np.int32), preferred)
 
@@ -60,7 +92,7 @@ def arranged(
     table: pa.Table, names: Names, preferred: np.ndarray, label: str
 ) -> pa.Table:
     """Returns the other columns, the ordered sides, and `label` with the preferred place."""
-    sides = _found(table, names)
+    sides = _of_one_type(_found(table, names), names)
     texts = [_texts(side) for side in sides]
     first, second = map(_hashes, texts)
     is_swapped = first > second
@@ -68,11 +100,6 @@ def arranged(
         is_swapped[row] = texts[0][row] > texts[1][row]
     if not any(pa.types.is_nested(side.type) for side in sides):
         sides = [pa.chunked_array([own], pa.string()) for own in texts]
-    elif sides[0].type != sides[1].type:
-        raise DataError(
-            f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
-            "types. Give both one type, or convert them to text."
-        )
 
     result = _others(table, names)
     for name, side in zip(names, _swapped(sides, is_swapped), strict=True):
@@ -101,8 +128,26 @@ def laid_out(table: pa.Table, names: Names, label: str) -> pa.Table:
     return table.append_column(own[0], first).append_column(own[1], second)
 
 
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _strings(part)
+    else:
+        yield str(value)
+
+
+def _pieces(cell: str) -> list[str]:
+    """Returns the texts inside a list or record, such as a conversation; or else the cell."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if cell.startswith(("[", "{")):
+            return [*_strings(json.loads(cell))]
+    return [cell]
+
+
 def _repeats(cell: str, item: str) -> bool:
-    return cell == item or (len(item) >= _TELLING_LENGTH and item in cell)
+    whole, pieces = "\n".join(_pieces(cell)), _pieces(item)
+    is_telling = sum(map(len, pieces)) >= _TELLING_LENGTH
+    return cell == item or (is_telling and all(piece in whole for piece in pieces))
 
 
 def check_others(

@@ -107,6 +107,13 @@ def _source(table: pa.Table) -> quotes.Text | None:
     )
 
 
+def unjudged(table: pa.Table) -> pa.Table:
+    """Returns a table that none of these checks refuses."""
+    about = dict(table.schema.metadata or {})
+    about.pop(b"path", None)
+    return table.replace_schema_metadata(about)
+
+
 def _has_line_break(column: pa.ChunkedArray) -> bool:
     if not pa.types.is_string(column.type):
         return False
