@@ -17,7 +17,14 @@ REFITTED = (
 
 def expected(sample):
     _, *rows = csv.reader((sample / "predictions.csv").read_text().splitlines())
-    return np.array([row[1:] for row in rows], float)
+    return np.array([row[1:] or row for row in rows], float)
+
+
+def predicted(result, x):
+    """Returns the probabilities, or a column of numbers."""
+    return (
+        result.predict_proba(x) if len(result.classes) else result.predict(x)[:, None]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
@@ -26,10 +33,11 @@ def expected(sample):
 )
 def test_a_stored_model_predicts_what_it_did(sample):
     result, x = ldp.load(sample / "run"), next(sample.glob("data.*"))
-    np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=1e-3)
+    np.testing.assert_allclose(predicted(result, x), expected(sample), atol=1e-3)
     assert result.guarantee == ldp.Guarantee(**result.report["guarantee"])
     applied = result.apply(result.params, result.features(x)[:3])
-    np.testing.assert_allclose(np.exp(applied), expected(sample)[:3], atol=1e-3)
+    applied = np.exp(applied) if len(result.classes) else applied[:, None]
+    np.testing.assert_allclose(applied, expected(sample)[:3], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -44,12 +52,24 @@ def test_a_stored_private_folder_resumes(sample, tmp_path):
     )
     with np.load(sample / "data.npz") as arrays:
         options = report["settings"] | {"group": arrays.get("group")}
-    result = ldp.fit(x, y, classes=report["classes"], private_dir=private, **options)
+    options |= {name: report.get(name) for name in ("classes", "range", "loss")}
+    result = ldp.fit(x, y, private_dir=private, **options)
     assert (
         result.guarantee.epsilon is None
         or result.guarantee.epsilon <= report["guarantee"]["epsilon"]
     )
-    np.testing.assert_allclose(result.predict_proba(x), expected(sample), atol=REFITTED)
+    np.testing.assert_allclose(predicted(result, x), expected(sample), atol=REFITTED)
+
+
+@pytest.mark.parametrize("name", ["v2-numbers/release.csv", "v2-pairs/release.jsonl"])
+def test_a_stored_release_is_known_and_its_true_table_is_not(name):
+    release = Path(__file__).parent / "samples" / name
+    result = ldp.fit(release, model="sparse-linear")
+    assert result.guarantee.epsilon == 2 and result.report["rows"] == 80
+    with pytest.raises(ldp.errors.DataError, match="rue labels need --epsilon"):
+        ldp.fit(
+            next(release.parent.glob("data.*")), manifest=f"{release}.manifest.json"
+        )
 
 
 @pytest.mark.usefixtures("no_fallback")

@@ -115,8 +115,7 @@ def _of_columns(name: str, columns: Columns, rows: Rows) -> np.ndarray:
     found = []
     for wanted in columns.names:
         own = files.find(table.column_names, wanted)
-        column = Column(own, table[own], files.delimiter(table.schema))
-        found.append(column.read("number", column.style("number", None)))
+        found.append(Column(own, table[own], files.delimiter(table.schema)).numbers())
     return np.column_stack(found)
 
 

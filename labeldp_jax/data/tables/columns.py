@@ -1,5 +1,6 @@
 """Decides what a column holds, and reads it. Nothing here depends on the rows' order."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -228,6 +229,14 @@ class Column:
                 "--categorical or --ignore."
             )
         return self._reading(kind, style)[self._coded[1]]
+
+    def numbers(self) -> np.ndarray:
+        """Reads a column that must hold numbers, in the style that its cells show."""
+        if not self._typed and self._delimiter != ";":
+            # Millions of distinct cells are slow to code, and plain ones need none of it.
+            with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                return self._values.cast(pa.float64()).to_numpy()
+        return self.read("number", self.style("number", None))
 
     def categories(self) -> tuple[pa.Array, np.ndarray]:
         """Returns the distinct cells as comparable text, and each row's place among them."""
