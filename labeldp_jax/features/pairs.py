@@ -28,7 +28,8 @@ def _length_name(columns: sides.Names) -> str:
 def _items(table: pa.Table, columns: sides.Names, present: Sequence[str]) -> pa.Table:
     """Adds each item's length, which the n-grams of a text are scaled to hide."""
     items = sides.items(table, present, _item_name(columns))
-    lengths = pc.utf8_length(items[_item_name(columns)]).to_numpy()
+    texts = pc.utf8_trim_whitespace(items[_item_name(columns)])
+    lengths = pc.utf8_length(texts).to_numpy()
     return items.append_column(_length_name(columns), pa.array(np.log1p(lengths)))
 
 
