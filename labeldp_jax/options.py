@@ -48,7 +48,9 @@ class Reading:
     categorical: Sequence[str] = _flag("A,B", "columns of codes, not numbers", ())
     text: Sequence[str] = _flag("A,B", "columns of free text", ())
     encoding: str | None = _flag("NAME", "of text files, such as cp1252")
-    image_size: int | None = _flag("PIXELS", "for a folder of images")
+    image_size: int | None = _flag(
+        "PIXELS", "for a folder of images, or a pretrained encoder"
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,8 +69,10 @@ class Common:
     model: str | Part | None = _flag(
         "M", "trees, sparse-linear, linear, mlp, cnn, resnet18 or wrn-DEPTH-WIDTH"
     )
-    encoder: str | None = _flag(
-        "E", "patches, kernel, whiten, standardize, scattering, bytes or none"
+    encoder: str | Part | None = _flag(
+        "E",
+        "patches, kernel, whiten, standardize, scattering, bytes or none; or for images and "
+        "text, pretrained:NAME with a Hugging Face name or a folder",
     )
     effort: str | None = _flag("normal|high", "high buys accuracy with time")
     seed: int = _flag("N", "fixes all but the noise", 0)

@@ -99,7 +99,9 @@ def _report_of_own(
 ) -> dict[str, Any]:
     """Calls the training function in `options`, and reports on it as `fit` would."""
     names = options.keys() & {field.name for field in dataclasses.fields(Reading)}
-    how = Reading(**{name: options[name] for name in names})
+    how = Reading(**{name: options[name] for name in names}).with_encoder(
+        options.get("encoder"), options.get("bfloat16"), training.Progress()
+    )
     given = inputs.check(
         x, y, classes, how, test=test, public=None, votes=None, manifest=None
     )

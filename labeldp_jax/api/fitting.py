@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def fit(
     | None = None,
     post_processing: str | None = None,
     model: str | training.Model | None = None,
-    encoder: str | None = None,
+    encoder: str | Callable[[Any], Any] | None = None,
     effort: str | None = None,
     test: Any = None,
     public: Any = None,
@@ -103,7 +103,9 @@ def fit(
         "wrn-DEPTH-WIDTH", or your own that returns logits: a flax linen or NNX module,
         or a pair `(init, apply)`.
       encoder: "patches", "kernel", "whiten", "standardize", "scattering", "bytes" or
-        "none", which your own module gets by default.
+        "none", which your own module gets by default. Or for images and text,
+        "pretrained:NAME" with a Hugging Face name or a folder, or any function from a batch
+        to vectors.
       effort: "high" buys accuracy with time; the default is "normal".
       test: Data that you declare public: a pair of features and labels, or as `x`. By
         default, the source's test split. They are scored once and choose nothing.
@@ -119,7 +121,8 @@ def fit(
       encoding: That of text files without a byte order mark, such as "cp1251".
       id: The column that names each row; it is not a feature.
       allow_unlabelled: Leave out rows with an empty label. Which they are is public.
-      image_size: The side to which a folder's images are scaled.
+      image_size: The side to which a folder's images are scaled; for a pretrained encoder,
+        any images.
       group: Each row's person, or the name of that column. The guarantee is then for
         all of a person's labels together.
       max_rows_per_group: A person's further rows are left out. By default, 1.
@@ -174,7 +177,7 @@ def fit(
             image_size=image_size,
             private_features=settings.hides_features,
             rules=rules,
-        )
+        ).with_encoder(encoder, options.get("bfloat16"), training.Progress(progress))
         given = inputs.check(
             x,
             y,
@@ -199,6 +202,8 @@ def fit(
             if not is_resume and hosts.is_leader():
                 bill.check()
         given.say_columns(training.Progress(progress))
+        if settings.method == "auto" and encoder is None:
+            given.suggest_encoder(training.Progress(progress))
         if not plan.reads_terms:
             given.warn_of_dense_use()
         given.warn(plan.promise.guarantee, settings.delta)
@@ -233,6 +238,7 @@ def fit(
             given.schema,
             private and private.resolve(),
             given.space,
+            given.embedder,
         )
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))

@@ -17,7 +17,7 @@ from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.order import share_copied
 from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema
-from labeldp_jax.features import Layout
+from labeldp_jax.features import ColumnMap, Embedder, Layout
 from labeldp_jax.handover.manifest import Manifest, is_part_of
 from labeldp_jax.labels import ClassSpace, LabelSpace, PairSpace
 from labeldp_jax.methods.base import Facts, HandedOver
@@ -46,6 +46,7 @@ class Inputs(NamedTuple):
         `test` and `public`.
       test_manifest: That of the test labels, if they are randomized. They are then given
         as `space.score_release` takes them.
+      embedder: The pretrained encoder that made `x`, or a part of it.
     """
 
     x: np.ndarray
@@ -63,6 +64,7 @@ class Inputs(NamedTuple):
     test_terms: sparse.csr_array | None = None
     fingerprints: Mapping[str, np.ndarray] = {}
     test_manifest: Manifest | None = None
+    embedder: Embedder | None = None
 
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
@@ -70,6 +72,13 @@ class Inputs(NamedTuple):
         arrays = {"features": self.x, "test": test, "public": self.public}
         given = {name: rows for name, rows in arrays.items() if rows is not None}
         return {**given, **self.fingerprints}
+
+    def _columns(self) -> ColumnMap | None:
+        if self.schema is not None:
+            return self.schema.column_map()
+        if self.embedder is not None:
+            return ColumnMap.numbered(self.x.shape[-1], is_embedding=True)
+        return None
 
     def facts(self, cap: int | None = None) -> Facts:
         """Returns what a method may know, once each group is cut to `cap` rows."""
@@ -83,7 +92,7 @@ class Inputs(NamedTuple):
             self.space,
             self.x.shape[1:],
             self.x.dtype.name,
-            self.schema.column_map() if self.schema else None,
+            self._columns(),
             public_rows=None if self.public is None else len(self.public),
             teachers=self.teachers,
             handed_over=HandedOver(
@@ -122,6 +131,20 @@ class Inputs(NamedTuple):
                 "the public rows settled this; in private rows, other categories have no "
                 "feature and words among numbers are missing, and neither is counted"
             )
+
+    def suggest_encoder(self, progress: training.Progress) -> None:
+        """Names the flag that does most for the accuracy on images or text."""
+        fields = self.schema.fields if self.schema else ()
+        if any(field.kind == "text" for field in fields):
+            what, name = "text", "sentence-transformers/all-MiniLM-L6-v2"
+        elif self.facts().is_image and not fields:
+            what, name = "photographs", "facebook/dinov2-small"
+        else:
+            return
+        progress.say(
+            f"for {what}, --encoder pretrained:{name} is often more accurate; it downloads "
+            "that model"
+        )
 
     def warn_of_dense_use(self) -> None:
         """Names the ids of which a model that reads no terms sees only the common ones."""
@@ -369,6 +392,7 @@ def check(
             "Preferences are protected as labels, with public items. Leave out --public, "
             "and use the method auto."
         )
+    how = how.for_private_records() if hides_features else how
     concerns = _concerns(x, dataset, test, public)
     public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, space)
@@ -406,6 +430,7 @@ def check(
         x = _as_public_type(x, public)
     elif (
         how.private_features
+        and how.embedder is None
         and x.dtype.kind == "f"
         and np.asarray(train.x).dtype.kind in "iu"
     ):
@@ -431,4 +456,5 @@ def check(
         test_terms,
         fingerprints,
         test_manifest,
+        how.embedder,
     )

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from labeldp_jax import data, errors, features, options, storage
+from labeldp_jax import data, errors, features, options, storage, training
 from labeldp_jax import labels as spaces
 from labeldp_jax.data.images import Images
 from labeldp_jax.data.tables import cells, columns, files, labels, private, spans
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.features.pretrained import choosing
 from labeldp_jax.handover.manifest import Manifest, in_words, path_for
 from labeldp_jax.labels import LabelSpace, PairSpace
 from labeldp_jax.runtime import hosts
@@ -59,11 +60,28 @@ class Reading(options.Reading):
     allow_unlabelled: bool = False
     private_features: bool = False
     rules: int = columns.RULES
+    embedder: features.Embedder | None = None
 
     def __post_init__(self) -> None:
         for name in ("ignore", "categorical", "text"):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [names])
+
+    def with_encoder(
+        self, encoder: object, bfloat16: object, progress: training.Progress
+    ) -> "Reading":
+        """Returns it with an `encoder` that is pretrained or a function; others come later."""
+        found = choosing.embedder(encoder, self.image_size, bool(bfloat16))
+        if found is None:
+            return self
+        found = found.showing(progress.announced)
+        size = None if isinstance(found, features.Pretrained) else self.image_size
+        return dataclasses.replace(self, embedder=found, image_size=size)
+
+    def for_private_records(self) -> "Reading":
+        """Returns it with an encoder that keeps records apart, and out of the cache."""
+        embedder = self.embedder and self.embedder.for_private_items()
+        return dataclasses.replace(self, embedder=embedder)
 
     def space(
         self, classes: data.Classes | None, manifest: Manifest | None = None
@@ -119,8 +137,8 @@ class Reading(options.Reading):
         )
 
     def _featurizer(
-        self, x: Any, public: Any, secret: Sequence[str]
-    ) -> features.Columns | features.Pixels | features.Arrays:
+        self, x: Any, public: Any, secret: Sequence[str], space: LabelSpace
+    ) -> features.Columns | features.Pixels | features.Embeddings | features.Arrays:
         if isinstance(x, pa.Table):
             named = [
                 n for n in (*self.ignore, self.id, self.group) if isinstance(n, str)
@@ -131,9 +149,15 @@ class Reading(options.Reading):
                 categorical=self.categorical,
                 text=self.text,
                 rules=self.rules,
+                embedder=self.embedder,
+            )
+        may_look = public is not None or not self.private_features
+        if self.embedder is not None:
+            is_paired = isinstance(space, PairSpace)
+            return features.Embeddings(
+                embedder=self.embedder, is_paired=is_paired, reads_data=may_look
             )
         if isinstance(x if public is None else public, Images):
-            may_look = public is not None or not self.private_features
             return features.Pixels(side=self.image_size, reads_data=may_look)
         return features.Arrays()
 
@@ -145,7 +169,7 @@ class Reading(options.Reading):
         space: LabelSpace,
     ) -> features.Layout:
         """Fits the first featurizer, to public rows alone."""
-        featurizer = self._featurizer(x, public, secret)
+        featurizer = self._featurizer(x, public, secret, space)
         if featurizer.reads_data and self.private_features and public is None:
             raise DataError(
                 "A table's column types, medians and categories would be read from private "

@@ -69,6 +69,7 @@ def build(
         "rows": given.facts(settings.max_rows_per_group).rows,
         **given.space.describe(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
+        "pretrained": given.embedder and given.embedder.describe(),
         "columns_read": given.schema and dict(given.schema.readings),
         "settings": settings.describe(),
         "versions": versions(),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from labeldp_jax import accounting, data, labels, storage, training
 from labeldp_jax.api import predictions, reporting
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
-from labeldp_jax.features import Layout, PairLayout
+from labeldp_jax.features import Embedder, Layout, PairLayout
+from labeldp_jax.features.pretrained import choosing
 from labeldp_jax.learners.predictor import Mixture, PairNetwork
 from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
@@ -56,6 +58,7 @@ class Result:
     _schema: Schema | None = dataclasses.field(default=None, repr=False)
     _private_dir: Path | None = dataclasses.field(default=None, repr=False)
     _space: labels.LabelSpace | None = dataclasses.field(default=None, repr=False)
+    _embedder: Embedder | None = dataclasses.field(default=None, repr=False)
 
     @property
     def space(self) -> labels.LabelSpace:
@@ -68,6 +71,11 @@ class Result:
         if isinstance(space, labels.PairSpace) and space.pairing.columns:
             return PairLayout(self._schema, columns=space.pairing.columns)
         return Layout(self._schema)
+
+    def _of_arrays(self, *, is_paired: bool, shape: tuple[int, ...]) -> Layout:
+        """Returns the layout of what is no table. For a table's model, that is its features."""
+        embedder = self._embedder if self._schema is None else None
+        return Layout(shape=shape, embedder=embedder, is_paired=is_paired)
 
     @property
     def params(self) -> chex.ArrayTree:
@@ -85,11 +93,12 @@ class Result:
         Columns are read as in training, with a warning for the cells that give no feature.
         A dict is one row, or a column for each key. `encoding` is that of a text file. For
         a model that reads ids or text sparsely, the last columns hold what those add to each
-        class's logit.
+        class's logit. A pretrained encoder is applied here, and not in `apply`.
         """
         x = _features_of(x, encoding)
         if self._schema is None or not isinstance(x, pa.Table):
-            return Layout(shape=self.input_shape).rows(x)
+            is_paired = isinstance(self.space, labels.PairSpace)
+            return self._of_arrays(is_paired=is_paired, shape=self.input_shape).rows(x)
         layout = self._layout
         reads_terms = self.input_shape[-1] != self._schema.width
         terms = layout.terms(x) if reads_terms else None
@@ -98,7 +107,7 @@ class Result:
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
         """Returns [rows, classes] of log-probabilities, for a batch of `features`.
 
-        For numbers it returns [rows] of predictions. It includes the encoder. It is pure,
+        For numbers it returns [rows] of predictions. It includes any fitted encoder. It is pure,
         and differentiable in `params` and `x`.
         """
         if x.shape[1:] != self.input_shape:
@@ -147,7 +156,8 @@ class Result:
         if not isinstance(network, PairNetwork):
             raise SettingsError("Only a model of preferences gives rewards.")
         if not isinstance(layout, PairLayout):
-            x = Layout(shape=self.input_shape[1:])(items, encoding=encoding)
+            single = self._of_arrays(is_paired=False, shape=self.input_shape[1:])
+            x = single(items, encoding=encoding)
             return network.of_items.logits(x)[:, 0].astype(float)
         if not data.is_tabular(items):
             items = {layout.columns[0]: [*items]}
@@ -210,6 +220,7 @@ def write(result: Result, out: Path) -> None:
         else result.input_shape,
         "input_dtype": result._input_dtype,
         "table": result._schema and result._schema.describe(),
+        "pretrained": result._embedder and result._embedder.describe(),
         "networks": result._network.describe(),
         "weights_sha256": storage.checksum(arrays),
     }
@@ -236,6 +247,7 @@ def _restored(
     arrays: dict[str, np.ndarray],
     report: dict[str, Any],
     own: "nn.Module | None",
+    embedder: Embedder | None,
 ) -> Result:
     """Rebuilds a result, and raises unless its parts fit each other."""
     shape, dtype = tuple(described["input_shape"]), described["input_dtype"]
@@ -244,7 +256,9 @@ def _restored(
         raise ValueError("the input's type is not a number")
     network = Mixture.restore(described["networks"], arrays, example, own)
     schema = (
-        Schema.restore(described["table"], arrays) if described.get("table") else None
+        Schema.restore(described["table"], arrays, embedder)
+        if described.get("table")
+        else None
     )
     space = labels.restored(described)
     sides = (2,) * isinstance(space, labels.PairSpace)
@@ -262,12 +276,33 @@ def _restored(
         raise ValueError("the classes do not fit the network")
     guarantee = _guarantee(described["guarantee"])
     return Result(
-        guarantee, classes_of(space), shape, report, dtype, network, schema, None, space
+        guarantee,
+        classes_of(space),
+        shape,
+        report,
+        dtype,
+        network,
+        schema,
+        None,
+        space,
+        embedder,
     )
 
 
-def load(path: folders.PathLike, *, model: training.Model | None = None) -> Result:
-    """Reads a saved result. If it was trained with your own module, pass that."""
+def load(
+    path: folders.PathLike,
+    *,
+    model: training.Model | None = None,
+    encoder: str | Callable[[Any], Any] | None = None,
+    progress: bool = False,
+) -> Result:
+    """Reads a saved result. If it was trained with your own module or encoder, pass that.
+
+    Args:
+      encoder: Your function; or "pretrained:NAME", if the model's pretrained weights have
+        moved or must be downloaded. Other weights than those of training are refused.
+      progress: Whether such an encoder reports on standard error.
+    """
     folder = Path(path)
     own = None if model is None else training.as_module(model)
     if not (folder / folders.MODEL).exists():
@@ -283,11 +318,17 @@ def load(path: folders.PathLike, *, model: training.Model | None = None) -> Resu
         )
     report_path = folder / folders.REPORT
     report = storage.read_json(report_path, "report") if report_path.exists() else {}
+    embedder = None
     try:
-        return _restored(described, arrays, report, own)
+        embedder = choosing.restored(described.get("pretrained"), encoder)
+        shown = embedder and embedder.showing(training.Progress(progress).announced)
+        return _restored(described, arrays, report, own, shown)
     except Exception as error:  # An edit can trip any of the libraries that rebuild it.
         is_about_module = own is not None or "your own module" in str(error)
-        if is_about_module and isinstance(error, SettingsError | StorageError):
+        is_about_encoder = encoder is not None and embedder is None
+        if (is_about_module or is_about_encoder) and isinstance(
+            error, SettingsError | StorageError
+        ):
             raise
         cause = str(error).partition("\n")[0][:200]
         raise StorageError(

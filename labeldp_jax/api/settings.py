@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from labeldp_jax import errors, learners, mechanisms, models, options, runs, training
+from labeldp_jax import (
+    errors,
+    features,
+    learners,
+    mechanisms,
+    models,
+    options,
+    runs,
+    training,
+)
 from labeldp_jax.mechanisms.gaussian import check_delta
 from labeldp_jax.methods import registry
 from labeldp_jax.methods.base import Facts, Plan
@@ -18,6 +27,8 @@ def _described(name: str, value: object) -> object:
     """Returns a setting as JSON, which tells a part of the user's own from others."""
     if isinstance(value, str | int | float | None):
         return value
+    if isinstance(value, features.Pretrained):
+        return f"pretrained:{value.name}"
     if mechanisms.is_local(value) or isinstance(value, mechanisms.Totals):
         return mechanisms.describe(value)
     if isinstance(value, mechanisms.Aggregator):
@@ -71,9 +82,15 @@ class Settings(options.Common):
             self.epsilon, self.delta or 0.0, self.max_rows_per_group
         )
         effort = 2 if self.effort == "high" else 1
-        spec = learners.Spec.of(self.model, self.encoder, effort).with_recipe(
-            **self.recipe
-        )
+        encoder, recipe = self.encoder, dict(self.recipe)
+        if features.is_embedder(encoder):  # It has done its work, in its own precision.
+            encoder = None
+            recipe.pop("bfloat16", None)
+        if not isinstance(encoder, str | None):
+            raise errors.SettingsError(
+                f"encoder is a name or a function, got {encoder!r}."
+            )
+        spec = learners.Spec.of(self.model, encoder, effort).with_recipe(**recipe)
         budget = {"epsilon": self.epsilon, "delta": self.delta}
         given = {name: value for name, value in budget.items() if value is not None}
         if facts.handed_over is not None and self.noise_seed is not None:
@@ -81,7 +98,7 @@ class Settings(options.Common):
                 "Training on a release takes no noise_seed; leave it out."
             )
         return registry.plan(
-            self.method, {**given, **self.recipe, **self.own}, allowance, facts, spec
+            self.method, {**given, **recipe, **self.own}, allowance, facts, spec
         )
 
     def describe(self) -> dict[str, Any]:

@@ -69,6 +69,14 @@ class Subject:
         asked = Settings.of({name: options.get(name) for name in ("method", "protect")})
         is_hidden = train is None and asked.hides_features
         how = dataclasses.replace(how, private_features=is_hidden)
+        progress = training.Progress(options.pop("progress", False))
+        how = how.with_encoder(
+            options.get("encoder"), options.get("bfloat16"), progress
+        )
+        if how.embedder is not None:  # The rows are encoded once, for all models.
+            options.pop("bfloat16", None)
+            del options["encoder"]
+            options |= {} if train else {"encoder": np.asarray}
         sources = {name: options.pop(name, None) for name in ("test", "public")}
         given = inputs.check(
             x,
@@ -83,10 +91,7 @@ class Subject:
             raise errors.DataError(
                 "These labels are randomized already; an audit needs true ones."
             )
-        out, progress = (
-            options.pop("out", None),
-            training.Progress(options.pop("progress", False)),
-        )
+        out = options.pop("out", None)
         private = folders.private_folder(out, options.pop("private_dir", None))
         if train is not None and (
             unused := options.keys() - {"epsilon", "delta", "seed"}

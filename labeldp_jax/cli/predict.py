@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add("--id", metavar="COLUMN", help="copy this column too; for images, file")
+    add(
+        "--encoder",
+        metavar="pretrained:NAME",
+        help="where the model's pretrained weights are, if they moved or must be downloaded",
+    )
     add("--out", required=True, type=Path, metavar="FILE.csv")
 
 
@@ -30,13 +35,14 @@ def run(
     split: str | None,
     encoding: str | None,
     id: str | None,
+    encoder: str | None,
     out: Path,
 ) -> None:
     """Loads, predicts and writes."""
     from labeldp_jax.api import predictions
 
     inputs = [data, *Path(folder).glob("model.*"), Path(folder, "report.json")]
-    result = ldp.load(folder)
+    result = ldp.load(folder, encoder=encoder, progress=True)
     predictions.check_path(out, inputs, result.classes)
     dataset = ldp.data.read(data, encoding=encoding, keep_empty_rows=True)
     x = dataset.split(split).x

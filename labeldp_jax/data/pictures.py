@@ -94,8 +94,8 @@ def _as_bytes(image: Image.Image) -> Image.Image:
     return Image.fromarray(levels.clip(max=255).astype(np.uint8))
 
 
-def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns bytes of `shape`: the centre of the image, scaled, on white where clear."""
+def _plain(image: Image.Image, mode: str) -> Image.Image:
+    """Returns the image in bytes, and on white where it is clear."""
     if is_deep(image):
         image = _as_bytes(image)
     if image.mode == "LAB":  # Pillow converts it to nothing else.
@@ -104,7 +104,12 @@ def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
         image = Image.alpha_composite(
             Image.new("RGBA", image.size, "white"), image.convert("RGBA")
         )
-    image = image.convert("RGB" if shape[2:] == (3,) else "L")
+    return image.convert(mode)
+
+
+def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns bytes of `shape`: the centre of the image, scaled."""
+    image = _plain(image, "RGB" if shape[2:] == (3,) else "L")
     return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)
 
 
@@ -113,3 +118,19 @@ def read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     with opened(path) as image:
         image.draft(None, (2 * max(shape),) * 2)
         return resized(ImageOps.exif_transpose(image), shape)
+
+
+def in_colour(source: Path | np.ndarray) -> Image.Image:
+    """Returns the whole of a file's first frame, upright; or of one row of an array."""
+    if isinstance(source, Path):
+        with opened(source) as image:
+            return _plain(ImageOps.exif_transpose(image), "RGB")
+    levels = source * (255.0 if source.dtype.kind == "f" else 1.0)
+    if not (levels.min() >= 0 and levels.max() <= 255):
+        raise DataError(
+            "Give images as integers from 0 to 255, or as floats from 0 to 1. The encoder "
+            "normalises them itself."
+        )
+    pixels = levels.round().astype(np.uint8)
+    is_grey = pixels.shape[2:] == (1,)
+    return _plain(Image.fromarray(pixels[..., 0] if is_grey else pixels), "RGB")

@@ -12,13 +12,17 @@ from labeldp_jax.features.encoder import (
     is_planar,
 )
 from labeldp_jax.features.pairs import PairLayout
-from labeldp_jax.features.sources import Arrays, Columns, Layout, Pixels
+from labeldp_jax.features.pretrained.choosing import is_embedder
+from labeldp_jax.features.pretrained.embedding import Pretrained
+from labeldp_jax.features.pretrained.items import Embedder
+from labeldp_jax.features.sources import Arrays, Columns, Embeddings, Layout, Pixels
 
 __all__ = [
     "Columns",
     "Encoder",
     "Featurizer",
     "Pixels",
+    "Pretrained",
     "chain",
     "featurizer",
     "fit_encoder",

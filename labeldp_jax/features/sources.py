@@ -13,14 +13,22 @@ from labeldp_jax import data, errors
 from labeldp_jax.data.images import MAX_SIDE, Images
 from labeldp_jax.data.tables.columns import RULES, Column
 from labeldp_jax.data.tables.schema import Schema
+from labeldp_jax.features.pretrained.items import Embedder
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Reads features as a model takes them: by a table's `schema`, and in one `shape`."""
+    """Reads features as a model takes them: by a table's `schema`, and in one `shape`.
+
+    Attributes:
+      embedder: What turns images or an array into vectors. A table's is in its schema.
+      is_paired: Whether each row of an array holds two items for it.
+    """
 
     schema: Schema | None = None
     shape: tuple[int, ...] | None = None
+    embedder: Embedder | None = None
+    is_paired: bool = False
 
     def __call__(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
         """Returns a row for each row, even an empty one, of what `data.read` takes."""
@@ -31,7 +39,9 @@ class Layout:
         self, x: Any, name: str = "features", *, row_by_row: bool = False
     ) -> np.ndarray:
         """Returns the rows of a `Split`'s features, which messages call `name`."""
-        if isinstance(x, Images):
+        if self.embedder is not None:
+            x = self._embedded(self.embedder, x, name)
+        elif isinstance(x, Images):
             x = x.pixels(self.shape or x.shape())
         elif isinstance(x, pa.Table) and self.schema is not None:
             x = self.schema.features(x, row_by_row=row_by_row, name=name)
@@ -39,6 +49,17 @@ class Layout:
             columns = map(Column, x.column_names, x.columns)
             x = np.column_stack([column.read("number", ".") for column in columns])
         return data.check_features(x, shape=self.shape, name=name)
+
+    def _embedded(self, embedder: Embedder, x: Any, name: str) -> np.ndarray:
+        if isinstance(x, Images):
+            return embedder.vectors(x.paths)
+        if isinstance(x, pa.Table):
+            raise errors.DataError(f"The {name} are a table, and training's were not.")
+        x = data.check_features(x, name=name)
+        if not self.is_paired:
+            return embedder.vectors(x)
+        items = np.asarray(x).reshape(-1, *x.shape[2:])
+        return embedder.vectors(items).reshape(*x.shape[:2], -1)
 
     def terms(self, x: Any) -> sparse.csr_array | None:
         """Returns the sparse features of a `Split`'s features, if it has ids or text."""
@@ -60,12 +81,14 @@ class Columns:
       categorical: Columns to read as categories, whatever they look like.
       text: Columns to read as free text, likewise.
       rules: The edition of the rules for reading cells. Those of version 0.1 are 1.
+      embedder: A `Pretrained` encoder for the columns of text, in place of their n-grams.
     """
 
     ignore: Sequence[str]
     categorical: Sequence[str] = ()
     text: Sequence[str] = ()
     rules: int = RULES
+    embedder: Embedder | None = None
     reads_data: ClassVar[bool] = True
 
     def fit(self, x: Any) -> Layout:
@@ -81,6 +104,7 @@ class Columns:
             categorical=self.categorical,
             text=self.text,
             rules=self.rules,
+            embedder=self.embedder,
         )
         for concern in schema.concerns:
             warnings.warn(concern, errors.DataWarning, stacklevel=2)
@@ -108,6 +132,25 @@ class Pixels:
         if not isinstance(images, Images):
             raise errors.DataError("Pixels takes a folder of images.")
         return Layout(shape=images.shape(self.side))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Embeddings:
+    """A `Featurizer` of images or arrays, by a fixed encoder.
+
+    Attributes:
+      reads_data: Whether to look at a folder's images, and warn of those left out.
+    """
+
+    embedder: Embedder
+    is_paired: bool
+    reads_data: bool
+
+    def fit(self, x: Any) -> Layout:
+        """Returns the encoder, which has learnt nothing."""
+        if self.reads_data and isinstance(x, Images):
+            x.warn()
+        return Layout(embedder=self.embedder, is_paired=self.is_paired)
 
 
 class Arrays:

@@ -61,7 +61,7 @@ class Rewriter:
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         manifest = self.manifest
         collector = witnesses.Collector([*map(self._name, unprotected(self.found))])
-        totals = np.zeros((), np.int64)
+        totals = np.zeros(1, np.int64)  # It takes the length of a tally.
         labelled = 0
         done = 0
         with ThreadPoolExecutor(1) as background:

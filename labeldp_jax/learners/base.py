@@ -26,7 +26,7 @@ class Problem:
     """The number of labelled rows, what a label is, and the shape and type of a row.
 
     Attributes:
-      columns: Where the features come from, if from a table.
+      columns: Where the features come from, if from a table or a pretrained encoder.
     """
 
     rows: int
@@ -38,6 +38,11 @@ class Problem:
     @property
     def num_classes(self) -> int:
         return self.space.outputs
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether all features come from a pretrained encoder."""
+        return self.columns is not None and bool(self.columns.is_embedding.all())
 
     @property
     def is_image(self) -> bool:

@@ -24,7 +24,12 @@ _FOR_ANY_SOLVER = ("epochs", "validation_fraction", "bfloat16")
 
 
 def default_encoder(problem: Problem) -> str:
-    """Returns patches for images that are large enough to have parts, else kernel."""
+    """Returns patches for images that are large enough to have parts, else kernel.
+
+    Pretrained embeddings need no more than a linear map.
+    """
+    if problem.is_embedded:
+        return "whiten"
     return "patches" if problem.is_image and min(problem.shape[:2]) >= 16 else "kernel"
 
 
@@ -108,7 +113,7 @@ class Spec:
         rows = rows or problem.rows
         encoder = self.encoder
         may_be_head = self.model in (None, "linear") and not self.wants_steps
-        if encoder is None and prefer_head and may_be_head:
+        if encoder is None and (prefer_head or problem.is_embedded) and may_be_head:
             encoder = default_encoder(problem)
         model = self._model(problem, rows, encoder)
         kind = models.describe(model)["kind"]
@@ -140,7 +145,11 @@ class Spec:
         Many plain numbers, as pixels and embeddings are, do better under a kernel.
         """
         is_open = self.model is None and self.encoder is None
-        if not is_open or self.recipe.keys() - {"validation_fraction"}:
+        if (
+            not is_open
+            or problem.is_embedded
+            or self.recipe.keys() - {"validation_fraction"}
+        ):
             return False
         if len(problem.shape) > 1 or problem.num_classes > _MOST_ADDITIVE_CLASSES:
             return False

@@ -137,7 +137,7 @@ def plan(
         def find_cells(rows: np.ndarray) -> np.ndarray:
             rng = context.public_rng("cells")
             own = storage.take(x, rows)
-            space = cutting.Space.fit(own, columns.is_summary)
+            space = cutting.Space.fit(own, columns.is_direction)
             if not counted:
                 return _blind_cells(rng, space, own, priced_as.variance, _USUAL_SPREAD)
             learnt = learn(is_final=False)

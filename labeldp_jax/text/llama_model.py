@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import importlib.util
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ import safetensors
 
 from labeldp_jax import errors
 from labeldp_jax.models import llama
+from labeldp_jax.storage import hub
 from labeldp_jax.text.language_models import Prompt, Teachers
 
 _SMALL_FILES = [
@@ -38,22 +37,15 @@ class LlamaModel:
     """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        if not all(
-            map(importlib.util.find_spec, ("tokenizers", "huggingface_hub", "jinja2"))
-        ):
-            raise errors.SettingsError(
-                "Language models need the extra labeldp-jax[text]. Install it."
-            )
-        import tokenizers
-
+        modules = "tokenizers", "huggingface_hub", "jinja2"
+        hub.require("Language models", "text", *modules)
         self._name = name
         with self._reading():
-            folder = self._folder(_SMALL_FILES)
+            folder = hub.folder(self._name, _SMALL_FILES)
             self._config = json.loads((folder / "config.json").read_bytes())
             self.shape = llama.Shape.of(self._config)
-            self._tokenizer: Any = tokenizers.Tokenizer.from_file(
-                str(folder / "tokenizer.json")
-            )
+            described = (folder / "tokenizer.json").read_text("utf8")
+            self._tokenizer = hub.tokenizer(described)
             settings, template = (
                 folder / "tokenizer_config.json",
                 folder / "chat_template.jinja",
@@ -66,8 +58,6 @@ class LlamaModel:
                 if template.exists()
                 else self._settings.get("chat_template")
             )
-        if hasattr(self._tokenizer, "compile"):  # From version 1 of tokenizers.
-            self._tokenizer = self._tokenizer.compile()
         self.size = self.shape.vocabulary
         self.ends = tuple(
             token
@@ -75,32 +65,15 @@ class LlamaModel:
             if token is not None
         )
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.LabelDPError:
-            raise
-        except Exception as error:  # tokenizers raises nothing narrower.
-            cause = str(error).strip().partition("\n")[0][:160]
-            raise errors.StorageError(
-                f"Cannot load the model {self._name} ({cause}). Give a Hugging Face name, or a "
-                "folder with config.json, tokenizer.json and .safetensors files."
-            ) from error
-
-    def _folder(self, patterns: list[str]) -> Path:
-        if Path(self._name).is_dir():
-            return Path(self._name)
-        import huggingface_hub
-
-        return Path(
-            huggingface_hub.snapshot_download(str(self._name), allow_patterns=patterns)
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return hub.reading(
+            self._name, "config.json, tokenizer.json and .safetensors files"
         )
 
     @functools.cached_property
     def weights(self) -> llama.Weights:
         with self._reading(), contextlib.ExitStack() as stack:
-            paths = self._folder(["model*.safetensors"]).glob("*.safetensors")
+            paths = hub.folder(self._name, ["model*.safetensors"]).glob("*.safetensors")
             opened = [
                 stack.enter_context(safetensors.safe_open(path, "numpy"))
                 for path in paths

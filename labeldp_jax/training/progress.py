@@ -34,3 +34,11 @@ class Progress:
         ) as display:
             task = display.add_task(title, total=total, completed=done)
             yield lambda: display.advance(task)
+
+    def announced(
+        self, title: str, total: int
+    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Returns `bar`, and prints a line too, since a log shows no bar."""
+        if total > 1:
+            self.say(f"{title}: {total:,}")
+        return self.bar(title, total)

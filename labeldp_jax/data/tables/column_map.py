@@ -15,18 +15,26 @@ class ColumnMap:
       of_features: Each dense feature's place in `names`.
       of_terms: The same for each term.
       is_summary: Which dense features only repeat in short what the terms say.
+      is_embedding: Which come from a pretrained encoder.
     """
 
     names: tuple[str, ...]
     of_features: np.ndarray
     of_terms: np.ndarray
     is_summary: np.ndarray
+    is_embedding: np.ndarray
 
     @classmethod
-    def numbered(cls, width: int) -> "ColumnMap":
+    def numbered(cls, width: int, *, is_embedding: bool = False) -> "ColumnMap":
         """Returns that of an array, whose columns go by their numbers."""
         places = np.arange(width)
-        return cls(tuple(map(str, places)), places, places[:0], np.zeros(width, bool))
+        kinds = np.zeros(width, bool), np.full(width, is_embedding)
+        return cls(tuple(map(str, places)), places, places[:0], *kinds)
+
+    @property
+    def is_direction(self) -> np.ndarray:
+        """Which dense features are parts of a vector, whose scales must be kept."""
+        return self.is_summary | self.is_embedding
 
     def without_terms(self) -> "ColumnMap":
         """Returns it for a learner that gets the dense features alone."""

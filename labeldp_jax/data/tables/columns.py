@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labeldp_jax.data.tables import cells, files
+from labeldp_jax.data.tables import cells, files, objects
 from labeldp_jax.errors import DataError
 
 FIRST_RULES = 1
@@ -229,6 +229,10 @@ class Column:
                 "--categorical or --ignore."
             )
         return self._reading(kind, style)[self._coded[1]]
+
+    def texts(self) -> list[str]:
+        """Returns each cell as it is written, but for outer spaces; a missing one is empty."""
+        return [(objects.text(cell) or "").strip() for cell in self._values.to_pylist()]
 
     def numbers(self) -> np.ndarray:
         """Reads a column that must hold numbers, in the style that its cells show."""

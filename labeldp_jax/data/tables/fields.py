@@ -31,6 +31,17 @@ _HUGE = 1e37
 _FAR = 2**10  # So many spreads from zero, float32 has 14 bits left for the spread.
 
 
+class TextEncoder(Protocol):
+    """A fixed function from a text to a vector."""
+
+    @property
+    def about(self) -> str:
+        """What it is, in a few words."""
+
+    def vectors(self, items: Sequence[str]) -> np.ndarray:
+        """Returns float32[items, width]."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Field:
     """How one column becomes features.
@@ -48,6 +59,8 @@ class Field:
       ignores_zeros: Whether 2134 is the category 02134.
       arrays: What is too large for JSON: the hashes of ids, or of a text's n-grams. A field
         that has any also gives **terms**, which are sparse features.
+      dimensions: The width of an embedding.
+      encoder: What makes the embedding. It is saved apart.
     """
 
     name: str
@@ -61,6 +74,10 @@ class Field:
     centre: float = 0.0
     ignores_zeros: bool = False
     arrays: Mapping[str, np.ndarray] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    dimensions: int = 0
+    encoder: TextEncoder | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
 
@@ -77,6 +94,8 @@ class Field:
             "unit": isinstance(self.unit, str | None),
             "centre": math.isfinite(self.centre),
             "ignores_zeros": isinstance(self.ignores_zeros, bool),
+            "dimensions": isinstance(self.dimensions, int),
+            "encoder": self.kind != "embedding" or self.encoder is not None,
         }
         if wrong := [name for name, is_right in checks.items() if not is_right]:
             raise ValueError(f"the column {self.name!r} has no valid {wrong[0]}")
@@ -394,6 +413,35 @@ class _Text:
         return int(is_lost[places].sum())
 
 
+class Embedded:
+    """Free text as the vector that an encoder gives it. A run makes one for its encoder."""
+
+    lost = "have no vector."
+
+    def __init__(self, encoder: TextEncoder | None = None) -> None:
+        self._encoder = encoder
+
+    def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
+        assert self._encoder is not None
+        width = self._encoder.vectors(["a text"]).shape[1]
+        field = Field(
+            name,
+            "embedding",
+            rules=column.rules,
+            dimensions=width,
+            encoder=self._encoder,
+        )
+        return Fitted(field, f"text, by {self._encoder.about}", (), True)
+
+    def width(self, field: Field) -> int:
+        return field.dimensions
+
+    def write(self, field: Field, column: Column, out: np.ndarray) -> int:
+        assert field.encoder is not None
+        out[:] = field.encoder.vectors(column.texts())
+        return 0
+
+
 def kind_of(column: Column) -> str:
     """Returns the key of `KINDS`. Text has several words a cell, and few cells alike."""
     kind = column.kind()
@@ -410,5 +458,6 @@ KINDS: dict[str, Kind] = {
     "number": _Measured("number"),
     "time": _Measured("time"),
     "date": _Dates("date"),
+    "embedding": Embedded(),
     **SPARSE_KINDS,
 }

@@ -118,7 +118,7 @@ def check(table: pa.Table, public: pa.Table, schema: Schema) -> None:
         if field.name not in places:
             files.find(table.column_names, field.name)
         values = table.column(places[field.name])
-        if field.arrays:
+        if field.arrays or field.kind == "embedding":
             _check_hashed(field, values, types[field.name])
         elif field.kind == "category":
             _check_categories(field, values)

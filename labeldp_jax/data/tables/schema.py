@@ -20,8 +20,11 @@ from labeldp_jax.data.tables.columns import FIRST_RULES, RULES, AmbiguousError, 
 from labeldp_jax.data.tables.fields import (
     KINDS,
     SPARSE_KINDS,
+    Embedded,
     Field,
     Fitted,
+    Kind,
+    TextEncoder,
     hashed,
     kind_of,
     share,
@@ -99,9 +102,11 @@ def _forced(spellings: Sequence[str], **named: Sequence[str]) -> dict[str, str]:
     return forced
 
 
-def _fit(name: str, column: Column, kind: str, usual: str | None) -> Fitted:
+def _fit(
+    name: str, column: Column, kind: str, usual: str | None, kinds: Mapping[str, Kind]
+) -> Fitted:
     try:
-        fitted = KINDS[kind].fit(name, column, usual)
+        fitted = kinds[kind].fit(name, column, usual)
     except AmbiguousError:
         # Short years and units are read only where that takes no guess.
         if column.under(FIRST_RULES).kind() != "category":
@@ -170,6 +175,7 @@ class Schema:
         categorical: Sequence[str] = (),
         text: Sequence[str] = (),
         rules: int = RULES,
+        embedder: TextEncoder | None = None,
     ) -> "Schema":
         """Reads every column that has a name and is not in `ignore`, the label above all."""
         spellings, ignored = table.column_names, {*map(files.key, ignore)}
@@ -185,8 +191,16 @@ class Schema:
             (kind, column.evident_style(kind))
             for column, kind in zip(columns, kinds, strict=True)
         )
+        readers = KINDS
+        if embedder is not None:
+            readers = KINDS | {"text": Embedded(embedder)}
+            if "text" not in kinds:
+                raise DataError(
+                    "Of a table, this encoder reads the columns of free text, and none was "
+                    "found. Name them with --text."
+                )
         fitted = {
-            name: _fit(name, column, kind, usual.get(kind))
+            name: _fit(name, column, kind, usual.get(kind), readers)
             for name, column, kind in zip(names, columns, kinds, strict=True)
         }
         fields = tuple(one.field for one in fitted.values() if one.field)
@@ -280,17 +294,20 @@ class Schema:
             summaries = kind.summary_width(field) if kind else 0
             is_summary.append(np.arange(field.width) < summaries)
         places = np.arange(len(self.fields))
+        widths = [field.width for field in self.fields]
         return ColumnMap(
             tuple(field.name for field in self.fields),
-            np.repeat(places, [field.width for field in self.fields]),
+            np.repeat(places, widths),
             np.repeat(places, terms),
             np.concatenate(is_summary),
+            np.repeat([f.kind == "embedding" for f in self.fields], widths),
         )
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the JSON half of the stored form."""
+        apart = ("arrays", "encoder")
         return [
-            {name: value for name, value in vars(field).items() if name != "arrays"}
+            {name: value for name, value in vars(field).items() if name not in apart}
             for field in self.fields
         ]
 
@@ -303,10 +320,15 @@ class Schema:
         cls,
         description: list[dict[str, Any]],
         arrays: Mapping[str, np.ndarray] | None = None,
+        embedder: TextEncoder | None = None,
     ) -> "Schema":
         """Rebuilds it from both halves."""
         fields = (
-            Field(**field, arrays=storage.under(arrays or {}, f"table/{place}") or None)
+            Field(
+                **field,
+                arrays=storage.under(arrays or {}, f"table/{place}") or None,
+                encoder=embedder,
+            )
             for place, field in enumerate(description)
         )
         return cls(tuple(fields))

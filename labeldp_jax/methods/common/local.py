@@ -105,7 +105,7 @@ def best_learners(spec: learners.Spec, facts: Facts) -> list[learners.Learner]:
     can_weigh = (
         facts.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
     )
-    is_quick = spec.effort > 1 or not facts.is_image
+    is_quick = spec.effort > 1 or not (facts.is_image or facts.is_embedded)
     if is_open and isinstance(first, learners.HeadLearner) and can_weigh and is_quick:
         return [first, spec.choose(facts, prefer_head=False)]
     return [first]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -95,6 +96,17 @@ def _with_preset(
     return dataclasses.replace(own, **kept), preset
 
 
+def _views(facts: Facts, preset: Preset, given: Mapping[str, Any]) -> views.Views:
+    if facts.is_embedded:
+        refuse(
+            "With a pretrained encoder", flip=given.get("flip"), crop=given.get("crop")
+        )
+        return views.Views.of_embeddings()
+    check_images(facts.shape, facts.dtype)
+    shift = 4 if preset.model else min(2, min(facts.shape[:2]) // 8)
+    return views.Views.of_images(given.get("flip", True), given.get("crop", shift))
+
+
 def _teach(
     context: learners.Context,
     network: Network,
@@ -141,10 +153,10 @@ def plan(
     own: options.PateFm, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
-    check_images(facts.shape, facts.dtype)
     protocol.check_teachers_are_ours(own, facts, teacher_steps=own.teacher_steps)
     own, preset = _with_preset(own, allowance, facts, spec)
     given = spec.recipe
+    viewer = _views(facts, preset, given)
     pool = facts.public_rows or facts.rows
 
     def planned(model: options.Part) -> learners.NetworkLearner:
@@ -184,8 +196,6 @@ def plan(
         given.get("epochs", preset.epochs),
         rate=_STUDENT_RATE if student.featurizer.ranked else 1.0,
     )
-    shift = 4 if preset.model else min(2, min(facts.shape[:2]) // 8)
-    viewer = views.Views(given.get("flip", True), given.get("crop", shift))
 
     def open_school(context: learners.Context) -> protocol.School:
         encoded = {who.featurizer.name: who for who in (teacher, student)}

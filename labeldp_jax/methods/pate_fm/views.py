@@ -14,7 +14,9 @@ from labeldp_jax.training.members import View
 
 _BANK_ROWS = 16_384
 _ROWS_PER_CHUNK = 8192
+_KEPT = 0.5
 
+Augment = Callable[[jax.Array, Any], jax.Array]
 Rows = Callable[[np.ndarray], np.ndarray]
 
 
@@ -39,15 +41,31 @@ class Source(NamedTuple):
         )
 
 
+def _as_it_is(key: jax.Array, rows: jax.Array) -> jax.Array:
+    return rows
+
+
+def _thinned(key: jax.Array, rows: jax.Array) -> jax.Array:
+    return rows * jax.random.bernoulli(key, _KEPT, rows.shape) / _KEPT
+
+
 @dataclasses.dataclass(frozen=True)
 class Views:
-    """The weak augmentation, on which the strong one builds."""
+    """The weak and the strong augmentation of a batch."""
 
-    flip: bool
-    padding: int
+    weak: Augment
+    strong: Augment
 
-    def _make(self, view: Any) -> Callable[[jax.Array, Any], jax.Array]:
-        return functools.partial(view, flip=self.flip, padding=self.padding)
+    @classmethod
+    def of_images(cls, flip: bool, padding: int) -> "Views":
+        """Returns those of FixMatch."""
+        both = augment.weak_view, augment.strong_view
+        return cls(*(functools.partial(v, flip=flip, padding=padding) for v in both))
+
+    @classmethod
+    def of_embeddings(cls) -> "Views":
+        """Takes dropout for the strong view, since each other view would be encoded anew."""
+        return cls(_as_it_is, _thinned)
 
     def source(
         self, context: learners.Context, encoder: features.Encoder, encoded: np.ndarray
@@ -57,9 +75,9 @@ class Views:
         if encoder.featurizer.costly:
             return self._stored(context, encoder, encoded, seed)
 
-        def live(view: Any) -> View:
+        def live(view: Augment) -> View:
             def make(key: jax.Array, images: jax.Array, shared: Any) -> jax.Array:
-                return encoder.traced(shared["scales"], self._make(view)(key, images))
+                return encoder.traced(shared["scales"], view(key, images))
 
             return make
 
@@ -68,9 +86,7 @@ class Views:
             "seed": seed,
             "scales": encoder.arrays,
         }
-        return Source(
-            shared, live(augment.weak_view), live(augment.strong_view), lambda x, *_: x
-        )
+        return Source(shared, live(self.weak), live(self.strong), lambda x, *_: x)
 
     def _stored(
         self,
@@ -85,9 +101,9 @@ class Views:
         """
 
         def encode(
-            view: Any, name: str, images: np.ndarray, is_public: bool
+            view: Augment, name: str, images: np.ndarray, is_public: bool
         ) -> np.ndarray:
-            make, key = jax.jit(self._make(view)), context.public_key(name)
+            make, key = jax.jit(view), context.public_key(name)
             parts = [
                 encoder(
                     np.asarray(
@@ -105,9 +121,7 @@ class Views:
         def labelled(
             images: np.ndarray, plain: np.ndarray, is_public: bool
         ) -> np.ndarray:
-            return np.stack(
-                [plain, encode(augment.weak_view, "weak", images, is_public)], 1
-            )
+            return np.stack([plain, encode(self.weak, "weak", images, is_public)], 1)
 
         def pick(first: int) -> View:
             def view(key: jax.Array, rows: jax.Array, _: Any) -> jax.Array:
@@ -120,8 +134,7 @@ class Views:
         rows = context.public_rng("views").permutation(len(encoded))[:_BANK_ROWS]
         images = context.pool[rows]
         strong = [
-            encode(augment.strong_view, f"strong-{i}", images, True)[:, None]
-            for i in (1, 2)
+            encode(self.strong, f"strong-{i}", images, True)[:, None] for i in (1, 2)
         ]
         pool = np.concatenate([labelled(images, encoded[rows], True), *strong], 1)
         return Source({"pool": pool, "seed": seed}, pick(0), pick(2), labelled)

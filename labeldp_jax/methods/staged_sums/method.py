@@ -89,7 +89,7 @@ class _Run:
     def _points(self, rows: np.ndarray) -> tuple[cutting.Space, np.ndarray]:
         columns = self.learner.columns or features.ColumnMap.numbered(self.x.shape[1])
         own = storage.take(self.x, rows)
-        is_embedding = columns.is_summary | self.learner.is_straight
+        is_embedding = columns.is_direction | self.learner.is_straight
         return cutting.Space.fit(own, is_embedding), own
 
     def first(

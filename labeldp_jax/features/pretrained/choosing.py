@@ -1,0 +1,70 @@
+"""From the argument `encoder`, or from a saved model, to an `Embedder`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from labeldp_jax import errors
+from labeldp_jax.features.pretrained.embedding import Pretrained
+from labeldp_jax.features.pretrained.items import Embedder
+from labeldp_jax.features.pretrained.own import OwnEncoder
+
+_PREFIX = "pretrained:"
+
+
+def is_embedder(encoder: object) -> bool:
+    """Tells whether `encoder` is a pretrained one or a function, and not one of our own."""
+    return callable(encoder) or (
+        isinstance(encoder, str) and encoder.startswith(_PREFIX)
+    )
+
+
+def _name(encoder: object) -> str:
+    is_named = isinstance(encoder, str) and encoder.startswith(_PREFIX)
+    if not (is_named and (name := str(encoder).removeprefix(_PREFIX))):
+        raise errors.SettingsError(
+            f"Give the encoder as {_PREFIX}NAME, with a Hugging Face name or a folder."
+        )
+    return name
+
+
+def embedder(
+    encoder: object, image_size: int | None, bfloat16: bool
+) -> Embedder | None:
+    """Returns what these arguments of `fit` ask for; None for any other encoder."""
+    if not is_embedder(encoder):
+        return None
+    if not callable(encoder):
+        return Pretrained(_name(encoder), image_size=image_size, bfloat16=bfloat16)
+    if bfloat16:
+        raise errors.SettingsError("An encoder that you pass sets its own precision.")
+    if not isinstance(encoder, Pretrained):
+        return OwnEncoder(encoder, image_size)
+    if image_size is not None:
+        raise errors.SettingsError("Give image_size to Pretrained itself.")
+    return encoder
+
+
+def restored(described: Mapping[str, Any] | None, encoder: object) -> Embedder | None:
+    """Returns that of a saved model. `encoder` is the user's, and None if they gave none."""
+    if described is None:
+        if encoder is not None:
+            raise errors.SettingsError("This model holds its encoder; leave yours out.")
+        return None
+    if described["name"] is None:
+        if not (encoder is None or callable(encoder)):
+            raise errors.SettingsError(
+                "This model needs the function that it was trained on."
+            )
+        return OwnEncoder(encoder, described["image_size"])
+    if encoder is None:
+        return Pretrained.saved(described)
+    if not isinstance(encoder, Pretrained):
+        name = _name(encoder)
+        encoder = Pretrained(
+            name,
+            image_size=described["image_size"],
+            bfloat16=described["bfloat16"],
+            revision=described["revision"] if name == described["name"] else None,
+        )
+    encoder.check_is(described)
+    return encoder

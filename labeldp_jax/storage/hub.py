@@ -1,0 +1,65 @@
+"""Finds the files of a published model, in a folder or on the Hugging Face hub."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from labeldp_jax import errors
+
+Name = str | os.PathLike[str]
+
+
+def require(what: str, extra: str, *modules: str) -> None:
+    """Raises unless the `modules` of an extra are installed."""
+    if not all(map(importlib.util.find_spec, modules)):
+        raise errors.SettingsError(
+            f"{what} need the extra labeldp-jax[{extra}]. Install it."
+        )
+
+
+@contextlib.contextmanager
+def reading(name: Name, files: str) -> Iterator[None]:
+    """Turns any failure into one that says which `files` a model's folder must have."""
+    try:
+        yield
+    except errors.LabelDPError:
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower.
+        cause = str(error).strip().partition("\n")[0][:160]
+        raise errors.StorageError(
+            f"Cannot load the model {name} ({cause}). Give a Hugging Face name, or a "
+            f"folder with {files}."
+        ) from error
+
+
+def folder(
+    name: Name,
+    patterns: list[str],
+    *,
+    revision: str | None = None,
+    may_download: bool = True,
+) -> Path:
+    """Returns the folder `name`, or else that of the hub's model with at least those files."""
+    if Path(name).is_dir():
+        return Path(name)
+    import huggingface_hub
+
+    return Path(
+        huggingface_hub.snapshot_download(
+            str(name),
+            allow_patterns=patterns,
+            revision=revision,
+            local_files_only=not may_download,
+        )
+    )
+
+
+def tokenizer(described: str) -> Any:
+    """Returns the tokenizer that a tokenizer.json with this content describes."""
+    import tokenizers
+
+    found: Any = tokenizers.Tokenizer.from_str(described)
+    return found.compile() if hasattr(found, "compile") else found  # From version 1.
