@@ -16,6 +16,7 @@ INTERNAL = re.compile(
     r"(Dataset\.(with_classes|labelled)|Encoder\.\w+|LabelSums\.exact_sums"
     r"|Manifest\.(describe|tally|..code|outcomes|unbiased|space|effect|weakness)"
     r"|Manifest\.(is_one_column|row_epsilon)"
+    r"|Pretrained\.(saved|check_is)"
     r"|(Dp|Pd)Sgd\.(?!step)\w+|\w+\.(weights|mu|step_key))"
 )
 OPENING = """\

@@ -55,6 +55,10 @@ class Table:
             default="small",
             help="small: heads on patches",
         )
+        add(
+            "--encoder", help="for the small scale: pretrained:NAME in place of patches"
+        )
+        add("--bfloat16", action="store_true", help="for that encoder")
         add("--draws", type=int, default=1)
         add("--runs", type=Path, default=Path("runs/antipodes"), help="the models")
         add("--results", type=Path, default=Path(__file__).parents[1] / "results")
@@ -72,9 +76,15 @@ class Table:
             )
         return cls(name, options, data, classes)
 
+    @property
+    def pretrained(self) -> dict[str, Any]:
+        """The arguments of `fit` for any pretrained encoder."""
+        asked = {"encoder": self.options.encoder, "bfloat16": self.options.bfloat16}
+        return {name: value for name, value in asked.items() if value}
+
     def alibi(self, epsilon: float, **changes: Any) -> dict[str, Any]:
         """Returns the arguments of `fit` for ALIBI at this scale."""
-        scale = {"encoder": "patches"}
+        scale = self.pretrained or {"encoder": "patches"}
         if self.options.scale == "paper":
             scale = {"model": NETWORKS[self.classes], **ALIBI_RECIPE}
         return {"method": "alibi", "epsilon": epsilon, **scale, **changes}
@@ -87,6 +97,7 @@ class Table:
             "epsilon": epsilon,
             "delta": DELTA,
             "preset": preset,
+            **self.pretrained,
         }
 
     def fit(
@@ -123,8 +134,10 @@ class Table:
         comparison = ldp.methods.Comparison(lines)
         print(comparison.table())
         figure = figure or comparison.plot()
-        figure.suptitle(f"CIFAR-{self.classes}, {self.options.scale} scale")
-        stem = f"{self.name}-cifar{self.classes}-{self.options.scale}"
+        scale = Path(self.options.encoder or self.options.scale).name
+        about = scale if self.pretrained else f"{scale} scale"
+        figure.suptitle(f"CIFAR-{self.classes}, {about}")
+        stem = f"{self.name}-cifar{self.classes}-{scale}"
         text = "[\n" + ",\n".join(map(json.dumps, lines)) + "\n]\n"
         storage.write_bytes(self.options.results / f"{stem}.json", text.encode())
         storage.write_figure(self.options.results / f"{stem}.png", figure)

@@ -14,12 +14,16 @@ PASSES = 15
 MAX_WORK = 2 * 10**10
 """The most rows x columns x classes for which full-batch passes are worth it."""
 
+FEW_CLASSES = 10
+"""With more, a head that is fitted to totals needs more care."""
+
 DEFAULT_SCALE = 1.5
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 _GAINS = (1.0, 1.25, 1.6, 2.0, 3.0, 4.5, 7.0)
 _FLAT_SCALES = (1 / 32, 1 / 16, 1 / 8, *_SCALES)
 _FLAT_GAINS = (*_GAINS, *(round(7 * 1.5**n, 0) for n in range(1, 11)))
 _PATIENCE = 2
+_FORGONE = 0.08  # Of the whole fall of a loss on totals.
 
 _SEARCH_COLUMNS = 256
 
@@ -92,7 +96,8 @@ def search(
 
     `cautious` is for a validation loss on totals, which cannot see errors that cancel
     within a total and so favours too wide a prior. It takes the first scale that comes
-    near the best, and narrows that. The constants held across tables, images and
+    near the best, and narrows that. With many classes most totals are pure noise, which a
+    wide prior fits, so "near" is wider. The constants held across tables, images and
     embeddings.
 
     `flat` is for fixed noisy targets. Their means differ little between classes, so the
@@ -114,7 +119,11 @@ def search(
             break
     scale = scales[best]
     if cautious:
-        best = int(np.argmax(np.array(losses) <= losses[best] * 1.001))
+        has_many = fits[0].shape[1] > FEW_CLASSES
+        slack = max(
+            0.001 * losses[best], has_many * _FORGONE * (losses[0] - losses[best])
+        )
+        best = int(np.argmax(np.array(losses) <= losses[best] + slack))
         scale, best = scales[best] / 1.6, max(best - 1, 0)
     starts = {scale: fits[best]}
     if not cautious and best and x.shape[1] > _SEARCH_COLUMNS:

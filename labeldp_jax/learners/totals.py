@@ -139,6 +139,9 @@ def fit(
         return {"validation_loss": solver.loss(weights, judge) / len(totals.values)}
 
     choice = search.search(solve, validate, points, progress, cautious=True)
-    weights = solve(choice.prior_scale, choice.weights, None, totals)
+    # The search began under narrow priors. Of many classes, those give up the rarer ones,
+    # and the loss is not convex, so a warm start would never bring them back.
+    start = choice.weights if num_classes <= search.FEW_CLASSES else None
+    weights = solve(choice.prior_scale, start, None, totals)
     weights = search.sharpen(weights, choice.gain, points)
     return choice._replace(weights=_match_shares(weights, points, totals))

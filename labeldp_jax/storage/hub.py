@@ -47,14 +47,13 @@ def folder(
         return Path(name)
     import huggingface_hub
 
-    return Path(
-        huggingface_hub.snapshot_download(
-            str(name),
-            allow_patterns=patterns,
-            revision=revision,
-            local_files_only=not may_download,
-        )
+    found = huggingface_hub.snapshot_download(
+        str(name),
+        allow_patterns=patterns,
+        revision=revision,
+        local_files_only=not may_download,
     )
+    return Path(found)
 
 
 def tokenizer(described: str) -> Any:

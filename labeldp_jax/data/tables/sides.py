@@ -186,4 +186,5 @@ def items(table: pa.Table, columns: Sequence[str], name: str) -> pa.Table:
     texts = np.array([_texts(table[column]) for column in own], object).T.ravel()
     rows = np.repeat(np.arange(len(table)), len(own))
     others = table.drop_columns(own).take(rows)
-    return others.append_column(name, pa.array(texts, pa.string()))
+    cells = [*others.columns, pa.array(texts, pa.string())]
+    return pa.table(cells, [*others.column_names, name], metadata=table.schema.metadata)

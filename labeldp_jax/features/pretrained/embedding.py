@@ -19,12 +19,13 @@ from labeldp_jax.features.pretrained import sentences, vision
 from labeldp_jax.features.pretrained.checkpoint import Checkpoint
 from labeldp_jax.features.pretrained.items import Bar, Items, hashes, no_bar
 from labeldp_jax.runtime import devices
-from labeldp_jax.storage import hub
+from labeldp_jax.storage import cache, hub
 
 _FILES = (
     "config.json, model.safetensors, and preprocessor_config.json or tokenizer.json"
 )
 _IDENTITY = ("sha256", "image_size", "bfloat16")
+_WORTH_CACHING = 16  # Items.
 _TOKENS_ON_A_CPU = 640  # In a batch. More fall out of the processor's cache.
 _TOKENS_ON_AN_ACCELERATOR = 16_384
 
@@ -33,8 +34,8 @@ class Backbone(Protocol):
     """One architecture, with the settings of one model."""
 
     takes: ClassVar[str]
-    usual_chunk: ClassVar[int]
-    """About so many items share an entry of the cache."""
+    chunk: ClassVar[int]
+    """So many items share an entry of the cache, and are the most that a kill loses."""
 
     width: int
     reads: str
@@ -266,34 +267,27 @@ class Pretrained:
                     items, np.arange(len(items)), advance, singly=True
                 )
         # The items' order may tell their labels, so their content alone arranges the work.
-        # It also cuts the chunks, so that a few more items leave most of the cache valid.
-        distinct, first, places = np.unique(
+        marks, first, places = np.unique(
             hashes(items), return_index=True, return_inverse=True
         )
-        cuts = 1 + np.flatnonzero(distinct[1:] % backbone.usual_chunk == 0)
-        with self._bar(title, len(distinct)) as advance:
-            chunks = zip(np.split(distinct, cuts), np.split(first, cuts), strict=True)
-            parts = [self._cached(items, *chunk, advance) for chunk in chunks]
-        return np.concatenate(parts)[places]
+        name = self._cache_name(items)
+        is_worth_caching = len(marks) >= _WORTH_CACHING
+        vectors = np.empty((len(marks), backbone.width), np.float32)
+        missing = np.arange(len(marks))
+        if is_worth_caching:
+            missing = missing[~cache.find_rows(name, marks, vectors)]
+        with self._bar(title, len(missing)) as advance:
+            for start in range(0, len(missing), backbone.chunk):
+                own = missing[start : start + backbone.chunk]
+                vectors[own] = self._engine.run(
+                    items, first[own], advance, singly=False
+                )
+                if is_worth_caching:
+                    cache.keep_rows(name, marks[own], vectors[own])
+        return vectors[places]
 
-    def _cached(
-        self,
-        items: Items,
-        marks: np.ndarray,
-        rows: np.ndarray,
-        advance: Callable[[], None],
-    ) -> np.ndarray:
-        is_found = True
-
-        def compute() -> dict[str, np.ndarray]:
-            nonlocal is_found
-            is_found = False
-            return {"x": self._engine.run(items, rows, advance, singly=False)}
-
+    def _cache_name(self, items: Items) -> str:
+        """An array's rows are hashed as bytes, so their shape and type count too."""
         form = getattr(items, "shape", (0,))[1:], str(getattr(items, "dtype", ""))
         about = np.frombuffer(json.dumps([self._identity, form]).encode(), np.uint8)
-        name = f"{__version__}-pretrained-{storage.digest(about, marks)[:32]}"
-        vectors = storage.cached(name, compute)["x"]
-        for _ in rows if is_found else ():
-            advance()
-        return vectors
+        return f"{__version__}-pretrained-{storage.digest(about)[:32]}"

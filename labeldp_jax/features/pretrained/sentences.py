@@ -109,7 +109,7 @@ class Sentences:
     """A `Backbone` of texts. It reads each up to the model's limit of tokens."""
 
     takes: ClassVar[str] = "texts"
-    usual_chunk: ClassVar[int] = 8192
+    chunk: ClassVar[int] = 4096
 
     def __init__(self, files: Checkpoint) -> None:
         hub.require("Pretrained encoders of text", "pretrained", "tokenizers")

@@ -170,7 +170,7 @@ class Vision:
     """A `Backbone` of images. With `side`, they are scaled to that and not to its own size."""
 
     takes: ClassVar[str] = "images"
-    usual_chunk: ClassVar[int] = 256
+    chunk: ClassVar[int] = 512
 
     def __init__(self, files: Checkpoint, side: int | None) -> None:
         self._files = files
