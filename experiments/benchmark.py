@@ -17,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from speed import encoders
 from speed.work import WORK
 
 PEERS = {
@@ -26,12 +27,16 @@ PEERS = {
     "cnn-teachers": ("loop", "vmap", "compile"),
     "views": ("loop", "workers"),
     "loss": ("cross-entropy",),
+    "dinov2": ("transformers",),
+    "minilm": ("transformers",),
 }
 _SIZE = 2048  # Of the matrix product that measures the machine.
 _KEEP_MEMORY = "arena_max=1", "mmap_max=0", f"trim_threshold={2**31 - 1}"
 
 
 def _prepare(name: str, form: str):
+    if name in encoders.MODELS:
+        return encoders.prepare(name, WORK[name], form)
     if form in ("ours", "cross-entropy"):
         from speed import ours
 

@@ -60,7 +60,9 @@ def main() -> None:
             f"tests/{t}"
             for t in (["augment/test_basic.py"] if options.rehearse else TESTS)
         )
-        work = "--work loss" if options.rehearse else ""
+        work = "--work loss"
+        if not options.rehearse:  # The encoders are left out, since they download.
+            work += " cnn wrn mlp-teachers cnn-teachers views"
         alibi = "--method alibi --model wrn-28-4 --epsilon 2 --batch-size 128"
         alibi += f" --epochs {1 if options.rehearse else 3}"
         parts = {

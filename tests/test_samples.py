@@ -99,3 +99,13 @@ def test_a_stored_release_and_its_ledger_still_serve(tmp_path):
     assert sorted(first) == sorted(again)
     with pytest.raises(ldp.errors.BudgetExceededError):
         ldp.randomize(sample / "data.csv", **options)
+
+
+def test_a_stored_model_on_a_pretrained_encoder_predicts_what_it_did():
+    tests = Path(__file__).parent
+    sample = tests / "samples/v1-pretrained"
+    encoder = f"pretrained:{tests / 'reference/encoders/bert'}"
+    found = ldp.load(sample / "model", encoder=encoder).predict_proba(
+        sample / "data.csv"
+    )
+    np.testing.assert_allclose(found, expected(sample), atol=1e-3)

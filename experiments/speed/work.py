@@ -82,4 +82,6 @@ WORK = {
     "loss": Work(
         "Posterior loss, 1,000 classes", (1000,), 1024, 1024, 50, {"best": 0.5}
     ),
+    "dinov2": Work("DINOv2 small, 48 images", _RGB, 48, 8, 1, {"best": 1.0}),
+    "minilm": Work("MiniLM, 1,500 short texts", (), 1500, 32, 1, {"best": 1.0}),
 }

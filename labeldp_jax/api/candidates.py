@@ -1,5 +1,6 @@
 """The models that `evaluate` is given, and their public predictions."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -129,6 +130,7 @@ def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:
         _check_apart(name, [field.name for field in fields], rows)
         x = x.drop_columns(rows.secret)
     features = result.features(x)
+    result = dataclasses.replace(result, _embedder=None)  # It has done its work.
     # Equal rows are predicted once, or their order would decide which got which rounding.
     _, first, places = np.unique(
         row_hashes(features), return_index=True, return_inverse=True

@@ -393,6 +393,12 @@ def check(
             "and use the method auto."
         )
     how = how.for_private_records() if hides_features else how
+    is_untyped = isinstance(x, list | tuple) and not isinstance(train.x, pa.Table)
+    if hides_features and how.embedder is not None and is_untyped:
+        raise errors.DataError(
+            "In a list, one record would decide the type in which the encoder gets all. "
+            "Give an array."
+        )
     concerns = _concerns(x, dataset, test, public)
     public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, space)

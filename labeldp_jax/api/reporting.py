@@ -90,7 +90,13 @@ def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> lis
             f"are, such as the names of categories.{named}"
         )
     if report.get("pair"):
-        gaps.append("The two items of each pair. The label is which was preferred.")
+        gaps.append(statement.PAIRS)
+    if pretrained := report.get("pretrained"):
+        name = statement.listed([pretrained["name"] or "a function of the trainer's"])
+        gaps.append(
+            f"Whatever the encoder ({name}) was trained on or depends on. Nothing has checked "
+            "that it was made without these secrets."
+        )
     if released := (report.get("test_quality") or {}).get("guarantee"):
         gaps.append(
             "The test labels, beyond the guarantee of their own release: "

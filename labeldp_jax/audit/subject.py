@@ -76,7 +76,6 @@ class Subject:
         if how.embedder is not None:  # The rows are encoded once, for all models.
             options.pop("bfloat16", None)
             del options["encoder"]
-            options |= {} if train else {"encoder": np.asarray}
         sources = {name: options.pop(name, None) for name in ("test", "public")}
         given = inputs.check(
             x,
@@ -91,6 +90,10 @@ class Subject:
             raise errors.DataError(
                 "These labels are randomized already; an audit needs true ones."
             )
+        if train is None and given.facts().is_embedded:
+            options["encoder"] = (
+                np.asarray
+            )  # So that each fit knows them for embeddings.
         out = options.pop("out", None)
         private = folders.private_folder(out, options.pop("private_dir", None))
         if train is not None and (

@@ -55,7 +55,10 @@ class Layout:
             return embedder.vectors(x.paths)
         if isinstance(x, pa.Table):
             raise errors.DataError(f"The {name} are a table, and training's were not.")
-        x = data.check_features(x, name=name)
+        checked = data.check_features(x, name=name)
+        # The check makes all integers floats if one is huge, so they stay as they came.
+        is_whole = np.asarray(x).dtype.kind in "iu"
+        x = np.asarray(x).reshape(checked.shape) if is_whole else checked
         if not self.is_paired:
             return embedder.vectors(x)
         items = np.asarray(x).reshape(-1, *x.shape[2:])

@@ -64,11 +64,7 @@ class Release(NamedTuple):
         what = f"labels from the column {statement.listed([manifest.label])}"
         if manifest.pair:
             what = f"preferences, in the order of {statement.listed(manifest.pair)}"
-            gaps.insert(
-                0,
-                "The two items of each pair, and which pairs there are. If each winner was "
-                "paired with several losers, its repeats give it away.",
-            )
+            gaps.insert(0, statement.PAIRS)
         return statement.page(
             f"a table of {manifest.rows:,} randomized {what}, its manifest, and all that "
             f"anyone computes from them. {manifest.effect}",

@@ -41,6 +41,11 @@ _NOT_SECRET = (
     "the seed can remove it, and then nothing below holds."
 )
 
+PAIRS = (
+    "The two items of each pair, and which pairs there are. If each winner was paired with "
+    "several losers, its repeats give it away."
+)
+
 
 def is_statement(path: Path) -> bool:
     """Tells whether a file is a page of ours, as it was written."""

@@ -60,7 +60,8 @@ def cached(name: str, compute: Callable[[], files.Arrays]) -> files.Arrays:
 
 def keep_rows(name: str, marks: np.ndarray, rows: np.ndarray) -> None:
     """Caches rows, each of which `name` and its own mark must determine."""
-    _keep(f"{name}-{files.digest(marks)[:16]}", {"marks": marks, "rows": rows})
+    as_bytes = marks.view(np.uint8)
+    _keep(f"{name}-{files.digest(as_bytes)[:16]}", {"marks": as_bytes, "rows": rows})
 
 
 def find_rows(name: str, marks: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -69,7 +70,7 @@ def find_rows(name: str, marks: np.ndarray, out: np.ndarray) -> np.ndarray:
     for path in _entries().glob(f"{name}-*.safetensors"):
         with contextlib.suppress(StorageError, OSError, safetensors.SafetensorError):
             with safetensors.safe_open(path, "numpy") as file:
-                own = file.get_tensor("marks")
+                own = file.get_tensor("marks").view(marks.dtype)
             places = np.searchsorted(marks, own).clip(max=len(marks) - 1)
             if (is_wanted := marks[places] == own).any():
                 out[places[is_wanted]] = _read(path)["rows"][is_wanted]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import hold_releases, published
+from helpers import hold_releases, published, watch_features
 from PIL import Image
 from safetensors import numpy as tensors
 
@@ -334,3 +334,49 @@ def test_a_model_that_would_be_computed_wrongly_is_refused(make, message):
 def test_bad_input(x, encoder, message):
     with pytest.raises(errors.LabelDPError, match=message):
         ldp.fit(x, LABELS, encoder=encoder, **RUN)
+
+
+def test_a_streamed_table_is_encoded_as_a_whole(monkeypatch, encoded):
+    table = notes(100).sort_values("y")
+    encode = ldp.features.Columns(ignore=["y"], embedder=Pretrained(TINY / "bert")).fit(
+        table
+    )
+    expected = encode(table)
+    shutil.rmtree("cache")
+    monkeypatch.setenv("LABELDP_STREAM_MB", "0")
+    monkeypatch.setattr("labeldp_jax.data.tables.schema._VALUES_PER_BATCH", 9 * 30)
+    assert (np.asarray(encode(table)) == expected).all() and len(encoded[-1]) == 100
+
+
+def test_no_private_record_changes_anothers_vector(monkeypatch):
+    seen, buffer = watch_features(monkeypatch), np.empty((1, 3), np.float32)
+    options = RUN | {"method": "dp-sgd", "delta": 1e-5, "epochs": 1}
+    options["encoder"] = lambda batch: np.mod(batch, 2, out=buffer, casting="unsafe")
+    x = np.random.default_rng(0).integers(2**25, 2**30, (240, 3))
+    x[0, 0] = 2**31
+    ldp.fit(x, LABELS, **options)
+    assert (seen[0] == x % 2).all()
+    with pytest.raises(errors.DataError, match="Give an array"):
+        ldp.fit(x.tolist(), LABELS, **options)
+
+
+def test_a_model_of_private_records_caches_none_later_either():
+    result = ldp.fit(
+        PIXELS, LABELS, encoder=SEEING, method="dp-sgd", delta=1e-5, out="run", **RUN
+    )
+    copies = (
+        ldp.load("run"),
+        ldp.load("run", encoder=SEEING),
+        pickle.loads(pickle.dumps(result)),
+    )
+    assert all(np.mean(copy.predict(PIXELS) == LABELS) > 0.85 for copy in copies)
+    assert not cached() and "encoder" in result.statement
+
+
+@pytest.mark.parametrize("encoder", [SEEING, lambda batch: 255 - batch[:, 0, 0]])
+def test_evaluate_encodes_once(encoder):
+    result = ldp.fit(PIXELS, LABELS, encoder=encoder, **RUN)
+    found = ldp.evaluate(result, PIXELS, LABELS, epsilon=1e3).measure("accuracy")
+    assert found.value == pytest.approx(
+        np.mean(result.predict(PIXELS) == LABELS), abs=0.01
+    )

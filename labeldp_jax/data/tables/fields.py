@@ -61,6 +61,7 @@ class Field:
         that has any also gives **terms**, which are sparse features.
       dimensions: The width of an embedding.
       encoder: What makes the embedding. It is saved apart.
+      vectors: Those of the table that is being read; see `for_column`.
     """
 
     name: str
@@ -78,6 +79,9 @@ class Field:
     )
     dimensions: int = 0
     encoder: TextEncoder | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    vectors: np.ndarray | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
 
@@ -104,6 +108,15 @@ class Field:
     def width(self) -> int:
         """The number of features."""
         return KINDS[self.kind].width(self)
+
+    def for_column(self, column: Column) -> "Field":
+        """Returns it with any embedding of a whole column, which may then be written in parts.
+
+        Encoding part by part would show the rows' order to the encoder and its cache.
+        """
+        if self.encoder is None or self.kind != "embedding":
+            return self
+        return dataclasses.replace(self, vectors=self.encoder.vectors(column.texts()))
 
     def for_new_rows(self) -> "Field":
         """Returns it with counts that include a new row, as a training row's includes itself."""
@@ -437,8 +450,8 @@ class Embedded:
         return field.dimensions
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
-        assert field.encoder is not None
-        out[:] = field.encoder.vectors(column.texts())
+        assert field.vectors is not None
+        out[:] = field.vectors[column.first_row - 1 :][: len(column)]
         return 0
 
 

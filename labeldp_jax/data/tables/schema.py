@@ -234,6 +234,7 @@ class Schema:
         columns = [*_columns_of(table, fields)]
         if not row_by_row:
             fields = [field.for_new_rows() for field in _settled(fields, columns)]
+        fields = [*map(Field.for_column, fields, columns)]
         ends = np.cumsum([field.width for field in fields])
         lost = np.zeros(len(fields), int)
 
@@ -305,7 +306,7 @@ class Schema:
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the JSON half of the stored form."""
-        apart = ("arrays", "encoder")
+        apart = ("arrays", "encoder", "vectors")
         return [
             {name: value for name, value in vars(field).items() if name not in apart}
             for field in self.fields

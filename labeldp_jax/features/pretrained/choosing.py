@@ -50,6 +50,12 @@ def restored(described: Mapping[str, Any] | None, encoder: object) -> Embedder |
         if encoder is not None:
             raise errors.SettingsError("This model holds its encoder; leave yours out.")
         return None
+    found = _restored(described, encoder)
+    # It may be asked about the private records again, and must not cache them then either.
+    return found.for_private_items() if described["private"] else found
+
+
+def _restored(described: Mapping[str, Any], encoder: object) -> Embedder:
     if described["name"] is None:
         if not (encoder is None or callable(encoder)):
             raise errors.SettingsError(

@@ -17,7 +17,7 @@ from labeldp_jax.data.images import Images
 from labeldp_jax.features.encoder import is_planar
 from labeldp_jax.features.pretrained import sentences, vision
 from labeldp_jax.features.pretrained.checkpoint import Checkpoint
-from labeldp_jax.features.pretrained.items import Bar, Items, hashes, no_bar
+from labeldp_jax.features.pretrained.items import Bar, Distinct, Items, no_bar
 from labeldp_jax.runtime import devices
 from labeldp_jax.storage import cache, hub
 
@@ -174,7 +174,8 @@ class Pretrained:
         self._engine = _Engine(self.name, backbone)
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "revision": self._revision, **self._identity}
+        source = {"name": self.name, "revision": self._revision}
+        return source | self._identity | {"private": self._is_private}
 
     @property
     def about(self) -> str:
@@ -186,6 +187,11 @@ class Pretrained:
         found = cls.__new__(cls)
         found.name, found._revision = described["name"], described["revision"]
         found._identity = {name: described[name] for name in _IDENTITY}
+        found._is_private = described["private"]
+        if not isinstance(found.name, str) or not isinstance(
+            found._revision, str | None
+        ):
+            raise TypeError("the encoder's name is not text")
         return found
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -245,6 +251,8 @@ class Pretrained:
         return self.vectors([*x] if is_text else data.check_features(x))
 
     def _check(self, items: Items) -> None:
+        if not len(items):
+            raise errors.DataError("There are no rows to encode.")
         takes = self._engine.backbone.takes
         given = "texts" if isinstance(items[0], str) else "images"
         shape = getattr(items[0], "shape", None)
@@ -267,9 +275,7 @@ class Pretrained:
                     items, np.arange(len(items)), advance, singly=True
                 )
         # The items' order may tell their labels, so their content alone arranges the work.
-        marks, first, places = np.unique(
-            hashes(items), return_index=True, return_inverse=True
-        )
+        marks, first, places = Distinct.of(items)
         name = self._cache_name(items)
         is_worth_caching = len(marks) >= _WORTH_CACHING
         vectors = np.empty((len(marks), backbone.width), np.float32)

@@ -1,14 +1,12 @@
 """What an encoder takes: texts, image files, or the rows of an array."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-import xxhash
-
-from labeldp_jax.data.order import row_hashes
 
 Items: TypeAlias = Sequence[str] | Sequence[Path] | np.ndarray
 
@@ -42,9 +40,28 @@ class Embedder(Protocol):
         """Returns one that encodes each item by itself, and caches none."""
 
 
-def hashes(items: Items) -> np.ndarray:
-    """Returns a uint64 of each item's content."""
-    if not isinstance(items, Sequence):
-        return row_hashes(items)
-    contents = (i.read_bytes() if isinstance(i, Path) else i.encode() for i in items)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64, len(items))
+def _content(item: str | Path | np.ndarray) -> bytes:
+    if isinstance(item, Path):
+        return item.read_bytes()
+    return item.encode() if isinstance(item, str) else item.tobytes()
+
+
+class Distinct(NamedTuple):
+    """The different items, in an order that their content alone decides.
+
+    Attributes:
+      marks: Their hashes, sorted. Were two to collide, the items' order would choose one.
+      rows: Where each of them is among the items.
+      places: Where each item is among them.
+    """
+
+    marks: np.ndarray
+    rows: np.ndarray
+    places: np.ndarray
+
+    @classmethod
+    def of(cls, items: Items) -> "Distinct":
+        """Reads every item once."""
+        contents = (_content(items[row]) for row in range(len(items)))
+        marks = np.array([hashlib.sha256(c).digest()[:16] for c in contents], "S16")
+        return cls(*np.unique(marks, return_index=True, return_inverse=True))

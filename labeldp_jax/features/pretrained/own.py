@@ -10,7 +10,7 @@ import numpy as np
 from labeldp_jax import data, errors
 from labeldp_jax.data import pictures
 from labeldp_jax.data.images import MAX_SIDE
-from labeldp_jax.features.pretrained.items import Bar, Items, hashes, no_bar
+from labeldp_jax.features.pretrained.items import Bar, Distinct, Items, no_bar
 
 _ROWS = 64
 _USUAL_SIDE = 224
@@ -37,7 +37,7 @@ class OwnEncoder:
             errors.integer("image_size", self.image_size, 8, MAX_SIDE)
 
     def describe(self) -> dict[str, Any]:
-        return {"name": None, "image_size": self.image_size}
+        return {"name": None, "image_size": self.image_size, "private": self.is_private}
 
     def showing(self, bar: Bar) -> "OwnEncoder":
         return dataclasses.replace(self, bar=bar)
@@ -62,14 +62,12 @@ class OwnEncoder:
         if self.is_private:  # In a batch, one record could change another's vector.
             rows = places = np.arange(len(items))
         else:  # The items' order may tell their labels, so the function never sees it.
-            _, rows, places = np.unique(
-                hashes(items), return_index=True, return_inverse=True
-            )
+            _, rows, places = Distinct.of(items)
         size = 1 if self.is_private else _ROWS
         parts: list[np.ndarray] = []
         with self.bar("encoding with your own function", len(rows)) as advance:
             for own in np.split(rows, range(size, len(rows), size)):
-                found = np.asarray(self.function(self._batch(items, own)), np.float32)
+                found = np.array(self.function(self._batch(items, own)), np.float32)
                 width = (parts[0] if parts else found).shape[-1:]
                 if found.ndim != 2 or found.shape != (len(own), *width):
                     raise errors.SettingsError(

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -83,6 +84,12 @@ class Pooling(NamedTuple):
 
 
 def _modes(files: Checkpoint, folder: str) -> tuple[str, ...]:
+    if not re.fullmatch(
+        r"\d_Pooling", folder
+    ):  # No other is downloaded, or in the digest.
+        raise files.refusal(
+            f"has its pooling in {folder}", "a folder such as 1_Pooling"
+        )
     settings = json.loads((files.folder / folder / "config.json").read_bytes())
     flags = [name for name, is_on in settings.items() if is_on is True]
     flagged = {n.removeprefix("pooling_mode_") for n in flags if "pooling_mode_" in n}
