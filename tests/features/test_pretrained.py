@@ -369,7 +369,8 @@ def test_a_model_of_private_records_caches_none_later_either():
         ldp.load("run", encoder=SEEING),
         pickle.loads(pickle.dumps(result)),
     )
-    assert all(np.mean(copy.predict(PIXELS) == LABELS) > 0.85 for copy in copies)
+    expected = result.predict_proba(PIXELS)
+    assert all((copy.predict_proba(PIXELS) == expected).all() for copy in copies)
     assert not cached() and "encoder" in result.statement
 
 
