@@ -81,10 +81,13 @@ def test_bands_do_not_bias_a_label_that_is_mostly_zero(loss):
     x = rng.uniform(size=(40_000, 2))
     y = (rng.random(len(x)) < 0.2 * x[:, 0]) * rng.uniform(0, 100, len(x))
     result = ldp.fit(x, y, range=(0, 100), loss=loss, epsilon=1, noise_seed=0)
-    assert result.report["chosen"]["stages"][-1]["band"] < 40
+    assert result.report["chosen"]["stages"][-1]["band"] < 20
     found = result.predict(x)
-    assert found.mean() == pytest.approx(y.mean(), rel=0.03)
-    assert np.polyfit(x[:, 0], found, 1)[0] == pytest.approx(10, rel=0.3)
+    # The level is set by a sum with Laplace noise, which gets a fiftieth of the epsilon.
+    deviation = 2**0.5 * 100 * 50 / len(y)
+    assert found.mean() == pytest.approx(y.mean(), abs=3 * deviation)
+    # The true slope is 10. A band of width w leaves about w / 5 of it, if not undone.
+    assert np.polyfit(x[:, 0], found, 1)[0] == pytest.approx(10, rel=0.5)
 
 
 def test_each_row_pays_its_epsilon_and_no_more(monkeypatch):
