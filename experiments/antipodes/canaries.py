@@ -45,15 +45,15 @@ def plot(lines: list[dict]) -> Figure:
         ],
     }
     for shift, (label, values) in enumerate(series.items(), -1):
-        axes.bar_label(
-            axes.bar(places + shift / 4, values, 0.25, label=label), fmt="%.2g"
-        )
+        bars = axes.bar(places + shift / 4, values, 0.25, label=label)
+        axes.bar_label(bars, [f"{round(value, 1):g}" for value in values])
     axes.set_xticks(
         places, [f"{line['name']}\n{line['test_accuracy']:.1%}" for line in lines]
     )
+    axes.set_yscale("symlog", linthresh=1)
     axes.margins(y=0.1)
     axes.set(ylabel="epsilon", xlabel="method and test accuracy")
-    axes.legend(loc="upper left", fontsize="small")
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     return figure
 
 
