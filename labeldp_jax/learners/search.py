@@ -97,21 +97,24 @@ def search(
     `cautious` is for a validation loss on totals, which cannot see errors that cancel
     within a total and so favours too wide a prior. It takes the first scale that comes
     near the best, and narrows that. With many classes most totals are pure noise, which a
-    wide prior fits, so "near" is wider. The constants held across tables, images and
-    embeddings.
+    wide prior fits, so "near" is wider. A wider prior needs less sharpening, so from scale 1
+    on the gain may only fall: a wide prior under a large gain fits the totals well and the
+    rows badly. The constants held across tables, images and embeddings.
 
     `flat` is for fixed noisy targets. Their means differ little between classes, so the
     best weights are small and need a large gain.
     """
     scales, gains = (_FLAT_SCALES, _FLAT_GAINS) if flat else (_SCALES, _GAINS)
     history: training.History = []
-    weights, fits = None, []
+    weights, fits, allowed = None, [], gains
     for scale in scales:
         weights = solve(scale, weights, _SEARCH_COLUMNS)
         fits.append(weights)
         history.append(
-            {"prior_scale": scale, **_best_gain(weights, validate, x, gains)}
+            {"prior_scale": scale, **_best_gain(weights, validate, x, allowed)}
         )
+        if cautious and scale >= 1:
+            allowed = tuple(gain for gain in allowed if gain <= history[-1]["gain"])
         losses = [entry["validation_loss"] for entry in history]
         progress.say(f"prior scale {scale:g}: validation loss {losses[-1]:.4f}")
         best = int(np.argmin(losses))
@@ -124,7 +127,7 @@ def search(
             0.001 * losses[best], has_many * _FORGONE * (losses[0] - losses[best])
         )
         best = int(np.argmax(np.array(losses) <= losses[best] + slack))
-        scale, best = scales[best] / 1.6, max(best - 1, 0)
+        scale = scales[best] / 1.6
     starts = {scale: fits[best]}
     if not cautious and best and x.shape[1] > _SEARCH_COLUMNS:
         # More columns fit more noise, so the next narrower prior gets its chance too.
