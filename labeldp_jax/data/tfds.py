@@ -1,9 +1,11 @@
 """Reads classification data sets of TensorFlow Datasets, without TensorFlow."""
 
+import contextlib
 import importlib.util
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +13,22 @@ import numpy as np
 
 from labeldp_jax.data import scratch
 from labeldp_jax.data.dataset import Dataset, Split
-from labeldp_jax.errors import DataError
+from labeldp_jax.errors import DataError, LabelDPError
 
 _SIDE = 32  # For images of mixed sizes.
+
+
+@contextlib.contextmanager
+def _guarded(failure: str, remedy: str) -> Iterator[None]:
+    """Sends what TFDS prints to standard error, and turns what it raises into one line."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (LabelDPError, MemoryError):
+        raise
+    except Exception as error:  # Each data set's builder raises what it likes.
+        cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+        raise DataError(f"{failure} ({cause}). {remedy}.") from error
 
 
 def _sources(name: str) -> dict[str, Any]:
@@ -38,9 +53,13 @@ def _sources(name: str) -> dict[str, Any]:
                 f"tfds:{name} is not prepared in TFDS_DATA_DIR, and preparing it needs "
                 "TensorFlow. Install the extra labeldp-jax[tfds], then run this again."
             ) from None
-        return tfds.data_source(
-            name, data_dir=folder, builder_kwargs={"file_format": "array_record"}
-        )
+        with _guarded(
+            f"Cannot download and prepare tfds:{name}",
+            "Check the name and the network, or set TFDS_DATA_DIR to a prepared copy",
+        ):
+            return tfds.data_source(
+                name, data_dir=folder, builder_kwargs={"file_format": "array_record"}
+            )
     if getattr(builder.info.file_format, "value", None) not in (
         "array_record",
         "parquet",
@@ -89,10 +108,7 @@ def _small(row: Any, feature: Any) -> Any:
     )
 
 
-def read(name: str) -> Dataset:
-    """Reads the splits `train` and `test` (or `validation`); the classes are its metadata's."""
-    if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
-        raise DataError(f"{name!r} is not the name of a data set, such as cifar10.")
+def _dataset(name: str) -> Dataset:
     sources = {str(split): source for split, source in _sources(name).items()}
     if "train" not in sources:
         raise DataError(f"tfds:{name} has no split named train.")
@@ -122,3 +138,14 @@ def read(name: str) -> Dataset:
         None if test is None else split(test),
         info.features[label].num_classes if is_plain or not names else names,
     )
+
+
+def read(name: str) -> Dataset:
+    """Reads the splits `train` and `test` (or `validation`); the classes are its metadata's."""
+    if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d.*]+)?", name):
+        raise DataError(f"{name!r} is not the name of a data set, such as cifar10.")
+    with _guarded(
+        f"Cannot read tfds:{name}",
+        "If its files in TFDS_DATA_DIR are damaged, prepare it again",
+    ):
+        return _dataset(name)
