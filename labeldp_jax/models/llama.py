@@ -1,7 +1,8 @@
 """The Llama architecture, for inference on many prompts that share a prefix.
 
 The weights are a plain tree. Layers are a Python loop over one compiled function, so
-compiling does not grow with depth.
+compiling does not grow with depth. Everything runs on the device that holds the weights.
+Only their products are in the weights' type: sums, caches and logits are float32.
 """
 
 import dataclasses
@@ -16,7 +17,9 @@ import numpy as np
 
 from labeldp_jax.errors import SettingsError
 
-_TOKENS_AT_ONCE = 1024
+# A few prompts at a time keep the values in a CPU's cache. An accelerator needs more work.
+_TOKENS_ON_A_CPU = 1024
+_TOKENS_ON_AN_ACCELERATOR = 8192
 
 Weights = dict[str, Any]
 Cache = tuple[jax.Array, jax.Array]
@@ -75,12 +78,14 @@ class Shape:
         )
 
 
-def arrange(shape: Shape, tensor: Callable[[str], Any], is_tied: bool) -> Weights:
-    """Builds the weights in float32 from Hugging Face's tensors, which `tensor` gives by name."""
+def arrange(
+    shape: Shape, tensor: Callable[[str], Any], is_tied: bool, dtype: Any = np.float32
+) -> Weights:
+    """Builds the weights on the host from Hugging Face's tensors, which `tensor` gives by name."""
 
-    def joined(*names: str) -> jax.Array:
-        parts = [np.asarray(tensor(f"{name}.weight"), np.float32) for name in names]
-        return jnp.asarray(np.concatenate(parts))
+    def joined(*names: str) -> np.ndarray:
+        parts = [np.asarray(tensor(f"{name}.weight"), dtype) for name in names]
+        return np.concatenate(parts)
 
     def layer(name: str) -> Weights:
         return {
@@ -93,12 +98,23 @@ def arrange(shape: Shape, tensor: Callable[[str], Any], is_tied: bool) -> Weight
             "down": joined(f"{name}.mlp.down_proj"),
         }
 
+    embedding = joined("model.embed_tokens")
     return {
-        "embedding": np.asarray(tensor("model.embed_tokens.weight"), np.float32),
+        "embedding": embedding,
         "layers": [layer(f"model.layers.{index}") for index in range(shape.layers)],
         "norm": joined("model.norm"),
-        "head": joined("model.embed_tokens" if is_tied else "lm_head"),
+        "head": embedding if is_tied else joined("lm_head"),
     }
+
+
+def placed(weights: Weights, device: Any) -> Weights:
+    """Copies the weights to a device, but for the embedding, which the host looks up."""
+    moved = {name: part for name, part in weights.items() if name != "embedding"}
+    return weights | jax.device_put(moved, device)
+
+
+def _device(weights: Weights) -> Any:
+    return weights["norm"].device
 
 
 def _normed(shape: Shape, x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -112,12 +128,12 @@ def _normed(shape: Shape, x: jax.Array, scale: jax.Array) -> jax.Array:
 def _einsum(spec: str, *operands: jax.Array) -> jax.Array:
     # Accelerators multiply in less than float32 unless told otherwise.
     return jnp.einsum(
-        spec, *operands, precision=None if jax.default_backend() == "cpu" else "highest"
+        spec, *operands, precision="highest", preferred_element_type=jnp.float32
     )
 
 
 def _dense(x: jax.Array, weights: jax.Array) -> jax.Array:
-    return _einsum("ri,oi->ro", x, weights)
+    return _einsum("ri,oi->ro", x.astype(weights.dtype), weights)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
@@ -195,12 +211,10 @@ class Prompts(NamedTuple):
     padding: np.ndarray
 
 
-def _empty(shape: Shape, prompts: int, places: int) -> list[Any]:
+def _empty(shape: Shape, prompts: int, places: int, device: Any) -> list[Any]:
     size = (prompts, shape.shared_heads, places, 2 * len(shape.frequencies))
-    return [
-        (jnp.zeros(size, jnp.float32), jnp.zeros(size, jnp.float32))
-        for _ in range(shape.layers)
-    ]
+    zeros = functools.partial(jnp.zeros, size, jnp.float32, device=device)
+    return [(zeros(), zeros()) for _ in range(shape.layers)]
 
 
 def extend(
@@ -210,7 +224,7 @@ def extend(
 
     Whatever the cache holds from that place on is forgotten.
     """
-    x, caches = jnp.asarray(weights["embedding"][tokens]), []
+    embedded = weights["embedding"][tokens].astype(np.float32)
     positions = (
         state.prefix[0][0].shape[2]
         + place
@@ -218,13 +232,15 @@ def extend(
         - state.padding[:, None]
     )
     angles = positions[:, None, :, None] * np.array(shape.frequencies)
-    turns = jnp.asarray([np.cos(angles), np.sin(angles)], jnp.float32)
+    turns = np.array([np.cos(angles), np.sin(angles)], np.float32)
+    x, *where = jax.device_put(
+        (embedded, np.int32(place), state.padding, turns), _device(weights)
+    )
+    caches = []
     for layer, cache, prefix in zip(
         weights["layers"], state.caches, state.prefix, strict=True
     ):
-        x, cache = _layer(
-            shape, layer, x, cache, prefix, np.int32(place), state.padding, turns
-        )
+        x, cache = _layer(shape, layer, x, cache, prefix, *where)
         caches.append(cache)
     return _logits(shape, weights["norm"], weights["head"], x), state._replace(
         caches=caches
@@ -233,8 +249,11 @@ def extend(
 
 def read_prefix(shape: Shape, weights: Weights, tokens: Sequence[int]) -> list[Cache]:
     """Returns the caches of the tokens that every prompt starts with."""
+    device = _device(weights)
     state = Prompts(
-        _empty(shape, 1, len(tokens)), _empty(shape, 1, 0), np.zeros(1, np.int32)
+        _empty(shape, 1, len(tokens), device),
+        _empty(shape, 1, 0, device),
+        np.zeros(1, np.int32),
     )
     return (
         extend(shape, weights, state, np.array([tokens]), 0)[1].caches
@@ -266,8 +285,10 @@ def read_prompts(
     tokens = np.array(
         [[0] * pad + [*prompt] for pad, prompt in zip(padding, prompts, strict=True)]
     )
-    # A few prompts at a time keep the values in the processor's cache.
-    size = math.ceil(len(prompts) / math.ceil(tokens.size / _TOKENS_AT_ONCE))
+    device = _device(weights)
+    is_cpu = device.platform == "cpu"
+    at_once = _TOKENS_ON_A_CPU if is_cpu else _TOKENS_ON_AN_ACCELERATOR
+    size = math.ceil(len(prompts) / math.ceil(tokens.size / at_once))
     groups = np.arange(math.ceil(len(prompts) / size) * size).reshape(-1, size) % len(
         prompts
     )
@@ -275,7 +296,7 @@ def read_prompts(
         extend(
             shape,
             weights,
-            Prompts(_empty(shape, size, length), prefix, padding[g]),
+            Prompts(_empty(shape, size, length, device), prefix, padding[g]),
             tokens[g],
             0,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,12 @@ def folder(
         local_files_only=not may_download,
     )
     return Path(found)
+
+
+def settings(folder: Path, name: str) -> Any:
+    """Returns the content of one of a model's JSON files, or None if it lacks that."""
+    path = folder / name
+    return json.loads(path.read_bytes()) if path.exists() else None
 
 
 def tokenizer(described: str) -> Any:

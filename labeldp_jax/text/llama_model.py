@@ -3,113 +3,106 @@
 import contextlib
 import functools
 import json
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from labeldp_jax import errors
 from labeldp_jax.models import llama
-from labeldp_jax.storage import hub
+from labeldp_jax.runtime import devices
+from labeldp_jax.storage import hub, tensors
+from labeldp_jax.text import chat
 from labeldp_jax.text.language_models import Prompt, Teachers
+from labeldp_jax.text.llama_teachers import LlamaTeachers
 
-_SMALL_FILES = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
-_TOKENS_PER_CHUNK = 24_000
-_CHARACTERS_PER_TOKEN = (
-    64  # More text than this for each token that fits is not tokenized.
-)
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", *chat.FILES]
+# More text than this for each token that fits is not tokenized.
+_CHARACTERS_PER_TOKEN = 64
+
+
+def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
+    """Returns those of the first configuration that names any."""
+    for config in configs:
+        if (ends := config.get("eos_token_id")) is not None:
+            return tuple(np.ravel(ends).tolist())
+    return ()
+
+
+def _weight_type(team: Sequence[Any], bfloat16: bool | None) -> Any:
+    if bfloat16 is None:
+        bfloat16 = team[0].platform != "cpu"
+    return jnp.bfloat16 if bfloat16 else np.float32
 
 
 class LlamaModel:
     """Reads the configuration at once, and the weights when they are first needed.
 
+    Each of this host's devices gets a copy of the weights and a share of the teachers.
+
     Args:
       name: A folder with config.json, tokenizer.json and .safetensors files, or the name
         of such a model on the Hugging Face hub.
+      bfloat16: Whether to keep the weights, and multiply by them, in that type. By default
+        an accelerator does and a CPU does not. Sums and logits are float32 either way.
     """
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], *, bfloat16: bool | None = None
+    ) -> None:
         modules = "tokenizers", "huggingface_hub", "jinja2"
         hub.require("Language models", "text", *modules)
         self._name = name
+        self._bfloat16 = bfloat16
         with self._reading():
-            folder = hub.folder(self._name, _SMALL_FILES)
+            folder = hub.folder(name, _SMALL_FILES)
             self._config = json.loads((folder / "config.json").read_bytes())
             self.shape = llama.Shape.of(self._config)
-            described = (folder / "tokenizer.json").read_text("utf8")
-            self._tokenizer = hub.tokenizer(described)
-            settings, template = (
-                folder / "tokenizer_config.json",
-                folder / "chat_template.jinja",
-            )
-            self._settings = (
-                json.loads(settings.read_bytes()) if settings.exists() else {}
-            )
-            self._template = (
-                template.read_text("utf8")
-                if template.exists()
-                else self._settings.get("chat_template")
-            )
+            if tensors.is_quantized(self._config):
+                raise self._quantized()
+            described = json.loads((folder / "tokenizer.json").read_bytes())
+            described |= {"padding": None, "truncation": None}
+            self._tokenizer = hub.tokenizer(json.dumps(described))
+            self._chat = chat.Chat.of(folder)
+            generation = hub.settings(folder, "generation_config.json") or {}
+            self.ends = _end_tokens(generation, self._config)
         self.size = self.shape.vocabulary
-        self.ends = tuple(
-            token
-            for token in np.ravel(self._config.get("eos_token_id")).tolist()
-            if token is not None
-        )
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return hub.reading(
             self._name, "config.json, tokenizer.json and .safetensors files"
         )
 
-    @functools.cached_property
-    def weights(self) -> llama.Weights:
-        with self._reading(), contextlib.ExitStack() as stack:
-            paths = hub.folder(self._name, ["model*.safetensors"]).glob("*.safetensors")
-            opened = [
-                stack.enter_context(safetensors.safe_open(path, "numpy"))
-                for path in paths
-            ]
-            homes = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
-            is_tied = bool(self._config.get("tie_word_embeddings"))
-            return llama.arrange(
-                self.shape, lambda name: homes[name].get_tensor(name), is_tied
-            )
+    def _quantized(self) -> errors.SettingsError:
+        return errors.SettingsError(
+            f"The model {self._name} is quantized. Give one with weights of 16 or 32 bits, "
+            "or plug it in from Python, as a FunctionModel."
+        )
 
-    def _special(self, name: str) -> str:
-        token = self._settings.get(name) or ""
-        return token["content"] if isinstance(token, dict) else token
+    @functools.cached_property
+    def _copies(self) -> list[llama.Weights]:
+        """The weights, on each device."""
+        team = devices.local()
+        with self._reading():
+            paths = tensors.files(functools.partial(hub.folder, self._name))
+            weights = llama.arrange(
+                self.shape,
+                tensors.Tensors(paths, self._quantized()).read,
+                bool(self._config.get("tie_word_embeddings")),
+                _weight_type(team, self._bfloat16),
+            )
+        return [llama.placed(weights, device) for device in team]
 
     def framed(self, message: str, *, chat: bool) -> str:
         """Applies the chat template, if there is one; or else starts as the tokenizer would."""
-        if not (chat and isinstance(self._template, str)):
-            starts = (
-                self._settings.get("add_bos_token")
-                or len(self._tokenizer.encode("").ids) > 0
-            )
-            return self._special("bos_token") + message if starts else message
-        from jinja2 import sandbox
-
-        with self._reading():
-            template = sandbox.ImmutableSandboxedEnvironment(
-                trim_blocks=True, lstrip_blocks=True
-            ).from_string(self._template)
-            specials = {
-                name: self._special(name) for name in ("bos_token", "eos_token")
-            }
-            return template.render(
-                messages=[{"role": "user", "content": message}],
-                add_generation_prompt=True,
-                **specials,
-            )
+        if chat and self._chat.templates:
+            with self._reading():
+                return self._chat.render(message)
+        if self._chat.adds_start or self._tokenizer.encode("").ids:
+            return self._chat.special_tokens.get("bos_token", "") + message
+        return message
 
     def encode(self, text: str) -> list[int]:
         """Returns the tokens of a text."""
@@ -135,34 +128,6 @@ class LlamaModel:
             self.encode(text[: most * _CHARACTERS_PER_TOKEN])[:most] + after
             for text in records
         ]
-        prefix = llama.read_prefix(self.shape, self.weights, before)
-        size = math.ceil(len(own) / math.ceil(len(own) * length / _TOKENS_PER_CHUNK))
-        read = [
-            llama.read_prompts(
-                self.shape,
-                self.weights,
-                prefix,
-                own[i : i + size],
-                length,
-                prompt.max_tokens,
-            )
-            for i in range(0, len(own), size)
-        ]
-        first, states = [logits for logits, _ in read], [state for _, state in read]
-        cached: list[int] = []
-
-        def logits(response: Sequence[int]) -> list[Any]:
-            found, known = first, max(len(response) - 1, 0)
-            known *= cached[:known] == [*response[:known]]
-            for place in range(known, len(response)):
-                found = []
-                for index, state in enumerate(states):
-                    tokens = np.full((len(state.padding), 1), response[place])
-                    part, states[index] = llama.extend(
-                        self.shape, self.weights, state, tokens, length + place
-                    )
-                    found.append(part)
-            cached[:] = response
-            return found
-
-        return logits
+        return LlamaTeachers(
+            self.shape, self._copies, before, own, length, prompt.max_tokens
+        )

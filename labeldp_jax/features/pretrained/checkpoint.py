@@ -4,24 +4,20 @@ import functools
 import hashlib
 import json
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from labeldp_jax import errors
 from labeldp_jax.features.pretrained import transformer
-from labeldp_jax.storage import hub
+from labeldp_jax.storage import hub, tensors
 
-_WEIGHTS = "model*.safetensors"
 _FILES = [
     *("config.json", "preprocessor_config.json", "tokenizer.json", "modules.json"),
-    *("sentence_bert_config.json", "?_Pooling/config.json", _WEIGHTS),
+    *("sentence_bert_config.json", "?_Pooling/config.json"),
 ]
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
-_FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class Checkpoint:
@@ -50,9 +46,13 @@ class Checkpoint:
         self.family = self.config.get("model_type")
         if self.family not in families:
             raise self.refusal(f"is of the type {self.family}", ", ".join(families))
-        if self.config.get("quantization_config"):
-            raise self.refusal("is quantized", "weights of 16 or 32 bits")
+        if tensors.is_quantized(self.config):
+            raise self._quantized()
         self.folder = fetch(_FILES)
+        self._weight_files = tensors.files(fetch)
+
+    def _quantized(self) -> errors.SettingsError:
+        return self.refusal("is quantized", "weights of 16 or 32 bits")
 
     def refusal(self, fault: str, supported: str) -> errors.SettingsError:
         """Returns the error for a model that would be computed wrongly."""
@@ -63,48 +63,36 @@ class Checkpoint:
 
     def settings(self, name: str) -> Any:
         """Returns the content of a JSON file, or None if the model lacks it."""
-        path = self.folder / name
-        return json.loads(path.read_bytes()) if path.exists() else None
+        return hub.settings(self.folder, name)
 
     @functools.cached_property
     def digest(self) -> str:
         """A SHA-256 of all files that bear on the outputs."""
         digest = hashlib.sha256()
-        for path in (p for name in _FILES for p in sorted(self.folder.glob(name))):
+        small = [p for name in _FILES for p in sorted(self.folder.glob(name))]
+        for path in (*small, *self._weight_files):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
+    def _plain_name(self, stored: str) -> str:
+        """Returns the name that a tensor has in a model without a head."""
+        name = stored.removeprefix(self.family.removeprefix("xlm-") + ".")
+        for old, new in _OLD_NAMES.items():
+            name = name.replace(old, new)
+        return name
+
     @functools.cached_property
-    def _homes(self) -> dict[str, tuple[Path, str]]:
-        """Each tensor's file and name, by the name that it has in a model without a head."""
-        paths = sorted(self.folder.glob(_WEIGHTS))
-        if not paths:
-            raise FileNotFoundError("it has no model.safetensors")
-        prefix = self.family.removeprefix("xlm-") + "."
-        homes = {}
-        for path in paths:
-            with safetensors.safe_open(path, "numpy") as file:
-                for stored in file.keys():  # noqa: SIM118
-                    name = stored.removeprefix(prefix)
-                    for old, new in _OLD_NAMES.items():
-                        name = name.replace(old, new)
-                    homes[name] = path, stored
-        return homes
+    def _tensors(self) -> tensors.Tensors:
+        return tensors.Tensors(self._weight_files, self._quantized(), self._plain_name)
 
     def has(self, name: str) -> bool:
         """Tells whether there is such a tensor."""
-        return name in self._homes
+        return name in self._tensors
 
     def tensor(self, name: str) -> np.ndarray:
         """Returns it as float32."""
-        if not self.has(name):
-            raise LookupError(f"its weights lack {name}")
-        path, stored = self._homes[name]
-        with safetensors.safe_open(path, "numpy") as file:
-            if file.get_slice(stored).get_dtype() not in _FLOATS:
-                raise self.refusal("is quantized", "weights of 16 or 32 bits")
-            return file.get_tensor(stored).astype(np.float32)
+        return self._tensors.read(name).astype(np.float32)
 
     def norm(self, name: str) -> transformer.Affine:
         """Returns a layer normalisation."""

@@ -1,17 +1,53 @@
-"""Writes tests/reference/llama.json and a tiny random model, with transformers' logits.
+"""Writes tests/reference/llama.json and a tiny random model, with transformers' logits and prompts.
 
 It needs the extra `peers`.
 """
 
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
 
-FOLDER = Path(__file__).parents[1] / "tests/reference"
+FOLDER = Path(__file__).parents[2] / "tests/reference"
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MESSAGE = "{{ messages[0].content }}"
+# The files that each case adds to the tiny model.
+TEMPLATES = {
+    "list": {
+        "tokenizer_config.json": {
+            "chat_template": [
+                {"name": "tool_use", "template": "tools"},
+                {"name": "default", "template": f"[{MESSAGE}]"},
+            ]
+        }
+    },
+    "file first": {
+        "tokenizer_config.json": {"chat_template": "old"},
+        "chat_template.jinja": f"new {MESSAGE}\n",
+    },
+    "generation": {
+        "chat_template.jinja": "{% set a = 1 %}\n  {% generation %}\n{% set a = 2 %}"
+        f"{MESSAGE}{{% endgeneration %}}\n{{{{ a }}}}"
+    },
+    "loop controls": {
+        "chat_template.jinja": "{% for n in range(9) %}{% if n == 1 %}{% continue %}"
+        "{% elif n == 3 %}{% break %}{% endif %}{{ n }}{% endfor %}"
+    },
+    "json and tools": {
+        "chat_template.jinja": "{{ messages | tojson }}{{ {'b': 1, 'a': 2} | "
+        "tojson(indent=1) }}{{ tools is none }}{{ documents is none }}"
+    },
+    "special tokens": {
+        "tokenizer_config.json": {"bos_token": "<", "pad_token": "!"},
+        "special_tokens_map.json": {"eos_token": {"content": ">"}},
+        "chat_template.jinja": "{{ bos_token }}{{ eos_token }}{{ pad_token }}"
+        "{{ sep_token is defined }}",
+    },
+}
 
 
 def write_tiny(folder: Path) -> None:
@@ -86,10 +122,28 @@ def case(
     }
 
 
+def template_case(files: dict) -> dict:
+    texts = {
+        name: content if isinstance(content, str) else json.dumps(content)
+        for name, content in files.items()
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(FOLDER / "tiny-llama", Path(scratch, "model"))
+        for name, text in texts.items():
+            (folder / name).write_text(text)
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    chat = [{"role": "user", "content": "é <b>"}]
+    framed = tokenizer.apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=True
+    )
+    return {"files": texts, "framed": framed}
+
+
 if __name__ == "__main__":
     write_tiny(FOLDER / "tiny-llama")
     cases = {
-        "source": f"transformers {transformers.__version__}, by experiments/llama_reference.py",
+        "source": f"transformers {transformers.__version__}, "
+        "by experiments/private_text/llama_reference.py",
         "tiny": case(
             str(FOLDER / "tiny-llama"),
             "x y z : ",
@@ -104,5 +158,6 @@ if __name__ == "__main__":
             "\nNext:",
             [*range(0, 49152, 1000)],
         ),
+        "templates": {name: template_case(files) for name, files in TEMPLATES.items()},
     }
     (FOLDER / "llama.json").write_text(json.dumps(cases) + "\n")
