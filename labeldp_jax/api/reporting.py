@@ -7,7 +7,6 @@ import platform
 import time
 from typing import Any
 
-import jax
 import numpy as np
 
 from labeldp_jax import accounting, evaluation, labels, storage
@@ -16,6 +15,7 @@ from labeldp_jax.api.inputs import Inputs
 from labeldp_jax.api.settings import Settings
 from labeldp_jax.methods.base import Outcome, Plan
 from labeldp_jax.runs import ledger_file, statement
+from labeldp_jax.runtime import devices
 
 
 def versions() -> dict[str, str]:
@@ -23,7 +23,7 @@ def versions() -> dict[str, str]:
     found = {"labeldp_jax": __version__, "python": platform.python_version()}
     for name in ("jax", "flax", "optax", "numpy", "jax-privacy", "randomgen"):
         found[name] = importlib.metadata.version(name)
-    return found | {"backend": jax.default_backend()}
+    return found | {"backend": devices.platform()}
 
 
 def test_scores(given: Inputs, logits: np.ndarray) -> dict[str, Any]:

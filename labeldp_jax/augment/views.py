@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from labeldp_jax.augment.basic import random_crop, random_flip
 from labeldp_jax.augment.operations import OPERATIONS
 from labeldp_jax.errors import DataError
+from labeldp_jax.runtime import devices
 
 
 def check_images(shape: tuple[int, ...], dtype: Any) -> None:
@@ -47,8 +48,7 @@ def rand_augment(key: jax.Array, images: jax.Array) -> jax.Array:
 
     rows = (images.reshape(*images.shape[:3], -1), (chosen, levels, signs))
     # Under vmap every image takes every branch, which only an accelerator can afford.
-    on_cpu = jax.default_backend() == "cpu"
-    changed = jax.lax.map(change, rows) if on_cpu else jax.vmap(change)(rows)
+    changed = jax.lax.map(change, rows) if devices.on_cpu() else jax.vmap(change)(rows)
     return changed.reshape(images.shape)
 
 

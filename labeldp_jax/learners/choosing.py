@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
-import jax
 
 from labeldp_jax import features, labels, models, options, training
 from labeldp_jax.errors import SettingsError
@@ -17,6 +16,7 @@ from labeldp_jax.learners.base import Learner, Problem
 from labeldp_jax.learners.head import HeadLearner
 from labeldp_jax.learners.network import NetworkLearner
 from labeldp_jax.learners.rewards import RewardLearner
+from labeldp_jax.runtime import devices
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
 _MOST_ADDITIVE_CLASSES = 10
@@ -48,7 +48,7 @@ def _default_recipe(kind: str, rows: int, effort: int) -> training.Recipe:
         batch_size=batch_size,
         learning_rate=3e-3 if kind in ("linear", "cnn") else 1e-3,
         validation_fraction=0.05 if rows >= 40_000 else 0.1,
-        bfloat16=kind in ("cnn", "resnet18", "wrn") and jax.default_backend() != "cpu",
+        bfloat16=kind in ("cnn", "resnet18", "wrn") and not devices.on_cpu(),
     )
 
 

@@ -55,7 +55,7 @@ def convolve(
 
     On the CPU, XLA's gradient of a convolution is up to 20 times slower than these forms.
     """
-    if jax.default_backend() != "cpu" or x.dtype != jnp.float32:
+    if not devices.on_cpu() or x.dtype != jnp.float32:
         return jax.lax.conv_general_dilated(x, kernel, strides, *rest, **options)
     if (
         len(kernel) == 3
@@ -107,7 +107,7 @@ def conv_pool_by_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
 def wants_batch_last(images: jax.Array) -> bool:
     """Tells whether `ConvPool` is faster on [channels, height, width, batch]."""
     is_plain = images.dtype != jnp.bfloat16
-    return jax.default_backend() == "cpu" and is_plain and len(images) >= 16
+    return devices.on_cpu() and is_plain and len(images) >= 16
 
 
 class ConvPool(nn.Module):
@@ -127,7 +127,7 @@ class ConvPool(nn.Module):
             y = devices.on_own_rows(pooled.conv_pool, x, kernel, axis=3)
             return y + bias[:, None, None, None]
         # XLA's CPU convolution is slow when the input has few channels.
-        thin = jax.default_backend() == "cpu" and channels <= 3
+        thin = devices.on_cpu() and channels <= 3
         form = conv_pool_by_patches if thin else conv_pool_by_convolution
         return form(x, kernel) + bias
 

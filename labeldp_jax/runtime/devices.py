@@ -1,10 +1,12 @@
-"""Data parallelism: a batch's rows are spread over devices, and all else is copied.
+"""Which devices compute, and data parallelism over them.
 
-The compiler partitions one program, so the result is that of one device, up to rounding.
+A batch's rows are spread over the devices, and all else is copied. The compiler partitions
+ one program, so the result is that of one device, up to rounding.
 """
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +14,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 _ROWS = "labeldp_rows"
+_AHEAD = 4
 _Tree = TypeVar("_Tree")
+_Result = TypeVar("_Result")
 
 
 def local() -> list[Any]:
@@ -21,6 +25,43 @@ def local() -> list[Any]:
     if chosen is None or jax.process_count() > 1:
         return jax.local_devices()
     return jax.local_devices(backend=chosen) if isinstance(chosen, str) else [chosen]
+
+
+def platform() -> str:
+    """Returns where new work runs. Unlike `jax.default_backend`, it heeds `default_device`."""
+    return local()[0].platform
+
+
+def on_cpu() -> bool:
+    """Tells whether to use the form of a computation that suits a CPU."""
+    return platform() == "cpu"
+
+
+def on_same_default(
+    function: Callable[[_Tree], _Result],
+) -> Callable[[_Tree], _Result]:
+    """Carries the caller's `jax.default_device` to another thread, which would forget it."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def carried(argument: _Tree) -> _Result:
+        with jax.default_device(chosen):
+            return function(argument)
+
+    return carried
+
+
+def fetched(results: Iterable[jax.Array]) -> Iterator[np.ndarray]:
+    """Yields each on the host, once the next few are under way, so that a device never idles.
+
+    `results` should be lazy. Only those few are then held on the device.
+    """
+    waiting: collections.deque[jax.Array] = collections.deque()
+    for result in results:
+        result.copy_to_host_async()
+        waiting.append(result)
+        if len(waiting) > _AHEAD:
+            yield np.asarray(waiting.popleft())
+    yield from map(np.asarray, waiting)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,13 @@ from labeldp_jax.storage.files import (
     write_json,
 )
 from labeldp_jax.storage.outputs import check_lock, check_replaceable
-from labeldp_jax.storage.rows import Rows, chunks, most_bytes, prefetched, take
+from labeldp_jax.storage.rows import (
+    Rows,
+    chunks,
+    most_bytes,
+    padded_batches,
+    prefetched,
+    take,
+)
 from labeldp_jax.storage.trees import flatten, under, unflatten
 from labeldp_jax.storage.workspace import Begun, Workspace, begun, open_workspace

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.runtime import devices
 
 _VALUES_PER_CHUNK = 2**22
 _AHEAD = 4
@@ -125,10 +126,17 @@ def chunks(x: Any) -> Iterator[np.ndarray]:
     return (x[start : start + size] for start in range(0, len(x), size))
 
 
+def padded_batches(x: Any, size: int) -> Iterator[np.ndarray]:
+    """Yields `x` in batches of one size; the last is filled with copies of its last row."""
+    for start in range(0, len(x), size):
+        yield x[np.minimum(np.arange(start, start + size), len(x) - 1)]
+
+
 def prefetched(
     load: Callable[[_Item], _Loaded], items: Iterable[_Item]
 ) -> Iterator[_Loaded]:
     """Yields `load(item)` in order, while threads load the next few."""
+    load = devices.on_same_default(load)
     with futures.ThreadPoolExecutor(_AHEAD) as pool:
         waiting: collections.deque[futures.Future[_Loaded]] = collections.deque()
         for item in items:

@@ -50,6 +50,11 @@ class Workspace:
         """Stores `arrays` under `name`."""
         hosts.by_leader(lambda: self._write(name, arrays))
 
+    def drop(self, name: str) -> None:
+        """Removes what `put` stored under `name`, if anything."""
+        if self.folder is not None:
+            (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
+
     def _listed(self, name: str, stored: files.Arrays | None) -> files.Arrays | None:
         """Notes in the run's file that `stored` was drawn, or checks that nothing was."""
         if self.folder is None:

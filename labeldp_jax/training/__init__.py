@@ -2,7 +2,8 @@
 
 from labeldp_jax.training import members
 from labeldp_jax.training.adapters import Model, Variables, as_module, own_form
-from labeldp_jax.training.ensemble import Member, train_ensemble
+from labeldp_jax.training.cohort import Member
+from labeldp_jax.training.ensemble import train_ensemble
 from labeldp_jax.training.fixmatch import FixMatch
 from labeldp_jax.training.forward import (
     abstract_variables,

@@ -1,109 +1,203 @@
-"""Trains many small models at once, over all devices and hosts, and returns their outputs.
-
-A member's functions see that member's data alone. They are vmapped within a device
-and pmapped across devices, and neither lets one member touch another.
-"""
+"""Trains many small models at once, over all devices and hosts, and returns their outputs."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from labeldp_jax import errors, storage
+from labeldp_jax import errors, randomness, storage
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import forward, layout, shapes
+from labeldp_jax.training.cohort import Cohort, Member, Program
 from labeldp_jax.training.progress import Progress
 
+_ROUND = 100  # Steps between two looks at the clock. A multiple of every stretch.
+_CHECKPOINT_SECONDS = 300
 
-class Member(NamedTuple):
-    """One model's life, as pure functions of its `own` data and of `shared` data.
-
-    Attributes:
-      init: Maps a key, `own` and `shared` to the first state.
-      output: Maps a state and a batch of rows to an array with a row for each.
-      step: Maps a state, the step's number, `own` and `shared` to a state and a loss.
-      steps: How many to take; 0 for a model that `init` solves.
-    """
-
-    init: Callable[[jax.Array, Any, Any], Any]
-    output: Callable[[Any, jax.Array], jax.Array]
-    step: Callable[[Any, jax.Array, Any, Any], tuple[Any, jax.Array]] | None = None
-    steps: int = 0
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
-def _trainer(
-    member: Member,
-    key: jax.Array,
-    own: Any,
-    shared: Any,
-    x: np.ndarray,
-    size: int,
-    laid: layout.Layout,
-    advance: Callable[[], None],
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns what maps one thread's indices to those members' outputs."""
+class _OutOfMemory(Exception):
+    """Raised on every host when a device of any host is full."""
 
-    def start(index: jax.Array, own: Any, words: jax.Array, shared: Any) -> Any:
-        root = jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
-        return member.init(jax.random.fold_in(root, index), own, shared)
 
-    def stretch(state: Any, first: Any, end: Any, own: Any, shared: Any) -> Any:
-        def one(number: jax.Array, state: Any) -> Any:
-            return member.step(state, number, own, shared)[0]  # type: ignore[misc]
+class _Checkpoint(NamedTuple):
+    """The states of the members from `first` on, after `step` steps."""
 
-        return (
-            one(first, state)
-            if laid.stretch == 1
-            else jax.lax.fori_loop(first, end, one, state)
-        )
+    first: int
+    step: int
+    arrays: dict[str, np.ndarray]
 
-    init = laid.spread(start, (0, 0, None, None))
-    steps = laid.spread(stretch, (0, None, None, 0, None), donate_argnums=0)
-    output = laid.spread(member.output, (0, None))
-    words, shared = laid.placed(laid.copied((jax.random.key_data(key), shared)))
+    @property
+    def end(self) -> int:
+        return self.first + len(next(iter(self.arrays.values())))
 
-    def train(indices: np.ndarray) -> np.ndarray:
-        theirs = laid.placed(
-            jax.tree.map(lambda a: a[indices.reshape(laid.shape)], own)
-        )
-        state = init(indices.reshape(laid.shape), theirs, words, shared)
-        for first in range(0, member.steps, laid.stretch):
-            span = np.int32(first), np.int32(min(first + laid.stretch, member.steps))
-            state = steps(
-                jax.block_until_ready(state), *laid.copied(span), theirs, shared
+    def of(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: rows[indices - self.first] for name, rows in self.arrays.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Store:
+    """What an ensemble keeps in a workspace."""
+
+    workspace: storage.Workspace
+    name: str
+
+    def finished(self, count: int) -> list[np.ndarray]:
+        """Returns the outputs of the chunks that were trained before."""
+        parts: list[np.ndarray] = []
+        while (done := sum(map(len, parts))) < count:
+            if (stored := self.workspace.get(f"{self.name}-{done}")) is None:
+                break
+            parts.append(stored["outputs"])
+        return parts
+
+    def finish(self, first: int, outputs: np.ndarray) -> None:
+        self.workspace.put(f"{self.name}-{first}", {"outputs": outputs})
+
+    def checkpoint(self, member: int) -> _Checkpoint | None:
+        """Returns the last checkpoint, if it holds this member."""
+        if (stored := self.workspace.get(f"{self.name}-checkpoint")) is None:
+            return None
+        first, step = stored["place"].tolist()
+        found = _Checkpoint(first, step, storage.under(stored, "state"))
+        return found if found.first <= member < found.end else None
+
+    def keep(self, checkpoint: _Checkpoint) -> None:
+        arrays = {f"state/{name}": rows for name, rows in checkpoint.arrays.items()}
+        place = np.array([checkpoint.first, checkpoint.step], np.int32)
+        self.workspace.put(f"{self.name}-checkpoint", {"place": place, **arrays})
+
+    def tidy(self) -> None:
+        self.workspace.drop(f"{self.name}-checkpoint")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunks:
+    """Trains a chunk at a time: one cohort for each thread of each host."""
+
+    program: Program
+    laid: layout.Layout
+    steps: int
+    store: _Store
+    may_checkpoint: bool
+    pool: futures.Executor
+    advance: Callable[[], None]
+
+    def _each(
+        self, work: Callable[[_Item], _Result], items: Sequence[_Item]
+    ) -> list[_Result]:
+        """Does `work` on a thread for each item. All hosts learn if memory ran out."""
+
+        def on_device(item: _Item) -> _Result:
+            with jax.default_device(self.laid.devices[0]):
+                return work(item)
+
+        results = None
+        try:
+            results = [*(self.pool.map if len(items) > 1 else map)(on_device, items)]
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+        if hosts.poll(results is None).any() or results is None:
+            raise _OutOfMemory
+        return results
+
+    def _joined(self, parts: Sequence[np.ndarray], count: int) -> np.ndarray:
+        """Returns the rows of all hosts' cohorts, without the copies that fill them."""
+        return np.concatenate(hosts.gather(np.concatenate(parts)))[:count]
+
+    def _keep(self, cohorts: list[Cohort], first: int, end: int, step: int) -> None:
+        saved = [self.program.saved(cohort) for cohort in cohorts]
+        arrays = {
+            name: self._joined([one[name] for one in saved], end - first)
+            for name in saved[0]
+        }
+        self.store.keep(_Checkpoint(first, step, arrays))
+
+    def train(self, first: int, count: int, x: np.ndarray, size: int) -> np.ndarray:
+        """Returns the outputs on `x` of the chunk that begins with member `first`."""
+        checkpoint = self.store.checkpoint(first)
+        places = jax.process_count() * self.laid.members
+        end = min(first + places, checkpoint.end if checkpoint else count)
+        # A short chunk is filled with copies, whose outputs are dropped.
+        indices = np.minimum(np.arange(first, first + places, dtype=np.int32), end - 1)
+        by_host = indices.reshape(jax.process_count(), self.laid.threads, -1)
+
+        def start(indices: np.ndarray) -> Cohort:
+            cohort = self.program.start(indices)
+            if checkpoint is None:
+                return cohort
+            return self.program.restored(cohort, checkpoint.of(indices))
+
+        cohorts = self._each(start, [*by_host[jax.process_index()]])
+        kept_at = time.monotonic()
+        for step in range(checkpoint.step if checkpoint else 0, self.steps, _ROUND):
+            steps = range(step, min(step + _ROUND, self.steps))
+            train = functools.partial(
+                self.program.train, steps=steps, advance=self.advance
             )
-            advance()
-        outputs = [
-            output(state, laid.copied(b)) for b in forward.padded_batches(x, size)
-        ]
-        joined = np.concatenate(outputs, len(laid.shape))
-        advance()
-        return joined.reshape(len(indices), *joined.shape[len(laid.shape) :])[
-            :, : len(x)
-        ]
+            cohorts = self._each(train, cohorts)
+            is_due = time.monotonic() - kept_at >= _CHECKPOINT_SECONDS
+            if self.may_checkpoint and hosts.poll(is_due)[0]:
+                self._keep(cohorts, first, end, steps.stop)
+                kept_at = time.monotonic()
 
-    return train
+        outputs = self._each(lambda one: self.program.outputs(one, x, size), cohorts)
+        self.advance()
+        return self._joined(outputs, end - first)
 
 
 def _lay_out(
     member: Member, own: Any, shared: Any, batch: np.ndarray, devices: list[Any]
 ) -> layout.Layout:
-    def life(own: Any, others: Any) -> Any:
-        state = member.init(jax.random.key(0), own, others[0])
-        if member.step is not None:
-            state = member.step(state, np.int32(0), own, others[0])[0]  # type: ignore[arg-type]
-        output = member.output(state, others[1])
-        shapes.common_length("A batch and a member's output for it", (batch, output))
-        return output
+    def init(own: Any, shared: Any) -> Any:
+        return member.init(jax.random.key(0), own, shared)
 
-    chosen = layout.choose(life, own, (shared, batch), devices)
+    def step(state: Any, own: Any, shared: Any) -> Any:
+        if member.step is None:
+            return state
+        return member.step(state, jax.numpy.int32(0), own, shared)[0]
+
+    def output(state: Any, batch: Any) -> jax.Array:
+        found = member.output(state, batch)
+        shapes.common_length("A batch and a member's output for it", (batch, found))
+        return found
+
+    with jax.default_device(devices[0]):
+        work = layout.Work(init, step, output, own, shared, batch)
+        chosen = layout.choose(work, devices)
     return layout.Layout(devices, *map(int, hosts.leaders(chosen[1:])))
+
+
+def _evened(laid: layout.Layout, members: int) -> layout.Layout:
+    """Narrows the layout so that `members` fill all of its chunks about equally."""
+    places = jax.process_count() * len(laid.devices)
+    threads = min(laid.threads, math.ceil(members / places))
+    each = members / (places * threads)
+    width = math.ceil(each / math.ceil(each / laid.width))
+    return laid._replace(width=width, threads=threads)
+
+
+def _halved(laid: layout.Layout, name: str) -> layout.Layout:
+    if laid.width > 1:
+        return laid._replace(width=laid.width // 2)
+    if laid.threads > 1:
+        return laid._replace(threads=laid.threads // 2)
+    raise errors.SettingsError(
+        f"A device has too little memory for one of the {name}. Choose a smaller "
+        "model or batch."
+    )
 
 
 def train_ensemble(
@@ -129,9 +223,11 @@ def train_ensemble(
       shared: A pytree that every member sees.
       devices: This host's share; by default, all that it has. Under `jax.distributed`
         each host trains its part of a chunk, and all get the outputs.
-      width: Members on a device at once; by default, as many as fit its memory.
+      width: Members on a device at once; by default, as many as fit its memory. It is
+        halved whenever a device runs out of memory.
       workspace: Where finished members' outputs are kept, so that they survive a
-        kill. A resume may have other devices.
+        kill. The states of members in training are kept there every five minutes,
+        unless `key` is secret, since a state may hold it. A resume may have other devices.
       name: What they are kept as.
       progress: Where to report.
     """
@@ -139,60 +235,58 @@ def train_ensemble(
     shapes.common_length("x", x)
     if width:
         errors.integer("width", width, 1)
-    workspace = workspace or storage.Workspace()
+    store = _Store(workspace or storage.Workspace(), name)
     progress = progress or Progress()
-    parts = []
-    done = 0
-    while done < count and (stored := workspace.get(f"{name}-{done}")) is not None:
-        parts.append(stored["outputs"])
-        done += len(parts[-1])
-    if done == count:
+    parts = store.finished(count)
+    if (done := sum(map(len, parts))) == count:
         return np.concatenate(parts)
     if done:
         progress.say(f"resuming after {done} of {count} {name}")
 
     devices = list(devices or runtime_devices.local())[:count]
     hosts.check_same({"members": count, "devices": len(devices)})
-    size = min(forward.rows_per_batch(x), len(x))
+    # The members fill an accelerator, so their batches can stay small.
+    size = min(forward.rows_per_batch(x, accelerated=False), len(x))
     size = math.ceil(len(x) / math.ceil(len(x) / size))
     laid = _lay_out(member, own, shared, x[:size], devices)
-    places = jax.process_count() * len(devices)
-    threads = min(laid.threads, math.ceil((count - done) / places))
-    each = (count - done) / (places * threads)
-    laid = laid._replace(
-        width=math.ceil(each / math.ceil(each / (width or laid.width)))
-    )
-    chunk = places * threads * laid.width
-    stopped = threading.Event()
+    laid = laid._replace(width=width or laid.width)
+    has_folder = bool(hosts.poll(store.workspace.folder is not None)[0])
+    may_checkpoint = has_folder and not randomness.is_secret(key)
 
-    calls = threads * (math.ceil(member.steps / laid.stretch) + 1)
-    with (
-        progress.bar(name, math.ceil((count - done) / chunk) * calls) as advance,
-        futures.ThreadPoolExecutor(threads) as pool,
-        contextlib.ExitStack() as leaving,
-    ):
+    def train_the_rest(laid: layout.Layout, done: int) -> None:
+        chunks = math.ceil((count - done) / (jax.process_count() * laid.members))
+        calls = laid.threads * math.ceil(member.steps / laid.stretch) + 1
+        stopped = threading.Event()
+        with (
+            progress.bar(name, chunks * calls) as advance,
+            futures.ThreadPoolExecutor(laid.threads) as pool,
+            contextlib.ExitStack() as leaving,
+        ):
 
-        def go_on() -> None:
-            if stopped.is_set():
-                raise futures.CancelledError
-            advance()
+            def go_on() -> None:
+                if stopped.is_set():
+                    raise futures.CancelledError
+                advance()
 
-        # An interrupt need not wait for the threads' members.
-        leaving.callback(stopped.set)
-        train = _trainer(member, key, own, shared, x, size, laid, go_on)
-        for first in range(done, count, chunk):
-            # The last chunk is filled with copies, whose outputs are dropped.
-            indices = np.minimum(
-                np.arange(first, first + chunk, dtype=np.int32), count - 1
+            # An interrupt need not wait for the threads' members.
+            leaving.callback(stopped.set)
+            program = Program(member, key, own, shared, laid)
+            trainer = _Chunks(
+                program, laid, member.steps, store, may_checkpoint, pool, go_on
             )
-            mine = indices.reshape(jax.process_count(), threads, -1)[
-                jax.process_index()
-            ]
-            found = np.concatenate([*(pool.map if threads > 1 else map)(train, mine)])
-            outputs = np.concatenate(hosts.gather(found))
-            parts.append(outputs[: count - first])
-            workspace.put(f"{name}-{first}", {"outputs": parts[-1]})
-            finished = first + len(parts[-1])
-            if member.steps and 10 * finished // count > 10 * first // count:
-                progress.say(f"{finished} of {count} {name} trained")
+            while (first := done) < count:
+                parts.append(trainer.train(first, count, x, size))
+                store.finish(first, parts[-1])
+                done += len(parts[-1])
+                if member.steps and 10 * done // count > 10 * first // count:
+                    progress.say(f"{done} of {count} {name} trained")
+
+    while (done := sum(map(len, parts))) < count:
+        laid = _evened(laid, count - done)
+        try:
+            train_the_rest(laid, done)
+        except _OutOfMemory:
+            laid = _halved(laid, name)
+            progress.say(f"out of memory; training {laid.members} {name} at a time")
+    store.tidy()
     return np.concatenate(parts)

@@ -1,7 +1,7 @@
 """The one place that calls a model."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from labeldp_jax import storage
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.runtime import devices
 from labeldp_jax.training import modes
 from labeldp_jax.training.adapters import Model, Variables, as_module, bridged
 
 _VALUES_PER_BATCH = 2**18
+_ACCELERATED_BATCHES = 16
 
 
 def _keys(key: jax.Array) -> dict[str, jax.Array]:
@@ -95,15 +98,10 @@ def _compiled(model: nn.Module) -> Callable[[Variables, Any], jax.Array]:
     return functools.partial(_shared_eval_logits, model)
 
 
-def rows_per_batch(x: Any) -> int:
-    """Returns how many rows of `x` to predict at once."""
-    return int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, 4096))
-
-
-def padded_batches(x: Any, size: int) -> Iterator[np.ndarray]:
-    """Yields `x` in batches of one size; the last is filled with copies of its last row."""
-    for start in range(0, len(x), size):
-        yield x[np.minimum(np.arange(start, start + size), len(x) - 1)]
+def rows_per_batch(x: Any, *, accelerated: bool) -> int:
+    """Returns how many rows of `x` to predict at once: more, to fill an accelerator."""
+    rows = int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, 4096))
+    return _ACCELERATED_BATCHES * rows if accelerated else rows
 
 
 def predict_logits(model: Model, variables: Variables, x: np.ndarray) -> np.ndarray:
@@ -112,8 +110,10 @@ def predict_logits(model: Model, variables: Variables, x: np.ndarray) -> np.ndar
         raise DataError("There are no rows to predict.")
     apply = _compiled(as_module(model))
     variables = jax.device_put(variables)
-    size = min(rows_per_batch(x), 1 << (len(x) - 1).bit_length())
-    parts = [np.asarray(apply(variables, batch)) for batch in padded_batches(x, size)]
+    size = rows_per_batch(x, accelerated=not devices.on_cpu())
+    size = min(size, 1 << (len(x) - 1).bit_length())
+    batches = storage.padded_batches(x, size)
+    parts = [*devices.fetched(apply(variables, batch) for batch in batches)]
     if parts[0].shape[:1] != (size,):
         raise SettingsError(
             f"The model must give logits for each row, but gave the shape "

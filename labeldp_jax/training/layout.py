@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.extend.core
 import numpy as np
@@ -12,6 +13,9 @@ import numpy as np
 _CPU_BYTES = 2**26  # For the values of one device's members. More leaves the cache.
 _SMALL_BYTES = 2**29  # A larger member keeps the cores busy by itself.
 _MOST_THREADS = 8
+_STRETCH = 25
+_FILLED = 0.8  # Of an accelerator's free memory. Batched kernels need some more.
+_ASSUMED_BYTES = 2**33  # For a device that does not tell its memory.
 
 
 def _identity(tree: Any) -> Any:
@@ -37,6 +41,11 @@ class Layout(NamedTuple):
         """The leading axes of what the members own."""
         return tuple(n for n in (len(self.devices), self.width) if n > 1)
 
+    @property
+    def members(self) -> int:
+        """How many one host trains at once."""
+        return len(self.devices) * self.width * self.threads
+
     def spread(
         self, function: Callable[..., Any], axes: tuple[int | None, ...], **options: Any
     ) -> Callable[..., Any]:
@@ -59,6 +68,65 @@ class Layout(NamedTuple):
         return jax.pmap(_identity, devices=self.devices)(tree)
 
 
+class Work(NamedTuple):
+    """What one member computes, and arguments of the right shapes.
+
+    Attributes:
+      init: Maps its own data and `shared` to a state.
+      step: Maps a state, its own data and `shared` to a state.
+      output: Maps a state and `batch` to an array.
+      own: The data of all members, along the first axis.
+    """
+
+    init: Callable[[Any, Any], Any]
+    step: Callable[[Any, Any, Any], Any]
+    output: Callable[[Any, Any], jax.Array]
+    own: chex.ArrayTree
+    shared: chex.ArrayTree
+    batch: np.ndarray
+
+    def own_of(self, *leading: int) -> chex.ArrayTree:
+        """Returns the shapes of `own` with these axes in place of the members'."""
+        return jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(
+                (*leading, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype)
+            ),
+            self.own,
+        )
+
+
+def _bytes(tree: chex.ArrayTree) -> int:
+    shapes = jax.tree.leaves(jax.eval_shape(_identity, tree))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
+
+
+def peak_bytes(work: Work) -> int:
+    """Returns the most memory that one member holds at once, by the compiler's analysis."""
+    own = work.own_of()
+    state = jax.eval_shape(work.init, own, work.shared)
+
+    def added(function: Callable[..., Any], *arguments: Any, **options: Any) -> int:
+        compiled = jax.jit(function, **options).lower(*arguments).compile()
+        if (used := compiled.memory_analysis()) is None:
+            return 0  # Running out of memory will then find the width.
+        results = used.output_size_in_bytes - used.alias_size_in_bytes
+        return used.temp_size_in_bytes + results
+
+    working = max(
+        added(work.init, own, work.shared) - _bytes(state),
+        added(work.step, state, own, work.shared, donate_argnums=0),
+        added(work.output, state, work.batch),
+    )
+    return _bytes((state, own)) + working
+
+
+def _for_accelerator(work: Work, devices: list[Any]) -> Layout:
+    memory = devices[0].memory_stats() or {}
+    free = memory.get("bytes_limit", _ASSUMED_BYTES) - memory.get("bytes_in_use", 0)
+    room = int(_FILLED * free) - _bytes(work.shared)
+    return Layout(devices, max(1, room // max(peak_bytes(work), 1)), 1, _STRETCH)
+
+
 def _equations(jaxpr: Any) -> list[Any]:
     nested = [
         e for inner in jax.extend.core.subjaxprs(jaxpr) for e in _equations(inner)
@@ -66,39 +134,35 @@ def _equations(jaxpr: Any) -> list[Any]:
     return [*jaxpr.eqns, *nested]
 
 
-def choose(
-    life: Callable[[Any, Any], Any], own: Any, shared: Any, devices: list[Any]
-) -> Layout:
-    """Returns the layout for members that each compute `life(own, shared)`."""
+def _for_cpu(work: Work, devices: list[Any]) -> Layout:
+    """Here the cache sets the width, so every value that a member touches counts."""
+
+    def life(own: Any, shared: Any, batch: Any) -> jax.Array:
+        return work.output(work.step(work.init(own, shared), own, shared), batch)
+
     # In a trace of 101 members, their own values are those with an axis of that length.
-    many = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(
-            (101, *a.shape[1:]), jax.dtypes.canonicalize_dtype(a.dtype)
-        ),
-        own,
-    )
-    jaxpr = jax.make_jaxpr(jax.vmap(life, (0, None)))(many, shared).jaxpr
+    trace = jax.make_jaxpr(jax.vmap(life, (0, None, None)))
+    jaxpr = trace(work.own_of(101), work.shared, work.batch).jaxpr
     equations = _equations(jaxpr)
     values = [*jaxpr.invars, *(v for e in equations for v in e.outvars)]
     shapes = [getattr(value.aval, "shape", ()) for value in values]
     each = max(4 * sum(math.prod(shape) for shape in shapes if 101 in shape) // 101, 1)
-    if devices[0].platform != "cpu":
-        limit = (devices[0].memory_stats() or {}).get("bytes_limit", 2 * _CPU_BYTES)
-        return Layout(devices, max(1, limit // 2 // each), 1, 25)
+    is_small = each < _SMALL_BYTES
 
     cores = (
         len(os.sched_getaffinity(0))
         if hasattr(os, "sched_getaffinity")
         else os.cpu_count()
     )
-    threads = (
-        min(cores or 1, _MOST_THREADS)
-        if len(devices) == 1 and each < _SMALL_BYTES
-        else 1
-    )
+    threads = min(cores or 1, _MOST_THREADS) if len(devices) == 1 and is_small else 1
     # XLA's CPU convolution is several times slower under vmap, and in a loop.
     if any(e.primitive.name == "conv_general_dilated" for e in equations):
         return Layout(devices, 1, threads, 1)
-    return Layout(
-        devices, max(1, _CPU_BYTES // each), threads, 25 if each < _SMALL_BYTES else 1
-    )
+    width = max(1, _CPU_BYTES // each)
+    return Layout(devices, width, threads, _STRETCH if is_small else 1)
+
+
+def choose(work: Work, devices: list[Any]) -> Layout:
+    """Returns the layout for members that each do `work`."""
+    is_cpu = devices[0].platform == "cpu"
+    return _for_cpu(work, devices) if is_cpu else _for_accelerator(work, devices)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from labeldp_jax import augment, errors
 from labeldp_jax.training import shapes
 from labeldp_jax.training.adapters import Model
-from labeldp_jax.training.ensemble import Member
+from labeldp_jax.training.cohort import Member
 from labeldp_jax.training.fixmatch import FixMatch, Views
 from labeldp_jax.training.forward import eval_logits
 from labeldp_jax.training.recipe import Recipe
@@ -35,6 +35,7 @@ def _count_rows(own: Examples) -> int:
 def ridge(num_classes: int, penalty: float = 0.3) -> Member:
     """Least squares on one-hot labels, solved exactly. Rows should have length 1."""
 
+    @jax.default_matmul_precision("highest")  # An accelerator's default is too coarse.
     def solve(_: jax.Array, own: Examples, __: object) -> jax.Array:
         _count_rows(own)
         x = own[0]

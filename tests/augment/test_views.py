@@ -70,6 +70,6 @@ def test_each_image_draws_its_own_operations_in_either_form(monkeypatch):
     assert np.mean((changed == image).all((1, 2, 3))) == pytest.approx(
         (16 / 28) ** 2, abs=0.05
     )
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("labeldp_jax.runtime.devices.platform", lambda: "gpu")
     vmapped = jax.jit(lambda *a: augment.rand_augment(*a))(jax.random.key(0), images)
     assert np.mean(vmapped != changed) < 1e-3

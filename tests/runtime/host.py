@@ -14,7 +14,7 @@ import labeldp_jax as ldp
 from labeldp_jax import cli, storage
 from labeldp_jax.features import spectrum
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training import ensemble, layout
+from labeldp_jax.training import cohort, layout
 
 PATE = (
     "train --method pate --teachers 8 --teacher-model linear --encoder standardize --model linear "
@@ -39,11 +39,11 @@ def refusal(x, y, **options):
 
 
 def main(port, index, phase):
-    trained, make, put = [], ensemble._trainer, storage.Workspace.put
+    trained, start, put = [], cohort.Program.start, storage.Workspace.put
 
-    def noting(*arguments):
-        train = make(*arguments)
-        return lambda indices: trained.extend(indices.tolist()) or train(indices)
+    def noting(program, indices):
+        trained.extend(indices.tolist())
+        return start(program, indices)
 
     def put_and_die(workspace, name, arrays):
         put(workspace, name, arrays)
@@ -56,7 +56,7 @@ def main(port, index, phase):
 
     if index == "1":  # As another machine's eigenvectors may be.
         components, spectrum.components = spectrum.components, other_axes
-    ensemble._trainer, storage.Workspace.put = noting, put_and_die
+    cohort.Program.start, storage.Workspace.put = noting, put_and_die
     layout.choose = lambda *arguments: layout.Layout(arguments[-1], 1, 1, 25)
     assert not cli.main(
         f"{PATE} --coordinator 127.0.0.1:{port} --hosts 2 --host {index}".split()

@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,8 @@ from helpers import blobs
 from scipy import special
 from sklearn.linear_model import Ridge
 
-from labeldp_jax import augment, models, storage, training
-from labeldp_jax.training import fixmatch, members
+from labeldp_jax import augment, models, secret_key, storage, training
+from labeldp_jax.training import cohort, ensemble, fixmatch, members
 
 X, Y = blobs(7 * 12)
 OWN = (X.reshape(7, 12, -1), Y.reshape(7, 12))
@@ -79,6 +81,95 @@ def test_finished_members_survive_a_kill_and_a_change_of_devices(tmp_path, monke
     blank = (0 * OWN[0], OWN[1])  # Shows which members are trained again.
     resumed = training.train_ensemble(member, KEY, blank, X, workspace=workspace)
     assert resumed.any((1, 2)).tolist() == [True] * 3 + [False] * 4
+
+
+def walk(steps):
+    """A member whose state holds a key, and whose output shows every step that it took."""
+
+    def step(state, number, own, _):
+        key, place = state
+        key, draw = jax.random.split(key)
+        return (key, place + own * number + jax.random.normal(draw)), 0.0
+
+    return training.Member(
+        lambda key, *_: (key, jnp.float32(0)), lambda s, x: s[1] + x, step, steps
+    )
+
+
+SLOPES, ZERO = np.arange(7, dtype="f"), np.zeros(1, "f")
+
+
+@pytest.fixture
+def trained_steps(monkeypatch):
+    """Checkpoints after every round, and lists the first step of each."""
+    firsts, train = [], cohort.Program.train
+
+    def noting(program, members, steps, advance):
+        firsts.append(steps.start)
+        return train(program, members, steps, advance)
+
+    monkeypatch.setattr(ensemble, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(cohort.Program, "train", noting)
+    return firsts
+
+
+def test_members_in_training_resume_from_their_step_on_other_devices(
+    tmp_path, monkeypatch, trained_steps
+):
+    run = functools.partial(training.train_ensemble, walk(230), KEY, SLOPES, ZERO)
+    wanted = run(devices=CPUS[:1], width=4)
+    workspace, put = storage.Workspace(tmp_path), storage.Workspace.put
+
+    def put_and_die(workspace, name, arrays):
+        put(workspace, name, arrays)
+        if arrays["place"][1] == 200:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(storage.Workspace, "put", put_and_die)
+        run(workspace=workspace, devices=CPUS[:3], width=1)
+    trained_steps.clear()
+    found = run(workspace=workspace, devices=CPUS[:2], width=2)
+    np.testing.assert_allclose(found, wanted, rtol=1e-6)
+    assert trained_steps == [200, 0, 100, 200]  # Three members go on, and four begin.
+    assert not [*tmp_path.glob("*checkpoint*")]
+
+
+def test_a_secret_key_is_in_no_checkpoint(tmp_path, monkeypatch, trained_steps):
+    names = []
+    monkeypatch.setattr(
+        storage.Workspace, "put", lambda _, name, __: names.append(name)
+    )
+    member = training.Member(
+        lambda key, *_: key, lambda _, x: x, lambda s, *_: (s, 0), 1
+    )
+    workspace = storage.Workspace(tmp_path)
+    training.train_ensemble(member, secret_key(), SLOPES, ZERO, workspace=workspace)
+    assert names == ["teachers-0"]
+
+
+def test_the_width_is_halved_until_the_members_fit(monkeypatch):
+    run = functools.partial(
+        training.train_ensemble, walk(2), KEY, SLOPES, ZERO, devices=CPUS[:2]
+    )
+    wanted, widths, start = run(), [], cohort.Program.start
+    most, message = 2, "RESOURCE_EXHAUSTED: Out of memory"
+
+    def crowded(program, indices):
+        widths.append(len(indices) // 2)
+        if widths[-1] > most:
+            raise jax.errors.JaxRuntimeError(message)
+        return start(program, indices)
+
+    monkeypatch.setattr(cohort.Program, "start", crowded)
+    np.testing.assert_allclose(run(), wanted, rtol=1e-6)
+    assert widths == [4, 2, 2]
+    most = 0
+    with pytest.raises(ValueError, match="too little memory for one of the teachers"):
+        run()
+    message = "INTERNAL: another fault"
+    with pytest.raises(jax.errors.JaxRuntimeError, match="another fault"):
+        run()
 
 
 class Normed(nn.Module):
