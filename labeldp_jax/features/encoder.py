@@ -12,6 +12,7 @@ from labeldp_jax import storage
 from labeldp_jax._version import __version__
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.features import patches, scattering, standardize, vectors
+from labeldp_jax.runtime import devices
 
 
 def is_planar(shape: tuple[int, ...]) -> bool:
@@ -89,9 +90,11 @@ FEATURIZERS = {
 }
 
 _WORTH_CACHING = 2**18  # Input values.
+_ACCELERATED_BATCHES = 8  # An accelerator takes so many of a CPU's at once.
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")  # So that every device gives the same columns.
 def _apply(kind: str, arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
     return FEATURIZERS[kind].apply(arrays, x)
 
@@ -132,14 +135,15 @@ class Encoder:
                 lambda: {"x": self(x)},
             )["x"]
         arrays = jax.device_put(self.arrays)
-        size = 16 * int(np.clip(min(2**14 // x[0].size, -(-len(x) // 16)), 1, 128))
+        most = int(np.clip(2**14 // x[0].size, 1, 128))
+        most *= 1 if devices.on_cpu() else _ACCELERATED_BATCHES
+        size = 16 * min(most, -(-len(x) // 16))
         like = self.output(x)
         encoded = np.empty((len(x), *like.shape[1:]), like.dtype)
-        for start in range(0, len(x), size):
-            batch = x[np.minimum(np.arange(start, start + size), len(x) - 1)]
-            encoded[start : start + size] = np.asarray(
-                _apply(self.kind, arrays, batch)
-            )[: len(x) - start]
+        batches = storage.padded_batches(x, size)
+        parts = devices.fetched(_apply(self.kind, arrays, batch) for batch in batches)
+        for start, part in zip(range(0, len(x), size), parts, strict=True):
+            encoded[start : start + size] = part[: len(x) - start]
         return encoded
 
     def traced(self, arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:

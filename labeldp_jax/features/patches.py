@@ -6,11 +6,13 @@ signs and pools. The pooled maps of both layers then go through `spectrum`.
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax.features import spectrum, standardize
+from labeldp_jax.runtime import devices
 
 _CANVAS = 32
 _THRESHOLD = 0.4
@@ -54,13 +56,27 @@ def _patches(maps: jax.Array, size: int) -> jax.Array:
     return jnp.concatenate(shifts, -1).reshape(len(maps), side * side, -1)
 
 
+def _tent_averages(maps: jax.Array, cells: int, axis: int) -> jax.Array:
+    """Each tent covers a few places, so adding slices beats a matrix product."""
+    side = maps.shape[axis]
+    places = (np.arange(side) + 0.5) * cells / side - 0.5
+    tents = np.maximum(0, 1 - np.abs(places - np.arange(cells)[:, None]))
+    averages = []
+    for tent in tents / tents.sum(1, keepdims=True):
+        terms = [
+            float(tent[place]) * jax.lax.index_in_dim(maps, place, axis)
+            for place in np.flatnonzero(tent).tolist()
+        ]
+        averages.append(sum(terms[1:], terms[0]))
+    return jnp.concatenate(averages, axis)
+
+
 def _pool(maps: jax.Array, cells: int) -> jax.Array:
     """Averages [images, places, channels] under overlapping tents, `cells` a side."""
     side = round(maps.shape[1] ** 0.5)
-    places = (np.arange(side) + 0.5) * cells / side - 0.5
-    tents = np.maximum(0, 1 - np.abs(places - np.arange(cells)[:, None]))
-    tents = (tents / tents.sum(1, keepdims=True)).astype(np.float32)
-    return jnp.einsum("cp,npf->ncf", np.kron(tents, tents), maps)
+    square = maps.reshape(len(maps), side, side, -1)
+    pooled = _tent_averages(_tent_averages(square, cells, 1), cells, 2)
+    return pooled.reshape(len(maps), cells * cells, -1)
 
 
 def _layer(
@@ -111,34 +127,49 @@ def _summaries(arrays: _Arrays, x: jax.Array) -> jax.Array:
         both = (_pool(maps, _sizes(x).summary_grids[0]), second)
         return jnp.concatenate([jnp.sqrt(m).reshape(len(x), -1) for m in both], 1)
 
+    if not devices.on_cpu():
+        return few(x)
     padding = [(0, -len(x) % _IMAGES_IN_CACHE)] + [(0, 0)] * (x.ndim - 1)
     padded = jnp.pad(x, padding, "edge")
     groups = padded.reshape(-1, _IMAGES_IN_CACHE, *x.shape[1:])
     return jax.lax.map(few, groups).reshape(len(padded), -1)[: len(x)]
 
 
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _spherical_k_means(
+    rows: jax.Array, jitter: jax.Array, ridge: float
+) -> tuple[jax.Array, jax.Array]:
+    mean = rows.mean(0)
+    variances, axes = jnp.linalg.eigh(jnp.cov(rows.T))
+    whiten = (axes / jnp.sqrt(jnp.maximum(variances, 0) + ridge)) @ axes.T
+    white = (rows - mean) @ whiten
+
+    def unit(filters: jax.Array) -> jax.Array:
+        return filters / jnp.linalg.norm(filters, axis=1, keepdims=True)
+
+    def improve(_: jax.Array, filters: jax.Array) -> jax.Array:
+        responses = white @ filters.T
+        strongest = jax.nn.one_hot(jnp.abs(responses).argmax(1), len(filters))
+        return unit(filters + (responses * strongest).T @ white)
+
+    filters = jax.lax.fori_loop(0, 8, improve, unit(white[: len(jitter)] + jitter))
+    filters = whiten @ filters.T
+    return filters, mean @ filters
+
+
 def _learn_filters(
-    rng: np.random.Generator, patches: Any, count: int, ridge: float
+    rng: np.random.Generator, patches: chex.Array, count: int, ridge: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Runs spherical k-means on ZCA-whitened patches; returns filters and offsets."""
     rows = np.asarray(patches).reshape(-1, patches.shape[-1])
     rows = rows[rng.integers(len(rows), size=40_000)]
-    mean = rows.mean(0)
-    variances, axes = np.linalg.eigh(np.cov(rows.T))
-    whiten = ((axes / np.sqrt(variances + ridge)) @ axes.T).astype(np.float32)
-    white = (rows - mean) @ whiten
-    filters = white[:count] + 0.1 * rng.standard_normal(white[:count].shape, np.float32)
-    for _ in range(8):
-        filters /= np.linalg.norm(filters, axis=1, keepdims=True)
-        responses = white @ filters.T
-        strongest = np.abs(responses).argmax(1)[:, None] == np.arange(count)
-        filters += (responses * strongest).T @ white
-    filters = whiten @ (filters.T / np.linalg.norm(filters, axis=1))
-    return filters, mean @ filters
+    jitter = 0.1 * rng.standard_normal((count, rows.shape[1]), np.float32)
+    return jax.device_get(_spherical_k_means(rows, jitter, ridge))
 
 
 def _fit_layers(x: np.ndarray, effort: int) -> _Arrays:
-    rng, few = np.random.default_rng(0), spectrum.sample(x, 1024)
+    rng, few = np.random.default_rng(0), spectrum.sample(x, 640)
     arrays: _Arrays = standardize.fit(x)
     patches = _pixel_patches(arrays, few)
     arrays["filters1"], arrays["offsets1"] = _learn_filters(
@@ -160,7 +191,9 @@ def _fit_layers(x: np.ndarray, effort: int) -> _Arrays:
 
 def _all_summaries(arrays: _Arrays, x: np.ndarray) -> np.ndarray:
     batches = np.arange(-(-len(x) // 256) * 256).reshape(-1, 256) % len(x)
-    return np.concatenate([_summaries(arrays, x[rows]) for rows in batches])[: len(x)]
+    arrays = jax.device_put(arrays)
+    parts = devices.fetched(_summaries(arrays, x[rows]) for rows in batches)
+    return np.concatenate([*parts])[: len(x)]
 
 
 def _looks_the_same_mirrored(odd: np.ndarray) -> bool:
@@ -170,6 +203,7 @@ def _looks_the_same_mirrored(odd: np.ndarray) -> bool:
     )
 
 
+@jax.default_matmul_precision("highest")
 def fit(x: np.ndarray, effort: int) -> _Arrays:
     """Learns the filters and the projection.
 

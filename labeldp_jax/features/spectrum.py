@@ -4,10 +4,18 @@ Each component is divided by the fourth root of its variance. Under one Gaussian
 prior on all weights, a linear model then trusts the strong components most.
 """
 
+from types import ModuleType
+
+import chex
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import linalg
 
 _MAX_VALUES = 2**28  # Of the encoded rows together: 1 GiB.
+_WORTH_COMPILING = 10**10  # Multiplications. Less is done on the host.
+_MOST_SOLVED_WHOLE = 2048
+_SPARE = 128
+_POWER_STEPS = 2
 
 
 def width(rows: int, effort: int) -> int:
@@ -20,22 +28,49 @@ def sample(x: np.ndarray, rows: int) -> np.ndarray:
     return x[np.linspace(0, len(x) - 1, min(rows, len(x))).astype(int)]
 
 
+def _eigen(
+    matrix: chex.Array, most: int, xp: ModuleType
+) -> tuple[np.ndarray, chex.Array]:
+    """Returns the largest eigenvalues of a covariance, falling, and their vectors.
+
+    A large one is first restricted to about the right subspace (Halko et al., 2011). The
+    vectors still give uncorrelated columns, whose variances are exactly the values.
+    """
+    basis = None
+    if len(matrix) > max(_MOST_SOLVED_WHOLE, 2 * (most + _SPARE)):
+        shape = len(matrix), most + _SPARE
+        basis = np.random.default_rng(0).standard_normal(shape, np.float32)
+        for _ in range(_POWER_STEPS):
+            basis = xp.linalg.qr(matrix @ basis)[0]
+        matrix = basis.T @ (matrix @ basis)
+    values, vectors = xp.linalg.eigh(matrix)
+    vectors = vectors[:, : -most - 1 : -1]
+    if basis is not None:
+        vectors = basis @ vectors
+    return np.asarray(values)[: -most - 1 : -1], vectors
+
+
+@jax.jit
+def _inner_products(columns: jax.Array) -> jax.Array:
+    return columns.T @ columns
+
+
+@jax.default_matmul_precision("highest")  # Weak components drown in any less.
 def components(
     rows: np.ndarray, most: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the mean, the top variances in falling order, and their directions."""
     mean = rows.mean(0, dtype=np.float64).astype(np.float32)
     centred = rows - mean
-    if len(rows) < rows.shape[1]:
-        variances, mixes = linalg.eigh(centred @ centred.T / len(rows), driver="evd")
-        directions = centred.T @ np.ascontiguousarray(mixes[:, : -most - 1 : -1])
-        directions /= np.maximum(np.linalg.norm(directions, axis=0), 1e-30)
+    is_wide = len(rows) < rows.shape[1]
+    columns = centred.T if is_wide else centred
+    if rows.size * min(rows.shape) > _WORTH_COMPILING:
+        variances, vectors = _eigen(_inner_products(columns), most, jnp)
     else:
-        variances, directions = linalg.eigh(
-            centred.T @ centred / len(rows), driver="evd"
-        )
-        directions = directions[:, : -most - 1 : -1]
-    variances = np.maximum(variances[: -most - 1 : -1], 1e-12)
+        variances, vectors = _eigen(columns.T @ columns, most, np)
+    directions = np.array(columns @ vectors if is_wide else vectors)
+    directions /= np.maximum(np.linalg.norm(directions, axis=0), 1e-30)
+    variances = np.maximum(variances / len(rows), 1e-12)
     keep = variances >= 1e-6 * variances[0]  # The rest is rounding error.
     return mean, variances[keep], np.ascontiguousarray(directions[:, keep])
 

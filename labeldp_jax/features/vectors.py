@@ -102,11 +102,13 @@ def _fit_projection(arrays: dict, x: np.ndarray, effort: int) -> dict[str, np.nd
     )
 
 
+@jax.default_matmul_precision("highest")
 def fit_whiten(x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     """Standardises the columns and takes their half-whitened principal components."""
     return _fit_projection(_fit_scales(np.random.default_rng(0), x), x, effort)
 
 
+@jax.default_matmul_precision("highest")
 def fit_kernel(x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     """Adds random Fourier features (Rahimi and Recht, 2007) and per-column ramps."""
     rng = np.random.default_rng(0)

@@ -47,6 +47,18 @@ class Choice(NamedTuple):
         return {"prior_scale": self.prior_scale, "gain": self.gain}
 
 
+def matching_shift(
+    logits: np.ndarray, counted: np.ndarray, totals: np.ndarray
+) -> np.ndarray:
+    """Returns what to add to the logits so that `counted @ probabilities` nears `totals`."""
+    probabilities = special.softmax(logits.astype(float), axis=-1)
+    factors = np.ones(len(totals))
+    for _ in range(15):
+        found = factors * ((counted / (probabilities @ factors)) @ probabilities)
+        factors *= totals / (found + 1e-9)
+    return np.log(factors).astype(np.float32)
+
+
 def sharpen(weights: np.ndarray, gain: float, x: np.ndarray) -> np.ndarray:
     """Multiplies the logits by `gain`, and moves the bias to keep the class shares.
 
@@ -61,11 +73,7 @@ def sharpen(weights: np.ndarray, gain: float, x: np.ndarray) -> np.ndarray:
             [gain * weights[:-1], gain * weights[-1] + (1 - gain) * logits.mean()]
         )
     shares = special.softmax(logits, axis=-1).mean(0) + 1e-9
-    shift = np.zeros_like(shares)
-    for _ in range(15):
-        shift += np.log(
-            shares / (special.softmax(gain * logits + shift, axis=-1).mean(0) + 1e-9)
-        )
+    shift = matching_shift(gain * logits, np.full(len(logits), 1 / len(logits)), shares)
     return np.vstack([gain * weights[:-1], gain * weights[-1] + shift])
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from labeldp_jax import training
 from labeldp_jax.learners import search
+from labeldp_jax.runtime import sums
 
 _FISSION = 0.5
 _PRECISE = 0.02  # A standard error, relative to the rarest class's count.
@@ -48,7 +48,7 @@ def _misfit(logits: jax.Array, totals: Measurements) -> jax.Array:
         predicted = (probabilities.T @ totals.design).T
     else:
         weighted = totals.design[:, None] * probabilities
-        predicted = jax.ops.segment_sum(weighted, totals.cells, len(totals.values))
+        predicted = sums.segment_sum(weighted, totals.cells, len(totals.values))
     gaps = predicted - totals.values
     gaps -= gaps.mean(1, keepdims=True)  # The sum over classes is public.
     return jnp.square(gaps).sum(1) / totals.variances / 2
@@ -71,14 +71,8 @@ def _match_shares(
     counts += (design.sum() - counts.sum()) / len(counts)
     if np.sqrt(np.sum(totals.variances)) > _PRECISE * counts.min():
         return weights
-    logits, shift = (
-        training.linear_logits(weights, points),
-        np.zeros(len(counts), np.float32),
-    )
-    for _ in range(15):
-        shift += np.log(
-            counts / (design @ special.softmax(logits + shift, axis=-1) + 1e-9)
-        )
+    logits = training.linear_logits(weights, points)
+    shift = search.matching_shift(logits, design, counts)
     return np.vstack([weights[:-1], weights[-1] + shift])
 
 

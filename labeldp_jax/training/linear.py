@@ -1,16 +1,21 @@
 """Fits a linear model to any smooth loss of its logits, by L-BFGS on the full batch."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 
+from labeldp_jax import errors
 from labeldp_jax.runtime import devices
 from labeldp_jax.training.forward import Variables
 
 _BIAS_SCALE = 2.0
+_LINE_SEARCH_FAILED = 2  # SciPy's status.
+_NEGLIGIBLE = 1e-3  # Of the objective.
 
 
 def linear_variables(weights: np.ndarray) -> Variables:
@@ -21,6 +26,34 @@ def linear_variables(weights: np.ndarray) -> Variables:
 def linear_logits(weights: Any, x: Any) -> Any:
     """Returns the logits of weights for the leading columns, and then the bias."""
     return x[:, : len(weights) - 1] @ weights[:-1] + weights[-1]
+
+
+def _minimum(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    start: np.ndarray,
+    passes: int,
+) -> np.ndarray:
+    """Runs L-BFGS on an objective whose curvature is about 1, and checks how it ended."""
+    options = {"maxiter": passes, "maxfun": 2 * passes, "ftol": 1e-7}
+    found = optimize.minimize(
+        objective, start, jac=True, method="L-BFGS-B", options=options
+    )
+    if not (np.isfinite(found.fun) and np.isfinite(found.x).all()):
+        raise errors.DataError(
+            "The loss of the linear model is not finite. Check the scale of the features, "
+            "and any loss of your own."
+        )
+    # At the minimum, rounding alone fails a line search. That is harmless.
+    left_to_gain = np.square(found.jac).sum() / 2
+    is_short = left_to_gain > _NEGLIGIBLE * max(abs(found.fun), 1)
+    if found.status == _LINE_SEARCH_FAILED and is_short:
+        warnings.warn(
+            "L-BFGS stopped short of the minimum, so the linear model may be less accurate. "
+            "Its loss is not smooth, or is computed too coarsely.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return found.x
 
 
 class LinearSolver:
@@ -44,12 +77,26 @@ class LinearSolver:
         self._width, self._num_classes = x.shape[1], num_classes
         self._squares = np.append(np.square(x[:: len(x) // 10_000 + 1]).mean(0), 1.0)
 
-        def total(weights: jax.Array, x: jax.Array, targets: Any) -> Any:
-            losses = loss(linear_logits(weights, devices.by_rows(x)), targets)
-            return losses.sum(), losses
+        # A line search cannot follow the ten bits that an accelerator multiplies by default.
+        @jax.default_matmul_precision("highest")
+        def losses(weights: jax.Array, x: jax.Array, targets: Any) -> jax.Array:
+            return loss(linear_logits(weights, devices.by_rows(x)), targets)
 
-        self._total = self._team.jit(total)
-        self._gradient = self._team.jit(jax.grad(total, has_aux=True))
+        @jax.default_matmul_precision("highest")
+        def gradient(
+            weights: jax.Array, x: jax.Array, targets: Any
+        ) -> tuple[jax.Array, jax.Array]:
+            x = devices.by_rows(x)
+            found, pull_back = jax.vjp(
+                lambda logits: loss(logits, targets), linear_logits(weights, x)
+            )
+            (slopes,) = pull_back(jnp.ones_like(found))
+            # Left to itself XLA transposes x, which on a CPU takes ten times the product.
+            by_class = jax.lax.optimization_barrier(slopes.T @ x)
+            return jnp.vstack([by_class.T, slopes.sum(0)]), found
+
+        self._losses = self._team.jit(losses)
+        self._gradient = self._team.jit(gradient)
 
     def _columns(self, count: int) -> jax.Array:
         if count not in self._x:
@@ -58,7 +105,7 @@ class LinearSolver:
 
     def loss(self, weights: np.ndarray, targets: Any) -> float:
         """Returns the summed loss, without the prior."""
-        losses = self._total(weights, self._columns(len(weights) - 1), targets)[1]
+        losses = self._losses(weights, self._columns(len(weights) - 1), targets)
         return float(np.asarray(losses).sum(dtype=float))
 
     def solve(
@@ -103,8 +150,5 @@ class LinearSolver:
         if start is not None:
             first[np.r_[: len(start) - 1, -1]] = start
         first /= units
-        options = {"maxiter": passes, "maxfun": 2 * passes, "ftol": 1e-7}
-        found = optimize.minimize(
-            objective, first.ravel(), jac=True, method="L-BFGS-B", options=options
-        )
-        return (found.x.reshape(shape) * units).astype(np.float32)
+        found = _minimum(objective, first.ravel(), passes)
+        return (found.reshape(shape) * units).astype(np.float32)

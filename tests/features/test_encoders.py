@@ -5,6 +5,7 @@ from scipy import ndimage
 from sklearn.linear_model import RidgeClassifier
 
 from labeldp_jax import features
+from labeldp_jax.features import spectrum
 
 
 def test_columns_are_standardised_and_constants_survive():
@@ -33,6 +34,16 @@ def test_columns_come_out_uncorrelated_and_ranked(kind):
     np.testing.assert_allclose(covariance, np.diag(np.diag(covariance)), atol=0.02)
     assert (np.diff(np.diag(covariance)) < 1e-2).all()
     assert np.square(encoded).mean() == pytest.approx(1, rel=0.01)
+
+
+def test_a_wide_pca_finds_the_strong_components_and_their_exact_variances(monkeypatch):
+    monkeypatch.setattr(spectrum, "_MOST_SOLVED_WHOLE", 0)
+    x = np.random.default_rng(0).normal(size=(900, 400)) / np.arange(1, 401)
+    _, variances, directions = spectrum.components(x.astype("f"), 20)
+    wanted = np.linalg.eigvalsh(np.cov(x.T, bias=True))[::-1][:20]
+    np.testing.assert_allclose(variances, wanted, rtol=1e-3)
+    found = np.cov((x @ directions).T, bias=True)
+    np.testing.assert_allclose(found, np.diag(variances), atol=1e-5)
 
 
 def test_the_kernel_makes_an_interaction_linear():
