@@ -203,7 +203,9 @@ class DpSgd:
     protect: str = _flag("record|label", "default: record", "record")
     clip_norm: float = _flag("X", "the bound on one row's gradient", 0.1)
     noise_multiplier: float | None = _flag("X", "default: from --epsilon")
-    microbatch_size: int = _flag("N", "the rows whose gradients are held at once", 32)
+    microbatch_size: int | None = _flag(
+        "N", "the rows whose gradients are held at once; default: by the device"
+    )
 
     def __post_init__(self) -> None:
         if self.protect not in ("record", "label"):

@@ -12,10 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from labeldp_jax import randomness
+from labeldp_jax.runtime import devices
 
 BLOCK = 32
 _BITS = 24  # A fraction of so many bits is exact in float32, and a block fits in int32.
 GRID = 2.0**-_BITS
+_MASK = 2**_BITS - 1
+_BLOCKS_TOGETHER = 16  # On an accelerator. The fractions of up to 127 fit in int32.
 
 
 class ExactSum(NamedTuple):
@@ -41,19 +44,20 @@ class ExactSum(NamedTuple):
     def _add_blocks(
         self, block_sum: Callable[..., jax.Array], *arrays: jax.Array
     ) -> "ExactSum":
-        def add(total: ExactSum, block: list[jax.Array]) -> tuple[ExactSum, None]:
-            units = jnp.rint(block_sum(*block) / GRID).astype(jnp.int32)
-            units += total.fraction
-            whole = total.whole + (units >> _BITS)
-            return ExactSum(whole, units & (2**_BITS - 1)), None
+        def add(total: ExactSum, group: list[jax.Array]) -> tuple[ExactSum, None]:
+            units = jnp.rint(jax.vmap(block_sum)(*group) / GRID).astype(jnp.int32)
+            fraction = total.fraction + (units & _MASK).sum(0, dtype=jnp.int32)
+            carried = (units >> _BITS).sum(0, dtype=jnp.int32) + (fraction >> _BITS)
+            return ExactSum(total.whole + carried, fraction & _MASK), None
 
-        blocks = [_in_blocks(array) for array in arrays]
-        return jax.lax.scan(add, self, blocks)[0]
+        together = 1 if devices.on_cpu() else _BLOCKS_TOGETHER
+        groups = [_cut(_cut(array, BLOCK), together) for array in arrays]
+        return jax.lax.scan(add, self, groups)[0]
 
 
-def _in_blocks(rows: jax.Array) -> jax.Array:
-    """Returns [blocks, at most `BLOCK`, ...], padded with rows of zeros."""
-    size = min(len(rows), BLOCK)
+def _cut(rows: jax.Array, most: int) -> jax.Array:
+    """Returns [parts, at most `most`, ...], padded with rows of zeros."""
+    size = min(len(rows), most)
     padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
     return jnp.pad(rows, padding).reshape(-1, size, *rows.shape[1:])
 

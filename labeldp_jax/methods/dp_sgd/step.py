@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from labeldp_jax.methods.dp_sgd.exact_sum import ExactSum
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 
+_GRADIENT_VALUES = 2**28  # Of one microbatch on an accelerator: 1 GiB.
+_MOST_ROWS = 512
+
 _Rows = tuple[jax.Array, Any]
 """Features, and a pytree of targets with as many rows."""
 
@@ -29,7 +33,8 @@ class DpSgd:
       event: The noise and the sampling rate; a step costs one of these.
       clip_norm: The bound on one row's gradient.
       batch_size: The expected one. Sums are divided by it, never by a batch's own.
-      microbatch_size: The rows whose gradients are held at once.
+      microbatch_size: The rows whose gradients are held at once. By default 32 on a
+        CPU, and on an accelerator up to 512, as about 1 GiB of gradients allows.
       team: The devices that share each microbatch; by default, one.
     """
 
@@ -37,12 +42,13 @@ class DpSgd:
     event: accounting.SampledGaussianEvent
     clip_norm: float
     batch_size: float
-    microbatch_size: int = 32
+    microbatch_size: int | None = None
     team: devices.Team = devices.ALONE
 
     def __post_init__(self) -> None:
         errors.positive("clip_norm", self.clip_norm)
-        errors.integer("microbatch_size", self.microbatch_size, 1)
+        if self.microbatch_size is not None:
+            errors.integer("microbatch_size", self.microbatch_size, 1)
         if self.event.mu > 1 / randomness.MIN_RELATIVE_STDDEV:
             raise errors.SettingsError(
                 "The noise multiplier must be at least 0.1, or 0.2 for replace-one."
@@ -136,11 +142,19 @@ class DpSgd:
             return sampling.Sample(jnp.arange(rows), rows)
         return sampling.poisson(key, rows, self.event.rate)
 
+    def _usual_size(self, params: optax.Params) -> int:
+        """Returns the default microbatch size. Only public sizes decide it."""
+        if devices.on_cpu():
+            return exact_sum.BLOCK
+        values = sum(leaf.size for leaf in jax.tree.leaves(params))
+        rows = min(_GRADIENT_VALUES // values, self.batch_size, _MOST_ROWS)
+        return exact_sum.BLOCK * max(math.ceil(rows / exact_sum.BLOCK), 1)
+
     def _sum(
         self, key: jax.Array, params: optax.Params, data: _Rows, sample: sampling.Sample
     ) -> list[ExactSum]:
         """Adds up the sample's clipped gradients, in as many microbatches as it fills."""
-        size = min(self.microbatch_size, len(sample.rows))
+        size = min(self.microbatch_size or self._usual_size(params), len(sample.rows))
         weight = 1 / clipping.margin(params)
 
         def add(index: jax.Array, totals: list[ExactSum]) -> list[ExactSum]:

@@ -88,12 +88,13 @@ class DpSgdMethod:
     budget: accounting.Budget | None = None
     noise_multiplier: float | None = None
     protect: str = "record"
-    microbatch_size: int = 32
+    microbatch_size: int | None = None
 
     def __post_init__(self) -> None:
         errors.integer("steps", self.steps, 1, 2**31 - 1)
         errors.integer("batch_size", self.batch_size, 1)
-        errors.integer("microbatch_size", self.microbatch_size, 1)
+        if self.microbatch_size is not None:
+            errors.integer("microbatch_size", self.microbatch_size, 1)
         errors.positive("clip_norm", self.clip_norm)
         if (self.budget is None) == (self.noise_multiplier is None):
             raise errors.SettingsError(
@@ -288,7 +289,7 @@ def dp_sgd(
     noise_multiplier: float | None = None,
     protect: str = "record",
     loss: Loss = keyed_state.LOSS,
-    microbatch_size: int = 32,
+    microbatch_size: int | None = None,
     ema_decay: float = 0.0,
     augment: Augment | None = None,
 ) -> DpSgdMethod:
@@ -316,7 +317,8 @@ def dp_sgd(
         then `state.guarantee(delta)`.
       protect: "record" (added or removed), or "label" (replaced; features are public).
       loss: Maps logits and labels to a loss for each row; by default, cross-entropy.
-      microbatch_size: The rows whose gradients are held at once.
+      microbatch_size: The rows whose gradients are held at once. By default 32 on a
+        CPU, and up to 512 on an accelerator.
       ema_decay: See `training.Trainer`.
       augment: Maps a key and a batch to a batch. It sees one row at a time.
     """
