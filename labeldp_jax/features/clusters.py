@@ -23,7 +23,7 @@ def cluster(rng: np.random.Generator, x: np.ndarray, count: int) -> np.ndarray:
 
     Many clusters are found in two levels, which takes time sqrt(count) a row.
     """
-    x, count = np.ascontiguousarray(x, np.float32), min(count, len(x))
+    x, count = np.ascontiguousarray(x, np.float32), int(min(count, len(x)))
     groups = count if count <= _MOST_AT_ONCE else math.isqrt(count)
     coarse = k_means(rng, x, groups, Room.of(len(x), groups))
     clusters = coarse * len(x)

@@ -114,15 +114,16 @@ def search(
     """
     scales, gains = (_FLAT_SCALES, _FLAT_GAINS) if flat else (_SCALES, _GAINS)
     history: training.History = []
-    weights, fits, allowed = None, [], gains
+    weights, fits = None, []
+    allowed = [gains]  # The gains that each scale may take.
     for scale in scales:
         weights = solve(scale, weights, _SEARCH_COLUMNS)
         fits.append(weights)
         history.append(
-            {"prior_scale": scale, **_best_gain(weights, validate, x, allowed)}
+            {"prior_scale": scale, **_best_gain(weights, validate, x, allowed[-1])}
         )
-        if cautious and scale >= 1:
-            allowed = tuple(gain for gain in allowed if gain <= history[-1]["gain"])
+        most = history[-1]["gain"] if cautious and scale >= 1 else gains[-1]
+        allowed.append(tuple(gain for gain in gains if gain <= most))
         losses = [entry["validation_loss"] for entry in history]
         progress.say(f"prior scale {scale:g}: validation loss {losses[-1]:.4f}")
         best = int(np.argmin(losses))
@@ -142,7 +143,7 @@ def search(
         starts[scales[best - 1]] = fits[best - 1]
     finals = {scale: solve(scale, start, None) for scale, start in starts.items()}
     scores = {
-        scale: _best_gain(weights, validate, x, gains)
+        scale: _best_gain(weights, validate, x, allowed[best])
         for scale, weights in finals.items()
     }
     scale = min(scores, key=lambda scale: scores[scale]["validation_loss"])

@@ -45,7 +45,8 @@ def _is_key(leaf: jax.Array) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _words(leaf: jax.Array) -> jax.Array:
+def plain(leaf: jax.Array) -> jax.Array:
+    """Returns a key's words, or any other array as it is."""
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
@@ -110,7 +111,7 @@ class Program:
 
     def saved(self, cohort: Cohort) -> dict[str, np.ndarray]:
         """Returns the states as named arrays with a row for each member, in any layout."""
-        arrays = storage.flatten(jax.tree.map(_words, cohort.state))
+        arrays = storage.flatten(jax.tree.map(plain, cohort.state))
         return {name: self._by_member(array) for name, array in arrays.items()}
 
     def restored(self, cohort: Cohort, arrays: dict[str, np.ndarray]) -> Cohort:
@@ -119,7 +120,7 @@ class Program:
             name: array.reshape(self._laid.shape + array.shape[1:])
             for name, array in arrays.items()
         }
-        words = storage.unflatten(jax.tree.map(_words, cohort.state), shaped)
+        words = storage.unflatten(jax.tree.map(plain, cohort.state), shaped)
 
         def typed(like: jax.Array, leaf: jax.Array) -> jax.Array:
             if not _is_key(like):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple, TypeVar
 
+import chex
 import jax
 import numpy as np
 
@@ -17,11 +18,12 @@ from labeldp_jax import errors, randomness, storage
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import forward, layout, shapes
-from labeldp_jax.training.cohort import Cohort, Member, Program
+from labeldp_jax.training.cohort import Cohort, Member, Program, plain
 from labeldp_jax.training.progress import Progress
 
 _ROUND = 100  # Steps between two looks at the clock. A multiple of every stretch.
 _CHECKPOINT_SECONDS = 300
+_PIECE_BYTES = 2**24
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -52,6 +54,13 @@ class _Store:
 
     workspace: storage.Workspace
     name: str
+    own: chex.ArrayTree
+
+    @functools.cached_property
+    def _mark(self) -> np.ndarray:
+        """A digest of the members' data, which a caller may have randomized afresh."""
+        arrays = [np.asarray(plain(leaf)) for leaf in jax.tree.leaves(self.own)]
+        return np.frombuffer(storage.digest(*arrays).encode(), np.uint8)
 
     def finished(self, count: int) -> list[np.ndarray]:
         """Returns the outputs of the chunks that were trained before."""
@@ -66,8 +75,10 @@ class _Store:
         self.workspace.put(f"{self.name}-{first}", {"outputs": outputs})
 
     def checkpoint(self, member: int) -> _Checkpoint | None:
-        """Returns the last checkpoint, if it holds this member."""
+        """Returns the last checkpoint, if it holds this member, trained on these data."""
         if (stored := self.workspace.get(f"{self.name}-checkpoint")) is None:
+            return None
+        if hosts.poll(not np.array_equal(stored["mark"], self._mark)).any():
             return None
         first, step = stored["place"].tolist()
         found = _Checkpoint(first, step, storage.under(stored, "state"))
@@ -76,7 +87,8 @@ class _Store:
     def keep(self, checkpoint: _Checkpoint) -> None:
         arrays = {f"state/{name}": rows for name, rows in checkpoint.arrays.items()}
         place = np.array([checkpoint.first, checkpoint.step], np.int32)
-        self.workspace.put(f"{self.name}-checkpoint", {"place": place, **arrays})
+        arrays |= {"place": place, "mark": self._mark}
+        self.workspace.put(f"{self.name}-checkpoint", arrays)
 
     def tidy(self) -> None:
         self.workspace.drop(f"{self.name}-checkpoint")
@@ -106,7 +118,7 @@ class _Chunks:
         results = None
         try:
             results = [*(self.pool.map if len(items) > 1 else map)(on_device, items)]
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises both.
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
         if hosts.poll(results is None).any() or results is None:
@@ -115,7 +127,11 @@ class _Chunks:
 
     def _joined(self, parts: Sequence[np.ndarray], count: int) -> np.ndarray:
         """Returns the rows of all hosts' cohorts, without the copies that fill them."""
-        return np.concatenate(hosts.gather(np.concatenate(parts)))[:count]
+        own = np.concatenate(parts)
+        # They travel through a device, which the members may nearly fill.
+        pieces = np.array_split(own, min(own.nbytes // _PIECE_BYTES + 1, len(own)))
+        by_host = np.concatenate([*map(hosts.gather, pieces)], 1)
+        return by_host.reshape(len(by_host) * len(own), *own.shape[1:])[:count]
 
     def _keep(self, cohorts: list[Cohort], first: int, end: int, step: int) -> None:
         saved = [self.program.saved(cohort) for cohort in cohorts]
@@ -141,6 +157,8 @@ class _Chunks:
             return self.program.restored(cohort, checkpoint.of(indices))
 
         cohorts = self._each(start, [*by_host[jax.process_index()]])
+        has_secret = any(map(randomness.is_secret, jax.tree.leaves(cohorts[0].state)))
+        may_checkpoint = self.may_checkpoint and not has_secret
         kept_at = time.monotonic()
         for step in range(checkpoint.step if checkpoint else 0, self.steps, _ROUND):
             steps = range(step, min(step + _ROUND, self.steps))
@@ -149,7 +167,7 @@ class _Chunks:
             )
             cohorts = self._each(train, cohorts)
             is_due = time.monotonic() - kept_at >= _CHECKPOINT_SECONDS
-            if self.may_checkpoint and hosts.poll(is_due)[0]:
+            if may_checkpoint and hosts.poll(is_due)[0]:
                 self._keep(cohorts, first, end, steps.stop)
                 kept_at = time.monotonic()
 
@@ -227,7 +245,8 @@ def train_ensemble(
         halved whenever a device runs out of memory.
       workspace: Where finished members' outputs are kept, so that they survive a
         kill. The states of members in training are kept there every five minutes,
-        unless `key` is secret, since a state may hold it. A resume may have other devices.
+        unless `key` is secret or a state holds a secret key; they serve only the same
+        `own`. A resume may have other devices.
       name: What they are kept as.
       progress: Where to report.
     """
@@ -235,10 +254,11 @@ def train_ensemble(
     shapes.common_length("x", x)
     if width:
         errors.integer("width", width, 1)
-    store = _Store(workspace or storage.Workspace(), name)
+    store = _Store(workspace or storage.Workspace(), name, own)
     progress = progress or Progress()
     parts = store.finished(count)
     if (done := sum(map(len, parts))) == count:
+        store.tidy()
         return np.concatenate(parts)
     if done:
         progress.say(f"resuming after {done} of {count} {name}")

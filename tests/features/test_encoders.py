@@ -97,7 +97,7 @@ def test_the_cache_is_keyed_by_the_features(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("features/*"))) == 3
 
 
-@pytest.mark.parametrize("count", [8, 1500])
+@pytest.mark.parametrize("count", [np.int64(8), 1500])
 def test_clusters_do_not_straddle_separate_groups(count):
     x, y = blobs(6000, classes=4, columns=20)
     clusters = features.cluster(np.random.default_rng(0), x, count)

@@ -113,11 +113,16 @@ def trained_steps(monkeypatch):
     return firsts
 
 
+@pytest.mark.parametrize(
+    ("slopes", "firsts"),
+    [(SLOPES, [200, 0, 100, 200]), (1 - SLOPES, [0, 100, 200] * 2)],
+    ids=["three members go on", "on other data all begin again"],
+)
 def test_members_in_training_resume_from_their_step_on_other_devices(
-    tmp_path, monkeypatch, trained_steps
+    tmp_path, monkeypatch, trained_steps, slopes, firsts
 ):
-    run = functools.partial(training.train_ensemble, walk(230), KEY, SLOPES, ZERO)
-    wanted = run(devices=CPUS[:1], width=4)
+    run = functools.partial(training.train_ensemble, walk(230), KEY, x=ZERO)
+    wanted = run(slopes, devices=CPUS[:1], width=4)
     workspace, put = storage.Workspace(tmp_path), storage.Workspace.put
 
     def put_and_die(workspace, name, arrays):
@@ -127,28 +132,33 @@ def test_members_in_training_resume_from_their_step_on_other_devices(
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(storage.Workspace, "put", put_and_die)
-        run(workspace=workspace, devices=CPUS[:3], width=1)
+        run(SLOPES, workspace=workspace, devices=CPUS[:3], width=1)
     trained_steps.clear()
-    found = run(workspace=workspace, devices=CPUS[:2], width=2)
+    found = run(slopes, workspace=workspace, devices=CPUS[:2], width=2)
     np.testing.assert_allclose(found, wanted, rtol=1e-6)
-    assert trained_steps == [200, 0, 100, 200]  # Three members go on, and four begin.
+    assert trained_steps == firsts
     assert not [*tmp_path.glob("*checkpoint*")]
 
 
-def test_a_secret_key_is_in_no_checkpoint(tmp_path, monkeypatch, trained_steps):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_secret_key_is_in_no_checkpoint(
+    tmp_path, monkeypatch, trained_steps, is_shared
+):
     names = []
-    monkeypatch.setattr(
-        storage.Workspace, "put", lambda _, name, __: names.append(name)
-    )
+    monkeypatch.setattr(storage.Workspace, "put", lambda _, n, __: names.append(n))
     member = training.Member(
-        lambda key, *_: key, lambda _, x: x, lambda s, *_: (s, 0), 1
+        lambda key, _, shared: (key, shared), lambda _, x: x, lambda s, *_: (s, 0), 1
     )
+    key, shared = (KEY, secret_key()) if is_shared else (secret_key(), None)
     workspace = storage.Workspace(tmp_path)
-    training.train_ensemble(member, secret_key(), SLOPES, ZERO, workspace=workspace)
+    training.train_ensemble(
+        member, key, SLOPES, ZERO, shared=shared, workspace=workspace
+    )
     assert names == ["teachers-0"]
 
 
-def test_the_width_is_halved_until_the_members_fit(monkeypatch):
+@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError])
+def test_the_width_is_halved_until_the_members_fit(monkeypatch, error):
     run = functools.partial(
         training.train_ensemble, walk(2), KEY, SLOPES, ZERO, devices=CPUS[:2]
     )
@@ -158,7 +168,7 @@ def test_the_width_is_halved_until_the_members_fit(monkeypatch):
     def crowded(program, indices):
         widths.append(len(indices) // 2)
         if widths[-1] > most:
-            raise jax.errors.JaxRuntimeError(message)
+            raise error(message)
         return start(program, indices)
 
     monkeypatch.setattr(cohort.Program, "start", crowded)
@@ -168,7 +178,7 @@ def test_the_width_is_halved_until_the_members_fit(monkeypatch):
     with pytest.raises(ValueError, match="too little memory for one of the teachers"):
         run()
     message = "INTERNAL: another fault"
-    with pytest.raises(jax.errors.JaxRuntimeError, match="another fault"):
+    with pytest.raises(error, match="another fault"):
         run()
 
 

@@ -19,6 +19,7 @@ from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 
 _GRADIENT_VALUES = 2**28  # Of one microbatch on an accelerator: 1 GiB.
+_INPUT_VALUES = 2**21  # A network's activations grow with these.
 _MOST_ROWS = 512
 
 _Rows = tuple[jax.Array, Any]
@@ -34,7 +35,7 @@ class DpSgd:
       clip_norm: The bound on one row's gradient.
       batch_size: The expected one. Sums are divided by it, never by a batch's own.
       microbatch_size: The rows whose gradients are held at once. By default 32 on a
-        CPU, and on an accelerator up to 512, as about 1 GiB of gradients allows.
+        CPU, and on an accelerator up to 512, fewer for large models or images.
       team: The devices that share each microbatch; by default, one.
     """
 
@@ -142,19 +143,22 @@ class DpSgd:
             return sampling.Sample(jnp.arange(rows), rows)
         return sampling.poisson(key, rows, self.event.rate)
 
-    def _usual_size(self, params: optax.Params) -> int:
+    def _usual_size(self, params: optax.Params, x: jax.Array) -> int:
         """Returns the default microbatch size. Only public sizes decide it."""
         if devices.on_cpu():
             return exact_sum.BLOCK
         values = sum(leaf.size for leaf in jax.tree.leaves(params))
-        rows = min(_GRADIENT_VALUES // values, self.batch_size, _MOST_ROWS)
+        fitting = min(_GRADIENT_VALUES // values, _INPUT_VALUES * len(x) // x.size)
+        rows = min(fitting, self.batch_size, _MOST_ROWS)
         return exact_sum.BLOCK * max(math.ceil(rows / exact_sum.BLOCK), 1)
 
     def _sum(
         self, key: jax.Array, params: optax.Params, data: _Rows, sample: sampling.Sample
     ) -> list[ExactSum]:
         """Adds up the sample's clipped gradients, in as many microbatches as it fills."""
-        size = min(self.microbatch_size or self._usual_size(params), len(sample.rows))
+        size = min(
+            self.microbatch_size or self._usual_size(params, data[0]), len(sample.rows)
+        )
         weight = 1 / clipping.margin(params)
 
         def add(index: jax.Array, totals: list[ExactSum]) -> list[ExactSum]:
