@@ -69,7 +69,7 @@ def main() -> None:
             "tests": (180, f"-m pytest -q -n 4 {tests}".split()),
             "benchmark": (
                 290,
-                f"experiments/benchmark.py --repeats 3 --skip compile {work}".split(),
+                f"experiments/speed/benchmark.py --repeats 3 --skip compile {work}".split(),
             ),
             "ALIBI": (
                 110,

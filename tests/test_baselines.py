@@ -1,4 +1,4 @@
-"""The defences in experiments/baselines."""
+"""The defences in experiments/leakage/baselines."""
 
 import jax
 import numpy as np

@@ -1,4 +1,4 @@
-"""Pretrained encoders. `experiments/encoder_reference.py` wrote the expected vectors."""
+"""Pretrained encoders. `experiments/references/encoders.py` wrote the expected vectors."""
 
 import json
 import pickle

@@ -1,8 +1,8 @@
 """Measures the commands on tables: Adult, 5 million rows with 1% positives, and handing over.
 
-python experiments/big_tables.py adult --adult adult.csv.gz
-python experiments/big_tables.py rare
-python experiments/big_tables.py randomize
+python experiments/speed/big_tables.py adult --adult adult.csv.gz
+python experiments/speed/big_tables.py rare
+python experiments/speed/big_tables.py randomize
 """
 
 import argparse

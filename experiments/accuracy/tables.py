@@ -1,6 +1,6 @@
 """`auto` on real tables, beside what a user would write in ten lines.
 
-    python experiments/tables.py FOLDER [NAME ...] [--draws 5] [--epsilons 0.3 1 3]
+    python experiments/accuracy/tables.py FOLDER [NAME ...] [--draws 5] [--epsilons 0.3 1 3]
 
 FOLDER holds adult.csv.gz and tables/NAME.csv.gz. The last fifth of each table is the test
 set. Both baselines train on labels from randomized response, choose their penalty or their

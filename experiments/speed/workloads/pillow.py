@@ -6,7 +6,7 @@ import random
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-from speed.work import Work
+from workloads.work import Work
 
 
 def _enhance(kind):

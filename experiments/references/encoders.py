@@ -14,7 +14,7 @@ import torch
 import transformers
 from PIL import Image
 
-FOLDER = Path(__file__).parents[1] / "tests/reference/encoders"
+FOLDER = Path(__file__).parents[2] / "tests/reference/encoders"
 REAL = (
     "facebook/dinov2-small",
     "google/vit-base-patch16-224",

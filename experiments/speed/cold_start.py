@@ -2,7 +2,7 @@
 
 The two take turns, and each run begins with no cached features or compiled programs.
 
-    python experiments/cold_start.py c488722
+    python experiments/speed/cold_start.py c488722
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from whole_command import measure
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def cold_run(source, epsilon):

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import labeldp_jax as ldp
-from speed.work import CLASSES, DECAY, EPSILON, HIDDEN, RATE, Work
+from workloads.work import CLASSES, DECAY, EPSILON, HIDDEN, RATE, Work
 
 OPTIMIZER = optax.adamw(RATE, weight_decay=DECAY)
 

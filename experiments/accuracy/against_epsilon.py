@@ -9,7 +9,7 @@ from pathlib import Path
 
 import labeldp_jax as ldp
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EPSILONS = (0.1, 0.5, 1, 2, 4)
 DELTA = 1e-5
 ENTRIES = {
@@ -22,6 +22,7 @@ ENTRIES = {
         for name in ("subset", "alibi", "rr", "lp-mst", "cluster-prior")
     },
 }
+DRAWN = {"auto": "auto (the default)", "alibi": "ALIBI"}
 PUBLISHED = {
     "LP-2ST (published)": {1: 83.26, 2: 91.24, 4: 94.10},
     "LabelDP-Pro (published)": {0.1: 75.7, 0.5: 79.8, 1: 81.7, 2: 82.4},
@@ -74,8 +75,9 @@ def main() -> None:
     measure(runs, options.runs, options.names, options.epsilons, options.draws)
     print(ldp.methods.Comparison(runs).table())
 
-    # The central methods' curves lie under those of `auto`, which chose them.
-    shown = [run for run in runs if run["name"] not in ("cluster-counts", "label-sums")]
+    shown = [
+        {**run, "name": DRAWN[run["name"]]} for run in runs if run["name"] in DRAWN
+    ]
     figure = ldp.methods.Comparison(shown).plot()
     axes = figure.axes[0]
     for (name, points), marker in zip(PUBLISHED.items(), "s^", strict=True):
@@ -88,8 +90,7 @@ def main() -> None:
             markerfacecolor="none",
         )
     axes.set(title="Fashion-MNIST: mean and standard deviation over noise draws")
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    figure.set_figwidth(10)
+    axes.legend(loc="lower right")
     figure.savefig(options.plot, dpi=110)
 
 

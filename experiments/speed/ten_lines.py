@@ -1,6 +1,6 @@
 """What a user would write for Adult: randomized response and boosted trees.
 
-python experiments/ten_lines.py adult.csv.gz
+python experiments/speed/ten_lines.py adult.csv.gz
 
 `big_tables.py adult` times it beside `labeldp train`.
 """

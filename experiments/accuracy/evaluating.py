@@ -1,12 +1,13 @@
 """Measures `evaluate`, and the quality that a run reports, at epsilon 1.
 
-python experiments/evaluating.py coverage FOLDER    # FOLDER holds tables/NAME.csv.gz
-python experiments/evaluating.py quality FOLDER
-python experiments/evaluating.py size
+python experiments/accuracy/evaluating.py coverage FOLDER    # FOLDER holds tables/NAME.csv.gz
+python experiments/accuracy/evaluating.py quality FOLDER
+python experiments/accuracy/evaluating.py size
 """
 
 import argparse
 import multiprocessing
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -18,9 +19,11 @@ import tables
 from pyarrow import csv
 from scipy import special
 from sklearn import ensemble, metrics, model_selection
-from whole_command import measure
 
 import labeldp_jax as ldp
+
+sys.path.append(str(Path(__file__).parents[1] / "speed"))
+from whole_command import measure
 
 DRAWS = 200
 

@@ -17,8 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from speed import encoders
-from speed.work import WORK
+from workloads import encoders
+from workloads.work import WORK
 
 PEERS = {
     "cnn": ("loop", "compile"),

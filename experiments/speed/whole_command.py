@@ -3,7 +3,7 @@
 Each draw is a new process with secret noise. Flags that this script does not know
 go to `labeldp train`:
 
-    python experiments/whole_command.py --epsilons 1 2 --data fashion_mnist --method alibi
+    python experiments/speed/whole_command.py --epsilons 1 2 --data fashion_mnist --method alibi
 """
 
 import argparse

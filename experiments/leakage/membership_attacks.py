@@ -2,7 +2,9 @@
 
 import json
 import sys
+from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "speed"))
 from whole_command import measure
 
 FLAGS = "--data fashion_mnist --method none --model mlp"

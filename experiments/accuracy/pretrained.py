@@ -1,7 +1,7 @@
 """`auto` on a pretrained encoder's embeddings, under pure DP.
 
-    python experiments/pretrained.py images cifar10.npz --epsilons 0.01 0.1 1 --bfloat16
-    python experiments/pretrained.py banking77 FOLDER --epsilons 0.5 1 3
+    python experiments/accuracy/pretrained.py images cifar10.npz --epsilons 0.01 0.1 1 --bfloat16
+    python experiments/accuracy/pretrained.py banking77 FOLDER --epsilons 0.5 1 3
 
 FOLDER holds banking77_train.csv.gz, banking77_test.csv.gz and banking77_classes.txt. The first
 run encodes the data, which takes most of an hour for a CIFAR.

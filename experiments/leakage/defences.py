@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 import labeldp_jax as ldp
 from labeldp_jax import storage
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LEVELS = {
     "undefended": [1, 0.25],  # The share of the steps.
     "PD-SGD": [0.25, 1, 3],  # Sigma, over the tuner's own choice.
