@@ -1,6 +1,6 @@
 """`auto` on secret numbers and preferences, beside what a user would otherwise do.
 
-    python experiments/accuracy/numbers_and_pairs.py FOLDER [NAME ...] [--draws 3] [--epsilons 0.3 1]
+    python experiments/accuracy/numbers_and_pairs.py FOLDER [NAME ...] [--epsilons 0.3 1]
 
 FOLDER holds tables/NAME.csv.gz. The last fifth of each table is the test set. The score is R^2
 on the clipped labels, or for pairs the accuracy. "Mean" is the mean prediction on the training
