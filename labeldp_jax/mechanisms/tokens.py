@@ -37,7 +37,18 @@ def independent_votes(
     key: jax.Array, logits: jax.Array, temperature: float = 1.0
 ) -> jax.Array:
     """Samples each teacher's token by itself. Give each chunk of teachers its own key."""
-    return cast_votes(logits / temperature + jax.random.gumbel(key, logits.shape))
+    # Drawing a block of tokens and then one of those has the same law as one draw among
+    # all of them, and needs far fewer random numbers.
+    *teachers, vocabulary = logits.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    scaled = jnp.where(jnp.isnan(logits), -jnp.inf, logits / temperature)
+    filling = [(0, 0)] * len(teachers) + [(0, side * side - vocabulary)]
+    blocks = jnp.pad(scaled, filling, constant_values=-jnp.inf)
+    blocks = blocks.reshape(*teachers, side, side)
+    block_noise, token_noise = jax.random.gumbel(key, (2, *teachers, side))
+    block = cast_votes(jax.nn.logsumexp(blocks, -1) + block_noise)
+    within = jnp.take_along_axis(blocks, block[..., None, None], -2)[..., 0, :]
+    return block * side + cast_votes(within + token_noise)
 
 
 def noise_bound(

@@ -24,6 +24,15 @@ def test_votes_have_exact_marginals_and_the_known_agreement(vote, agreement):
     assert np.mean(votes[:, 0] == votes[:, 1]) == pytest.approx(agreement, abs=0.008)
 
 
+def test_independent_votes_keep_their_law_on_a_vocabulary_that_fills_no_square():
+    law = np.arange(1, 12) ** 2.0
+    logits = np.tile([np.nan, *np.log(law), -np.inf], (40_000, 1))
+    votes = mechanisms.independent_votes(jax.random.key(0), logits, 2.0)
+    assert p_value(votes - 1, law**0.5) > 1e-3 > p_value(votes - 1, law**0.55)
+    broken = np.array([[np.nan] * 5, [-np.inf] * 5, [0, 0, 0, 0, np.inf]])
+    assert mechanisms.independent_votes(jax.random.key(0), broken).tolist() == [0, 0, 4]
+
+
 def test_shared_tokens_get_through_only_with_coordination():
     probabilities = np.hstack([np.full((1000, 20), 0.045), 0.1 * np.eye(1000)])
     logits = np.log(probabilities + 1e-30)
