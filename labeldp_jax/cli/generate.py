@@ -60,7 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: 0, which needs many more teachers",
     )
     add("--teachers", required=True, type=int, metavar="N")
-    add("--aggregator", metavar="A", help="homogeneous (default) or heterogeneous")
+    add(
+        "--aggregator",
+        metavar="A",
+        help="plurality (default), homogeneous or heterogeneous",
+    )
     add("--noise", metavar="gaussian|laplace", help="default: gaussian, given a delta")
     add(
         "--threshold",
@@ -87,6 +91,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
     flags.add_ledger(parser)
+
+    add = parser.add_argument_group(
+        "each teacher's sharpening, which is free"
+    ).add_argument
+    add(
+        "--contrast",
+        type=float,
+        metavar="W",
+        help="favour what its records made likelier (default: 0.5; 0 is off)",
+    )
+    add(
+        "--min-p",
+        type=float,
+        metavar="P",
+        help="drop tokens under P times its likeliest (default: 0.1; 0 is off)",
+    )
+    add(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="keep its likeliest tokens up to mass P (default: 1, which is off)",
+    )
 
     add = parser.add_argument_group("output").add_argument
     add("--max-tokens", required=True, type=int, metavar="N", help="in one text")

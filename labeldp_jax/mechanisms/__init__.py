@@ -50,6 +50,12 @@ from labeldp_jax.mechanisms.protocol import (
 )
 from labeldp_jax.mechanisms.randomized_response import RandomizedResponse
 from labeldp_jax.mechanisms.rr_with_prior import RRWithPrior
+from labeldp_jax.mechanisms.sharpening import (
+    contrast_with,
+    keep_min_p,
+    keep_top_p,
+    sharpen,
+)
 from labeldp_jax.mechanisms.subset import SubsetSelection
 from labeldp_jax.mechanisms.tokens import (
     Heterogeneous,
@@ -110,12 +116,16 @@ __all__ = [
     "Totals",
     "cast_votes",
     "check_aggregator",
+    "contrast_with",
     "coordinated_votes",
     "count_votes",
     "debiased_pair_loss",
     "describe_aggregator",
     "estimate_accuracy",
     "independent_votes",
+    "keep_min_p",
+    "keep_top_p",
     "marginal_loss",
     "pair_loss",
+    "sharpen",
 ]

@@ -46,6 +46,17 @@ class Decoder:
     temperature: float
     on_fail: str
     charges_hits: bool
+    sharpen: Callable[[jax.Array, np.ndarray], jax.Array]
+
+    def logits(self, response: list[int]) -> list[jax.Array]:
+        """Returns the sharpened logits of the next token, in chunks of teachers.
+
+        A teacher's row depends on its own records, the public model and the response. The
+        public model's is sharpened too, so it agrees with a teacher that has no records.
+        """
+        chunks = self.teachers(response)
+        public = np.asarray(chunks[-1][-1])  # From the host it reaches any device.
+        return [self.sharpen(chunk, public) for chunk in chunks]
 
     @functools.cached_property
     def _aggregate(self) -> Callable[[jax.Array, np.ndarray], jax.Array]:
@@ -88,7 +99,7 @@ class Decoder:
         for text in range(texts):
             response: list[int] = []
             while left and len(response) < max_tokens:
-                logits = self.teachers(response)
+                logits = self.logits(response)
                 for _ in range(min(left, _TRIES if self.on_fail == "retry" else 1)):
                     number = next(numbers)
                     token, public = self.attempt(

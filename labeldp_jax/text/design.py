@@ -13,6 +13,7 @@ from labeldp_jax.mechanisms import counts, tokens
 from labeldp_jax.mechanisms.gaussian import check_delta
 
 _RULES: dict[str, Callable[..., mechanisms.Aggregator]] = {
+    "plurality": mechanisms.Homogeneous,
     "homogeneous": mechanisms.Homogeneous,
     "heterogeneous": mechanisms.Heterogeneous,
 }
@@ -82,7 +83,8 @@ def choose(
     noise = noise or ("gaussian" if delta and max_hits is None else "laplace")
     if aggregator not in _RULES or noise not in ("gaussian", "laplace"):
         raise errors.SettingsError(
-            "The aggregator is homogeneous or heterogeneous, and the noise gaussian or laplace."
+            "The aggregator is plurality, homogeneous or heterogeneous, "
+            "and the noise gaussian or laplace."
         )
     if max_hits is not None and (noise == "gaussian" or not delta):
         raise errors.SettingsError("Target charging needs Laplace noise and a delta.")
@@ -111,15 +113,16 @@ def choose(
         level = {"epsilon": each}
 
     bound = tokens.noise_bound(vocabulary, **level)
-    is_alike = aggregator == "homogeneous"
+    # A threshold acts on counts that are already noisy, so it has no part in the price.
+    wants_majority = aggregator == "homogeneous"
     # Unanimous teachers should pass by two standard deviations.
     needed = (
         math.ceil(2 * (bound + 2 * spread))
-        if is_alike
+        if wants_majority
         else math.ceil(bound + 2 * spread)
     )
     if threshold is None:
-        threshold = bound + is_alike * teachers / 2
+        threshold = bound + wants_majority * teachers / 2
     else:
         needed = math.ceil(errors.positive("threshold", threshold) + 2 * spread)
     if teachers < needed:

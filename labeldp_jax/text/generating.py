@@ -1,6 +1,7 @@
 """`generate`: from sensitive records to synthetic texts, under a guarantee."""
 
 import dataclasses
+import functools
 import os
 import secrets
 import warnings
@@ -14,6 +15,7 @@ from labeldp_jax import accounting, errors, mechanisms, randomness, training
 from labeldp_jax.accounting import composition
 from labeldp_jax.data import records as reading
 from labeldp_jax.data.tables import files
+from labeldp_jax.mechanisms import sharpening
 from labeldp_jax.runs import ledger_file
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
@@ -22,7 +24,7 @@ from labeldp_jax.text.decoding import Decoder, Token
 from labeldp_jax.text.language_models import LanguageModel, Prompt
 from labeldp_jax.text.llama_model import LlamaModel
 
-TEMPLATE = "Here are some examples:\n{records}\nWrite one more of the same kind, and nothing else."
+TEMPLATE = "Here are some examples:\n{records}\nWrite a typical one, and nothing else."
 
 
 class Generation(NamedTuple):
@@ -76,7 +78,12 @@ def frame(
         raise errors.SettingsError(
             "The template must hold {records} once, where a teacher's records go."
         )
-    before, _, after = model.framed(template, chat=chat).partition("{records}")
+    framed = model.framed(template, chat=chat)
+    if framed.count("{records}") != 1:
+        raise errors.SettingsError(
+            "The model's chat template drops or repeats the message. Use --no-chat."
+        )
+    before, _, after = framed.partition("{records}")
     return before, after + start
 
 
@@ -97,8 +104,11 @@ def generate(
     encoding: str | None = None,
     record_tokens: int = 48,
     temperature: float = 1.0,
+    contrast: float = 0.5,
+    min_p: float = 0.1,
+    top_p: float = 1.0,
     coordinated: bool = True,
-    aggregator: str | mechanisms.Aggregator = "homogeneous",
+    aggregator: str | mechanisms.Aggregator = "plurality",
     noise: str | None = None,
     threshold: float | None = None,
     on_fail: str = "public",
@@ -127,10 +137,17 @@ def generate(
       user: The column of each record's user. All of one user's records are then protected.
       encoding: That of a text file, if it is not UTF-8 and has no byte order mark.
       record_tokens: A teacher's records are cut to so many tokens.
-      temperature: That of each teacher's sampling.
+      temperature: That of each teacher's sampling, after the next three have acted.
+      contrast: The weight w in a teacher's logits z + w (z - z_public). It favours what the
+        teacher's records made likelier. 0 turns it off.
+      min_p: A teacher drops tokens less than so many times as likely as its likeliest.
+        0 turns it off.
+      top_p: A teacher keeps its likeliest tokens up to this much mass. 1 turns it off.
       coordinated: False makes the teachers vote independently, as in ordinary PATE.
-      aggregator: "homogeneous", "heterogeneous", or a `mechanisms.Aggregator`, whose own
-        charges for all the attempts must fit in `epsilon` and `delta`.
+      aggregator: "plurality" releases the noisy winner if it stands clear of the noise,
+        "homogeneous" only if it also has a majority, and "heterogeneous" draws among the
+        clear tokens by their votes. Or a `mechanisms.Aggregator`, whose own charges for
+        all the attempts must fit in `epsilon` and `delta`.
       noise: "gaussian" (the default with a delta) or "laplace".
       threshold: In votes. By default it follows from the noise.
       on_fail: Take the "public" model's token; "retry" twice before that; or "stop".
@@ -159,6 +176,8 @@ def generate(
         raise errors.SettingsError(
             "Under target charging a failure must pass unseen; leave out on_fail and max_attempts."
         )
+    sharpness = {"contrast": contrast, "min_p": min_p, "top_p": top_p}
+    sharpening.check(**sharpness)
     if max_attempts is None:
         max_attempts = texts * max_tokens * (2 if on_fail == "retry" else 1)
     temperature, say = (
@@ -238,6 +257,7 @@ def generate(
         temperature,
         on_fail,
         max_hits is not None,
+        jax.jit(functools.partial(mechanisms.sharpen, **sharpness)),
     )
     tokens = []
     for token in decoder.run(

@@ -1,4 +1,5 @@
 import json
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,8 @@ from labeldp_jax.text.language_models import Prompt
 REFERENCE = Path(__file__).parents[1] / "reference"
 WORDS = [*"abcdefgh", "S", "."]
 RECORDS = ["abcd"] * 3000 + ["S"]
+LEANING = {"a": 0.6, "b": 0.4}
+PLAIN = {"contrast": 0, "min_p": 0, "top_p": 1}
 
 
 def copying(prefixes):
@@ -36,6 +39,7 @@ def generate(records=RECORDS, function=copying, **options):
         "delta": 1e-5,
         "template": "|{records}|",
         "seed": 0,
+        "aggregator": "homogeneous",
     }
     model = ldp.methods.FunctionModel(function, WORDS, end=".", batch_size=128)
     return ldp.generate(records, model=model, **usual | options)
@@ -305,3 +309,86 @@ def test_an_aggregator_of_ones_own_is_priced_by_its_charges():
 def test_an_aggregator_that_does_not_fit_is_refused(options, cause):
     with pytest.raises(ldp.errors.SettingsError, match=cause):
         generate(**{"aggregator": own_aggregator(50)} | options)
+
+
+def leaning(prefixes):
+    """Without records it says a; with any it still prefers a, but b has gained."""
+    return [{"a": 0.999, "b": 0.001} if p[:2] == "||" else LEANING for p in prefixes]
+
+
+@pytest.mark.parametrize(
+    ("options", "letters"),
+    [
+        ({}, "ab"),
+        ({"min_p": 0.7}, "a"),
+        ({"top_p": 0.5}, "a"),
+        ({"contrast": 1, "min_p": 0.1}, "b"),
+    ],
+)
+def test_each_teacher_sharpens_before_it_votes(options, letters):
+    found = generate(function=leaning, noise_seed=0, **PLAIN | options)
+    assert set(found.texts[0]) == set(letters)
+    assert found.guarantee.epsilon == 4
+    assert found.chosen["sigma"] == pytest.approx(1.0812 * (2 * 40) ** 0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, 0.0])
+def test_one_record_moves_at_most_one_vote_whatever_it_does_to_its_teacher(
+    odd, monkeypatch
+):
+    def function(prefixes):
+        seeds = [zlib.crc32(prefix.encode()) for prefix in prefixes]
+        rows = np.array([np.random.default_rng(s).dirichlet([1] * 10) for s in seeds])
+        rows[["S" in prefix for prefix in prefixes], 1:] = odd
+        return rows
+
+    def counts(records):
+        seen = []
+
+        def aggregate(_, key, votes):
+            jax.debug.callback(seen.append, votes)
+            failures = np.full(len(votes), ldp.mechanisms.NO_ANSWER)
+            return ldp.mechanisms.Answers(failures, failures >= 0)
+
+        monkeypatch.setattr(ldp.mechanisms.Homogeneous, "aggregate", aggregate)
+        options = {"contrast": 2, "min_p": 0.2, "top_p": 0.9, "noise_seed": 0}
+        options |= {"teachers": 8, "max_tokens": 12, "epsilon": 400}
+        texts = generate(records, function, **options).texts
+        return texts, np.concatenate(seen)
+
+    others = [str(number) for number in range(30)]
+    texts, before = counts([*others, "x"])
+    same, after = counts([*others, "S"])
+    assert texts == same and (after.sum(1) == 8).all()
+    assert np.abs(after - before).sum(1).max() == 2
+
+
+def test_a_teacher_that_says_what_the_sharpened_public_model_does_is_no_hit():
+    def same(prefixes):
+        return [LEANING for _ in prefixes]
+
+    found = generate(function=same, max_hits=2, epsilon=8.0, min_p=0.7, contrast=1)
+    assert found.texts == ["a" * 40] and found.tokens[-1].left == 2
+
+
+def test_a_plurality_needs_no_majority_and_has_the_same_noise():
+    def thirds(prefixes):
+        owns = [prefix.split("|")[1] for prefix in prefixes]
+        return [{own[:1] or "h": 1.0} for own in owns]
+
+    records = [*"aaaabbcccd"] * 300
+    majority, plurality = (
+        generate(records, thirds, max_tokens=4, noise_seed=0, aggregator=name)
+        for name in ("homogeneous", "plurality")
+    )
+    assert (majority.texts, plurality.texts) == (["hhhh"], ["aaaa"])
+    assert majority.chosen["sigma"] == plurality.chosen["sigma"]
+
+
+@pytest.mark.parametrize("flag", ["--contrast", "--min-p", "--top-p"])
+def test_bad_sharpening_is_refused_before_the_records_are_read(flag, capsys):
+    line = (
+        "generate --records none --model none --teachers 9 --max-tokens 1 --epsilon 1"
+    )
+    assert main([*line.split(), flag, "nan"]) == 2
+    assert flag[2:].replace("-", "_") in capsys.readouterr().err.replace("-", "_")
