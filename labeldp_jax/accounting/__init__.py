@@ -1,4 +1,4 @@
-"""Events say what was released; a ledger or an accountant prices them."""
+"""Privacy accounting: events describe noisy releases, and ledgers and accountants add them up."""
 
 from labeldp_jax.accounting.accountant import Account, Accountant
 from labeldp_jax.accounting.composition import calibrate_sampled

@@ -1,4 +1,4 @@
-"""A budget that is spent inside jit, scan and vmap, and that stops the queries."""
+"""A privacy accountant whose state is arrays, so that it works inside jit, scan and vmap."""
 
 import dataclasses
 import hashlib
@@ -40,7 +40,10 @@ Rule = Priced | _HasEvent | Event
 
 
 class Account(NamedTuple):
-    """The state of an `Accountant`: four small arrays, which only its methods should read.
+    """The state of an `Accountant`: how much of its privacy budget is left.
+
+    It is a pytree of four small arrays, which only the accountant's methods should
+    read.
 
     Attributes:
       left: What remains of the budget, as an exact whole number of tiny units.
@@ -57,11 +60,15 @@ class Account(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Accountant:
-    """Keeps releases within a budget, though each is chosen after seeing the last.
+    """A privacy accountant that keeps a sequence of noisy releases within a fixed budget.
+
+    It is a privacy filter: the guarantee holds even if each release, and the moment to
+    stop, is chosen after seeing the earlier ones. Its state is an `Account`.
 
     Its methods are pure, and all but `guarantee` work under jit, scan and vmap. Under
-    vmap each lane is an account of its own. A `rule` is an aggregator, a randomizer or
-    an event; it is priced while tracing, so close over it or make it static.
+    vmap each element of the batch is a separate account. The argument `rule` is what is
+    being paid for: an aggregator, a randomizer or an event. Its cost is computed while
+    JAX traces, so close over it or make it a static argument.
 
     >>> from labeldp_jax.accounting import DpEvent
     >>> accountant = Accountant("label", "replace-one", Budget(1.0))
@@ -74,12 +81,12 @@ class Accountant:
 
     Attributes:
       protects: What may differ between neighbouring data sets.
-      neighbours: How it may differ. Each rule's price must hold under this relation.
+      neighbours: How it may differ. Each rule's cost must hold under this relation.
       budget: The guarantee, which is fixed before anything is released.
       composition: What is added up. "pure" takes pure events, and is the default without
         a delta. "gaussian" takes Gaussian events, and is the default with one. "renyi"
         takes both, and sampled Gaussian events too.
-      order: That of "renyi". By default it follows from the budget.
+      order: The order of Renyi DP for "renyi". By default it follows from the budget.
     """
 
     protects: Unit
@@ -90,7 +97,7 @@ class Accountant:
     _filter: filters.Filter = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        Ledger(self.protects, self.neighbours)  # It checks the pair.
+        Ledger(self.protects, self.neighbours)  # Its constructor checks these two.
         if not isinstance(self.budget, Budget):
             raise errors.SettingsError(
                 f"budget must be a Budget(epsilon, delta), got {self.budget!r}."
@@ -125,7 +132,7 @@ class Accountant:
         where: ArrayLike = True,
         count: int | None = None,
     ) -> Account:
-        """Returns the account after a release.
+        """Charges one release to the account `spent`, and returns the new account.
 
         If `can_afford` would have refused it, the account is overdrawn for good, even
         where the answers came out cheaper.
@@ -161,13 +168,14 @@ class Accountant:
         )
 
     def share_left(self, spent: Account) -> jax.Array:
-        """Returns the share of the budget that remains, from 0 to 1. It is no epsilon."""
+        """Returns the share of the budget that remains, from 0 to 1, which is not an epsilon."""
         return jnp.where(self._covers(spent, 0), units.share(spent.left), 0)
 
     def guarantee(self, spent: Account) -> Guarantee:
-        """Returns the budget as a guarantee, however little of it was spent.
+        """Returns the guarantee, which is the whole budget however little of it was spent.
 
-        Other noise could have led to spending all of it, so the total proves nothing less.
+        With other noise the same procedure could have spent all of the budget, so the
+        amount that happened to be spent does not prove a smaller epsilon.
 
         Raises:
           BudgetExceededError: if the account is overdrawn.
@@ -200,7 +208,7 @@ class Accountant:
         return np.frombuffer(hashlib.sha256(text.encode()).digest()[:16], "<i4")
 
     def _covers(self, spent: Account, price: int) -> jax.Array:
-        """Tells whether `spent` can pay. What is seen to be no account of ours raises."""
+        """Tells whether `spent` can pay `price`. Raises if it is visibly another accountant's."""
         _check_form(spent)
         is_ours = (spent.terms == self._terms()).all()
         if not isinstance(is_ours, jax.core.Tracer) and not is_ours:
@@ -230,11 +238,12 @@ class Accountant:
                 f"{type(rule).__name__} charges more for a batch than for its queries "
                 "one by one. Spend the events of its charges instead."
             )
-        # Silence tells of the votes too. A rule that prices none pays as if it answered.
+        # Abstaining reveals something about the votes too, so a rule that states no
+        # cost for it pays as if it had answered.
         return unanswered or dearest, dearest
 
     def _units(self, charges: Charges) -> int:
-        # It checks them.
+        # The ledger's constructor checks the events and their counts.
         Ledger(self.protects, self.neighbours, entries=tuple(charges))
         total = 0
         for event, count in charges:

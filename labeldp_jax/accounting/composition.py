@@ -1,4 +1,4 @@
-"""The epsilon of several releases of the same data."""
+"""Composition: the total epsilon of several releases of the same data."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from labeldp_jax.accounting.gaussian import calibrate_gaussian, gaussian_epsilon
 # limits overflow and rounding would decide the result, so Renyi DP is used.
 _MAX_PLD_EPSILON = 300.0
 _MIN_PLD_DELTA = 2e-12
-_LEAST_NOISE = 0.1  # That the sampler of Gaussian noise can vouch for.
+_LEAST_NOISE = 0.1  # The least that the sampler of Gaussian noise is proved for.
 _FFT_ERROR = 1e-12  # Kept back from delta; the error itself is near 1e-14.
 _ORDERS = 1 + np.geomspace(1e-3, 1e7, 1000)
 
@@ -126,7 +126,12 @@ def composed_epsilon(entries: Sequence[tuple[Event, int]], delta: float) -> floa
 def calibrate_sampled(
     *, epsilon: float, delta: float, rate: float, steps: int, replaces: bool
 ) -> float:
-    """Returns about the least noise multiplier at which DP-SGD costs (epsilon, delta)."""
+    """Returns about the least noise multiplier at which DP-SGD meets (epsilon, delta).
+
+    The run takes `steps` steps, each on a Poisson sample that includes a row with
+    probability `rate`. With `replaces`, neighbouring data sets differ by one replaced
+    row; otherwise by one added or removed row.
+    """
     from scipy import optimize
 
     def excess(log_noise: float) -> float:

@@ -1,4 +1,7 @@
-"""Descriptions of releases, under the neighbouring relation of their ledger."""
+"""Events: descriptions of noisy releases, from which their privacy cost is computed.
+
+An event holds under the neighbouring relation of the ledger that it is added to.
+"""
 
 import dataclasses
 from typing import Protocol, runtime_checkable
@@ -8,7 +11,10 @@ from labeldp_jax import errors
 
 @dataclasses.dataclass(frozen=True)
 class DpEvent:
-    """Any (epsilon, delta)-DP release; pure when `delta` is 0."""
+    """Describes any release that is (epsilon, delta)-differentially private.
+
+    With a `delta` of 0 it is pure differential privacy (DP).
+    """
 
     epsilon: float
     delta: float = 0.0
@@ -21,7 +27,11 @@ class DpEvent:
 
 @dataclasses.dataclass(frozen=True)
 class GaussianEvent:
-    """Gaussian noise on a vector that a neighbour moves by `l2_sensitivity`."""
+    """Describes one use of the Gaussian mechanism.
+
+    Noise of standard deviation `stddev` is added to a vector that differs by at most
+    `l2_sensitivity`, in L2 norm, between neighbouring data sets.
+    """
 
     stddev: float
     l2_sensitivity: float
@@ -38,7 +48,10 @@ class GaussianEvent:
 
 @dataclasses.dataclass(frozen=True)
 class SampledGaussianEvent:
-    """Gaussian noise on a sum over a secret Poisson sample, to which a row adds length 1.
+    """Describes one use of the Poisson-subsampled Gaussian mechanism, such as a step of DP-SGD.
+
+    Noise of standard deviation `noise_multiplier` is added to a sum over a secret
+    sample of the rows, to which each row contributes a vector of L2 norm at most 1.
 
     Attributes:
       rate: Each row's chance of being in the sample.

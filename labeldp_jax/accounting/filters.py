@@ -1,7 +1,7 @@
-"""The sums that may be stopped at a limit, though each term follows earlier releases.
+"""Privacy filters: composition rules that stay valid when releases are chosen adaptively.
 
-Such a rule is called a privacy filter. Each gives the limit that a budget allows, and
-an event's term. Composing privacy loss distributions, as a ledger does, is not one.
+A filter adds up a cost for each event, and stops at a limit that follows from the
+budget. Composing privacy loss distributions, as a ledger does, is not a filter.
 """
 
 import dataclasses

@@ -52,7 +52,9 @@ def least_stddev(epsilon: float, delta: float) -> float:
 def calibrate_gaussian(
     *, epsilon: float, delta: float, l2_sensitivity: float, count: int = 1
 ) -> float:
-    """Returns the least stddev at which `count` releases cost (epsilon, delta).
+    """Returns the least standard deviation of Gaussian noise that meets (epsilon, delta).
+
+    The budget covers `count` releases, each of the given L2 sensitivity.
 
     >>> round(calibrate_gaussian(epsilon=1, delta=1e-5, l2_sensitivity=1), 3)
     3.731

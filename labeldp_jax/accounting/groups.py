@@ -1,4 +1,4 @@
-"""From a guarantee for one row to one for a person who has several."""
+"""Group privacy: turns a guarantee for one row into one for a person with several rows."""
 
 import math
 from collections.abc import Sequence

@@ -17,13 +17,15 @@ def rounded_up(epsilon: float) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    """A differential privacy guarantee, or with the defaults, the lack of one.
+    """A differential privacy guarantee: what is protected, at which epsilon and delta.
+
+    With the default fields it states that there is no guarantee.
 
     Attributes:
       protects: What may differ between neighbouring data sets.
       neighbours: How it may differ.
       epsilon: The bound on the privacy loss.
-      delta: The chance allowed beyond that bound.
+      delta: The additive slack in that bound; 0 is pure differential privacy.
       secret_noise: Whether all noise came from `secret_key`. If not, whoever
         guesses the seed can remove the noise, and the figures are for research.
     """

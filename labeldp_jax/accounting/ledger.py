@@ -25,7 +25,7 @@ _EVENTS = {kind.__name__: kind for kind in (MovedVoteEvent, *typing.get_args(Eve
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """The most that a ledger may spend."""
+    """A privacy budget: the largest (epsilon, delta) that a ledger or accountant may spend."""
 
     epsilon: float
     delta: float = 0.0
@@ -37,10 +37,11 @@ class Budget:
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """Prices the releases of one data set. It passes through jit and checkpoints.
+    """An immutable record of the noisy releases of one data set, which gives their guarantee.
 
-    As a pytree it has one leaf, an array that spells out its fields. So a restored
-    ledger states what was saved, whatever the template held.
+    It can be passed through jit and saved in checkpoints. As a pytree it has one leaf,
+    an array that encodes its fields, so a restored ledger states what was saved,
+    whatever the template held.
 
     Pure events at delta 0, and Gaussian events alone, may be chosen after seeing
     earlier releases. For other mixtures, fix the list of events beforehand.
@@ -118,7 +119,9 @@ class Ledger:
         return _fields(self) | ({"_leaf": self._leaf} if _is_batched(self) else {})
 
     def add(self, event: Event, *, secret_noise: bool, count: int = 1) -> "Ledger":
-        """Returns the ledger after `count` more releases. Call it before them.
+        """Returns a ledger that also records `count` releases of `event`.
+
+        Call it before you make those releases.
 
         Raises:
           BudgetExceededError: if the total would pass the budget.
@@ -133,14 +136,14 @@ class Ledger:
     def add_all(
         self, charges: Iterable[tuple[Event, int]], *, secret_noise: bool
     ) -> "Ledger":
-        """Returns the ledger after each event, repeated by its count."""
+        """Returns a ledger that also records each (event, count) pair of `charges`."""
         ledger = self
         for event, count in charges:
             ledger = ledger.add(event, count=count, secret_noise=secret_noise)
         return ledger
 
     def guarantee(self, delta: float | None = None) -> Guarantee:
-        """Returns what all the releases together promise.
+        """Returns the guarantee of all the recorded releases together.
 
         Args:
           delta: Defaults to the budget's, or else to what the events declare,

@@ -17,11 +17,15 @@ def _zeros() -> jax.Array:
 
 @flax.struct.dataclass
 class PrivateCost:
-    """What answers have cost given their votes. It is PRIVATE, and it is no guarantee.
+    """A running total of the data-dependent privacy cost of PATE's answers.
 
-    It is a pytree that works under jit, scan and vmap. Do not publish it or stop on it:
-    where the queries stopped would then tell of the votes. `account` gives the same
-    figure in float64, and can add the noise that makes it fit to publish.
+    In PATE (Private Aggregation of Teacher Ensembles), an answer costs less when the
+    teachers agree. This total depends on their votes, so it is PRIVATE, and it is not a
+    guarantee. Do not publish it or stop on it: the point at which the queries stopped
+    would then reveal something about the votes.
+
+    It is a pytree that works under jit, scan and vmap. `labeldp_jax.account` gives the
+    same figure in float64, and can add the noise that makes it safe to publish.
 
     >>> from labeldp_jax import mechanisms, secret_key
     >>> rule = mechanisms.GNMax(sigma=5)
@@ -31,8 +35,8 @@ class PrivateCost:
     0.19
 
     Attributes:
-      private_renyi_dp: The total at each of a fixed list of orders.
-      private_remainder: What float32 has so far dropped from that total.
+      private_renyi_dp: The total Renyi DP at each of a fixed list of orders.
+      private_remainder: The rounding error of that total, which the next sum makes up.
     """
 
     private_renyi_dp: jax.Array = flax.struct.field(default_factory=_zeros, repr=False)
@@ -70,7 +74,7 @@ class PrivateCost:
         return PrivateCost(total, owed - (total - self.private_renyi_dp))
 
     def data_dependent_epsilon(self, delta: float) -> jax.Array:
-        """Returns the private epsilon so far, at a `delta` above 0."""
+        """Returns the data-dependent epsilon so far, at a `delta` above 0. It is PRIVATE."""
         delta = errors.positive("delta", errors.fraction("delta", delta))
         total = jnp.asarray(self.private_renyi_dp)
         return (total + renyi.conversion(renyi.ORDERS, delta)).min(-1).clip(0)

@@ -1,4 +1,4 @@
-"""From Renyi DP at many orders to epsilon."""
+"""Converts Renyi differential privacy (DP) at many orders to an epsilon."""
 
 import math
 

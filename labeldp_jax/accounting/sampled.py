@@ -21,7 +21,7 @@ ORDERS = np.concatenate(
         np.geomspace(64, 2048, 21).round(),
     ]
 )
-"""Those of `renyi_dp`. A large order is slow to compute, so there are few."""
+"""The orders of `renyi_dp`. A large order is slow to compute, so there are few."""
 
 
 def interval(event: SampledGaussianEvent) -> float:

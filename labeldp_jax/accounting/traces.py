@@ -1,4 +1,4 @@
-"""What a ledger must know of the JAX transformations around it.
+"""Detects the JAX transformations around a call, under which a ledger could undercount.
 
 Python runs the body of a vmap or a scan once, however many releases it makes. JAX
 gives out its current trace, but has no public way to ask what kind it is. So only

@@ -1,4 +1,4 @@
-"""Augmentations of a batch, as pure functions that run on the device."""
+"""Data augmentations of a batch of images, as pure functions that run on the device."""
 
 from labeldp_jax.augment.basic import mixup, random_crop, random_flip
 from labeldp_jax.augment.views import cutout, rand_augment, strong_view, weak_view

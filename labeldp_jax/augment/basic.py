@@ -28,7 +28,7 @@ def random_crop(key: jax.Array, images: jax.Array, *, padding: int) -> jax.Array
 
 
 def mixup(key: jax.Array, x: jax.Array, *, alpha: float) -> tuple[jax.Array, jax.Array]:
-    """Blends each row with the one before it (Zhang et al., 2018).
+    """Applies mixup (Zhang et al., 2018), which blends each row with the one before it.
 
     Returns:
       The blended batch, and each row's own share, drawn from Beta(alpha, alpha).

@@ -23,14 +23,21 @@ def check_images(shape: tuple[int, ...], dtype: Any) -> None:
 def weak_view(
     key: jax.Array, images: jax.Array, *, flip: bool = True, padding: int = 4
 ) -> jax.Array:
-    """Mirrors each image at random, and shifts it by up to `padding` pixels."""
+    """Applies FixMatch's weak augmentation: a random left-right flip and a random shift.
+
+    The shift is at most `padding` pixels.
+    """
     flip_key, crop_key = jax.random.split(key)
     images = random_flip(flip_key, images) if flip else images
     return random_crop(crop_key, images, padding=padding) if padding else images
 
 
 def rand_augment(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Draws two operations an image, and applies each with probability 1/2."""
+    """Applies RandAugment to a batch of uint8 images.
+
+    It draws two operations for each image, such as a rotation or a change of contrast,
+    and applies each with probability 1/2.
+    """
     check_images(images.shape[1:], images.dtype)
     keys, shape = jax.random.split(key, 4), (len(images), 2)
     chosen = jax.random.randint(keys[0], shape, 0, len(OPERATIONS), jnp.int32)
@@ -53,7 +60,10 @@ def rand_augment(key: jax.Array, images: jax.Array) -> jax.Array:
 
 
 def cutout(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Fills a box of about half of each side with grey (DeVries and Taylor, 2017)."""
+    """Applies Cutout (DeVries and Taylor, 2017), which fills a random box in each image with grey.
+
+    The box spans about half of each side.
+    """
     spans = []
     for side, side_key in zip(images.shape[1:3], jax.random.split(key), strict=True):
         centre = jax.random.uniform(side_key, (len(images), 1), maxval=side)
@@ -66,7 +76,7 @@ def cutout(key: jax.Array, images: jax.Array) -> jax.Array:
 def strong_view(
     key: jax.Array, images: jax.Array, *, flip: bool = True, padding: int = 4
 ) -> jax.Array:
-    """A weak view of its own, then `rand_augment`, then `cutout`."""
+    """Applies FixMatch's strong augmentation: `weak_view`, `rand_augment`, then `cutout`."""
     keys = jax.random.split(key, 3)
     images = weak_view(keys[0], images, flip=flip, padding=padding)
     return cutout(keys[2], rand_augment(keys[1], images))

@@ -1,4 +1,4 @@
-"""Encoders and clusters, fitted on features alone and so free under label privacy."""
+"""Feature encoders and clustering, which read no labels and so cost nothing under label DP."""
 
 from labeldp_jax.data.tables.column_map import ColumnMap
 from labeldp_jax.features.base import Featurizer, chain

@@ -11,7 +11,10 @@ Encode = Callable[[Any], np.ndarray]
 
 
 class Featurizer(Protocol):
-    """A recipe for an encoder. It sees no label, so under label DP it is free."""
+    """The protocol of a feature extractor, whose `fit` returns a function that encodes rows.
+
+    It sees no label, so under label differential privacy it costs no epsilon.
+    """
 
     @property
     def reads_data(self) -> bool:
@@ -48,7 +51,7 @@ class _Chain:
 
 
 def chain(first: Featurizer, *others: Featurizer) -> Featurizer:
-    """Returns a featurizer in which each part is fitted to the output of the one before.
+    """Joins featurizers into a pipeline, in which each is fitted to the output of the one before.
 
     >>> import pyarrow as pa
     >>> from labeldp_jax.features import Columns, featurizer

@@ -1,4 +1,4 @@
-"""Cuts rows into many small cells of alike rows, each with a size of its own."""
+"""Partitions rows into many small cells of similar rows, by splitting along principal axes."""
 
 import dataclasses
 

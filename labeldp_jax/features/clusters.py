@@ -1,4 +1,4 @@
-"""Groups rows that are alike, by k-means."""
+"""Clusters similar rows by k-means."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A fitted encoder: a kind and its arrays."""
+"""The built-in featurizers of arrays, and the fitted encoders that they return."""
 
 import dataclasses
 import functools
@@ -111,7 +111,7 @@ def _cached(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Encoder:
-    """Maps rows of features to the inputs of a model."""
+    """A fitted feature encoder: call it on rows of features to get the inputs of a model."""
 
     kind: str = "none"
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
@@ -159,7 +159,7 @@ class Encoder:
 
 
 def featurizer(name: str) -> ArrayFeaturizer:
-    """Returns the `Featurizer` of arrays that `fit(encoder=name)` uses."""
+    """Returns the built-in `Featurizer` of arrays called `name`, as `fit(encoder=name)` uses it."""
     if name not in FEATURIZERS:
         raise SettingsError(f"Unknown encoder {name!r}; use {', '.join(FEATURIZERS)}.")
     return FEATURIZERS[name]
@@ -168,5 +168,9 @@ def featurizer(name: str) -> ArrayFeaturizer:
 def fit_encoder(
     kind: str, x: np.ndarray, *, effort: int = 1, cache: bool = False
 ) -> Encoder:
-    """Fits an encoder that `fit` can name, with no randomness. `effort` multiplies its size."""
+    """Fits a built-in encoder to the public features `x`, and returns it.
+
+    `kind` is a name that `fit(encoder=...)` takes, and `effort` multiplies the
+    encoder's size. The result depends on no random key.
+    """
     return featurizer(kind).fit(x, effort=effort, cache=cache)

@@ -77,13 +77,13 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Columns:
-    """A `Featurizer` of tables: finds each column's kind, and encodes it as numbers.
+    """A `Featurizer` for tables, which detects each column's kind and encodes it as numbers.
 
     Attributes:
       ignore: The columns that are not features. **Name the label here.**
       categorical: Columns to read as categories, whatever they look like.
       text: Columns to read as free text, likewise.
-      rules: The edition of the rules for reading cells. Those of version 0.1 are 1.
+      rules: The version of the rules for parsing cells; labeldp_jax 0.1 used 1.
       embedder: A `Pretrained` encoder for the columns of text, in place of their n-grams.
     """
 
@@ -116,7 +116,7 @@ class Columns:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pixels:
-    """A `Featurizer` of image folders: scales all images to one shape.
+    """A `Featurizer` for folders of images, which scales all images to one shape.
 
     Attributes:
       side: By default, the images' own size if all share a small one, and else 32.

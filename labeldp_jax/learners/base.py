@@ -52,7 +52,7 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context:
-    """The public side of one run.
+    """The public inputs and services of one run, which a learner may use freely.
 
     Attributes:
       pool: The public features. Under label DP they are those of the labelled rows, in
@@ -98,7 +98,7 @@ class Context:
 
 
 class Judge(Protocol):
-    """Held-out rows, and what their release says of a model's outputs on them."""
+    """Scores a model's outputs on held-out rows, using only those rows' noisy labels."""
 
     @property
     def rows(self) -> np.ndarray: ...
@@ -154,7 +154,7 @@ class Validation(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Train on `rows` of the encoded `x` and of `targets`, choosing by `validation`.
+    """A learner's job: train on `rows` of `x` and `targets`, and select by `validation`.
 
     Attributes:
       flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
@@ -181,7 +181,7 @@ class Task(NamedTuple):
 
 
 class Unseen(NamedTuple):
-    """The rows that cross-validation judged, and their logits by a fold without them."""
+    """The rows that cross-validation held out, and their out-of-fold logits."""
 
     rows: np.ndarray
     logits: np.ndarray

@@ -1,4 +1,4 @@
-"""From what the user asked of the model to a learner. It reads public facts alone."""
+"""Chooses a learner from the user's settings and from public facts about the data."""
 
 import dataclasses
 import math
@@ -63,7 +63,7 @@ def check_augmentation(
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What is asked of a learner. Whatever is left open follows the data.
+    """The user's settings for a learner. Whatever is left open is chosen to suit the data.
 
     Attributes:
       effort: Multiplies the size of an encoder and the epochs of a network.

@@ -1,4 +1,4 @@
-"""Trained modules behind their encoders."""
+"""Predictors: a fitted encoder followed by a trained network, and mixtures of those."""
 
 import dataclasses
 import functools

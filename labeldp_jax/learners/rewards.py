@@ -25,7 +25,7 @@ def _items(pairs: np.ndarray) -> np.ndarray:
 
 
 class _Margins(NamedTuple):
-    """The `Evidence` of items, two to a cell, from that of the second one's lead."""
+    """Turns the `Evidence` of a pair's difference in reward into that of its two items."""
 
     of_leads: additive.Evidence
     width: int = 1
@@ -66,7 +66,7 @@ def _from_leads(leads: np.ndarray) -> np.ndarray:
 
 
 class _OfLeads(NamedTuple):
-    """A `Judge` of the second item's lead, from one of both rewards."""
+    """A `Judge` of the difference between two rewards, made from one that takes both."""
 
     judge: Judge
 
@@ -85,7 +85,7 @@ class _OfLeads(NamedTuple):
 
 
 def _by_head(learner: HeadLearner, context: Context, task: Task, name: str) -> Fitted:
-    """A linear reward's lead is the same function of the items' difference."""
+    """Fits a linear reward, as a linear function of the difference between the two items."""
     of_differences = task._replace(
         x=task.x[:, 1] - task.x[:, 0],
         loss=lambda leads, targets: task.loss(as_logits(leads, 2), targets),
@@ -118,7 +118,7 @@ def _by_steps(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RewardLearner:
-    """A `Learner` of pairs, [rows, 2, ...], made of one that gives an item one output."""
+    """A `Learner` of preferences, [rows, 2, ...], that wraps a learner of one item's reward."""
 
     of_items: NetworkLearner | additive.AdditiveLearner
 

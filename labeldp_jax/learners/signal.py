@@ -1,4 +1,4 @@
-"""Tests whether a release tells anything of the features, from all its rows at once."""
+"""Tests whether the noisy labels depend on the features at all, from all rows at once."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _SIGNIFICANT = 2.0  # Standard deviations.
 
 
 class Signal(NamedTuple):
-    """Whether there is any, and about how far it spreads a row's logit."""
+    """Whether the test found a dependence, and about how far it spreads a row's logit."""
 
     is_found: bool
     scale: float

@@ -1,4 +1,8 @@
-"""PATE's noisy aggregators (Papernot et al., 2017 and 2018)."""
+"""The noisy aggregators of PATE, Private Aggregation of Teacher Ensembles.
+
+Each turns the teachers' votes on a query into one private answer (Papernot et al., 2017
+and 2018).
+"""
 
 import dataclasses
 import typing
@@ -19,19 +23,22 @@ from labeldp_jax.mechanisms.voting import NO_ANSWER, Answers, as_votes
 
 
 class StudentView(NamedTuple):
-    """The votes that a student expects, and its own label or `NO_ANSWER`."""
+    """The student's side of an interactive query: the votes that it expects, and its label.
+
+    The label is `NO_ANSWER` where the student is not confident.
+    """
 
     votes: jax.Array | np.ndarray
     labels: jax.Array | np.ndarray
 
 
 class _Analysed:
-    """An aggregator whose cost is less where the teachers agree."""
+    """An aggregator with a data-dependent analysis: it costs less where teachers agree."""
 
     def private_renyi_dp(
         self, votes: Array, answered: Array, orders: np.ndarray, *student: StudentView
     ) -> Array:
-        """Returns [queries, orders] of Renyi DP given the votes. It is PRIVATE."""
+        """Returns the data-dependent Renyi DP, [queries, orders]. It is PRIVATE."""
         if not is_analysed(self):
             raise errors.SettingsError(
                 f"{type(self).__name__} overrides part of its parent, so it has no "
@@ -75,10 +82,13 @@ def _all_answered(noisy: jax.Array) -> Answers:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LNMax(_Analysed):
-    """The argmax after Laplace noise. Each answer is pure DP, at 2 / `scale`.
+    """The Laplace noisy max aggregator: adds Laplace noise to vote counts, and takes the argmax.
 
-    Laplace noise is an integer part plus an independent fraction. The integer part
-    is drawn exactly and gives the guarantee; the fraction is post-processing.
+    It is the aggregator of Papernot et al. (2017). Each answer is pure DP, with an
+    epsilon of 2 / `scale`.
+
+    Laplace noise is an integer part plus an independent fraction. The integer part is
+    drawn exactly and gives the guarantee; the fraction is post-processing.
     """
 
     scale: float
@@ -91,11 +101,11 @@ class LNMax(_Analysed):
         counts.check(2 / self.scale, teachers)
 
     def charges(self, queries: int, answers: int) -> Charges:
-        """Returns the worst-case cost of so many queries and teachers' answers."""
+        """Returns the worst-case cost, as (event, count) pairs, of these queries and answers."""
         return [(MovedVoteEvent(2 / self.scale), min(queries, answers))]
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
-        """Answers every query."""
+        """Returns the class with the most noisy votes, for every query."""
         votes = as_votes(votes)
         whole_key, fraction_key = jax.random.split(key)
         whole = counts.add_noise(whole_key, votes, 2 / self.scale, self.num_teachers)
@@ -112,7 +122,9 @@ class LNMax(_Analysed):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GNMax(_Analysed):
-    """The argmax after Gaussian noise.
+    """The Gaussian noisy max aggregator: adds Gaussian noise to vote counts, and takes the argmax.
+
+    It is from Papernot et al. (2018). `sigma` is the standard deviation of the noise.
 
     >>> votes = jnp.array([[90, 10], [5, 95]])
     >>> GNMax(sigma=2).aggregate(randomness.secret_key(), votes).labels.tolist()
@@ -125,11 +137,11 @@ class GNMax(_Analysed):
         _check_sigma(self, "sigma")
 
     def charges(self, queries: int, answers: int) -> Charges:
-        """Returns the worst-case cost of so many queries and teachers' answers."""
+        """Returns the worst-case cost, as (event, count) pairs, of these queries and answers."""
         return [(GaussianEvent(self.sigma, 2**0.5), min(queries, answers))]
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
-        """Answers every query."""
+        """Returns the class with the most noisy votes, for every query."""
         votes = as_votes(votes)
         return _all_answered(votes + self.sigma * randomness.normal(key, votes.shape))
 
@@ -154,11 +166,11 @@ class _Thresholded(_Analysed):
 
     @property
     def reach(self) -> int:
-        """The most that one vote moves the score."""
+        """The sensitivity of the score: the most that one changed vote moves it."""
         return 1
 
     def charges(self, queries: int, answers: int) -> Charges:
-        """Returns the worst-case cost of so many queries and teachers' answers."""
+        """Returns the worst-case cost, as (event, count) pairs, of these queries and answers."""
         check = GaussianEvent(self.sigma1, self.reach)
         return [(check, queries), *GNMax(sigma=self.sigma2).charges(queries, answers)]
 
@@ -185,10 +197,14 @@ class _Thresholded(_Analysed):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConfidentGNMax(_Thresholded):
-    """Answers by GNMax at `sigma2` where the top count plus noise reaches `threshold`.
+    """An aggregator that answers only the queries on which the teachers largely agree.
+
+    It is Confident-GNMax (Gaussian noisy max) of Papernot et al. (2018). If the top
+    vote count plus Gaussian noise reaches `threshold`, it answers as `GNMax` with noise
+    `sigma2`. Otherwise it abstains.
 
     Attributes:
-      sigma1: The noise of that check.
+      sigma1: The standard deviation of the noise in the threshold check.
       on_margin: Check the lead of the top count over the second instead.
     """
 
@@ -196,10 +212,14 @@ class ConfidentGNMax(_Thresholded):
 
     @property
     def reach(self) -> int:
+        """The sensitivity of the score: the most that one changed vote moves it."""
         return 2 if self.on_margin else 1
 
     def scores(self, votes: Array) -> Array:
-        """Returns what is compared with the threshold, for NumPy or JAX votes."""
+        """Returns each query's top count, or its lead, from NumPy or JAX votes.
+
+        This is what is compared with the threshold, before noise.
+        """
         if not self.on_margin:
             return votes.max(-1)
         ordered = vote_costs.namespace(votes).sort(votes, axis=-1)
@@ -213,10 +233,15 @@ class ConfidentGNMax(_Thresholded):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InteractiveGNMax(_Thresholded):
-    """Answers by GNMax where some class has `threshold` more votes than expected.
+    """An aggregator that answers only the queries on which teachers and student disagree.
+
+    It is Interactive-GNMax (Gaussian noisy max) of Papernot et al. (2018). If some
+    class has `threshold` more votes than the student expects, after Gaussian noise of
+    `sigma1`, it answers as `GNMax` with noise `sigma2`.
 
     Attributes:
-      confidence: Elsewhere a student that is surer than this keeps its own label.
+      confidence: On other queries, a student whose top probability is above this keeps
+        its own label.
     """
 
     confidence: float = 0.9
@@ -227,7 +252,10 @@ class InteractiveGNMax(_Thresholded):
         object.__setattr__(self, "confidence", confidence)
 
     def view(self, probabilities: ArrayLike, num_teachers: int) -> StudentView:
-        """Rounds the student's probabilities, so that scores are exact integers."""
+        """Turns the student's probabilities into the argument `student` of `aggregate`.
+
+        It rounds them to expected vote counts, so that scores are exact integers.
+        """
         xp = jnp if isinstance(probabilities, jax.core.Tracer) else np
         shares = xp.clip(xp.nan_to_num(xp.asarray(probabilities, float)), 0, 1)
         labels = xp.where(
@@ -237,7 +265,10 @@ class InteractiveGNMax(_Thresholded):
         return StudentView(expected.astype(np.int32), labels.astype(np.int32))
 
     def scores(self, votes: Array, student: StudentView) -> Array:
-        """Returns what is compared with the threshold."""
+        """Returns each query's largest excess of votes over what the student expects.
+
+        This is what is compared with the threshold, before noise.
+        """
         if student.votes.shape != votes.shape:
             raise errors.DataError(
                 f"The student's view has shape {student.votes.shape}, "

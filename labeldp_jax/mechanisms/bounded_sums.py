@@ -20,7 +20,7 @@ _LEAST_EPSILON = 1e-9
 
 
 class Summand(NamedTuple):
-    """A secret value for each row, and what it adds to each of some sums.
+    """An input of `BoundedSums`: a secret value for each row, and its public weight in each sum.
 
     Attributes:
       values: float[rows]. Each may depend on its own row's label, and is clipped to [0, 1].
@@ -58,7 +58,9 @@ def exact_sums(summands: Iterable[Summand]) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BoundedSums:
-    """Releases sums of `Summand`s with Laplace noise of scale 1 / epsilon on each.
+    """A mechanism that releases weighted sums of secret values in [0, 1], with Laplace noise.
+
+    Its inputs are `Summand`s, and the noise on each sum has the scale 1 / epsilon.
 
     This is a central mechanism, and it runs on the host. Terms are rounded to multiples of
     2**-30 and added as integers, and the noise is an exactly drawn integer too.
@@ -79,6 +81,7 @@ class BoundedSums:
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one release."""
         return DpEvent(self.epsilon)
 
     @property
@@ -87,7 +90,7 @@ class BoundedSums:
         return 2 / self.epsilon / self.epsilon
 
     def release(self, key: jax.Array, summands: Iterable[Summand]) -> np.ndarray:
-        """Returns the sums of each summand in turn, as one float64 vector."""
+        """Returns the noisy sums of all the summands, one after another in a float64 vector."""
         sums = exact_sums(summands).tolist()
         # The accountant reads an epsilon as it is written, which may be the smaller.
         epsilon = min(Fraction(self.epsilon), Fraction(repr(self.epsilon)))

@@ -16,10 +16,11 @@ from labeldp_jax.mechanisms import counts, protocol
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClusterCounts:
-    """Releases int[clusters, classes] with integer Laplace noise of scale 2 / epsilon.
+    """A mechanism that releases a noisy count of each class in each cluster of rows.
 
-    This is a central mechanism: whoever runs it sees the labels. Clusters must be
-    made without them. A changed label then moves two counts by one each.
+    The release is int[clusters, classes], with integer Laplace noise of scale 2 /
+    epsilon. This is a central mechanism: whoever runs it sees the labels. The clusters
+    must be made without the labels. A changed label then moves two counts by one each.
 
     Attributes:
       max_rows: A public bound on the size of a cluster.
@@ -39,6 +40,7 @@ class ClusterCounts:
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one release, when one label is replaced."""
         return DpEvent(self.epsilon)
 
     @property
@@ -48,19 +50,19 @@ class ClusterCounts:
 
     @property
     def decay(self) -> float:
-        """The noise k has a chance in proportion to exp(-decay |k|)."""
+        """The rate of the noise: the value k has a probability proportional to exp(-decay |k|)."""
         return self.epsilon / 2
 
     @property
     def coupling(self) -> int:
-        """1 if the counts err independently, and 2 if their errors are opposite."""
+        """A factor on the variance of a difference of counts: 1, as their noise is independent."""
         return 1
 
     @functools.partial(jax.jit, static_argnums=0)
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
     ) -> jax.Array:
-        """Counts `labels` by `clusters`; both are int[rows]."""
+        """Returns the noisy counts of `labels` in `clusters`, both of which are int[rows]."""
         chex.assert_type([labels, clusters], int)
         chex.assert_equal_shape([labels, clusters])
         shape = (self.num_clusters, self.num_classes)
@@ -69,7 +71,7 @@ class ClusterCounts:
         return counts.add_noise(key, exact, self.epsilon, self.max_rows)
 
     def prior(self, release: jax.Array | np.ndarray) -> jax.Array:
-        """Returns each cluster's class shares; uniform where no count is positive."""
+        """Estimates each cluster's class distribution; it is uniform if no count is positive."""
         kept = jnp.maximum(release, 0)
         kept = jnp.where(kept.sum(-1, keepdims=True) > 0, kept, 1)
         return kept / kept.sum(-1, keepdims=True)
@@ -77,10 +79,11 @@ class ClusterCounts:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BinaryCounts(ClusterCounts):
-    """`ClusterCounts` for two classes, with noise of scale 1 / epsilon in place of 2 / epsilon.
+    """A form of `ClusterCounts` for two classes, which needs only half the noise.
 
-    It counts the second class alone, so a changed label moves one count by one. The first
-    class gets the rest of the cluster, whose size is public.
+    It counts the second class alone, so a changed label moves one count by one, and the
+    noise has the scale 1 / epsilon in place of 2 / epsilon. The first class gets the
+    rest of the cluster, whose size is public.
     """
 
     num_classes: int = 2
@@ -97,19 +100,19 @@ class BinaryCounts(ClusterCounts):
 
     @property
     def decay(self) -> float:
-        """The noise k has a chance in proportion to exp(-decay |k|)."""
+        """The rate of the noise: the value k has a probability proportional to exp(-decay |k|)."""
         return self.epsilon
 
     @property
     def coupling(self) -> int:
-        """1 if the counts err independently, and 2 if their errors are opposite."""
+        """A factor on the variance of a difference of counts: 2, as their noise is opposite."""
         return 2
 
     @functools.partial(jax.jit, static_argnums=0)
     def release(
         self, key: jax.Array, labels: jax.Array, clusters: jax.Array
     ) -> jax.Array:
-        """Counts `labels` by `clusters`; both are int[rows]."""
+        """Returns the noisy counts of `labels` in `clusters`, both of which are int[rows]."""
         chex.assert_type([labels, clusters], int)
         chex.assert_equal_shape([labels, clusters])
         cells = jnp.zeros(self.num_clusters, jnp.int32).at[clusters.astype(jnp.int32)]

@@ -35,7 +35,11 @@ def add_to_sums(key: jax.Array, sums: np.ndarray, stddev: float) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gaussian:
-    """Releases the one-hot label plus floating-point N(0, stddev^2). Needs a delta."""
+    """A randomizer that adds Gaussian noise to each one-hot label.
+
+    The noise is floating-point, with standard deviation `stddev`. Its guarantee needs a
+    delta above 0.
+    """
 
     stddev: float
     num_classes: int
@@ -62,19 +66,24 @@ class Gaussian:
 
     @property
     def event(self) -> accounting.GaussianEvent:
+        """The privacy cost of one call of `randomize`, when one label is replaced."""
         return accounting.GaussianEvent(self.stddev, _SENSITIVITY)
 
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
+        """Returns the noisy one-hot vectors, float[rows, classes], of int[rows] labels."""
         chex.assert_type(labels, int)
         one_hot = jax.nn.one_hot(labels.astype(int), self.num_classes)
         return randomness.add_gaussian_noise(key, one_hot, self.stddev)
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
+        """Returns log P(release | class), [rows, classes], up to a constant for each row."""
         chex.assert_axis_dimension(release, -1, self.num_classes)
         return release / self.stddev**2
 
     def unbiased_one_hot(self, release: jax.Array) -> jax.Array:
+        """Returns an unbiased estimate of each one-hot label."""
         return protocol.sum_to_one(release)
 
     def noisy_one_hot(self, key: jax.Array, release: jax.Array) -> jax.Array:
+        """Returns the release itself, which is the one-hot label plus noise."""
         return release

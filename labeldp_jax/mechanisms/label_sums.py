@@ -17,11 +17,13 @@ _ROWS_PER_CHUNK = 8192
 
 @dataclasses.dataclass(frozen=True)
 class LabelSums:
-    """Releases float[features, classes]: all that a linear model needs of the labels.
+    """A mechanism that releases the sum of each class's feature vectors, with Gaussian noise.
 
-    This is a central mechanism: whoever runs it sees the labels. It clips each row
-    to length 1, so a changed label moves the sums by at most sqrt(2), exactly as it
-    moves a one-hot vector; `noise` is the mechanism for that, and gives the scale.
+    The release, float[features, classes], is all that a linear model needs of the
+    labels. This is a central mechanism: whoever runs it sees the labels. It clips each
+    row to an L2 norm of 1, so a changed label moves the sums by at most sqrt(2),
+    exactly as it moves a one-hot vector. `noise` is the `Gaussian` randomizer for such
+    a vector, and gives the scale.
 
     It runs on the host, where rows are rounded toward zero to multiples of 2**-20
     and added as integers. A floating-point sum could move by more than one row.
@@ -32,6 +34,7 @@ class LabelSums:
 
     @property
     def num_classes(self) -> int:
+        """The number of classes."""
         return self.noise.num_classes
 
     @property
@@ -41,6 +44,7 @@ class LabelSums:
 
     @property
     def event(self) -> GaussianEvent:
+        """The privacy cost of one release, when one label is replaced."""
         return self.noise.event
 
     def exact_sums(self, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -60,6 +64,6 @@ class LabelSums:
     def release(
         self, key: jax.Array, labels: np.ndarray, rows: np.ndarray
     ) -> np.ndarray:
-        """Sums the float[n, features] `rows` by their int[n] `labels`."""
+        """Returns the noisy sums of float[n, features] `rows`, grouped by int[n] `labels`."""
         sums = self.exact_sums(np.asarray(labels), rows)
         return add_to_sums(key, sums, self.noise.stddev)

@@ -1,4 +1,4 @@
-"""Learning and measuring from a release alone. Each costs O(classes) a row."""
+"""Losses and an accuracy estimate that need only noisy labels. Each is O(classes) a row."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,7 +11,11 @@ from jax.typing import ArrayLike
 
 
 def posterior(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
-    """Returns P(class | release), with the model's prediction as the prior."""
+    """Returns the posterior over each row's true class, given its noisy label.
+
+    The prior is the model's prediction, softmax(`logits`). `log_likelihood` comes from
+    the randomizer's method of that name.
+    """
     chex.assert_equal_shape([logits, log_likelihood])
     return jax.nn.softmax(logits + log_likelihood)
 
@@ -45,9 +49,10 @@ def _posterior_loss_jvp(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array
 
 
 def posterior_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
-    """Returns ALIBI's loss for each row: cross-entropy against the fixed posterior.
+    """Returns each row's cross-entropy against the `posterior` over its true class.
 
-    Its gradient is that of `marginal_loss`.
+    This is the loss of ALIBI (Additive Laplace with Iterative Bayesian Inference). No
+    gradient flows through the posterior, so the gradient is that of `marginal_loss`.
 
     >>> float(posterior_loss(jnp.zeros((1, 2)), jnp.array([[0.0, 1.0]]))[0])  # log(2)
     0.693...
@@ -56,7 +61,7 @@ def posterior_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
 
 
 def marginal_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
-    """Returns the negative log-likelihood of each row's release under the model.
+    """Returns the negative log-likelihood of each row's noisy label under the model.
 
     It is shifted so that a uniform prediction scores log(classes), and equals
     cross-entropy when the release is the label itself. On held-out rows it ranks
@@ -78,7 +83,10 @@ class AccuracyEstimate(NamedTuple):
 def estimate_accuracy(
     predictions: ArrayLike, unbiased_one_hot: ArrayLike
 ) -> AccuracyEstimate:
-    """Estimates accuracy from the release of rows that the model did not train on.
+    """Estimates accuracy on the true labels from the noisy labels of held-out rows.
+
+    `predictions` are classes, for rows that the model did not train on.
+    `unbiased_one_hot` comes from the randomizer's method of that name.
 
     The interval is the normal approximation; all three figures are clipped to
     [0, 1]. Fewer than 30 rows get the whole range.

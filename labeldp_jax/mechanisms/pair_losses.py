@@ -10,7 +10,8 @@ def pair_loss(margin: ArrayLike, flip: ArrayLike) -> jax.Array:
 
     Args:
       margin: The reward of the side that was released as chosen, less that of the other.
-        For DPO it is beta times the difference of their log-ratios of policy to reference.
+        For direct preference optimisation (DPO) it is beta times the difference of their
+        log-ratios of policy to reference.
       flip: The chance that a pair was swapped, below 1/2: a manifest's `expected_changed`.
 
     >>> float(pair_loss(-100.0, 0.25))  # A flipped pair costs at most -log(flip).
@@ -22,7 +23,7 @@ def pair_loss(margin: ArrayLike, flip: ArrayLike) -> jax.Array:
 
 
 def debiased_pair_loss(margin: ArrayLike, flip: ArrayLike) -> jax.Array:
-    """Returns a loss whose mean over the flips is the loss on the true preference.
+    """Returns an unbiased estimate, from a noisy preference, of the loss on the true one.
 
     This is the loss of Chowdhury et al. (arXiv 2310.19733). It is convex in the margin, but
     unbounded below, so a flexible model needs early stopping. See `pair_loss`.

@@ -9,7 +9,10 @@ from scipy import special
 
 
 class PrivacyTest(NamedTuple):
-    """A noisy gradient passes if enough other batches could have given it.
+    """The test by which plausibly deniable SGD (PD-SGD) accepts or rejects a noisy gradient.
+
+    The gradient comes from one batch, the seed. It passes if enough other batches could
+    plausibly have given it (Bao et al., 2025). The test has no epsilon.
 
     Attributes:
       sigma: The noise on each coordinate of a batch's mean gradient.
@@ -22,9 +25,10 @@ class PrivacyTest(NamedTuple):
     threshold: Any
 
     def gap(self, seed: Any, other: Any, noise: Any) -> jax.Array:
-        """Returns how much likelier `seed + noise` is under `seed` than under `other`, in log.
+        """Returns the log-likelihood ratio of `seed + noise` under `seed` and under `other`.
 
-        Subtracting the two log-densities, each about half the dimension, would lose it.
+        Both are gradients. The ratio is computed directly: subtracting the two
+        log-densities, each about half the dimension in size, would lose it to rounding.
         """
 
         def part(seed: jax.Array, other: jax.Array, noise: jax.Array) -> jax.Array:
@@ -36,7 +40,10 @@ class PrivacyTest(NamedTuple):
         )
 
     def is_plausible(self, seed: Any, other: Any, noise: Any) -> jax.Array:
-        """A gap that is not finite is not plausible."""
+        """Tells whether the gradient `other` could have given `seed + noise`.
+
+        That is so if their `gap` is finite, and at most `gamma` in size.
+        """
         gap = self.gap(seed, other, noise)
         return jnp.isfinite(gap) & (jnp.abs(gap) <= self.gamma)
 

@@ -75,9 +75,8 @@ def soft_targets(
     if name == "posterior":
         log_likelihood = mechanism.log_likelihood(release)
         return jax.lax.stop_gradient(losses.posterior(logits, log_likelihood))
-    if (
-        name == "debiased"
-    ):  # Cross-entropy is linear in its target, so this is unbiased.
+    if name == "debiased":
+        # Cross-entropy is linear in its target, so this is unbiased.
         return mechanism.unbiased_one_hot(release)  # type: ignore[attr-defined]
     if name == "uniform-prior":
         return jax.nn.softmax(mechanism.log_likelihood(release))

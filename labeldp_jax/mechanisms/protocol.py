@@ -1,4 +1,4 @@
-"""What every label randomizer provides, and every mechanism that releases totals."""
+"""The protocols of label randomizers, and of central mechanisms that release totals."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ _CELLS_PER_DRAW = 2**21
 
 
 class Mechanism(Protocol):
-    """Whatever has a price."""
+    """Any mechanism that states its privacy cost."""
 
     @property
     def event(self) -> Event:
@@ -33,9 +33,10 @@ class Likelihood(Protocol):
 
 @runtime_checkable
 class Randomizer(Protocol):
-    """A sampler, its likelihood and its price. Any object with these four will do.
+    """The protocol of a label randomizer, which adds noise to each label independently.
 
-    Two more methods are used where they exist:
+    Any object with these four members will do: the number of classes, the privacy cost,
+    a sampler and its likelihood. Two more methods are used where they exist:
 
     - `unbiased_one_hot(release)`: float[rows, classes] whose mean is the one-hot
       label. It gives the accuracy estimate and the debiased loss.
@@ -49,10 +50,13 @@ class Randomizer(Protocol):
 
     @property
     def event(self) -> Event:
-        """The cost of one call of `randomize` when one label is replaced."""
+        """The privacy cost of one call of `randomize`, when one label is replaced."""
 
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
-        """Maps int[rows] to a release [rows, ...], each row on its own. Pure."""
+        """Returns the noisy labels, [rows, ...], of int[rows] labels.
+
+        It must be pure, and treat each row independently.
+        """
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
         """Returns log P(release | class), [rows, classes], up to a row's constant."""
@@ -60,10 +64,11 @@ class Randomizer(Protocol):
 
 @runtime_checkable
 class Totals(Protocol):
-    """A central mechanism: noisy totals of each class over many rows, and their price.
+    """The protocol of a central mechanism that releases noisy per-class totals over many rows.
 
-    Any object with these five works as `mechanism=` in `fit`, and in `audit.mechanism`.
-    Its noise should have mean 0, since a model is fitted to match the totals.
+    Any object with these five members works as `mechanism=` in `fit`, and in
+    `audit.mechanism`. Its noise should have mean 0, since a model is fitted to match
+    the totals.
     """
 
     @property
@@ -76,14 +81,14 @@ class Totals(Protocol):
 
     @property
     def event(self) -> Event:
-        """The cost of one call of `release` when one label is replaced."""
+        """The privacy cost of one call of `release`, when one label is replaced."""
 
     @property
     def variance(self) -> float:
         """The variance of the noise on one total."""
 
     def release(self, key: jax.Array, labels: Any, public: Any) -> Any:
-        """Maps int[rows] of labels to [totals, classes]. Pure.
+        """Returns the noisy totals, [totals, classes], of int[rows] labels. It must be pure.
 
         Over clusters, `public` is int[rows] of each row's cluster, and there is a total for
         each. Over features it is float[rows, totals], whose rows have a length of at most 1.

@@ -13,7 +13,10 @@ from labeldp_jax.mechanisms import protocol, tables
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomizedResponse:
-    """Releases one class, the true one exp(epsilon) times as often as each other."""
+    """A randomizer that replaces each label by a random class, favouring the true one.
+
+    The true class is released exp(epsilon) times as often as each other (Warner, 1965).
+    """
 
     epsilon: float
     num_classes: int
@@ -29,21 +32,26 @@ class RandomizedResponse:
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one call of `randomize`, when one label is replaced."""
         return DpEvent(self.epsilon)
 
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
+        """Returns a noisy class for each of int[rows] labels."""
         chex.assert_type(labels, int)
         offsets = randomness.sample_table(key, self.weights, labels.shape)
         return (labels.astype(jnp.int32) + offsets) % self.num_classes
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
+        """Returns log P(release | class), [rows, classes], up to a constant for each row."""
         return min(self.epsilon, 1e4) * jax.nn.one_hot(release, self.num_classes)
 
     def unbiased_one_hot(self, release: jax.Array) -> jax.Array:
+        """Returns an unbiased estimate of each one-hot label."""
         kept, other = self.weights[:2]
         one_hot = jax.nn.one_hot(release, self.num_classes)
         total = randomness.TOTAL_WEIGHT
         return (one_hot - other / total) / ((kept - other) / total)
 
     def noisy_one_hot(self, key: jax.Array, release: jax.Array) -> jax.Array:
+        """Returns the released classes as one-hot vectors."""
         return jax.nn.one_hot(release, self.num_classes)

@@ -16,7 +16,10 @@ _LEFT_OUT, _CANDIDATE, _ANSWER = range(3)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RRWithPrior:
-    """Answers from each row's k likeliest classes, with k chosen to keep most labels.
+    """A randomizer that runs randomized response (RR) among the classes that a prior favours.
+
+    It answers from each row's k likeliest classes, with k chosen so that the true label
+    is kept most often (Ghazi et al., 2021).
 
     The release is a byte a class: 0 for a class that was left out, 1 for a
     candidate and 2 for the answer, so its likelihood needs no prior.
@@ -35,6 +38,7 @@ class RRWithPrior:
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one call of `randomize`, when one label is replaced."""
         return DpEvent(self.epsilon)
 
     def _keep_rate(self, k: jax.Array) -> jax.Array:
@@ -50,7 +54,9 @@ class RRWithPrior:
     def randomize(
         self, key: jax.Array, labels: jax.Array, prior: jax.Array | None = None
     ) -> jax.Array:
-        """Releases `labels`; `prior` is [classes] or [rows, classes], or uniform.
+        """Returns the noisy labels, uint8[rows, classes], of int[rows] labels.
+
+        `prior` is [classes] or [rows, classes]; by default it is uniform.
 
         A row's prior must not depend on its label, except through a release that
         has been paid for.
@@ -71,6 +77,7 @@ class RRWithPrior:
         return (ranks < k).astype(jnp.uint8) + (ranks == answer)
 
     def log_likelihood(self, release: jax.Array | np.ndarray) -> jax.Array:
+        """Returns log P(release | class), [rows, classes]."""
         chex.assert_axis_dimension(release, -1, self.num_classes)
         k = (release != _LEFT_OUT).sum(-1, keepdims=True)
         kept = jnp.log(self._keep_rate(k))

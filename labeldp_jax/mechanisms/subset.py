@@ -15,7 +15,10 @@ from labeldp_jax.mechanisms import protocol, tables
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SubsetSelection:
-    """Releases `size` classes, as bool[classes]; sets with the label are favoured.
+    """A randomizer that replaces each label by a random set of `size` classes.
+
+    A set that holds the true label is exp(epsilon) times as likely as one that does not
+    (Ye and Barg, 2018). The release is a mask, bool[rows, classes].
 
     The classes are put on a ring in a random order, and one of the arcs of `size`
     neighbours is drawn from an exact table. The ring does not depend on the label,
@@ -44,6 +47,7 @@ class SubsetSelection:
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one call of `randomize`, when one label is replaced."""
         return DpEvent(self.epsilon)
 
     @property
@@ -53,6 +57,7 @@ class SubsetSelection:
         return true, (self.size - true) / (self.num_classes - 1)
 
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
+        """Returns a set of classes, bool[rows, classes], for each of int[rows] labels."""
         chex.assert_type(labels, int)
         ring_key, arc_key = jax.random.split(key)
         shape = (*labels.shape, self.num_classes)
@@ -64,9 +69,11 @@ class SubsetSelection:
         return (places - start) % self.num_classes < self.size
 
     def log_likelihood(self, release: jax.Array | np.ndarray) -> jax.Array:
+        """Returns log P(release | class), [rows, classes], up to a constant for each row."""
         chex.assert_axis_dimension(release, -1, self.num_classes)
         return min(self.epsilon, 1e4) * release.astype(jnp.float32)
 
     def unbiased_one_hot(self, release: jax.Array) -> jax.Array:
+        """Returns an unbiased estimate of each one-hot label."""
         true, other = self.rates
         return (release.astype(jnp.float32) - other) / (true - other)

@@ -21,7 +21,7 @@ NO_ANSWER = -1
 
 
 class Answers(NamedTuple):
-    """What an aggregator releases.
+    """The noisy answers that an aggregator of teachers' votes gives to some queries.
 
     Attributes:
       labels: A class for each query, or `NO_ANSWER`.
@@ -32,7 +32,7 @@ class Answers(NamedTuple):
     from_teachers: jax.Array | np.ndarray
 
     def capped(self, most: int | jax.Array) -> "Answers":
-        """Returns what is released if querying stops at the teachers' answer `most`."""
+        """Returns what is released if querying stops after `most` answers by the teachers."""
         so_far = self.from_teachers.cumsum().reshape(self.from_teachers.shape)
         asked = so_far - self.from_teachers < most
         return Answers(
@@ -42,7 +42,9 @@ class Answers(NamedTuple):
 
 @runtime_checkable
 class Aggregator(Protocol):
-    """A noisy choice among teachers' votes, and its price. Any object with these two will do.
+    """The protocol of an aggregator, which turns teachers' vote counts into noisy answers.
+
+    Any object with these two methods will do.
 
     >>> from labeldp_jax import accounting, randomness
     >>> class NoisyArgmax:
@@ -56,14 +58,17 @@ class Aggregator(Protocol):
     """
 
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
-        """Answers each row of int[queries, classes] on its own, with fresh noise. Pure."""
+        """Answers each row of int[queries, classes] independently, with fresh noise.
+
+        It must be pure.
+        """
 
     def charges(self, queries: int, answers: int) -> Charges:
-        """Returns (event, count) pairs for `queries` queries, of which `answers` are answered.
+        """Returns the privacy cost of `queries` queries, of which `answers` are answered.
 
-        They must hold when one vote moves in every row. Whether a query is answered is
-        released too, so its price belongs with `queries`. Charge `answers` only for a
-        later step, whose noise is its own.
+        The cost is a list of (event, count) pairs, which must hold when one vote moves
+        in every row. Whether a query is answered is released too, so that cost belongs
+        with `queries`. Charge `answers` only for a later step with noise of its own.
         """
 
 
@@ -120,7 +125,7 @@ def check_aggregator(
 
 
 def describe_aggregator(aggregator: object) -> dict[str, str | float | None]:
-    """Returns as JSON the name of an aggregator's class, and its public numeric fields.
+    """Returns the name of an aggregator's class and its public numeric fields, for JSON.
 
     >>> from labeldp_jax.mechanisms import GNMax
     >>> describe_aggregator(GNMax(sigma=40))
@@ -150,9 +155,10 @@ def describe_aggregator(aggregator: object) -> dict[str, str | float | None]:
 
 
 def cast_votes(logits: ArrayLike) -> jax.Array:
-    """Returns one class for each row: the first on a tie, and never one that is NaN.
+    """Turns a teacher's logits into its votes: the class with the largest logit in each row.
 
-    `logits` is [..., classes]. A row that is all NaN votes for the first class.
+    `logits` is [..., classes]. A tie goes to the first class, and a NaN never wins. A
+    row that is all NaN votes for the first class.
 
     >>> cast_votes(jnp.array([[0.1, 0.9], [0.5, jnp.nan]])).tolist()
     [1, 0]
@@ -167,7 +173,11 @@ def cast_votes(logits: ArrayLike) -> jax.Array:
 
 
 def count_votes(predictions: ArrayLike, num_classes: int) -> np.ndarray | jax.Array:
-    """Turns int[teachers, queries] of class positions into `votes`.
+    """Counts the teachers' votes for each class, and returns int[queries, classes].
+
+    `predictions` is int[teachers, queries] of class positions. One that is out of range
+    is an error. Under jit, vmap or scan, where it cannot be seen, it counts for no
+    class. Outside them the result is a NumPy array.
 
     A position out of range is an error. Under jit, vmap or scan, where it cannot be
     seen, it counts for no class. Outside them the result is a NumPy array.
@@ -184,7 +194,7 @@ def count_votes(predictions: ArrayLike, num_classes: int) -> np.ndarray | jax.Ar
     shape = (len(queries), num_classes)
     if isinstance(chosen, jax.Array):
         positions = chosen.astype(int)
-        # Or they would wrap.
+        # A negative index would wrap around, so it is moved out of range.
         positions = jnp.where(positions < 0, num_classes, positions)
         return jnp.zeros(shape, jnp.int32).at[queries, positions].add(1, mode="drop")
     if chosen.min() < 0 or chosen.max() >= num_classes:

@@ -1,4 +1,4 @@
-"""Methods: a mechanism, a ledger and a trainer put together."""
+"""Private training methods, each as an `init` and pure steps for a training loop of your own."""
 
 import importlib
 from typing import Any

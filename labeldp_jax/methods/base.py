@@ -32,7 +32,7 @@ ALL_KINDS = ("classes", "numbers", "preferences")
 
 
 class HandedOver(NamedTuple):
-    """What made labels that came randomized already, by name and as an object."""
+    """Describes labels that arrived already randomized: their mechanism and guarantee."""
 
     name: str
     randomizer: mechanisms.Randomizer | mechanisms.NumberRandomizer
@@ -67,7 +67,7 @@ class Outcome(NamedTuple):
 
 
 class Lineup(NamedTuple):
-    """The arguments of `train_ensemble` for many runs of a method, and their encoder."""
+    """What an audit needs to train many runs of a method at once, by `train_ensemble`."""
 
     member: training.Member
     own: chex.ArrayTree

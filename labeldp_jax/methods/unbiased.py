@@ -1,4 +1,4 @@
-"""`unbiased`: replaces each number by one that has it for its mean, with the least variance."""
+"""`unbiased`: replaces each numeric label by an unbiased noisy one, of the least variance."""
 
 from labeldp_jax import learners, mechanisms, options, runs
 from labeldp_jax.methods.base import Facts, Method, Plan

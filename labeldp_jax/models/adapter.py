@@ -1,4 +1,4 @@
-"""The base of the linen modules that stand for a model of another kind."""
+"""The base class of the linen modules that wrap an NNX module or an `(init, apply)` pair."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""The model of a table: boosted trees, plus a linear function of ramps along the columns."""
+"""The model for tables: boosted trees, plus a piecewise linear function of each column."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -29,7 +29,7 @@ def _norm(train: bool) -> Any:
 
 
 class ResNet18(nn.Module):
-    """ResNet-18 (He et al., 2016) with the 3x3 stem that is usual on CIFAR."""
+    """The residual network ResNet-18 (He et al., 2016), with the 3x3 stem usual on CIFAR."""
 
     num_classes: int
 
@@ -48,7 +48,10 @@ class ResNet18(nn.Module):
 
 
 class WideResNet(nn.Module):
-    """A pre-activation Wide ResNet (Zagoruyko and Komodakis, 2016), leaky ReLU 0.1."""
+    """A pre-activation wide residual network (Zagoruyko and Komodakis, 2016).
+
+    Its activation is a leaky ReLU of slope 0.1.
+    """
 
     num_classes: int
     depth: int = 28

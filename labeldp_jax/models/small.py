@@ -7,7 +7,7 @@ from labeldp_jax.models.layers import ConvPool, Dropout, wants_batch_last, with_
 
 
 class Linear(nn.Module):
-    """Softmax regression, starting from zero."""
+    """A linear classifier (softmax regression), whose weights start at zero."""
 
     num_classes: int
 
@@ -18,7 +18,7 @@ class Linear(nn.Module):
 
 
 class MLP(nn.Module):
-    """Dense layers with ReLU and dropout."""
+    """A multilayer perceptron: dense layers of the given `widths`, with ReLU and dropout."""
 
     num_classes: int
     widths: tuple[int, ...] = (256, 128)
@@ -34,7 +34,11 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """A convolution and a pool for each width, then dropout and one hidden layer."""
+    """A small convolutional neural network for images.
+
+    It has a 3x3 convolution and a 2x2 max pool for each of `widths`, then dropout and
+    one hidden dense layer.
+    """
 
     num_classes: int
     widths: tuple[int, ...] = (16, 32)

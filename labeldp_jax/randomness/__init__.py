@@ -1,4 +1,4 @@
-"""Secret keys, and samplers whose laws are known well enough to prove things."""
+"""Secret random keys, and noise samplers that are precise enough for privacy proofs."""
 
 from labeldp_jax.randomness.discrete import discrete_laplace
 from labeldp_jax.randomness.keys import is_secret, named_key, noise_key, secret_key

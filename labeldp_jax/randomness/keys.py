@@ -63,7 +63,10 @@ _CHACHA20: Any = jax.extend.random.define_prng_impl(
 
 
 def secret_key() -> jax.Array:
-    """Returns a fresh secret key, which all of `jax.random` accepts.
+    """Returns a fresh JAX random key for privacy noise, which nobody can guess.
+
+    It holds 256 bits from the operating system, is expanded by the ChaCha20 cipher, and
+    works with all of `jax.random`.
 
     Use it for one release. Do not print or store it, and pass it to a jitted
     function as an argument: a closed-over key is compiled into the program.
@@ -99,7 +102,7 @@ def noise_key(seed: int | None) -> jax.Array:
 
 
 def is_secret(key: jax.Array) -> bool:
-    """Tells whether `key` descends from `secret_key`. Works on traced keys."""
+    """Tells whether `key` was derived from `secret_key`. It works on traced keys too."""
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         return False
     return jax.random.key_impl(key) == _CHACHA20

@@ -64,7 +64,11 @@ def sample_rows(
 
 
 def permutation(key: jax.Array, count: int) -> np.ndarray:
-    """Returns a uniform order of `count` items: that of 128 random bits for each."""
+    """Returns a uniformly random permutation of `range(count)`, as a NumPy array.
+
+    It sorts the items by 128 random bits each. With a secret key, use it to shuffle
+    rows into teachers' shards.
+    """
     words = np.asarray(jax.random.bits(key, (count, 4), jnp.uint32)).view(np.uint64)
     order = np.argsort(words[:, 0])
     is_tied = (np.diff(words[order, 0]) == 0).any()
@@ -80,11 +84,11 @@ def normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Returns standard normal values, out to 18 standard deviations.
+    """Draws standard normal noise whose tails reach 18 standard deviations.
 
-    `jax.random.normal` stops near 5.4, and an output past that edge would prove
-    which input it came from, at times more often than delta allows. This sums four
-    draws with long tails.
+    Use it for privacy noise in place of `jax.random.normal`, which stops near 5.4. An
+    output past that edge would prove which input it came from, at times more often than
+    delta allows. This function sums four draws with long tails.
     """
     bits = jax.random.bits(key, (2, 4, *shape), jnp.uint32)
     return normal_from_bits(bits[0], bits[1]).sum(0) / 2

@@ -1,7 +1,7 @@
 """Which devices compute, and data parallelism over them.
 
-A batch's rows are spread over the devices, and all else is copied. The compiler partitions
- one program, so the result is that of one device, up to rounding.
+A batch's rows are spread over the devices, and all else is copied. The compiler
+partitions one program, so the result is that of one device, up to rounding.
 """
 
 import collections

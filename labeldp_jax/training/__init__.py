@@ -1,4 +1,4 @@
-"""Trains any model on any loss. It knows nothing of privacy."""
+"""General training tools for any model and loss. They add no noise, and account for none."""
 
 from labeldp_jax.training import members
 from labeldp_jax.training.adapters import Model, Variables, as_module, own_form

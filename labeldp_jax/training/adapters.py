@@ -74,7 +74,7 @@ class FromPair(adapter.Adapter):
 
 
 def as_module(model: Model | object) -> nn.Module:
-    """Returns any kind of model as a flax linen module; a linen module stays as it is.
+    """Wraps any supported kind of model as a flax linen module; a linen module stays as it is.
 
     Args:
       model: A flax linen module; a flax NNX module, which is copied and whose present
@@ -106,7 +106,7 @@ def as_module(model: Model | object) -> nn.Module:
 
 
 def own_form(model: Model, variables: Variables, x: jax.Array) -> Any:
-    """Returns trained variables in the form that goes with the user's own model.
+    """Converts trained variables back to the form that your own kind of model uses.
 
     That is a new NNX module in evaluation mode, the pytree of a pair's parameters, or
     for a linen module the variables as they are.

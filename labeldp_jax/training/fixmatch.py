@@ -31,7 +31,10 @@ def consistency_loss(weak: jax.Array, strong: jax.Array, threshold: float) -> ja
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FixMatch:
-    """The recipe, with the paper's values, and the pure step.
+    """The settings and the pure training step of FixMatch, a semi-supervised method.
+
+    FixMatch (Sohn et al., 2020) takes a confident prediction on a weakly augmented
+    image as the label of a strongly augmented copy. The defaults are the paper's.
 
     Attributes:
       steps: The length of the run, over which the rate falls as cos(7 pi t / 16).
@@ -40,7 +43,7 @@ class FixMatch:
       learning_rate: The first rate of SGD with Nesterov momentum 0.9.
       weight_decay: Added to the gradient of parameters with two or more axes.
       threshold: The confidence from which a guess serves as a label.
-      ema_decay: The decay of the average that predicts.
+      ema_decay: The decay of the moving average of the weights, which predictions use.
       warm_ema: Whether that decay starts low, as a short run needs.
       bfloat16: See `Trainer`.
     """
@@ -64,7 +67,7 @@ class FixMatch:
         errors.fraction("threshold", self.threshold)
 
     def trainer(self, model: Model) -> Trainer:
-        """Returns the trainer whose `init` and `logits` go with `step`."""
+        """Returns a `Trainer` for `model`, whose `init` and `logits` go with `step`."""
         optimizer = optax.chain(
             optax.add_decayed_weights(self.weight_decay, decayed),
             optax.sgd(
@@ -88,7 +91,12 @@ class FixMatch:
     def step(
         self, trainer: Trainer, state: TrainState, views: Views, labels: jax.Array
     ) -> tuple[TrainState, StepInfo]:
-        """Takes one optimiser step."""
+        """Takes one optimiser step on the supervised loss plus the consistency loss.
+
+        `views` is a named tuple of three batches: `labelled`, the weak views of the
+        rows with `labels`; and `weak` and `strong`, the two views of the unlabelled
+        rows.
+        """
         shapes.common_length("The labelled views and labels", (views.labelled, labels))
         if len(views.weak) or len(views.strong):
             shapes.common_length("The weak and strong views", views[1:])

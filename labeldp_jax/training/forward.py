@@ -1,4 +1,4 @@
-"""The one place that calls a model."""
+"""Initialises and calls a model, in training or evaluation mode. No other module does."""
 
 import functools
 from collections.abc import Callable

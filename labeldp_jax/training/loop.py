@@ -74,9 +74,10 @@ def train(
     name: str = "checkpoint",
     progress: Progress | None = None,
 ) -> Trained:
-    """Trains on `rows` of `x` and `targets`, and returns the best epoch's average.
+    """Runs a training loop over epochs, and returns the best epoch's averaged weights.
 
-    Each batch is spread over all devices, on all hosts.
+    It trains on `rows` of `x` and `targets`. The result has the `variables`, their
+    `epoch` and the `history`. Each batch is spread over all devices, on all hosts.
 
     Args:
       trainer: What takes the steps.

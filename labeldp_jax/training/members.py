@@ -1,4 +1,8 @@
-"""Kinds of ensemble member. Unless it says otherwise, `own` is features and labels."""
+"""Ready-made ensemble members, such as PATE's teachers, for `train_ensemble`.
+
+Unless a member says otherwise, `own`, the data that it alone trains on, is a pair of
+features and labels.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -33,7 +37,10 @@ def _count_rows(own: Examples) -> int:
 
 
 def ridge(num_classes: int, penalty: float = 0.3) -> Member:
-    """Least squares on one-hot labels, solved exactly. Rows should have length 1."""
+    """Returns a member that fits ridge regression to one-hot labels, in closed form.
+
+    Its rows of features should have an L2 norm of 1.
+    """
 
     @jax.default_matmul_precision("highest")  # An accelerator's default is too coarse.
     def solve(_: jax.Array, own: Examples, __: object) -> jax.Array:
@@ -62,7 +69,7 @@ def _data_key(trainer: Trainer, state: TrainState) -> jax.Array:
 
 
 def supervised(trainer: Trainer, *, steps: int, batch_size: int) -> Member:
-    """Any trainer, on minibatches of the member's rows."""
+    """Returns a member that takes `steps` steps of `trainer`, on minibatches of its own rows."""
     errors.integer("steps", steps, 0)
     errors.integer("batch_size", batch_size, 1)
 
@@ -117,7 +124,9 @@ def fixmatch(
     strong: Augment | View = augment.strong_view,
     scale: Scale | None = None,
 ) -> Member:
-    """FixMatch. `shared["pool"]` holds the rows without labels.
+    """Returns a member that learns by FixMatch, from its labelled rows and an unlabelled pool.
+
+    The unlabelled rows are `shared["pool"]`.
 
     Members take the same rows of the pool and the same views of them, drawn from
     `shared["seed"]` (0 if absent), so that a device makes them once for all its members.
@@ -175,7 +184,7 @@ def fixmatch(
 def by_recipe(
     model: Model, recipe: Recipe, loss: Loss, judge: Loss, rows: int
 ) -> Member:
-    """What `train` does, epoch by epoch, keeping the average with the best held-out loss.
+    """Returns a member that trains as `train` does, and keeps the best epoch's average.
 
     `own` is [rows] of indices into `shared`, in a random order, and their targets. The
     first of them are held out, and `judge` gives their loss.

@@ -1,4 +1,4 @@
-"""Settings of the whole process, which a library must not make unasked."""
+"""Speed settings for the whole process, which the library applies only when asked."""
 
 import contextlib
 import ctypes
@@ -55,7 +55,7 @@ def _keep_compiled() -> None:
 
 
 def setup() -> None:
-    """Makes this process faster, as the `labeldp` command does. Call it first.
+    """Turns on process-wide speed settings, as the `labeldp` command does. Call it first.
 
     Compiled programs are kept in the cache folder, unless JAX has one already. On Linux,
     freed memory is kept for reuse: XLA would otherwise fault its pages in at every step.

@@ -29,7 +29,7 @@ def _refuse_beside_own_optimizer(names: list[str]) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(options.Training):
-    """How to train a network.
+    """The hyperparameters for training a network: epochs, optimiser, augmentation and stopping.
 
     Attributes:
       epochs: The most passes over the rows.
@@ -83,7 +83,7 @@ class Recipe(options.Training):
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Returns some of the fields as plain values, or raises if one is wrong."""
+        """Validates the `given` fields, and returns them as plain values."""
         recipe = cls(epochs=1).replace(**given)
         return {name: getattr(recipe, name) for name in given}
 
@@ -107,7 +107,7 @@ class Recipe(options.Training):
         return fields | {"optimizer": "custom"} | dict.fromkeys(_OF_NAMED_OPTIMIZERS)
 
     def steps_per_epoch(self, rows: int) -> int:
-        """Returns the number of whole batches, which is at least one."""
+        """Returns the number of whole batches in `rows` rows, which is at least one."""
         return max(1, rows // self.batch_size)
 
     def _augment(self, key: jax.Array, x: jax.Array) -> jax.Array:
@@ -136,7 +136,7 @@ class Recipe(options.Training):
         )
 
     def trainer(self, model: Model, loss: Loss, rows: int) -> Trainer:
-        """Returns the trainer for a run over `rows` rows."""
+        """Returns a `Trainer` with these settings, scheduled for a run over `rows` rows."""
         optimizer = self._optimizer(self.epochs * self.steps_per_epoch(rows))
         mix = functools.partial(augment.mixup, alpha=self.mixup) if self.mixup else None
         return Trainer(

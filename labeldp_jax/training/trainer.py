@@ -30,7 +30,7 @@ Objective = Callable[[optax.Params], tuple[jax.Array, Variables]]
 
 
 class TrainState(NamedTuple):
-    """Everything that a step changes.
+    """The state of a `Trainer`: the weights, their moving average and the optimiser's state.
 
     Attributes:
       step: The number of steps taken.
@@ -48,7 +48,7 @@ class TrainState(NamedTuple):
 
 
 class StepInfo(NamedTuple):
-    """What a step observed: the batch's mean loss."""
+    """The diagnostics of one training step: the batch's mean loss."""
 
     loss: jax.Array
 
@@ -86,7 +86,7 @@ def _mixed_losses(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
-    """A model, an optimiser and a loss, as a pure `init` and `step`.
+    """Bundles a model, an optimiser and a loss into a pure `init` and a pure training `step`.
 
     A linen module's `__call__` takes a batch and, if it has dropout or batch norm, one
     of `train`, `training`, `is_training`, `deterministic` or `use_running_average`.
@@ -151,7 +151,11 @@ class Trainer:
     def descend(
         self, state: TrainState, objective: Objective
     ) -> tuple[TrainState, StepInfo]:
-        """Takes one optimiser step on `objective(params) -> (loss, other collections)`."""
+        """Takes one optimiser step on an objective of your own.
+
+        `objective(params)` returns the loss, and the updated collections besides the
+        parameters, such as batch statistics.
+        """
         (loss, updated), grads = jax.value_and_grad(objective, has_aux=True)(
             state.variables["params"]
         )

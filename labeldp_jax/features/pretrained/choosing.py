@@ -1,4 +1,4 @@
-"""From the argument `encoder`, or from a saved model, to an `Embedder`."""
+"""Builds the `Embedder` that the argument `encoder`, or a saved model, asks for."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -119,7 +119,7 @@ class _Engine:
 
 
 class Pretrained:
-    """A frozen public network that maps images or texts to vectors. It is a `Featurizer`.
+    """A frozen pretrained network that embeds images or texts as vectors. It is a `Featurizer`.
 
     Call it on a list of texts, an array of images, or a folder of images. It runs on all
     of this host's devices, and caches its vectors.
@@ -174,11 +174,13 @@ class Pretrained:
         self._engine = _Engine(self.name, backbone)
 
     def describe(self) -> dict[str, Any]:
+        """Returns what a saved model keeps to identify this encoder."""
         source = {"name": self.name, "revision": self._revision}
         return source | self._identity | {"private": self._is_private}
 
     @property
     def about(self) -> str:
+        """The encoder's name and how much of an item it reads, for messages."""
         return f"{self.name}, {self._engine.backbone.reads}"
 
     @classmethod
@@ -199,7 +201,10 @@ class Pretrained:
 
     @functools.cached_property
     def _engine(self) -> _Engine:
-        """That of a `saved` one. A model's file may name anything, so nothing is downloaded."""
+        """Loads the network of an encoder that `saved` made.
+
+        A model's file may name anything, so nothing is downloaded.
+        """
         try:
             found = Pretrained(
                 self.name,
@@ -232,13 +237,15 @@ class Pretrained:
         return other
 
     def showing(self, bar: Bar) -> "Pretrained":
+        """Returns a copy that reports its progress to `bar`."""
         return self._with(_bar=bar)
 
     def for_private_items(self) -> "Pretrained":
+        """Returns a copy for private features, which encodes each item alone and caches nothing."""
         return self._with(_is_private=True)
 
     def fit(self, x: Any) -> "Pretrained":
-        """Returns itself, since it learns nothing."""
+        """Returns the encoder itself, since it learns nothing from `x`."""
         return self
 
     def __call__(self, x: Any) -> np.ndarray:
@@ -265,6 +272,7 @@ class Pretrained:
             )
 
     def vectors(self, items: Items) -> np.ndarray:
+        """Returns float32[items, width] for texts, image files or the rows of an array."""
         self._check(items)
         backbone = self._engine.backbone
         title = f"encoding {backbone.takes} with {self.name}"

@@ -28,7 +28,7 @@ ACTIVATIONS = {
 
 
 class Design(NamedTuple):
-    """What the weights do not say.
+    """The settings of a transformer that cannot be read from its weights.
 
     Attributes:
       epsilon: That of layer normalisation.

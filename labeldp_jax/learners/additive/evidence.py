@@ -1,4 +1,4 @@
-"""A release as a loss on a model's outputs, with the slopes that boosting needs.
+"""Expresses a release as a loss on a model's outputs, with the derivatives that boosting needs.
 
 A **cell** is a set of rows whose labels were released together. A randomized label is a
 cell of one row. Outputs are float32[models, width, rows], so that all folds go at once.
@@ -30,7 +30,7 @@ class Slopes(NamedTuple):
 
 
 class Evidence(Protocol):
-    """What a release says of some rows, which lie cell after cell."""
+    """The loss that a release implies for some rows, which are ordered cell by cell."""
 
     @property
     def width(self) -> int:

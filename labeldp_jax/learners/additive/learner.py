@@ -30,7 +30,7 @@ _LEAST_TRUST = 0.02
 
 
 def as_many_as_fit(shuffled: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Returns so many of these rows of `x` as it learns from, and warns of any others."""
+    """Returns as many of the `shuffled` rows as fit in memory, and warns if any are left out."""
     most = _MOST_VALUES // x[0].size
     if len(shuffled) > most:
         warnings.warn(
@@ -74,7 +74,7 @@ class Learnt(NamedTuple):
 
     @property
     def is_telling(self) -> bool:
-        """Whether it may shape cells. A model that gains less would only mislead them."""
+        """Whether it predicts well enough to guide how the next stage's cells are cut."""
         return self.gain >= _TELLING_GAIN
 
 

@@ -1,4 +1,4 @@
-"""A ridge model on ramps along the numeric columns, and on sparse categories and words."""
+"""Ridge regression on piecewise linear features (ramps), and on sparse categories and words."""
 
 from typing import NamedTuple
 

@@ -73,12 +73,13 @@ class NumberRandomizer(abc.ABC):
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one call of `randomize`, when one label is replaced."""
         return DpEvent(self.epsilon)
 
     @property
     @abc.abstractmethod
     def variance(self) -> float:
-        """The mean squared error of `unbiased(release)`, for labels on the grid."""
+        """The mean squared error of the label's estimate, for labels on the grid."""
 
     @abc.abstractmethod
     def _release(self, key: jax.Array, points: jax.Array) -> jax.Array:
@@ -93,7 +94,7 @@ class NumberRandomizer(abc.ABC):
         """Returns [rows, 3]: estimates of the label and its square, and the square's worst bias."""
 
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
-        """Maps float[rows] to float[rows], each row on its own. Pure."""
+        """Returns a noisy number for each of float[rows] labels, independently. It is pure."""
         rounding_key, noise_key = jax.random.split(key)
         last = len(self.grid) - 1
         places = jnp.interp(
@@ -115,7 +116,7 @@ class NumberRandomizer(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableRandomizer(NumberRandomizer):
-    """One that draws from a table, which is designed for a prior.
+    """A randomizer of numbers that draws from a table of probabilities, designed for a prior.
 
     Attributes:
       prior: A weight for each point. It must be public, or come from a release that is
@@ -145,7 +146,7 @@ class TableRandomizer(NumberRandomizer):
 
     @property
     def law(self) -> np.ndarray:
-        """[points, outputs] of chances."""
+        """The probability of each output given each point of the grid, as [points, outputs]."""
         return np.array(self.weights, float) / randomness.TOTAL_WEIGHT
 
     def _error_of(self, values: np.ndarray) -> float:
@@ -159,6 +160,7 @@ class TableRandomizer(NumberRandomizer):
 
     @property
     def variance(self) -> float:
+        """The mean squared error of the label's estimate in `moments`, under the prior."""
         return self._error_of(self._estimates)
 
     def _release(self, key: jax.Array, points: jax.Array) -> jax.Array:
@@ -170,10 +172,15 @@ class TableRandomizer(NumberRandomizer):
         return jnp.searchsorted(jnp.asarray(middles, jnp.float32), jnp.asarray(release))
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
+        """Returns log P(release | point of the grid), as [rows, points]."""
         return jnp.asarray(np.log(self.law.T), jnp.float32)[self._places(release)]
 
     def moments(self, release: np.ndarray) -> np.ndarray:
-        """With few outputs no estimate of the square is unbiased, so this takes a near one."""
+        """Returns [rows, 3]: estimates of the label and its square, and the square's worst bias.
+
+        With few outputs no estimate of the square is unbiased, so this takes a near
+        one.
+        """
         law, squares = self.law, np.square(self.grid)
         # Ridge regression, which trades bias against the variance over so many rows.
         penalty = np.diag(law.mean(0)) / len(release)

@@ -14,9 +14,11 @@ from labeldp_jax.mechanisms.numbers.base import checked_grid
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GridCounts:
-    """Counts the labels nearest to each point, with integer Laplace noise of scale 2 / epsilon.
+    """A mechanism that releases a noisy histogram of numeric labels.
 
-    This is a central mechanism, and it runs on the host. A changed label moves two counts.
+    It counts the labels nearest to each point of `grid`, and adds integer Laplace noise
+    of scale 2 / epsilon, since a changed label moves two counts. This is a central
+    mechanism, and it runs on the host.
     """
 
     epsilon: float
@@ -28,10 +30,11 @@ class GridCounts:
 
     @property
     def event(self) -> DpEvent:
+        """The privacy cost of one release, when one label is replaced."""
         return DpEvent(self.epsilon)
 
     def release(self, key: jax.Array, labels: np.ndarray) -> np.ndarray:
-        """Maps float[rows] to a whole number for each point, in float64."""
+        """Returns the noisy count at each point, in float64, of float[rows] labels."""
         grid = np.array(self.grid)
         nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, labels)
         counts = np.bincount(nearest, minlength=len(grid)).tolist()
@@ -40,6 +43,6 @@ class GridCounts:
         return np.array([float(a + b) for a, b in zip(counts, noise, strict=True)])
 
     def prior(self, release: np.ndarray) -> tuple[float, ...]:
-        """Returns each point's share. One row more on each keeps it above 0."""
+        """Turns noisy counts into a distribution over the grid, with add-one smoothing."""
         kept = np.maximum(release, 0) + 1
         return tuple((kept / kept.sum()).tolist())

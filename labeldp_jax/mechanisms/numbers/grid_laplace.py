@@ -13,9 +13,11 @@ from labeldp_jax.mechanisms.numbers.base import Lattice, NumberRandomizer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GridLaplace(NumberRandomizer):
-    """Adds integer Laplace noise, of scale range / epsilon, on an evenly spaced grid.
+    """A randomizer that adds discrete Laplace noise to a numeric label.
 
-    The release is unbiased and needs no prior. `OptimalUnbiased` has about half its variance.
+    The label is rounded at random to an evenly spaced `grid`, and the noise is a whole
+    number of its steps, of scale range / epsilon. The release is unbiased and needs no
+    prior. `OptimalUnbiased` has about half its variance.
     """
 
     def __post_init__(self) -> None:
@@ -41,6 +43,7 @@ class GridLaplace(NumberRandomizer):
 
     @property
     def variance(self) -> float:
+        """The variance of the noise."""
         return counts.noise_variance(self._for_two_steps) * self.lattice.step**2
 
     @property
@@ -53,11 +56,13 @@ class GridLaplace(NumberRandomizer):
         return self.lattice.origin + self.lattice.step * steps.astype(jnp.float32)
 
     def log_likelihood(self, release: jax.Array) -> jax.Array:
+        """Returns log P(release | point), [rows, points], up to a constant for each row."""
         steps = jnp.round((release - self.lattice.origin) / self.lattice.step)
         gaps = steps.clip(0, len(self.grid) - 1)[:, None] - jnp.arange(len(self.grid))
         return -jnp.abs(gaps) * self._for_two_steps / 2
 
     def moments(self, release: np.ndarray) -> np.ndarray:
+        """Returns [rows, 3]: estimates of the label and its square, and the square's worst bias."""
         values = np.asarray(release, float)
         bias = np.full(len(values), self._rounding_bias())
         return np.column_stack([values, np.square(values) - self.variance, bias])

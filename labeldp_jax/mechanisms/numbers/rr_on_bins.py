@@ -37,10 +37,11 @@ def _best_starts(grid: np.ndarray, prior: np.ndarray, boost: float) -> list[int]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RROnBins(TableRandomizer):
-    """Cuts the grid into bins, and runs randomized response on the bin.
+    """A randomizer of numeric labels: randomized response (RR) on bins of a grid.
 
-    Under the prior, no other randomizer's release is nearer to the label. The price is
-    bias: its outputs lean toward the prior's mean.
+    It is from Ghazi et al. (arXiv 2212.06074). Under `prior`, no other randomizer's
+    release is nearer to the label in squared error. In return it is biased: its outputs
+    lean toward the prior's mean.
 
     >>> bins = RROnBins(epsilon=0.5, grid=[0, 1, 2], prior=[0.6, 0.25, 0.15])
     >>> bins.bins.tolist(), bins.outputs.round(2).tolist()
@@ -62,7 +63,7 @@ class RROnBins(TableRandomizer):
 
     @functools.cached_property
     def bins(self) -> np.ndarray:
-        """Each point's bin."""
+        """The bin of each point of the grid."""
         starts = _best_starts(np.array(self.grid), self._shares, self._boost)
         return np.searchsorted(starts, np.arange(len(self.grid)), "right") - 1
 
@@ -74,6 +75,7 @@ class RROnBins(TableRandomizer):
 
     @property
     def outputs(self) -> np.ndarray:
+        """The values that it may release, one for each bin, in rising order."""
         mass = np.bincount(self.bins, self._shares)
         moment = np.bincount(self.bins, self._shares * self.grid)
         return (moment.sum() + self._boost * moment) / (1 + self._boost * mass)

@@ -64,7 +64,10 @@ def _solved(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimalUnbiased(TableRandomizer):
-    """Releases a number whose mean is the label, with the least variance under the prior.
+    """The unbiased randomizer of numeric labels that has the least variance under a prior.
+
+    It releases a number whose expectation is the label (Badanidiyuru et al., arXiv
+    2312.05659).
 
     Any regression tool can train on the release with squared or Poisson loss. Its values
     may lie far outside the range, and must not be clipped. A linear programme finds the
@@ -96,7 +99,7 @@ class OptimalUnbiased(TableRandomizer):
 
     @property
     def lattice(self) -> Lattice:
-        """The candidates, which do not depend on the solver."""
+        """The origin and step of the candidate outputs, which do not depend on the solver."""
         return self._solution[0]
 
     @property
@@ -105,6 +108,7 @@ class OptimalUnbiased(TableRandomizer):
 
     @property
     def outputs(self) -> np.ndarray:
+        """The values that it may release, in rising order."""
         return self.lattice.origin + self.lattice.step * self._solution[1]
 
     @property

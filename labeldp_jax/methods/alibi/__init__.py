@@ -1,1 +1,1 @@
-"""ALIBI: noise on each one-hot label, and the posterior as the target (Malek et al., 2021)."""
+"""ALIBI, Additive Laplace with Iterative Bayesian Inference (Malek et al., 2021)."""

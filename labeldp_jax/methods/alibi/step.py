@@ -15,7 +15,10 @@ from labeldp_jax.training.trainer import Augment, Mix
 
 
 class AlibiState(NamedTuple):
-    """The train state, the release and its ledger. It holds no label and no secret."""
+    """The state of an `alibi` run: the train state, the noisy labels and their ledger.
+
+    It holds no true label and no secret key.
+    """
 
     train: training.TrainState
     release: jax.Array
@@ -24,7 +27,7 @@ class AlibiState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Alibi:
-    """What `alibi` returns."""
+    """The method that `alibi` returns: `init` randomizes the labels, and `step` trains on them."""
 
     trainer: training.Trainer
     mechanism: mechanisms.Randomizer
@@ -38,7 +41,7 @@ class Alibi:
         *,
         ledger: accounting.Ledger | None = None,
     ) -> AlibiState:
-        """Releases the labels, once, and initialises the model.
+        """Randomizes the labels, once, and initialises the model.
 
         To train several models on one release, vmap over `key` alone.
 
@@ -115,7 +118,11 @@ def alibi(
     mix: Mix | None = None,
     bfloat16: bool = False,
 ) -> Alibi:
-    """Returns ALIBI (Malek et al., 2021) for a module, an optimiser and a randomizer.
+    """Builds ALIBI, which trains a model on labels that were each randomized once.
+
+    ALIBI is Additive Laplace with Iterative Bayesian Inference (Malek et al., 2021). At
+    each step the target is the posterior over the true class, given the noisy label and
+    the model's own prediction. `mechanism` may be any `Randomizer`.
 
     `post_processing` is one of `mechanisms.POST_PROCESSINGS`; the other keywords
     are those of `training.Trainer`.

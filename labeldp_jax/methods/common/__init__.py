@@ -1,1 +1,1 @@
-"""What several methods do alike."""
+"""Code that several methods share."""

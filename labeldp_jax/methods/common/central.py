@@ -1,4 +1,4 @@
-"""What the methods share in which a trusted trainer releases totals over many rows, once."""
+"""Shared code of the central methods, which release noisy totals over many rows, once."""
 
 import dataclasses
 from collections.abc import Callable

@@ -21,7 +21,7 @@ def how_many(rows: int, num_classes: int, epsilon: float) -> int:
 
 
 def how_many_under(rows: int, num_classes: int, variance: float) -> int:
-    """The same, for noise of this variance on each count.
+    """Returns the number of clusters for noise of this variance on each count.
 
     The largest noise among the classes grows as the log of their number. There is
     always room for more clusters than classes.

@@ -1,4 +1,4 @@
-"""Randomizing each label once, and learning from that release."""
+"""Shared code of the local methods, which randomize each label once and learn from that."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Course:
-    """How to learn from a release: with one learner, or two that held-out rows then weigh."""
+    """Trains on noisy labels with one learner, or with two that are mixed by held-out loss."""
 
     teaching: teaching.Teaching
     learner: learners.Learner

@@ -1,4 +1,7 @@
-"""Randomizing each number once, under a prior that is given or paid for."""
+"""Shared code of the methods that randomize each numeric label once.
+
+The randomizer's prior is either given, or estimated with a part of epsilon.
+"""
 
 import dataclasses
 import math

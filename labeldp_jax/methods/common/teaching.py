@@ -18,7 +18,7 @@ _LEAST_JUDGED = 30
 
 
 class Teaching(Protocol):
-    """What a release means to a learner."""
+    """Turns noisy labels into a learner's task: its loss, targets and validation."""
 
     def describe(self) -> learners.Json:
         """Returns its part of the report."""

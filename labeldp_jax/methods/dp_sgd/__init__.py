@@ -1,1 +1,1 @@
-"""DP-SGD: clipped and noised gradients, which can hide whole records."""
+"""DP-SGD, differentially private stochastic gradient descent, which can protect whole records."""

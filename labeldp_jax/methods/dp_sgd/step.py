@@ -1,4 +1,4 @@
-"""DP-SGD's parts (Abadi et al., 2016)."""
+"""DP-SGD's step (Abadi et al., 2016): sampling, clipping, summing and adding noise."""
 
 import dataclasses
 import functools
@@ -28,7 +28,10 @@ _Rows = tuple[jax.Array, Any]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DpSgd:
-    """A trainer's step, with each row's gradient clipped and noise on their sum.
+    """One step of differentially private stochastic gradient descent (DP-SGD), with no ledger.
+
+    It clips each row's gradient, adds Gaussian noise to their sum, and hands that to
+    the trainer's optimiser. `dp_sgd` adds the accounting.
 
     Attributes:
       event: The noise and the sampling rate; a step costs one of these.
@@ -92,10 +95,11 @@ class DpSgd:
     def step(
         self, key: jax.Array, state: training.TrainState, x: jax.Array, y: Any
     ) -> training.TrainState:
-        """Samples from all of `x` and `y`, and steps. `key` is secret, and used once.
+        """Draws a Poisson sample from all of `x` and `y`, and takes one noisy step on it.
 
-        It is pure, and works under `jit` and `scan`. Batches of every size share one
-        compilation, and none is cut. It keeps no account; `dp_sgd` does.
+        `key` is secret, and used once. The step is pure, and works under `jit` and
+        `scan`. Batches of every size share one compilation, and none is truncated. It
+        keeps no account; `dp_sgd` does.
         """
         check_targets(x, y)
         if not isinstance(key, jax.core.Tracer):

@@ -24,7 +24,9 @@ from labeldp_jax.training.trainer import Augment, Loss
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class DpSgdState(keyed_state.KeyedState):
-    """A run of DP-SGD. Its `noise_key` is private, and the guarantee covers all the rest.
+    """The state of a `dp_sgd` run: the weights, the secret noise key and the ledger.
+
+    Its `noise_key` is private, and the guarantee covers all the rest.
 
     `flax.serialization` saves it without the key, and restores it with the template's.
     For any other checkpoint, save `state.replace(noise_key=None)`, and go on from
@@ -51,7 +53,7 @@ class DpSgdState(keyed_state.KeyedState):
     ledger: accounting.Ledger
 
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
-        """Returns the ledger's guarantee."""
+        """Returns the privacy guarantee of all the steps that were paid for."""
         if delta is not None:
             _check_delta(delta, self.rows)
         return self.ledger.guarantee(delta)
@@ -79,7 +81,7 @@ def _refuse_many_runs(*_: object) -> NoReturn:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class DpSgdMethod:
-    """What `dp_sgd` returns."""
+    """The method that `dp_sgd` returns: `init` pays for all the steps, and `step` takes one."""
 
     trainer: training.Trainer
     steps: int
@@ -116,7 +118,7 @@ class DpSgdMethod:
         *,
         ledger: accounting.Ledger | None = None,
     ) -> DpSgdState:
-        """Charges all the steps, and initialises the model.
+        """Charges all the steps to a ledger, and initialises the model.
 
         Args:
           key: The public key of the first weights.
@@ -137,7 +139,7 @@ class DpSgdMethod:
         rows: int,
         ledger: accounting.Ledger,
     ) -> DpSgdState:
-        """The rest of `init`: charges all the steps from a `train` that has read no row."""
+        """Charges all the steps, and starts a run from a `train` state that has read no row."""
         if ledger.protects != self.protect:
             raise errors.SettingsError(
                 f"This run protects a {self.protect}, and the ledger a "
@@ -166,7 +168,7 @@ class DpSgdMethod:
         Once the paid steps are taken, it returns `state` as it is, and `info.stepped`
         is false.
 
-        The ledger pays for one line of states. Stepping from a state a second time
+        The ledger pays for one chain of states. Stepping from a state a second time
         repeats its noise: on the same data that gives the same result, but on other
         data or weights the noise cancels between the two. Keep only one of them. A
         restored state draws fresh noise, so publish nothing from steps that a restore
@@ -210,7 +212,7 @@ class DpSgdMethod:
         return after, DpSgdInfo(is_paid, jnp.subtract(state.steps, taken))
 
     def stepper(self, event: accounting.SampledGaussianEvent) -> DpSgd:
-        """Returns the step alone, which keeps no account."""
+        """Returns the bare `DpSgd` step for `event`, which keeps no account."""
         return DpSgd(
             self.trainer, event, self.clip_norm, self.batch_size, self.microbatch_size
         )
@@ -224,7 +226,7 @@ class DpSgdMethod:
     def event(
         self, rows: int, neighbours: Neighbours
     ) -> accounting.SampledGaussianEvent:
-        """Returns the cost of one step on so many rows."""
+        """Returns the privacy cost of one step on a data set of `rows` rows."""
         rate = errors.integer("batch_size", self.batch_size, 1, rows) / rows
         replaces = neighbours == "replace-one"
         noise = self.noise_multiplier or self._calibrated(rows, rate, replaces)
@@ -293,7 +295,10 @@ def dp_sgd(
     ema_decay: float = 0.0,
     augment: Augment | None = None,
 ) -> DpSgdMethod:
-    """Returns DP-SGD (Abadi et al., 2016) for a model and an optimiser.
+    """Builds DP-SGD, differentially private stochastic gradient descent (Abadi et al., 2016).
+
+    Each step samples a batch, clips each row's gradient, and adds Gaussian noise to the
+    sum.
 
     >>> import labeldp_jax as ldp
     >>> x, y = ldp.data.read("digits").train
@@ -307,14 +312,14 @@ def dp_sgd(
     epsilon = 3, delta = 1e-05 for each record (add-remove)
 
     Args:
-      model: It has float32 parameters and no batch statistics.
-      optimizer: It gets the noisy mean gradient, in units of `clip_norm`.
-      steps: How many to pay for. Any more change nothing.
+      model: A model with float32 parameters and no batch statistics.
+      optimizer: An optax optimiser. It gets the noisy mean gradient over `clip_norm`.
+      steps: The number of steps to pay for. Any further step changes nothing.
       batch_size: The expected size of a step's Poisson sample.
-      clip_norm: The bound on one row's gradient.
-      epsilon: With `delta`, what all the steps may cost. The noise follows from them.
-      noise_multiplier: In their place, the noise over `clip_norm`. The guarantee is
-        then `state.guarantee(delta)`.
+      clip_norm: The bound on the L2 norm of one row's gradient.
+      epsilon: With `delta`, what all the steps may cost. The noise is calibrated to them.
+      noise_multiplier: In their place, the noise's standard deviation divided by
+        `clip_norm`. The guarantee is then `state.guarantee(delta)`.
       protect: "record" (added or removed), or "label" (replaced; features are public).
       loss: Maps logits and labels to a loss for each row; by default, cross-entropy.
       microbatch_size: The rows whose gradients are held at once. By default 32 on a

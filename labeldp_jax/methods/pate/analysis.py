@@ -1,4 +1,4 @@
-"""What a set of votes costs: in the worst case, and given the votes themselves."""
+"""The privacy cost of answering from given votes: worst-case, and data-dependent."""
 
 import dataclasses
 import math
@@ -72,12 +72,14 @@ class ReleasedEpsilon(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VoteAnalysis:
-    """What `account` returns. It is PRIVATE, but for the worst case and `release`.
+    """The privacy analysis that `account` returns for a set of teachers' votes.
+
+    It is PRIVATE, except for the worst case and the result of `release`.
 
     Attributes:
       queries: The rows of votes.
       max_answers: The cap on answers that the worst case assumes.
-      delta: That of every epsilon here.
+      delta: The delta at which every epsilon here holds.
       expected_answered: The answers expected, or given.
       epsilons: The data-dependent epsilon after each query; or the worst case, for an
         aggregator that has no data-dependent analysis.
@@ -95,12 +97,12 @@ class VoteAnalysis:
 
     @property
     def data_dependent_epsilon(self) -> float:
-        """The cost of all the queries, given the votes."""
+        """The epsilon of all the queries, given these votes. It is PRIVATE."""
         return float(self.epsilons[-1])
 
     @property
     def worst_case_epsilon(self) -> float:
-        """The cost of all the queries, whatever the votes."""
+        """The epsilon of all the queries, whatever the votes. It may be published."""
         return self._worst_case(self.queries)
 
     def _worst_case(self, queries: int) -> float:
@@ -162,8 +164,8 @@ class VoteAnalysis:
         figure; by default `beta` is 0.4 / order and `sigma_ss` is sqrt(2 order).
 
         Raises:
-          SettingsError: if condition C5 or C6 fails, or the aggregator is not one of
-            the GNMax family.
+          SettingsError: if condition C5 or C6 of Papernot et al. (2018) fails, or the
+            aggregator is not one of the GNMax family.
         """
         steps = self._gaussian_steps()
         if not self._answers_known:
@@ -278,7 +280,10 @@ def account(
     max_answers: int | None = None,
     student: Any = None,
 ) -> VoteAnalysis:
-    """Prices the queries in `votes`, a row of counts for each.
+    """Computes the privacy cost of answering queries from teachers' votes, as in PATE.
+
+    PATE is Private Aggregation of Teacher Ensembles. The result has both the worst-case
+    epsilon and the data-dependent one.
 
     >>> analysis = account([[250, 0]] * 100, mechanisms.GNMax(sigma=52.76), delta=1e-5)
     >>> round(analysis.worst_case_epsilon, 3), analysis.data_dependent_epsilon < 1

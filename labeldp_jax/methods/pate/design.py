@@ -78,7 +78,7 @@ def _kind_of(options: Teachers, delta: float) -> str:
 
 
 class _Budget(NamedTuple):
-    """Turns a number of answers into their noise: `unit * answers ** power`."""
+    """Converts between a number of answers and their noise, `unit * answers ** power`."""
 
     unit: float
     power: float
@@ -106,7 +106,7 @@ def _size(
 ) -> tuple[int, int]:
     """Returns the teachers and the answers. The constants were tuned on images."""
     wanted, plenty = _useful_answers(classes, room)
-    # Laplace: sqrt(2) b.
+    # The standard deviation of Laplace noise is sqrt(2) times its scale.
     spread = _TEACHERS_PER_SIGMA * budget.power**0.5 * math.sqrt(2)
     teachers = options.teachers
     if teachers is None:
@@ -227,7 +227,7 @@ def _around(
     def with_answers(answers: int) -> Design:
         queries = options.max_queries or min(2 * answers if checks else answers, pool)
         answers = min(answers, queries)
-        if not silence:  # Silence tells of the votes too, so it is paid as an answer.
+        if not silence:  # Abstaining leaks too, so it is charged as an answer.
             queries = answers
         rounds = min(options.rounds or 2, queries) if is_interactive else 1
         return Design(teachers, rule, queries, answers, rounds)

@@ -28,7 +28,7 @@ INPUTS = ("public", "votes")
 
 
 class Taught(NamedTuple):
-    """A student, and its part of the report."""
+    """A trained student, and its part of the report."""
 
     network: Network
     chosen: dict[str, Any]
@@ -36,7 +36,9 @@ class Taught(NamedTuple):
 
 
 class School(NamedTuple):
-    """How one method's teachers and student learn. All of it comes from the pool.
+    """The functions by which a kind of PATE trains its teachers and its student.
+
+    They are built from the public pool alone.
 
     Attributes:
       encoded: The pool under a fitted encoder, if there is one.

@@ -1,4 +1,4 @@
-"""Asks the teachers, once in the life of a run, and files the private analysis."""
+"""Chooses and answers a run's queries, once, and writes the private analysis of the votes."""
 
 import functools
 import io

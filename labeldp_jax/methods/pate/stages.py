@@ -93,7 +93,7 @@ def answer(
     if view is not None:
         raise errors.SettingsError("Only Interactive-GNMax takes the student's view.")
     labels, from_teachers = aggregator.aggregate(noise_key, votes)
-    # A label that is not owned up to would not be paid for.
+    # A label that is not marked in from_teachers would not be charged, so it is dropped.
     labels = jnp.where(from_teachers, labels, mechanisms.NO_ANSWER)
     return mechanisms.Answers(labels, from_teachers).capped(most)
 

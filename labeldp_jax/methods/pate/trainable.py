@@ -38,18 +38,20 @@ class _Accounted:
     accountant: accounting.Accountant = dataclasses.field(metadata={"static": True})
 
     def guarantee(self) -> accounting.Guarantee:
-        """Returns the budget as a guarantee, however little of it was spent."""
+        """Returns the guarantee, which is the whole budget however little of it was spent."""
         return self.accountant.guarantee(self.account)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PateState(_Accounted):
-    """The querying. Its `votes` and `noise_key` are PRIVATE; the guarantee covers the rest.
+    """The state of PATE's querying stage: the teachers' votes, the answers and the account.
+
+    Its `votes` and `noise_key` are PRIVATE, and the guarantee covers the rest.
 
     Attributes:
       account: What the queries so far have left of the budget.
-      accountant: Its terms.
+      accountant: The `Accountant` that keeps that account.
       votes: int[queries, classes] of the teachers' exact counts.
       noise_key: The source of all noise. Whoever has it can remove the noise.
       queries: The row of the pool that each query is about, in the order of asking.
@@ -69,13 +71,15 @@ class PateState(_Accounted):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class StudentState(_Accounted):
-    """A student. It holds no vote and no secret, and the guarantee covers all of it.
+    """The training state of PATE's student, with the answers that it learns from.
 
-    It shows where its examples stood in the pool, whose order must not follow the labels.
+    It holds no vote and no secret, and the guarantee covers all of it. It reveals the
+    positions of its examples in the pool, so the pool's order must not depend on the
+    labels.
 
     Attributes:
-      account: What the answers that it learns from left of the budget.
-      accountant: Its terms.
+      account: What was left of the budget after those answers.
+      accountant: The `Accountant` that keeps that account.
       train: The member's state: for a model, a `TrainState`.
       examples: The rows of the pool that were answered, and their answers.
       taken: The steps so far.
@@ -132,7 +136,10 @@ def _check_public(key: jax.Array) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PateMethod:
-    """What `pate` and `pate_fm` return.
+    """The method that `pate` and `pate_fm` return, with one function for each stage of PATE.
+
+    `init` trains the teachers and counts their votes, `ask` answers one query, and
+    `init_student` and `step` train the student.
 
     `init` is `shard`, `vote` and `begin` in turn. To replace a stage, call the others
     yourself, and hand the next one your own result.
@@ -217,7 +224,10 @@ class PateMethod:
         return dataclasses.replace(state, pool_mark=mark)
 
     def shard(self, noise_key: jax.Array, rows: int) -> np.ndarray:
-        """Returns PRIVATE int[teachers, rows // teachers] of disjoint row numbers."""
+        """Splits `rows` rows at random into one disjoint shard for each teacher.
+
+        The result, int[teachers, rows // teachers] of row numbers, is PRIVATE.
+        """
         if rows < self.num_teachers:
             raise errors.SettingsError(
                 f"{rows} rows cannot serve {self.num_teachers} teachers; use fewer."
@@ -262,7 +272,9 @@ class PateMethod:
         *,
         account: accounting.Account | None = None,
     ) -> PateState:
-        """Opens the querying of any votes. It trusts that a row reached only one teacher.
+        """Returns the state from which `ask` answers queries, given votes from any source.
+
+        It takes on trust that each private row reached only one teacher.
 
         Args:
           noise_key: See `init`. It may be the one that `shard` got.
@@ -302,11 +314,13 @@ class PateMethod:
     def ask(
         self, state: PateState, view: StudentView | None = None
     ) -> tuple[PateState, mechanisms.Answers]:
-        """Answers the next query and pays for it. `jax.lax.scan` takes it as it is.
+        """Answers the next query, and charges it to the account.
+
+        It has the signature that `jax.lax.scan` expects.
 
         Once the budget or the queries run out, it returns `state` as it is, and `NO_ANSWER`.
 
-        The account pays for one line of states. Asking from a state a second time
+        The account pays for one chain of states. Asking from a state a second time
         repeats its noise: with the same votes, view and aggregator that gives the same
         answer, but with others it is a release that nothing paid for. Keep only one.
 
@@ -342,7 +356,7 @@ class PateMethod:
     def init_student(
         self, key: jax.Array, state: PateState, pool: ArrayLike
     ) -> StudentState:
-        """Begins a student on the answers so far. Any number of students cost nothing more.
+        """Initialises a student on the answers so far. More students cost no more privacy.
 
         Args:
           key: The public key of its weights.
@@ -429,7 +443,10 @@ def pate(
     steps: int = 1000,
     batch_size: int = 64,
 ) -> PateMethod:
-    """Returns PATE (Papernot et al., 2017) for a kind of teacher, a student and an aggregator.
+    """Builds PATE, Private Aggregation of Teacher Ensembles (Papernot et al., 2017).
+
+    Teachers train on disjoint shards of the labelled rows, and vote on public queries.
+    The aggregator adds noise to the votes, and a student learns from its answers.
 
     >>> import labeldp_jax as ldp
     >>> x, y = ldp.data.read("digits").train
@@ -447,15 +464,15 @@ def pate(
     Args:
       teacher: Any kind of model that `as_module` takes; or a `Member`, which brings its
         own training. Its `own` is features and labels, and its output is logits.
-      student: The same.
+      student: A model or a `Member`, as for `teacher`.
       aggregator: One of `labeldp_jax.mechanisms`, or your own.
-      num_teachers: The shards that the labelled rows are cut into.
-      num_classes: The labels are below it.
+      num_teachers: The number of teachers, and so of shards.
+      num_classes: The number of classes. Labels run from 0 to `num_classes - 1`.
       epsilon: With `delta`, the budget at which `ask` stops.
       protect: "label" (features are public), or "record" (replaced; it needs a pool).
-      optimizer: That of a model; by default, Adam at 0.003.
-      teacher_steps: How many a teacher that is a model takes.
-      steps: How many a student that is a model takes.
+      optimizer: For a teacher or student that is a model; by default, Adam at 0.003.
+      teacher_steps: The training steps of a teacher that is a model.
+      steps: The training steps of a student that is a model.
       batch_size: The rows of each of those steps.
     """
 

@@ -22,15 +22,19 @@ def pate_fm(
     weak: Augment = augment.weak_view,
     strong: Augment = augment.strong_view,
 ) -> PateMethod:
-    """Returns PATE whose teachers and student learn by FixMatch (Malek et al., 2021).
+    """Builds PATE-FM, in which PATE's teachers and student learn by FixMatch.
+
+    PATE is Private Aggregation of Teacher Ensembles, and FixMatch is a semi-supervised
+    method that also learns from unlabelled images (Malek et al., 2021).
 
     Rows are images of uint8, which a model gets divided by 255. Every teacher sees the
     whole pool without labels, and so does the student: pass it to each `step`.
     The arguments up to `protect` are those of `pate`.
 
     Args:
-      teacher_recipe: By default, 200 steps with a moving average that warms up.
-      recipe: The student's; by default, 3,000 such steps.
+      teacher_recipe: The teachers' FixMatch settings; by default, 200 steps with a
+        moving average that warms up.
+      recipe: The student's settings; by default, 3,000 such steps.
       weak: Maps a key and a batch of images to a view of each.
       strong: The same, for the strong view.
     """

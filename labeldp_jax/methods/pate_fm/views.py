@@ -1,4 +1,4 @@
-"""Where FixMatch's views come from: made at each step, or encoded beforehand."""
+"""FixMatch's augmented views, either made at each step or encoded beforehand."""
 
 import dataclasses
 import functools

@@ -1,1 +1,4 @@
-"""PD-SGD: a noisy gradient counts only if other batches could have given it."""
+"""PD-SGD, plausibly deniable stochastic gradient descent (Bao et al., 2025).
+
+A noisy gradient is applied only if other batches could have given it.
+"""

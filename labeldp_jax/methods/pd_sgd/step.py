@@ -29,7 +29,11 @@ class PdInfo(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PdSgd:
-    """The trainer's loss may be any function of a batch; the model has no batch norm."""
+    """One step of plausibly deniable stochastic gradient descent (PD-SGD), which has no epsilon.
+
+    It applies a batch's noisy gradient only if that passes a `PrivacyTest`. The
+    trainer's loss may be any function of a batch. The model must have no batch norm.
+    """
 
     trainer: training.Trainer
     batch_size: int

@@ -19,7 +19,9 @@ from labeldp_jax.training.trainer import Augment, Loss
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PdSgdState(keyed_state.KeyedState):
-    """A run of PD-SGD. All of it is private but the last state's `train.average`.
+    """The state of a `pd_sgd` run: the weights, the secret noise key and the privacy test.
+
+    All of it is private, except for the last state's `train.average`.
 
     The defence assumes that nobody learns which steps were rejected, or how many. The
     state is checkpointed as a `DpSgdState` is, without its key.
@@ -35,13 +37,13 @@ class PdSgdState(keyed_state.KeyedState):
     test: PrivacyTest
 
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
-        """Returns the lack of one: PD-SGD has no epsilon, at any delta."""
+        """Returns an empty `Guarantee`, since PD-SGD has no epsilon at any delta."""
         return accounting.Guarantee()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PdSgdMethod:
-    """What `pd_sgd` returns."""
+    """The method that `pd_sgd` returns: `init` starts a run, and `step` proposes one update."""
 
     stepper: PdSgd
     test: PrivacyTest
@@ -64,7 +66,7 @@ class PdSgdMethod:
     def begin(
         self, train: training.TrainState, noise_key: jax.Array, rows: int
     ) -> PdSgdState:
-        """The rest of `init`, from a `train` that has read no row and a key of its own."""
+        """Starts a run from a `train` state that has read no row, and a key used nowhere else."""
         others = max(rows // self.stepper.batch_size - 1, 0)
         if others < self.test.threshold:
             raise errors.SettingsError(
@@ -122,7 +124,10 @@ def pd_sgd(
     ema_decay: float = 0.0,
     augment: Augment | None = None,
 ) -> PdSgdMethod:
-    """Returns PD-SGD (Bao et al., 2025), an empirical defence that has no epsilon.
+    """Builds PD-SGD, plausibly deniable stochastic gradient descent (Bao et al., 2025).
+
+    It applies a batch's noisy gradient only if enough other batches could have given
+    it. It is an empirical defence against membership inference, and has no epsilon.
 
     `sigma`, `gamma` and `threshold` are those of `mechanisms.PrivacyTest`. The last
     three keywords are those of `training.Trainer`; the default loss is cross-entropy.

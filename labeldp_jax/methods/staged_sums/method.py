@@ -1,7 +1,9 @@
-"""`staged-sums`: sums numbers in small cells, in three stages of disjoint rows.
+"""`staged-sums`: releases noisy sums of numeric labels in small cells of similar rows.
 
-A model of the earlier stages shapes the cells of the next, and lays a narrow band around
-each of its labels, which cuts the noise. One more sum, of unclipped labels, sets the level.
+It runs in three stages, on disjoint rows. A model of the earlier stages shapes the
+cells of the next, and each of its labels is clipped to a narrow band around that
+model's prediction, which lowers the sensitivity and so the noise. One more sum, of
+unclipped labels, sets the mean prediction.
 """
 
 import dataclasses

@@ -19,7 +19,7 @@ _MOST_STRETCH = 5.0
 
 
 class Band(NamedTuple):
-    """Each row's label is clipped to [low, low + width], which is then the sensitivity.
+    """The interval [low, low + width] to which each label is clipped; its width is the sensitivity.
 
     Attributes:
       error: The labels' mean distance from the predictions that the band was laid around.
