@@ -1,7 +1,10 @@
 """The one object that states what a result promises."""
 
 import dataclasses
+import warnings
 from typing import Literal
+
+from labeldp_jax import errors
 
 Unit = Literal["label", "user-labels", "record", "user"]
 Neighbours = Literal["replace-one", "add-remove"]
@@ -13,6 +16,17 @@ def rounded_up(epsilon: float) -> str:
     if shown < epsilon:
         shown += 10.0 ** (int(f"{shown:e}".split("e")[1]) - 3)
     return f"{shown:.4g}"
+
+
+def warn_of_large_delta(delta: float, rows: int, *, stacklevel: int) -> None:
+    """Warns if `delta` is at least 1/rows. `stacklevel` counts from the caller."""
+    if delta >= 1 / rows:
+        warnings.warn(
+            f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows whole "
+            "rows to be published. Choose a smaller one.",
+            errors.PrivacyWarning,
+            stacklevel=stacklevel + 1,
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ from labeldp_jax.learners.base import (
     Context,
     Fitted,
     Json,
-    Judge,
     Learner,
     Problem,
     Task,

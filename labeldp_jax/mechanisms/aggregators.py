@@ -306,6 +306,14 @@ def is_analysed(aggregator: object) -> typing.TypeGuard[Analysed]:
 AGGREGATORS = ("gnmax", "lnmax", "confident", "margin", "interactive")
 
 
+def check_name(name: object) -> None:
+    """Raises unless `name` is one of `AGGREGATORS`."""
+    if name not in AGGREGATORS:
+        raise errors.SettingsError(
+            f"Unknown aggregator {name!r}; use {', '.join(AGGREGATORS)}."
+        )
+
+
 def build_aggregator(
     aggregator: str | None,
     *,
@@ -317,10 +325,7 @@ def build_aggregator(
     """Returns one of `AGGREGATORS`. For "lnmax", `sigma2` is the Laplace scale."""
     checks = (threshold, sigma1) != (None, None)
     name = aggregator or ("confident" if checks else "gnmax")
-    if name not in AGGREGATORS:
-        raise errors.SettingsError(
-            f"Unknown aggregator {name!r}; use {', '.join(AGGREGATORS)}."
-        )
+    check_name(name)
     if name in ("gnmax", "lnmax"):
         if checks:
             raise errors.SettingsError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from fractions import Fraction
 from typing import NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ from scipy import sparse
 
 from labeldp_jax import errors, randomness
 from labeldp_jax.accounting import DpEvent, GaussianEvent
+from labeldp_jax.mechanisms import tables
 from labeldp_jax.mechanisms.gaussian import add_to_sums
 
 UNIT = 2**30
@@ -92,8 +92,7 @@ class BoundedSums:
     def release(self, key: jax.Array, summands: Iterable[Summand]) -> np.ndarray:
         """Returns the noisy sums of all the summands, one after another in a float64 vector."""
         sums = exact_sums(summands).tolist()
-        # The accountant reads an epsilon as it is written, which may be the smaller.
-        epsilon = min(Fraction(self.epsilon), Fraction(repr(self.epsilon)))
+        epsilon = tables.exact_epsilon(self.epsilon)
         noise = randomness.discrete_laplace(key, UNIT / epsilon, len(sums))
         return np.array([(a + b) / UNIT for a, b in zip(sums, noise, strict=True)])
 

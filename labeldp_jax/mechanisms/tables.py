@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 
@@ -21,6 +22,14 @@ RING_MARGIN = 1e-4
 _CONTEXT = decimal.Context(prec=80)
 # No ratio of two weights passes 2**64 < exp(45), so a larger epsilon buys nothing.
 _SATURATED = 100.0
+
+
+def exact_epsilon(epsilon: float) -> Fraction:
+    """Returns the smaller of a float's exact value and the decimal that it prints as.
+
+    The accounting reads the decimal, so noise at this epsilon is never less than is charged.
+    """
+    return min(Fraction(epsilon), Fraction(repr(epsilon)))
 
 
 def _check_ratios(pairs: Iterable[tuple[int, int]], log_bound: Decimal) -> None:

@@ -65,11 +65,16 @@ def _check_taken(method: Method, title: str, setting: str) -> None:
     raise SettingsError(f"{title} takes no {setting}; {remedy}.")
 
 
+def _own_options(method: Method, given: Mapping[str, object]) -> object:
+    """Returns the method's dataclass of options, filled in from the `given` settings."""
+    own = given.keys() & options.names(method.options)
+    return method.options(**{name: given[name] for name in own})
+
+
 def hides_features(name: str, given: Mapping[str, object]) -> bool:
     """Tells whether the features are private even without a public pool."""
     method = _named(name)
-    own = given.keys() & options.names(method.options)
-    return method.hides_features(method.options(**{n: given[n] for n in own}))
+    return method.hides_features(_own_options(method, given))
 
 
 def plan(
@@ -97,7 +102,4 @@ def plan(
     }
     for setting in [*given, *(n for n, size in inputs.items() if size is not None)]:
         _check_taken(method, title, setting)
-    own = given.keys() & options.names(method.options)
-    return method.plan(
-        method.options(**{n: given[n] for n in own}), allowance, facts, spec
-    )
+    return method.plan(_own_options(method, given), allowance, facts, spec)

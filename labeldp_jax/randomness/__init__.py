@@ -1,13 +1,18 @@
 """Secret random keys, and noise samplers that are precise enough for privacy proofs."""
 
 from labeldp_jax.randomness.discrete import discrete_laplace
-from labeldp_jax.randomness.keys import is_secret, named_key, noise_key, secret_key
+from labeldp_jax.randomness.keys import (
+    check_public,
+    is_secret,
+    named_key,
+    noise_key,
+    secret_key,
+)
 from labeldp_jax.randomness.samplers import (
     MIN_DELTA,
     MIN_RELATIVE_STDDEV,
     TOTAL_WEIGHT,
     add_gaussian_noise,
-    cumulative_words,
     noise_grid,
     normal,
     permutation,

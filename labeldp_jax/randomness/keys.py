@@ -106,3 +106,12 @@ def is_secret(key: jax.Array) -> bool:
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         return False
     return jax.random.key_impl(key) == _CHACHA20
+
+
+def check_public(key: jax.Array) -> None:
+    """Raises if the key of a model's weights is secret.
+
+    Otherwise one key, passed as both keys of an `init`, would tie the weights to the noise.
+    """
+    if is_secret(key):
+        raise SettingsError("The first key is public; use jax.random.key(seed).")

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from fractions import Fraction
 
 import jax
 import numpy as np
 
 from labeldp_jax import errors, randomness
 from labeldp_jax.accounting import DpEvent
+from labeldp_jax.mechanisms import tables
 from labeldp_jax.mechanisms.numbers.base import checked_grid
 
 
@@ -38,7 +38,7 @@ class GridCounts:
         grid = np.array(self.grid)
         nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, labels)
         counts = np.bincount(nearest, minlength=len(grid)).tolist()
-        epsilon = min(Fraction(self.epsilon), Fraction(repr(self.epsilon)))
+        epsilon = tables.exact_epsilon(self.epsilon)
         noise = randomness.discrete_laplace(key, 2 / epsilon, len(grid))
         return np.array([float(a + b) for a, b in zip(counts, noise, strict=True)])
 

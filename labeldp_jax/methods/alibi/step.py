@@ -69,9 +69,7 @@ class Alibi:
         if ledger.protects != "label":
             raise SettingsError(f"ALIBI protects a label, not a {ledger.protects}.")
 
-        if randomness.is_secret(key):
-            # Otherwise one key passed twice would tie the weights to the noise.
-            raise SettingsError("The first key is public; use jax.random.key(seed).")
+        randomness.check_public(key)
 
         secret = randomness.is_secret(noise_key)
         # The key and the labels are concrete, so even a vmap makes one release.
@@ -120,9 +118,9 @@ def alibi(
 ) -> Alibi:
     """Builds ALIBI, which trains a model on labels that were each randomized once.
 
-    ALIBI is Additive Laplace with Iterative Bayesian Inference (Malek et al., 2021). At
-    each step the target is the posterior over the true class, given the noisy label and
-    the model's own prediction. `mechanism` may be any `Randomizer`.
+    ALIBI is Additive Laplace with Iterative Bayesian Inference (Malek et al., 2021). By
+    default the target at each step is the posterior over the true class, given the
+    noisy label and the model's own prediction. `mechanism` may be any `Randomizer`.
 
     `post_processing` is one of `mechanisms.POST_PROCESSINGS`; the other keywords
     are those of `training.Trainer`.

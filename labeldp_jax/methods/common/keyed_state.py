@@ -98,9 +98,7 @@ def first_train_state(
             "init begins one run, and under jit, vmap or scan many would share its "
             "noise or its account. Call it outside them."
         )
-    if randomness.is_secret(key):
-        # Otherwise one key passed twice would tie the weights to the noise.
-        raise SettingsError("The first key is public; use jax.random.key(seed).")
+    randomness.check_public(key)
     hosts.check_alone("init")
     data.check_features(x)
     check_targets(x, y)

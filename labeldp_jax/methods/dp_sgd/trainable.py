@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,7 +12,7 @@ import numpy as np
 import optax
 
 from labeldp_jax import accounting, errors, randomness, training
-from labeldp_jax.accounting.guarantee import Neighbours
+from labeldp_jax.accounting.guarantee import Neighbours, warn_of_large_delta
 from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.mechanisms.gaussian import check_delta
 from labeldp_jax.methods.common import keyed_state
@@ -247,13 +246,7 @@ class DpSgdMethod:
 
 def _check_delta(delta: float, rows: int) -> None:
     check_delta(delta)
-    if delta >= 1 / rows:
-        warnings.warn(
-            f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows whole "
-            "rows to be published. Choose a smaller one.",
-            errors.PrivacyWarning,
-            stacklevel=3,
-        )
+    warn_of_large_delta(delta, rows, stacklevel=3)
 
 
 def _mark(event: accounting.SampledGaussianEvent) -> np.ndarray:
@@ -313,7 +306,8 @@ def dp_sgd(
 
     Args:
       model: A model with float32 parameters and no batch statistics.
-      optimizer: An optax optimiser. It gets the noisy mean gradient over `clip_norm`.
+      optimizer: An optax optimiser. It gets the noisy mean gradient, in units of
+        `clip_norm`.
       steps: The number of steps to pay for. Any further step changes nothing.
       batch_size: The expected size of a step's Poisson sample.
       clip_norm: The bound on the L2 norm of one row's gradient.

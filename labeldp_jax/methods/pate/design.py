@@ -11,7 +11,7 @@ import numpy as np
 from labeldp_jax import accounting, errors, mechanisms, runs
 from labeldp_jax.accounting.events import Charges, charges_of
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.mechanisms.aggregators import AGGREGATORS, is_analysed
+from labeldp_jax.mechanisms.aggregators import check_name, is_analysed
 from labeldp_jax.methods.base import refuse
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.options import Teachers
@@ -66,10 +66,7 @@ def _kind_of(options: Teachers, delta: float) -> str:
     )
     if options.rounds is not None and kind != "interactive":
         raise SettingsError("Only the aggregator interactive takes rounds.")
-    if kind not in AGGREGATORS:
-        raise SettingsError(
-            f"Unknown aggregator {kind!r}; use {', '.join(AGGREGATORS)}."
-        )
+    check_name(kind)
     if kind != "lnmax" and not delta:
         raise SettingsError(
             f"The aggregator {kind} needs a delta, such as --delta 1e-5."

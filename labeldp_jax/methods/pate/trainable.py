@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -24,7 +23,7 @@ from labeldp_jax import (
 )
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
-from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
 from labeldp_jax.mechanisms.aggregators import StudentView
 from labeldp_jax.mechanisms.gaussian import check_delta
 from labeldp_jax.methods.pate import stages
@@ -128,12 +127,6 @@ def _check_records(x: ArrayLike, pool: ArrayLike | None) -> None:
         )
 
 
-def _check_public(key: jax.Array) -> None:
-    if randomness.is_secret(key):
-        # Otherwise one key passed twice would tie the weights to the noise.
-        raise errors.SettingsError("The first key is public; use jax.random.key(seed).")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PateMethod:
     """The method that `pate` and `pate_fm` return, with one function for each stage of PATE.
@@ -195,7 +188,7 @@ class PateMethod:
           account: That of an earlier run on these rows with the same budget, to go on from.
         """
         _check_concrete(key, noise_key, x, y, pool, queries, account)
-        _check_public(key)
+        randomness.check_public(key)
         if jax.process_count() > 1:
             raise errors.SettingsError("init runs on one host; on several, use fit.")
         for_records = self.accountant.protects == "record"
@@ -232,13 +225,7 @@ class PateMethod:
             raise errors.SettingsError(
                 f"{rows} rows cannot serve {self.num_teachers} teachers; use fewer."
             )
-        if (delta := self.accountant.budget.delta) >= 1 / rows:
-            warnings.warn(
-                f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows "
-                "whole rows to be published. Choose a smaller one.",
-                errors.PrivacyWarning,
-                stacklevel=2,
-            )
+        warn_of_large_delta(self.accountant.budget.delta, rows, stacklevel=2)
         order = stages.shuffle(
             np.arange(rows), randomness.named_key(noise_key, "shards")
         )
@@ -363,7 +350,7 @@ class PateMethod:
           pool: The public rows that the queries were about: `x`, if `init` got no pool.
         """
         _check_concrete(state, pool)
-        _check_public(key)
+        randomness.check_public(key)
         pool = _rows(pool, "pool's rows")
         if state.pool_mark is not None and state.pool_mark != storage.digest(pool):
             raise errors.SettingsError(
