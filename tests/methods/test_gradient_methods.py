@@ -256,5 +256,8 @@ def test_a_delta_is_checked_whenever_it_is_given():
         dp_sgd(noise_multiplier=None, epsilon=9, delta=1e-30).init(
             KEY, chacha_key(0), X, Y
         )
+    with pytest.raises(ValueError, match="cannot promise"):
+        ledger = Ledger("record", "add-remove", Budget(99.0, 1e-20))
+        DP.init(KEY, chacha_key(0), X, Y, ledger=ledger)
     with pytest.warns(ldp.errors.PrivacyWarning, match="1/rows"):
         DP.init(KEY, chacha_key(0), X, Y).guarantee(0.5)

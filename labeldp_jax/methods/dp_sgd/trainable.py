@@ -144,6 +144,8 @@ class DpSgdMethod:
                 f"This run protects a {self.protect}, and the ledger a "
                 f"{ledger.protects}. Make them agree."
             )
+        if ledger.budget is not None:  # `guarantee` states its delta by default.
+            check_delta(ledger.budget.delta)
         event = self.event(rows, ledger.neighbours)
         secret = randomness.is_secret(noise_key)
         ledger = charge(ledger, event, count=self.steps, secret_noise=secret)
