@@ -172,10 +172,8 @@ def compare(
         entries.items(), epsilons, range(errors.integer("draws", draws, 1))
     ):
         own = entry(epsilon) if callable(entry) else entry
-        if "train" in own and (unused := own.keys() - {"train", "epsilon", "delta"}):
-            raise errors.SettingsError(
-                f"Your own training function takes no {min(unused)}; leave it out."
-            )
+        if "train" in own:
+            own_training.check_options(own, ("train", "epsilon", "delta"))
         options = {"epsilon": epsilon, "seed": 0, **shared, **own}
         for seed in ("seed", "noise_seed"):
             if options.get(seed) is not None:

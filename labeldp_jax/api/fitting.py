@@ -193,11 +193,10 @@ def fit(
         facts = given.facts(settings.max_rows_per_group)
         plan = settings.plan(dataclasses.replace(facts, begun=begun))
         private = folders.private_folder(out, private_dir, [ledger])
-        is_resume = private is not None and (private / "run.json").exists()
+        is_resume = storage.has_run(private)
         bill = None
-        if (
-            book is not None and given.manifest is None
-        ):  # A release is paid for already.
+        # Labels with a manifest were paid for when they were randomized.
+        if book is not None and given.manifest is None:
             bill = running.Bill.of_run(book, settings, plan, given, group)
             if not is_resume and hosts.is_leader():
                 bill.check()

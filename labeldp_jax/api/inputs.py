@@ -362,10 +362,7 @@ def check(
     train, column = space.arranged(reading.as_released(train, manifest), column)
     secret = [*files.LABEL_NAMES] if votes is not None else []
     if manifest is not None:
-        if column is not None and files.key(column) != files.key(manifest.label):
-            raise errors.DataError(
-                f"The manifest is for the column {manifest.label!r}, not {column!r}."
-            )
+        reading.check_released_column(manifest, column)
         column, secret = manifest.label, [manifest.label, *manifest.columns]
         labelled = reading.Labelled(*manifest.decode(train.x))
     else:

@@ -1,6 +1,6 @@
 """A training function of the user's own, which `compare` and the audits take for a method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,14 @@ from labeldp_jax import accounting, errors, labels
 Train = Callable[[np.ndarray, np.ndarray], Any]
 """Maps features and class positions to a model: a function from features to
 probabilities, or an object with `predict_proba`."""
+
+
+def check_options(given: Iterable[str], allowed: Iterable[str]) -> None:
+    """Raises if an option was given that a training function would never see."""
+    if unused := {*given} - {*allowed}:
+        raise errors.SettingsError(
+            f"Your own training function takes no {min(unused)}; leave it out."
+        )
 
 
 def log_probabilities(model: Any, x: np.ndarray, num_classes: int) -> np.ndarray:

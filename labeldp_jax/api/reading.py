@@ -227,10 +227,8 @@ def rules_of(private: Path | None) -> int:
     """
 
     def read() -> dict[str, int] | None:
-        if private is None or not (private / "run.json").exists():
-            return None
-        identity = storage.read_json(private / "run.json", "run")["identity"]
-        is_first = identity.get("table rules") is None
+        identity = storage.stored_identity(private)
+        is_first = identity is not None and identity.get("table rules") is None
         return {"rules": columns.FIRST_RULES} if is_first else None
 
     begun = hosts.by_leader(read)
@@ -271,6 +269,14 @@ def check_paid(
         )
     if noise_seed is not None:
         raise SettingsError("A release takes no noise_seed; leave it out.")
+
+
+def check_released_column(manifest: Manifest, column: str | None) -> None:
+    """Raises if the user names another label column than the one that was randomized."""
+    if column is not None and files.key(column) != files.key(manifest.label):
+        raise DataError(
+            f"The manifest is for the column {manifest.label!r}, not {column!r}."
+        )
 
 
 def with_release(x: Any, y: Any, manifest: Manifest) -> pa.Table:

@@ -106,16 +106,6 @@ def _label_column(
     return space.find(split.x, wanted)
 
 
-def _released_columns(
-    split: data.Split, wanted: str | None, manifest: Manifest
-) -> list[str]:
-    if wanted is not None and files.key(wanted) != files.key(manifest.label):
-        raise DataError(
-            f"The manifest is for the column {manifest.label!r}, not {wanted!r}."
-        )
-    return _named_like(split.x, *manifest.columns)
-
-
 def _named_like(x: Any, *wanted: object) -> list[str]:
     """Returns the columns of any table that have one of these names."""
     keys = {files.key(name) for name in wanted if isinstance(name, str)}
@@ -177,7 +167,8 @@ def read(
 
     label = None
     if manifest is not None:
-        secret = _released_columns(split, wanted, manifest)
+        reading.check_released_column(manifest, wanted)
+        secret = _named_like(split.x, *manifest.columns)
         labelled = reading.released_labels(split, manifest, space)
     else:
         label = _label_column(split, wanted, space)

@@ -91,17 +91,12 @@ class Subject:
                 "These labels are randomized already; an audit needs true ones."
             )
         if train is None and given.facts().is_embedded:
-            options["encoder"] = (
-                np.asarray
-            )  # So that each fit knows them for embeddings.
+            # An encoder that changes nothing tells each fit that the rows are embeddings.
+            options["encoder"] = np.asarray
         out = options.pop("out", None)
         private = folders.private_folder(out, options.pop("private_dir", None))
-        if train is not None and (
-            unused := options.keys() - {"epsilon", "delta", "seed"}
-        ):
-            raise errors.SettingsError(
-                f"Your own training function takes no {min(unused)}; leave it out."
-            )
+        if train is not None:
+            own_training.check_options(options, ("epsilon", "delta", "seed"))
         options["seed"] = errors.integer("seed", options.get("seed", 0), 0, 2**31)
         return cls(given, train, options, out and Path(out), private, progress)
 

@@ -16,6 +16,7 @@ from labeldp_jax.accounting.groups import row_epsilon
 from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.pairs import Pairing
 from labeldp_jax.data.tables import files, labels, writing
+from labeldp_jax.data.tables.cells import is_text
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.handover.witnesses import Witnesses, vouch
 from labeldp_jax.handover.witnesses import check as check_witnesses
@@ -278,7 +279,7 @@ class Manifest:
         found = self._found(table)
         if self.mechanism == "rr":
             text = found[0]
-            if pa.types.is_string(text.type) or pa.types.is_large_string(text.type):
+            if is_text(text):
                 text = self._without_apostrophes(text)
             release = labels.positions(text, self.classes, allow_empty=True)
             has_label = release != labels.UNLABELLED

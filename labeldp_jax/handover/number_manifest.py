@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labeldp_jax import errors, mechanisms
-from labeldp_jax.data.tables import labels
+from labeldp_jax.data.tables import cells, labels
 from labeldp_jax.handover.manifest import Correction, Manifest, mismatch
 from labeldp_jax.labels import LabelSpace, NumberSpace
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
@@ -111,7 +111,7 @@ class NumberManifest(Manifest):
     def _cells(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         (column,) = self._found(table)
         # They are written with a point and no separators, so a comma is another tool's point.
-        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        if cells.is_text(column):
             column = pc.replace_substring_regex(
                 column, r"^(\s*-?\d+),(\d+\s*)$", r"\1.\2"
             )

@@ -113,5 +113,5 @@ def private_folder(
     private = private_path(out, private_dir)
     if out is not None and private is not None:
         check_apart(Path(out), private)
-        check_out(Path(out), may_resume=(private / "run.json").exists(), inputs=inputs)
+        check_out(Path(out), may_resume=storage.has_run(private), inputs=inputs)
     return private

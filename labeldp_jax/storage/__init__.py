@@ -24,4 +24,11 @@ from labeldp_jax.storage.rows import (
     take,
 )
 from labeldp_jax.storage.trees import flatten, under, unflatten
-from labeldp_jax.storage.workspace import Begun, Workspace, begun, open_workspace
+from labeldp_jax.storage.workspace import (
+    Begun,
+    Workspace,
+    begun,
+    has_run,
+    open_workspace,
+    stored_identity,
+)

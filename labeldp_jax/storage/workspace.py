@@ -23,12 +23,10 @@ class Workspace:
 
     Attributes:
       folder: Where it keeps them.
-      resumed: Whether an earlier attempt at the same run had used the folder.
     """
 
-    def __init__(self, folder: Path | None = None, *, resumed: bool = False) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self.resumed = resumed
 
     def _read(self, name: str) -> files.Arrays | None:
         if self.folder is None:
@@ -89,6 +87,18 @@ class Workspace:
         return stored["value"]
 
 
+def has_run(folder: Path | None) -> bool:
+    """Tells whether a run has begun in this private folder."""
+    return folder is not None and (folder / _RUN).exists()
+
+
+def stored_identity(folder: Path | None) -> dict[str, Any] | None:
+    """Returns the settings and data digests of the run begun in `folder`, if there is one."""
+    if folder is None or not has_run(folder):
+        return None
+    return files.read_json(folder / _RUN, "run")["identity"]
+
+
 class Begun(NamedTuple):
     """What an earlier attempt at a run committed it to, which may be another version's choice.
 
@@ -109,9 +119,8 @@ def begun(folder: Path | None) -> Begun:
     """Reads the leader's private folder, on every host. It holds no label or noise."""
 
     def read() -> files.Arrays | None:
-        if folder is None or not (folder / _RUN).exists():
+        if folder is None or (identity := stored_identity(folder)) is None:
             return None
-        identity = files.read_json(folder / _RUN, "run")["identity"]
         paths = {
             n: folder / f"{n}-about.safetensors" for n in identity.get("releases", ())
         }
@@ -133,8 +142,8 @@ def _claim(folder: Path) -> filelock.BaseFileLock:
         foreign = [
             p for p in folder.iterdir() if p.name != _LOCK and not p.match(_DRAFTS)
         ]
-        if (folder / _RUN).exists():
-            # Another program's may have the name.
+        if has_run(folder):
+            # Raises if the file is another program's, with the same name.
             files.read_json(folder / _RUN, "run")
         elif foreign:
             raise StorageError(
@@ -159,10 +168,9 @@ def _respelt(classes: Any) -> list[int] | None:
         return None
 
 
-def _begin(folder: Path, identity: Mapping[str, Any]) -> bool:
-    """Checks or writes the run's file. Returns whether it was there."""
-    if resumed := (folder / _RUN).exists():
-        before = files.read_json(folder / _RUN, "run")["identity"]
+def _begin(folder: Path, identity: Mapping[str, Any]) -> None:
+    """Checks the run's file against `identity`, or writes it if the run is new."""
+    if (before := stored_identity(folder)) is not None:
         if (numbers := _respelt(identity.get("classes"))) and numbers == before.get(
             "classes"
         ):
@@ -180,7 +188,6 @@ def _begin(folder: Path, identity: Mapping[str, Any]) -> bool:
         files.write_json(folder / _RUN, "run", run, private=True)
     for draft in folder.glob(_DRAFTS):
         draft.unlink()
-    return resumed
 
 
 @contextlib.contextmanager
@@ -196,7 +203,7 @@ def open_workspace(
     if folder is None:
         yield Workspace()
         return
-    begun = hosts.poll((folder / _RUN).exists())
+    begun = hosts.poll(has_run(folder))
     if begun.any() and not begun[0]:
         raise StorageError(
             f"{folder} is on host {begun.argmax()}, and host 0 would draw the noise "
@@ -204,9 +211,9 @@ def open_workspace(
         )
     with contextlib.ExitStack() as held:
         with hosts.all_or_none():
-            workspace = Workspace(resumed=bool(begun[0]))
+            workspace = Workspace()
             if hosts.is_leader():
                 held.callback(_claim(folder).release)
-                resumed = _begin(folder, json.loads(json.dumps(identity)))
-                workspace = Workspace(folder, resumed=resumed)
+                _begin(folder, json.loads(json.dumps(identity)))
+                workspace = Workspace(folder)
         yield workspace

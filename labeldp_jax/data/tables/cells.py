@@ -62,6 +62,11 @@ _TIMES = (
 )
 
 
+def is_text(column: pa.ChunkedArray) -> bool:
+    """Tells whether a column has either of Arrow's string types."""
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
 def in_full(text: pa.Array) -> pa.Array:
     """Writes 1.2345678901e+10, which is Arrow's spelling of a float, as 12345678901."""
     is_short = pc.match_substring_regex(text, r"^-?[1-9](\.\d+)?e\+(\d|1[0-5])$")

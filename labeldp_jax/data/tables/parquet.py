@@ -100,9 +100,8 @@ def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
         raise DataError(
             f"{folder} is a Delta table, whose parts may repeat rows. Export it to Parquet."
         )
-    if (
-        others
-    ):  # With one in each partition, their number would tell how many classes occur.
+    # The note gives no count: with one in each partition, it would tell how many classes occur.
+    if others:
         request.notes.append(
             f"{folder} has other files than Parquet parts, which were left out. "
             "End a part's name in .parquet."

@@ -30,9 +30,8 @@ _Value = tuple[str, Decimal | float | str]
 
 
 def _value(text: str, date: float) -> _Value:
-    if (
-        text in cells.MISSING
-    ):  # A parser empties NA among numbers, and may keep it in text.
+    # A parser empties NA among numbers, and may keep it in text.
+    if text in cells.MISSING:
         return "text", ""
     if _NUMBER.fullmatch(number := _BOOLEANS.get(text, text)):
         return "number", Decimal(number)
@@ -46,12 +45,6 @@ def _spellings(names: pa.Array) -> list[tuple[str, _Value]]:
     return [(text, _value(text, date)) for text, date in dated]
 
 
-def _is_text(values: pa.ChunkedArray) -> bool:
-    return bool(
-        pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
-    )
-
-
 def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
     if pa.types.is_floating(values.type) and cells.is_rounded(values).any():
         raise DataError(
@@ -63,7 +56,7 @@ def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
     column = Column(field.name, values, rules=field.rules)
     for name, value in _spellings(column.categories()[0]):
         alike = known.get(value, {name})
-        if name not in alike or (len(alike) > 1 and not _is_text(values)):
+        if name not in alike or (len(alike) > 1 and not cells.is_text(values)):
             raise DataError(
                 f"The column {field.name!r} spells the public category "
                 f"{min(alike - {name})!r} in another way, which one record's type can "
@@ -76,7 +69,7 @@ def _check_hashed(field: Field, values: pa.ChunkedArray, public: pa.DataType) ->
     is_fixed = (
         pa.types.is_integer(values.type)
         if pa.types.is_integer(public)
-        else _is_text(values)
+        else cells.is_text(values)
     )
     if not is_fixed:
         raise DataError(
@@ -97,7 +90,7 @@ def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -
             f"The column {field.name!r} has a word among its dates, which keeps a parser "
             "from reading the others. Empty such cells, or give the CSV files."
         )
-    if field.style == "," and _is_text(values):
+    if field.style == "," and cells.is_text(values):
         is_float = pc.match_substring_regex(values, r"^\s*[+-]?\d+\.\d+\s*$")
         if pc.any(is_float).as_py():
             raise DataError(

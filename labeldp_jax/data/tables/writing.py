@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labeldp_jax.data.tables import files, objects
+from labeldp_jax.data.tables.cells import is_text
 from labeldp_jax.errors import DataError
 
 ROWS_PER_BATCH = 2**16
@@ -28,7 +29,7 @@ _FORMULA = (
 
 def is_formula(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
     """Tells which cells a spreadsheet would run, or returns None if it would run none."""
-    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+    if not is_text(column):
         return None
     contents = (bytes(chunk.buffers()[2] or b"") for chunk in column.chunks)
     if not any(mark in content for content in contents for mark in b"=+-@"):
