@@ -7,48 +7,26 @@ diversity  Coverage and diversity against the threshold, and Planet Z; not priva
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import jax
 import numpy as np
+from corpora import DIARY, MODEL, diaries
 from matplotlib.figure import Figure
-from whole_command import measure
 
 import labeldp_jax as ldp
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = "Diary entries:\n{records}\nWrite a new, imaginative diary entry."
 SECRET = "Zorbulax"
 BUDGET = {"teachers": 256, "max_tokens": 32, "epsilon": 4.0, "delta": 1e-5}
 
 
-def diaries(count: int) -> list[str]:
-    rng = np.random.default_rng(0)
-    parts = [
-        ["Today", "This morning", "After work", "On Sunday", "Last night"],
-        ["I walked to", "we drove to", "I cycled to", "I went back to", "we visited"],
-        [
-            "the harbour",
-            "the old market",
-            "the forest",
-            "my sister's farm",
-            "the museum",
-            "the lake",
-        ],
-        [
-            "and felt calm.",
-            "in heavy rain.",
-            "and met a friend.",
-            "and lost my keys.",
-            "to think.",
-        ],
-    ]
-    return [" ".join(rng.choice(part) for part in parts) for _ in range(count)]
-
-
 def speed() -> None:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from whole_command import measure
+
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "records.txt")).write_text("\n".join(diaries(1024)))
         flags = [
@@ -57,7 +35,7 @@ def speed() -> None:
         # With the template's end, each teacher reads 50 tokens of its own.
         flags += [
             "--template",
-            TEMPLATE,
+            DIARY,
             "--record-tokens",
             "34",
             "--model",
@@ -78,7 +56,7 @@ def speed() -> None:
     start = time.perf_counter()
     model = transformers.LlamaForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ours = ldp.methods.LlamaModel(MODEL)
-    shared = len(ours.encode(ours.framed(TEMPLATE, chat=True).split("{records}")[0]))
+    shared = len(ours.encode(ours.framed(DIARY, chat=True).split("{records}")[0]))
     tokens, cache = torch.randint(100, 9000, (256, shared + 50)), None
     with torch.inference_mode():
         for _ in range(found["tokens"]):
@@ -99,7 +77,7 @@ def generate(temperature: float) -> None:
         found = ldp.generate(
             records,
             model=model,
-            template=TEMPLATE,
+            template=DIARY,
             record_tokens=34,
             temperature=temperature,
             coordinated=name == "hot",
@@ -137,7 +115,7 @@ def diversity(figure_path: Path) -> None:
     tasks = {
         "An open prompt": first_logits(
             model,
-            TEMPLATE,
+            DIARY,
             "Today I",
             ["\n".join(pair) for pair in np.reshape(diaries(2 * teachers), (-1, 2))],
         ),
@@ -194,7 +172,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("task", choices=("speed", "generate", "diversity"))
     parser.add_argument(
-        "--figure", type=Path, default=Path(__file__).parents[1] / "docs/hot-pate.png"
+        "--figure", type=Path, default=Path(__file__).parents[2] / "docs/hot-pate.png"
     )
     parser.add_argument("--temperature", type=float, default=1.0)
     options = parser.parse_args()
