@@ -1,4 +1,4 @@
-"""Train models in JAX when the labels are the secret.
+"""Trains models in JAX with label differential privacy: features are public, labels are secret.
 
 Names are imported on first use, so that the command line starts quickly.
 """

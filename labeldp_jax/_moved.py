@@ -1,4 +1,4 @@
-"""Where names live that programs and users' pickles know under `labeldp_jax.methods`."""
+"""Keeps the import paths of version 0.1 working, for programs and for users' pickles."""
 
 import functools
 import importlib

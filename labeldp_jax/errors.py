@@ -1,4 +1,7 @@
-"""The exceptions, and the checks of scalar arguments that raise them."""
+"""Defines the exceptions and warnings that the library raises.
+
+It also holds the checks of scalar arguments, which are internal.
+"""
 
 import math
 import numbers
@@ -15,31 +18,31 @@ __all__ = [
 
 
 class LabelDPError(ValueError):
-    """Base of every error that a user can put right."""
+    """Is the base class of every error that a user can put right. It is a `ValueError`."""
 
 
 class SettingsError(LabelDPError):
-    """An argument is out of range or contradicts another."""
+    """Signals that an argument is out of range, or contradicts another."""
 
 
 class DataError(LabelDPError):
-    """Features or labels cannot be used."""
+    """Signals that the features or labels cannot be read or used."""
 
 
 class StorageError(LabelDPError):
-    """A stored file is missing, damaged, in use, or would be overwritten."""
+    """Signals that a stored file is missing, damaged or in use, or would be overwritten."""
 
 
 class BudgetExceededError(LabelDPError):
-    """A release would cost more than the budget has left."""
+    """Signals that a release would cost more epsilon or delta than the privacy budget has left."""
 
 
 class PrivacyWarning(UserWarning):
-    """The guarantee holds as stated, but means less than it seems to."""
+    """Warns that the privacy guarantee holds as stated, but protects less than it seems to."""
 
 
 class DataWarning(UserWarning):
-    """Some of the input was left out, or may not have been read as it was meant."""
+    """Warns that some of the input was left out, or may not have been read as it was meant."""
 
 
 def _is_number(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""`LabelDPClassifier` and `LabelDPRegressor`, for scikit-learn."""
+"""Defines the scikit-learn estimators `LabelDPClassifier` and `LabelDPRegressor`."""
 
 import dataclasses
 import os
@@ -19,7 +19,10 @@ _WITHHELD = "(withheld from the copy of a fitted model)"
 
 
 def _is_private(option: str, value: object) -> bool:
-    """A column's name or a file's is not; the groups are, since their order can tell labels."""
+    """Tells whether an option holds private data, and not just a column's or a file's name.
+
+    An array of groups is private, because its order can reveal labels.
+    """
     return option in _PRIVATE_OPTIONS and not isinstance(
         value, str | os.PathLike | None
     )
@@ -134,7 +137,10 @@ class _Estimator(base.BaseEstimator):
                 self.feature_names_in_ = np.array(names, object)
 
     def _checked(self, X: Any) -> Any:
-        """A table's columns are found by name, and a wrapped estimator has its own rules."""
+        """Returns `X` for prediction, and checks the width of a matrix against training's.
+
+        A table's columns are found by name, and a wrapped estimator makes its own checks.
+        """
         is_counted = self.estimator is None and hasattr(self, "n_features_in_")
         has_one_column = is_counted and self.n_features_in_ == 1
         X = conventions.features(X, is_checked=is_counted, may_be_column=has_one_column)
@@ -148,11 +154,12 @@ class _Estimator(base.BaseEstimator):
 
 
 class LabelDPClassifier(base.ClassifierMixin, _Estimator):
-    """A classifier whose training labels are differentially private.
+    """Trains a classifier with label differential privacy, as a scikit-learn estimator.
 
-    Every `fit` is a release. Whatever else reads the true labels voids the guarantee:
-    a grid search's scores, stratified folds, and supervised steps such as TargetEncoder.
-    To search, call `labeldp_jax.randomize` first, and give its `manifest`.
+    Every `fit` draws new noise, and so spends `epsilon` again. Whatever else reads the true
+    labels voids the guarantee: a grid search's scores, stratified folds, and supervised steps
+    such as TargetEncoder. To tune hyperparameters, randomize the labels once with
+    `labeldp_jax.randomize`, and pass its `manifest` here.
 
     >>> from sklearn.linear_model import LogisticRegression
     >>> model = LabelDPClassifier(["no", "yes"], epsilon=1.0, estimator=LogisticRegression())
@@ -160,15 +167,15 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
     epsilon = 1, delta = 0 for each label (replace-one)
 
     Args:
-      classes: The public class set. `classes_` has it sorted, as scikit-learn expects.
-      epsilon: What one `fit` spends.
-      delta: As in `labeldp_jax.fit`, like `method`, `seed` and `noise_seed`.
+      classes: The public set of classes. `classes_` has it sorted, as scikit-learn expects.
+      epsilon: The privacy budget that one `fit` spends.
+      delta: See `labeldp_jax.fit`, which also describes `method`, `seed` and `noise_seed`.
       estimator: Another classifier, to train on labels from randomized response. Its
-        probabilities are corrected for that noise, and its `class_weight` goes by class.
+        probabilities are corrected for that noise. The keys of its `class_weight` are classes.
       options: Further arguments of `labeldp_jax.fit`. Arrays of `group` and `votes` are
         private, so a fitted model's pickle leaves them out.
-      manifest: That of `labeldp_jax.randomize`, or its path, if `y` is randomized already.
-        `fit` then spends nothing, and needs neither `classes` nor `epsilon`.
+      manifest: If `y` is randomized already, the `Manifest` from `labeldp_jax.randomize`, or
+        its path. `fit` then spends nothing, and needs neither `classes` nor `epsilon`.
 
     Attributes:
       feature_names_in_: The names of a table's columns, if all are text.
@@ -201,7 +208,11 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         self.manifest = manifest
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Trains, and sets `guarantee_`, `classes_`, and `result_` or `estimator_`."""
+        """Trains the classifier on the public features `X` and the private labels `y`.
+
+        It sets `guarantee_`, `classes_`, and either `result_` or, with an `estimator`,
+        `estimator_`.
+        """
         manifest = reading.find_manifest(None, self.manifest)
         if manifest is not None and manifest.space.kind != labels.ClassSpace.kind:
             raise errors.SettingsError(
@@ -217,20 +228,20 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Returns [rows, classes], in the order of `classes_`."""
+        """Returns the class probabilities, as [rows, classes] in the order of `classes_`."""
         check_is_fitted(self)
         return self._fitted.predict_proba(self._checked(X))[:, self._order]
 
     def predict(self, X: Any) -> np.ndarray:
-        """Returns each row's likeliest class."""
+        """Returns the most probable class of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
 
 class LabelDPRegressor(base.RegressorMixin, _Estimator):
-    """A regressor whose training labels are differentially private.
+    """Trains a regressor with label differential privacy, as a scikit-learn estimator.
 
-    Every `fit` is a release, as for `LabelDPClassifier`, whose other arguments it shares.
+    Every `fit` spends `epsilon` again. `LabelDPClassifier` describes the other arguments.
 
     >>> x = np.linspace(0, 1, 2000).reshape(-1, 1)
     >>> model = LabelDPRegressor((0, 100), epsilon=2.0).fit(x, 100 * x[:, 0])
@@ -240,8 +251,8 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
     Args:
       range: The public bounds of the labels, which are clipped to them.
       loss: "squared" (default) or "poisson".
-      estimator: Another regressor, to train on unbiased noisy labels. Those lie outside the
-        range and below 0, so it must use squared loss.
+      estimator: Another regressor, to train on unbiased noisy labels. Those can lie outside
+        the range and below 0, so it must use squared loss.
     """
 
     _wrapping_method = "unbiased"
@@ -272,7 +283,10 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         self.manifest = manifest
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Trains, and sets `guarantee_`, and `result_` or `estimator_`."""
+        """Trains the regressor on the public features `X` and the private labels `y`.
+
+        It sets `guarantee_`, and either `result_` or, with an `estimator`, `estimator_`.
+        """
         manifest = reading.find_manifest(None, self.manifest)
         space = reading.Reading(range=self.range, loss=self.loss).space(None, manifest)
         if not isinstance(space, labels.NumberSpace):
@@ -288,6 +302,6 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """Returns each row's expected label."""
+        """Returns the predicted mean of each row's label."""
         check_is_fitted(self)
         return self._fitted.predict(self._checked(X))

@@ -1,1 +1,1 @@
-"""The front door: `fit`, `load`, `compare` and `evaluate` read, plan, run and save."""
+"""Implements `fit`, `load`, `compare` and `evaluate`, which read, plan, run and save."""

@@ -102,6 +102,7 @@ def classes_of(model: Any) -> np.ndarray | None:
 
 
 def _check_apart(name: str, columns: Sequence[str], rows: Rows) -> None:
+    """Raises if a model's input columns include the label."""
     if found := {*map(files.key, columns)} & {*map(files.key, rows.secret)}:
         raise DataError(
             f"{name} reads the label {min(found)!r}, which its scores would give away. "
@@ -130,7 +131,8 @@ def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:
         _check_apart(name, [field.name for field in fields], rows)
         x = x.drop_columns(rows.secret)
     features = result.features(x)
-    result = dataclasses.replace(result, _embedder=None)  # It has done its work.
+    # The features are embedded already, and must not be embedded again.
+    result = dataclasses.replace(result, _embedder=None)
     # Equal rows are predicted once, or their order would decide which got which rounding.
     _, first, places = np.unique(
         row_hashes(features), return_index=True, return_inverse=True

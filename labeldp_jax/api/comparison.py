@@ -28,14 +28,19 @@ def _usual_metric(runs: Sequence[Mapping[str, Any]]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Runs, each a dictionary of `name`, `epsilon`, `draw` and fields of its report."""
+    """Holds the test scores that `compare` measured, and shows them as a table or a plot.
+
+    Attributes:
+      runs: One dictionary for each trained model. It has the entry's `name`, the `epsilon`, the
+        number of the repeat as `draw`, and the scores, guarantee and time from its report.
+    """
 
     runs: Sequence[Mapping[str, Any]]
 
     def scores(self, metric: str | None = None) -> dict[str, dict[float, list[float]]]:
-        """Returns the draws' values of `metric`, by name and then by epsilon.
+        """Returns the value of `metric` in each repeat, by the entry's name and then by epsilon.
 
-        By default that is "test_accuracy", or for numbers "test_r2".
+        The default metric is "test_accuracy", or "test_r2" for numeric labels.
         """
         metric = metric or _usual_metric(self.runs)
         scores: dict[str, dict[float, list[float]]] = {}
@@ -49,7 +54,10 @@ class Comparison:
         return scores
 
     def table(self, metric: str | None = None) -> str:
-        """Returns a Markdown table of means and standard deviations; accuracy in %."""
+        """Returns a Markdown table of the mean and standard deviation of `metric` over repeats.
+
+        Accuracy is shown in percent.
+        """
         metric = metric or _usual_metric(self.runs)
         factor, digits = (100, 1) if metric == "test_accuracy" else (1, 3)
         epsilons = sorted({run["epsilon"] for run in self.runs})
@@ -68,7 +76,7 @@ class Comparison:
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
     def plot(self, metric: str | None = None) -> "Figure":
-        """Draws the means against epsilon, with bars of one standard deviation."""
+        """Plots the mean of `metric` against epsilon, with bars of one standard deviation."""
         from matplotlib.figure import Figure
 
         metric = metric or _usual_metric(self.runs)
@@ -142,21 +150,21 @@ def compare(
     progress: bool = False,
     **shared: Any,
 ) -> Comparison:
-    """Fits each method at each epsilon, `draws` times, and scores it on `test`.
+    """Trains each method at each epsilon, `draws` times, and scores every model on `test`.
 
-    Every run is a release of `y`, so the comparison as a whole has no useful
+    Every run reads `y` with new noise, so the comparison as a whole has no useful privacy
     guarantee. Run it on public data that resemble yours.
 
     Args:
-      methods: Names of methods; or a mapping from any name to the arguments of `fit`
-        that set the entry apart, or to a function from epsilon to those. The entry
-        `{"train": f}` is your own method, as in the audits: `f(x, y)` gets arrays and
-        returns a function to probabilities, or an object with `predict_proba`; for numbers,
-        a function to predictions, or an object with `predict`. Unless that has a
-        `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
-      **shared: Arguments of `fit` for all entries, such as `range` or `pair`; for a training
-        function, only those that read the data count. Methods differ in their default
-        `encoder` and `model`, so give those to compare mechanisms alone. Draw i adds i to
+      methods: A list of the names of methods. Or a mapping from any name to an entry, which is
+        the arguments of `fit` that set it apart, or a function from epsilon to those. The entry
+        `{"train": f}` is your own method, as in the audits: `f(x, y)` gets arrays and returns a
+        function from features to probabilities, or an object with `predict_proba`. For numeric
+        labels it returns a function to predictions, or an object with `predict`. Unless what
+        it returns has a `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
+      **shared: Arguments of `fit` for all entries, such as `range` or `pair`. For your own
+        method, only those that say how to read the data count. Methods differ in their default
+        `encoder` and `model`, so give those to compare mechanisms alone. Repeat i adds i to
         `seed`, and to `noise_seed` if there is one.
     """
     entries = (

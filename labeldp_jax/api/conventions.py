@@ -1,4 +1,4 @@
-"""Takes features and labels as scikit-learn does, and refuses them in its words."""
+"""Accepts features and labels as scikit-learn does, and refuses them with its messages."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def features(x: Any, *, is_checked: bool, may_be_column: bool = True) -> Any:
 
 
 def _without_values(message: str) -> str:
-    """scikit-learn prints the array, which may hold private records."""
+    """Removes the array that scikit-learn prints in an error: it may hold private records."""
     first, *others = message.splitlines()
     advice = [line for line in others if line.startswith("Reshape your data")]
     return " ".join([first, *advice])

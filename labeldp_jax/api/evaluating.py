@@ -1,4 +1,4 @@
-"""`evaluate`: how good a model is, when the test labels are secret too."""
+"""Implements `evaluate`, which measures a model's quality when the test labels are secret."""
 
 import dataclasses
 import secrets
@@ -58,7 +58,7 @@ def _of_secret_labels(
     group: object,
     noise_seed: int | None,
 ) -> Evaluation:
-    """Answers all the models' questions by one release."""
+    """Scores all the models from one release of noisy sums over the labels."""
     mechanism = mechanisms.BoundedSums(epsilon=allowance.pure())
     promise = allowance.promise(runs.Cost.of(mechanism))
     key = randomness.noise_key(noise_seed)
@@ -103,11 +103,12 @@ def evaluate(
     noise_seed: int | None = None,
     out: folders.PathLike | None = None,
 ) -> Evaluation:
-    """Scores models on secret labels, under pure label DP, with 95% intervals.
+    """Measures the quality of models on secret test labels, with 95% confidence intervals.
 
-    Every call on true labels is a new release. The scores are taken as public, so they must
-    not depend on these labels, except through a release that is paid for. On labels from
-    `randomize` it corrects for their noise, and spends nothing.
+    The figures have pure (delta = 0) label differential privacy. Every call on true labels draws
+    new noise, and so spends `epsilon` again. The models' scores are taken as public, so they must
+    not depend on these labels, except through an earlier release whose epsilon you count. On
+    labels from `randomize` it corrects for their noise, and spends nothing.
 
     >>> import numpy as np
     >>> scores = np.linspace(0, 1, 20_000)
@@ -118,17 +119,17 @@ def evaluate(
 
     Args:
       models: A `Result` or a run's folder; the name of a column of scores, or a tuple with
-        one for each class; an array of scores; or an estimator. A
-        single score is for the second of two classes. A list or a dict of models shares
-        `epsilon` equally.
-      x: The rows, as `fit` takes them; of a source with two splits, the test split.
+        one for each class; an array of scores; or an estimator. A single score is for the second
+        of two classes. A list or a dict of models shares `epsilon` equally.
+      x: The features, as `fit` takes them. Of a source with two splits, the test split is used.
       y: The secret labels, or the name of their column.
-      epsilon: What this call spends.
+      epsilon: The privacy budget that this call spends.
       classes: The public class set, unless a run, a manifest or the source gives it.
       range: In place of `classes`, the public bounds of labels that are numbers, unless a
         run or a manifest gives them. Labels outside are clipped.
-      manifest: That of `randomize`, if it is not beside the table's file.
-      encoding: As in `fit`, like `allow_unlabelled`, `group`, `max_rows_per_group`,
+      manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
+        table's file.
+      encoding: See `fit`, which also describes `allow_unlabelled`, `group`, `max_rows_per_group`,
         `ledger`, `budget` and `noise_seed`.
       out: A folder for the figures, the plot and the statement; safe to share.
     """

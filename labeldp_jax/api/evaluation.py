@@ -1,4 +1,4 @@
-"""What `evaluate` returns, and its stored form."""
+"""Defines `Evaluation`, which `evaluate` returns, and the files that it is saved as."""
 
 import dataclasses
 import os
@@ -31,10 +31,12 @@ def check_out(out: Path, inputs: Iterable[object] = ()) -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """How good some models are. All of it may be shared under `guarantee`.
+    """Holds the metrics that `evaluate` measured for one or more models, with their intervals.
+
+    All of it may be shared under `guarantee`.
 
     Attributes:
-      guarantee: What protects the labels that were scored.
+      guarantee: The privacy guarantee for the labels that were scored.
       report: Every figure, as in `evaluation.json`.
     """
 
@@ -42,17 +44,19 @@ class Evaluation:
     report: dict[str, Any] = dataclasses.field(repr=False)
 
     def measure(self, name: str, model: str | None = None) -> evaluation.Estimate:
-        """Returns the `value`, `low` and `high` of a measure; by default, the first model's.
+        """Returns one metric's estimate as `value`, and its 95% interval as `low` and `high`.
 
         Args:
-          name: "auc", "accuracy", "log_loss", "rate", "rmse" or "r2", as they apply.
+          name: "auc" (area under the ROC curve), "accuracy", "log_loss", "rate" (the share of
+            the second of two classes), "rmse" (root mean squared error) or "r2", as they apply.
+          model: The name of a model; by default, the first.
         """
         models = {own["name"]: own for own in self.report["models"]}
         return evaluation.Estimate(**models[model or next(iter(models))][name])
 
     @property
     def statement(self) -> str:
-        """A page in Markdown, for whoever must approve sharing the figures."""
+        """The privacy statement: a Markdown page for whoever must approve sharing the figures."""
         is_on_release = self.report["labels"] == "randomized"
         trusted = "Whoever ran the evaluation saw the true labels."
         if is_on_release:
@@ -72,11 +76,11 @@ class Evaluation:
         )
 
     def plot(self) -> "Figure":
-        """Draws the main measure, the calibration and the lift, with their intervals."""
+        """Plots the main metric, the calibration curve and the lift, with their intervals."""
         return evaluation.plot(self.report["models"])
 
     def save(self, path: folders.PathLike) -> None:
-        """Writes the figures, the plot and the statement into a folder."""
+        """Writes the figures, the plot and the privacy statement into the folder `path`."""
         check_out(out := Path(path))
         storage.write_figure(out / _PLOT, self.plot())
         storage.write_bytes(out / folders.STATEMENT, self.statement.encode())

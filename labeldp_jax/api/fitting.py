@@ -1,4 +1,4 @@
-"""`fit`: from arrays to a result, by any method."""
+"""Implements `fit`, which reads the data, plans and runs a method, and saves the result."""
 
 import contextlib
 import dataclasses
@@ -62,9 +62,9 @@ def fit(
     progress: bool = False,
     **options: Any,
 ) -> result.Result:
-    """Trains a model whose training labels are differentially private.
+    """Trains a model with differential privacy for its training labels, and returns a `Result`.
 
-    Every call is a new release: two calls on the same labels cost the sum of their
+    Every call draws new noise, so two calls on the same labels cost the sum of their
     epsilons, unless the second resumes the first through its private folder.
 
     >>> import labeldp_jax as ldp
@@ -84,52 +84,57 @@ def fit(
       range: In place of `classes`, the public bounds of labels that are numbers. Labels
         outside are clipped. Do not compute it from `y`.
       loss: For numbers, "squared" (default) or "poisson".
-      pair: Two columns, of which the label names the preferred one; `classes` may give its
-        spelling for each. Or True, for `x` of the shape [rows, 2, ...] and labels 0 and 1.
+      pair: Two columns, of which the label names the preferred one; `classes` may give the
+        label that stands for each. Or True, for `x` of the shape [rows, 2, ...] and labels 0 and 1.
       chosen: With `rejected`, in place of `pair` and a label: the column of preferred items.
-      rejected: See `chosen`.
-      epsilon: The most to spend. Required, except for `none` and for a mechanism
-        object, which it then caps.
-      delta: The delta that may be spent. A pure mechanism still reports 0.
+      rejected: The column of the other items; see `chosen`.
+      epsilon: The privacy budget; a smaller one is more private. It is required, except for the
+        method "none", and for a mechanism object, whose own epsilon it then caps.
+      delta: The delta that may be spent. A method that needs none still reports 0.
       method: "auto", "alibi", "rr", "subset", "lp-mst", "cluster-prior",
         "cluster-counts", "staged-counts", "label-sums", "pate", "pate-fm", "dp-sgd",
         "pd-sgd", or "none" for no privacy. For numbers: "auto", "staged-sums", "unbiased",
-        "rr-on-bins", "dp-sgd" or "none".
-      mechanism: For "alibi": "laplace", "gaussian", "rr", "subset" or a `Randomizer`. For
-        "cluster-counts" and "label-sums", a `Totals`. For numbers, "unbiased", "laplace"
-        or a `NumberRandomizer`. "auto" takes any of these.
-      post_processing: One of `mechanisms.POST_PROCESSINGS`.
+        "rr-on-bins", "dp-sgd" or "none". The names stand for Additive Laplace with Iterative
+        Bayesian Inference (ALIBI), randomized response (rr), label-private multi-stage training
+        (lp-mst), Private Aggregation of Teacher Ensembles (PATE, with FixMatch in "pate-fm"),
+        and differentially private and plausibly deniable stochastic gradient descent.
+      mechanism: The noise to add. For "alibi": "laplace", "gaussian", "rr", "subset" or a
+        `Randomizer`. For "cluster-counts" and "label-sums", a `Totals`. For numbers, "unbiased",
+        "laplace" or a `NumberRandomizer`. "auto" takes any of these.
+      post_processing: How noisy labels become training targets; one of
+        `mechanisms.POST_PROCESSINGS`.
       model: "trees", "sparse-linear", "linear", "mlp", "cnn", "resnet18",
         "wrn-DEPTH-WIDTH", or your own that returns logits: a flax linen or NNX module,
         or a pair `(init, apply)`.
-      encoder: "patches", "kernel", "whiten", "standardize", "scattering", "bytes" or
-        "none", which your own module gets by default. Or for images and text,
-        "pretrained:NAME" with a Hugging Face name or a folder, or any function from a batch
-        to vectors.
-      effort: "high" buys accuracy with time; the default is "normal".
+      encoder: The transform of the features before the model: "patches", "kernel", "whiten",
+        "standardize", "scattering", "bytes" or "none", which your own module gets by default.
+        Or for images and text, "pretrained:NAME" with a Hugging Face name or a folder, or any
+        function from a batch to vectors.
+      effort: "high" spends more time for a better accuracy; the default is "normal".
       test: Data that you declare public: a pair of features and labels, or as `x`. By
-        default, the source's test split. They are scored once and choose nothing.
-      public: Features that are public. With them PATE protects whole records.
+        default, the source's test split. They are scored once, and never used for tuning.
+      public: Unlabelled public features. With them PATE protects whole records.
       votes: For PATE, in place of `y`: [rows, classes] of the counts of votes that
         teachers trained elsewhere, on disjoint data, cast on `x`; or an .npy file.
-      manifest: That of `randomize`, or its path, if it is not beside the table's file.
-        The labels are then taken as released, and nothing is spent.
+      manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
+        table's file. The labels then get no further noise, and nothing is spent.
       test_manifest: The same for `test`, whose scores are then corrected for the noise.
       ignore: Columns that are not features.
       categorical: Columns to read as categories, whatever they look like.
       text: Columns to read as free text, likewise.
-      encoding: That of text files without a byte order mark, such as "cp1251".
+      encoding: The encoding of text files without a byte order mark, such as "cp1251".
       id: The column that names each row; it is not a feature.
-      allow_unlabelled: Leave out rows with an empty label. Which they are is public.
+      allow_unlabelled: Leave out rows with an empty label. Which rows those are is public.
       image_size: The side to which a folder's images are scaled; for a pretrained encoder,
         any images.
       group: Each row's person, or the name of that column. The guarantee is then for
         all of a person's labels together.
-      max_rows_per_group: A person's further rows are left out. By default, 1.
-      ledger: A file that adds up all releases, and refuses to pass its budget.
-      budget: The total of a new ledger.
+      max_rows_per_group: The most rows to use of one person; by default, 1.
+      ledger: A file that adds up the privacy cost of all runs, and refuses to pass its budget.
+      budget: The total epsilon, or `Budget`, of a new ledger.
       seed: Fixes the weights, batches and splits, but not the noise.
-      noise_seed: Fixes the noise, for research. The guarantee is then not secret.
+      noise_seed: Fixes the noise, for research. The guarantee is then marked as not secret:
+        whoever guesses the seed can remove the noise.
       out: A folder to save the result in; safe to share.
       private_dir: A folder for the release and the checkpoints, from which a killed
         run resumes. Never share it. With `out` it defaults to `out` + ".private".

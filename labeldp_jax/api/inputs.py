@@ -1,4 +1,4 @@
-"""Checks what `fit` is given, and says what may be known about it."""
+"""Reads and checks the data that `fit` is given, and gathers the public facts about them."""
 
 import dataclasses
 import os
@@ -103,7 +103,7 @@ class Inputs(NamedTuple):
         )
 
     def digests(self) -> dict[str, str]:
-        """Returns what tells these inputs from others. It is private."""
+        """Returns hashes by which a resumed run recognizes these inputs. They are private."""
         rows = self.comparable()
         arrays = {
             "features": rows["features"],
@@ -218,7 +218,7 @@ def _fingerprints(
 
 
 def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
-    """A private row's values must not decide the type, which the model publishes."""
+    """Casts private rows to the public rows' dtype, since the saved model reveals its dtype."""
     if public.dtype.kind != "f" and not np.can_cast(x.dtype, public.dtype):
         raise errors.DataError(
             f"Public rows are {public.dtype} and private ones {x.dtype}. Give both one type."
@@ -298,7 +298,7 @@ def _is_shared(source: Any, other: Any) -> bool:
 
 
 def _concerns(x: Any, dataset: data.Dataset, test: Any, public: Any) -> tuple[str, ...]:
-    """Returns `Inputs.concerns`."""
+    """Returns the privacy warnings that follow from how the sources were named."""
     found = []
     is_published = (
         x in ("digits", "fashion_mnist") or x.startswith("tfds:")

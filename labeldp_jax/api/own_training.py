@@ -1,4 +1,4 @@
-"""A training function of the user's own, which `compare` and the audits take for a method."""
+"""Adapts a user's own training function, so that `compare` and the audits can run it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,7 +32,7 @@ def log_probabilities(model: Any, x: np.ndarray, num_classes: int) -> np.ndarray
 
 
 def number_outputs(model: Any, x: np.ndarray, space: labels.NumberSpace) -> np.ndarray:
-    """The same for a model of numbers: a function to predictions, or one with `predict`."""
+    """Returns [rows, 1] of outputs from a function to numbers, or an object with `predict`."""
     found = np.asarray(getattr(model, "predict", model)(x), np.float64)
     if found.size != len(x) or not np.isfinite(found).all():
         raise errors.SettingsError("Your model must return a number for each row.")

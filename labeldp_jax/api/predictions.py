@@ -15,7 +15,10 @@ from labeldp_jax.errors import DataError
 
 
 def _is_ours(path: Path, has_classes: bool) -> bool:
-    """Goes by the header: `prediction`, two or more of any `p_CLASS`, and at most one id."""
+    """Tells whether a file is empty or holds earlier predictions.
+
+    Their header has `prediction`, two or more of any `p_CLASS`, and at most one id.
+    """
     if path.stat().st_size == 0:
         return True
     with contextlib.closing(files.batches(path)) as batches:  # type: ignore[type-var]

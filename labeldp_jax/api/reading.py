@@ -249,7 +249,10 @@ def find_manifest(source: Any, manifest: Any) -> Manifest | None:
 
 
 def as_released(split: data.Split, manifest: Manifest | None) -> data.Split:
-    """Lets a release of numbers or pairs have any cell of several lines.
+    """Turns off the check for cut cells, for a randomized table of numbers or preferences.
+
+    That check refuses any cell of several lines that could hide another column's value. A
+    randomized table has no secret to hide.
 
     Those are checked for what they could hide of any column, and a release has no secret.
     """
@@ -262,7 +265,7 @@ def as_released(split: data.Split, manifest: Manifest | None) -> data.Split:
 def check_paid(
     manifest: Manifest, epsilon: float | None, noise_seed: int | None
 ) -> None:
-    """Raises if settings ask of a release what only fresh noise could give."""
+    """Raises if `epsilon` or `noise_seed` contradicts labels that are randomized already."""
     if epsilon is not None and errors.positive("epsilon", epsilon) < manifest.epsilon:
         raise SettingsError(
             f"These labels were released at epsilon {manifest.epsilon:g}. Leave out --epsilon."

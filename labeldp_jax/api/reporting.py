@@ -19,7 +19,7 @@ from labeldp_jax.runtime import devices
 
 
 def versions() -> dict[str, str]:
-    """Returns those of all that shapes the noise or the model."""
+    """Returns the versions of the packages that affect the noise or the model."""
     found = {"labeldp_jax": __version__, "python": platform.python_version()}
     for name in ("jax", "flax", "optax", "numpy", "jax-privacy", "randomgen"):
         found[name] = importlib.metadata.version(name)

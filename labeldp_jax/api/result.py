@@ -1,4 +1,4 @@
-"""A trained model with its guarantee, and its stored form."""
+"""Defines `Result`, a trained model with its guarantee, and saves and loads it."""
 
 import dataclasses
 import math
@@ -39,14 +39,16 @@ def classes_of(space: labels.LabelSpace) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
-    """What `fit` and `load` return. All of it may be shared under `guarantee`.
+    """Holds a trained model with its privacy guarantee and its training report.
+
+    `fit` and `load` return it. All of it may be shared under `guarantee`.
 
     Attributes:
-      guarantee: What is protected, and how well.
+      guarantee: What is protected, and with which epsilon and delta.
       classes: The classes, in the order of the probabilities. For preferences they are the
-        two sides, and for numbers there are none.
+        two sides of a pair, and for numeric labels there are none.
       input_shape: The shape of one row of features.
-      report: Scores, settings and history, as in `report.json`.
+      report: Scores, settings and training history, as in `report.json`.
     """
 
     guarantee: accounting.Guarantee
@@ -62,7 +64,10 @@ class Result:
 
     @property
     def space(self) -> labels.LabelSpace:
-        """What the labels are. Its `kind` is "classes", "numbers" or "preferences"."""
+        """The kind of label that the model predicts.
+
+        Its `kind` is "classes", "numbers" or "preferences".
+        """
         return self._space or labels.ClassSpace(self.classes)
 
     @property
@@ -79,21 +84,22 @@ class Result:
 
     @property
     def params(self) -> chex.ArrayTree:
-        """The model's trained parameters; for an average of several models, a tuple."""
+        """The model's trained parameters, as a pytree; for an ensemble, a tuple of them."""
         return self._network.params
 
     @property
     def statement(self) -> str:
-        """A page in Markdown, for whoever must approve sharing the model."""
+        """The privacy statement: a Markdown page for whoever must approve sharing the model."""
         return reporting.statement_of(self.report, self.guarantee)
 
     def features(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
-        """Returns [rows, *input_shape] of numbers, for features as `fit` takes them.
+        """Converts raw inputs, as `fit` takes them, to the array that `apply` takes.
 
-        Columns are read as in training, with a warning for the cells that give no feature.
-        A dict is one row, or a column for each key. `encoding` is that of a text file. For
-        a model that reads ids or text sparsely, the last columns hold what those add to each
-        class's logit. A pretrained encoder is applied here, and not in `apply`.
+        The array has the shape [rows, *input_shape]. Columns are read as in training, with a
+        warning for the cells that give no feature. A dict is one row, or a column for each key.
+        `encoding` is the encoding of a text file. For a model with sparse features of ids or
+        text, the last columns hold what those add to each class's logit. A pretrained encoder is
+        applied here, and not in `apply`.
         """
         x = _features_of(x, encoding)
         if self._schema is None or not isinstance(x, pa.Table):
@@ -105,10 +111,10 @@ class Result:
         return self._network.joined(layout.rows(x), terms)
 
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
-        """Returns [rows, classes] of log-probabilities, for a batch of `features`.
+        """Runs the model's forward pass on a batch from `features`, as a pure JAX function.
 
-        For numbers it returns [rows] of predictions. It includes any fitted encoder. It is pure,
-        and differentiable in `params` and `x`.
+        It returns [rows, classes] of log-probabilities, or for numeric labels [rows] of
+        predictions. It includes any fitted encoder, and is differentiable in `params` and `x`.
         """
         if x.shape[1:] != self.input_shape:
             raise DataError(
@@ -120,9 +126,10 @@ class Result:
         return outputs
 
     def own_model(self) -> Any:
-        """Returns what `training.own_form` makes of the model that you passed to `fit`.
+        """Returns the trained form of the model that you passed to `fit`.
 
-        That is a trained NNX module, a pair's parameters, or a linen module's variables.
+        That is a trained flax NNX module, the parameters of an `(init, apply)` pair, or a flax
+        linen module's variables; see `training.own_form`.
         """
         if len(self._network.networks) > 1:
             raise SettingsError("This result averages several models; use its params.")
@@ -132,21 +139,21 @@ class Result:
         return training.own_form(network.model, network.variables, jnp.asarray(batch))
 
     def predict_proba(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
-        """Returns [rows, classes] of probabilities, for features as `fit` takes them."""
+        """Returns the class probabilities, [rows, classes], for features as `fit` takes them."""
         if not len(self.classes):
             raise SettingsError("This model predicts numbers; use predict.")
         logits = self._network.logits(self.features(x, encoding=encoding))
         return special.softmax(logits.astype(float), axis=-1)
 
     def predict(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
-        """Returns each row's likeliest member of `classes`, or its expected number."""
+        """Returns each row's most probable class, or for numeric labels its predicted mean."""
         outputs = self._network.logits(self.features(x, encoding=encoding))
         return self.space.predict(outputs)
 
     def reward(self, items: Any, *, encoding: str | None = None) -> np.ndarray:
-        """Returns [rows] of rewards for single items, from a model of preferences.
+        """Returns the reward of each single item, from a model that was trained on preferences.
 
-        An item is preferred to another with the chance sigmoid(difference of their rewards).
+        One item is preferred to another with the probability sigmoid(difference of rewards).
 
         Args:
           items: A table with one of the pair's two columns, and the other columns of training;
@@ -173,9 +180,10 @@ class Result:
         id: str | None = None,
         encoding: str | None = None,
     ) -> None:
-        """Writes a table: `prediction`, then `p_CLASS` for any classes, then any `id`.
+        """Writes the predictions for `x` to a table's file, such as a CSV or Parquet file.
 
-        It has a row for each row of `x`, and replaces no file but earlier predictions.
+        Its columns are `prediction`, then `p_CLASS` for each class, then any `id`. It has a row
+        for each row of `x`, and replaces no file but earlier predictions.
 
         Args:
           id: A column of `x` to copy; for a folder of images, "file".
@@ -188,15 +196,15 @@ class Result:
         predictions.write(path, self.classes, predict(x), ids)
 
     def plot(self) -> "Figure":
-        """Draws the training curves."""
+        """Plots the training curves."""
         if not self.report.get("history"):
             raise SettingsError("This result has no training history to plot.")
         return training.plot_history(self.report["history"], self.report["chosen"])
 
     def save(self, path: folders.PathLike) -> None:
-        """Writes the model, the curves, the report and the statement. It replaces no other run.
+        """Saves the model, the training curves, the report and the privacy statement in a folder.
 
-        Of several hosts, only the first writes.
+        It never replaces another run. When several hosts train together, only the first writes.
         """
         if not hosts.is_leader():
             return
@@ -296,11 +304,13 @@ def load(
     encoder: str | Callable[[Any], Any] | None = None,
     progress: bool = False,
 ) -> Result:
-    """Reads a saved result. If it was trained with your own module or encoder, pass that.
+    """Loads a `Result` from the folder in which `fit` or `Result.save` saved it.
 
     Args:
-      encoder: Your function; or "pretrained:NAME", if the model's pretrained weights have
-        moved or must be downloaded. Other weights than those of training are refused.
+      model: Your own module, if the result was trained with one.
+      encoder: Your own function, if the result was trained with one. Or "pretrained:NAME", if
+        the model's pretrained weights have moved or must be downloaded. Weights that differ
+        from those of training are refused.
       progress: Whether such an encoder reports on standard error.
     """
     folder = Path(path)

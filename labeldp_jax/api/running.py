@@ -34,7 +34,7 @@ def about_people(
 
 
 class Bill(NamedTuple):
-    """What a run costs, and what else its ledger file keeps of it."""
+    """A run's privacy cost, with its ledger file and the details to record there."""
 
     book: LedgerFile
     cost: accounting.Guarantee
@@ -98,7 +98,10 @@ class Bill(NamedTuple):
 def _note_overlaps(
     given: Inputs, workspace: storage.Workspace, progress: training.Progress
 ) -> None:
-    """A warning would tell of the private records, so it goes to the private folder."""
+    """Notes in the private folder any public rows that repeat private ones.
+
+    A warning would reveal something about the private records.
+    """
     if not given.hides_features or (given.test is None and given.public is None):
         return
     progress.say(

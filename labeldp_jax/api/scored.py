@@ -38,13 +38,13 @@ class Scored(NamedTuple):
         return space.unscaled(self.y) if isinstance(space, NumberSpace) else self.y
 
     def of_rows(self, is_kept: np.ndarray) -> "Scored":
-        """Returns only these."""
+        """Returns the subset of rows that `is_kept` selects."""
         scores = {name: own[is_kept] for name, own in self.scores.items()}
         groups = None if self.groups is None else self.groups[is_kept]
         return self._replace(scores=scores, y=self.y[is_kept], groups=groups)
 
     def rubrics(self, epsilon: float = math.inf) -> list[evaluation.Rubric]:
-        """Returns each model's, given what all of them together may spend on a row."""
+        """Returns a rubric for each model. Together they may spend `epsilon` on a row."""
         share = epsilon / len(self.scores)
 
         def rubric(scores: np.ndarray) -> evaluation.Rubric:
@@ -57,7 +57,7 @@ class Scored(NamedTuple):
         return [*map(rubric, self.scores.values())]
 
     def measures_of_release(self) -> list[evaluation.Json]:
-        """Returns each model's, if the labels are randomized."""
+        """Returns each model's metrics, for labels that are randomized already."""
         space = self.space
         if not isinstance(space, NumberSpace):
             return evaluation.judge(evaluation.Randomized(self.y), self.rubrics())
@@ -74,7 +74,10 @@ def _space(
     dataset: data.Dataset,
     manifest: Manifest | None,
 ) -> tuple[data.Dataset, LabelSpace]:
-    """Another library's `classes_` were read from labels, so they are not taken."""
+    """Returns the data and their label space, from the arguments, the runs or the manifest.
+
+    Another library's `classes_` were read from labels, so they are not used.
+    """
     of_runs = [model.space for model in models if isinstance(model, Result)]
     offers = [asked, *of_runs, manifest.space if manifest else None]
     space = next((offer for offer in offers if offer is not None), None)
@@ -131,7 +134,10 @@ def _check_unlike(
 
 
 def _check_runs_alone(models: dict[str, Any]) -> None:
-    """Another model's scores follow the sides as they came, which may tell the labels."""
+    """Raises unless every model of preferences is a `Result`.
+
+    Another model's scores follow the sides as they came, which may reveal the labels.
+    """
     for name, model in models.items():
         if not isinstance(model, Result):
             raise SettingsError(

@@ -1,4 +1,4 @@
-"""The arguments of `fit` that shape the result, sorted by who takes them."""
+"""Sorts the arguments of `fit` into common settings, the recipe and the method's own."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -83,7 +83,8 @@ class Settings(options.Common):
         )
         effort = 2 if self.effort == "high" else 1
         encoder, recipe = self.encoder, dict(self.recipe)
-        if features.is_embedder(encoder):  # It has done its work, in its own precision.
+        # An embedder ran while the data were read, and `bfloat16` was meant for it.
+        if features.is_embedder(encoder):
             encoder = None
             recipe.pop("bfloat16", None)
         if not isinstance(encoder, str | None):

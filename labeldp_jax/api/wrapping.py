@@ -21,7 +21,7 @@ class Wrapped(NamedTuple):
     guarantee: accounting.Guarantee
 
     def predict_proba(self, x: Any) -> np.ndarray:
-        """Undoes the noise."""
+        """Returns the estimator's probabilities, corrected for randomized response."""
         seen = self.estimator.predict_proba(x)
         noisy = np.zeros((len(seen), self.mechanism.num_classes))
         noisy[:, self.estimator.classes_] = seen
@@ -47,7 +47,7 @@ def _by_position(name: str, value: Any, classes: np.ndarray) -> Any:
 
 
 def _weigh_by_position(estimator: Any, classes: np.ndarray) -> None:
-    """The user weighs classes, but the estimator sees their positions, as some demand."""
+    """Rewrites class weights by class position, since the estimator is fitted to positions."""
     names = ("class_weight", "param_grid", "param_distributions")
     weights = {
         name: _by_position(name, value, classes)

@@ -1,4 +1,7 @@
-"""Attacks that check a claim. An audit reads true labels, so all that it finds is private."""
+"""Audits privacy empirically, by attacking a mechanism or a training procedure.
+
+An audit reads true labels, so all that it finds is private.
+"""
 
 from labeldp_jax.audit.bounds import epsilon_lower_bound
 from labeldp_jax.audit.diversity import token_metrics

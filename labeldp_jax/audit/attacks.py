@@ -1,4 +1,4 @@
-"""Membership scores, in float64. A higher score says "member"."""
+"""Implements membership inference attacks, in float64. A higher score means "member"."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -53,7 +53,7 @@ class Case(NamedTuple):
 
 
 def loss(case: Case) -> np.ndarray:
-    """A lower loss (Yeom et al., 2018). The log-odds rank alike and do not saturate."""
+    """Scores by the target's loss (Yeom et al., 2018), as log-odds, which do not saturate."""
     return case.targets.odds
 
 

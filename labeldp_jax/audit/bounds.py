@@ -1,4 +1,7 @@
-"""Lower bounds on epsilon from guessing fair coins (Steinke, Nasr and Jagielski, 2023)."""
+"""Bounds epsilon from below by an attacker's guesses (Steinke, Nasr and Jagielski, 2023).
+
+Each canary holds a secret random bit, called a coin, and the attacker guesses those bits.
+"""
 
 import math
 from typing import Any
@@ -36,20 +39,21 @@ def epsilon_lower_bound(
     delta: float = 0.0,
     canaries: int | None = None,
 ) -> float:
-    """Returns an epsilon that the true one is at least, with that confidence.
+    """Returns a statistical lower bound on epsilon, from how many secret bits an attack guessed.
 
-    A bound of 0 is no evidence of privacy.
+    Each canary (a planted example) holds one fair random bit. The attacker guesses some of the
+    bits, and abstains on the others. A bound of 0 is no evidence of privacy.
 
     >>> round(epsilon_lower_bound(100, 75), 3), round(epsilon_lower_bound([100] * 7, [75] * 7), 3)
     (0.702, 0.53)
 
     Args:
-      guesses: How many coins were guessed; or a list, for all the thresholds that were
+      guesses: How many bits were guessed; or a list, with a count for each threshold that was
         tried. With a delta, these numbers must have been fixed in advance.
-      correct: How many of them rightly.
-      confidence: It is shared among the thresholds.
-      delta: That of the claim.
-      canaries: All the coins, guessed or not. A delta needs it.
+      correct: How many of those guesses were right.
+      confidence: The probability with which the bound holds, for all thresholds together.
+      delta: The delta of the guarantee that is being tested.
+      canaries: The number of all bits, guessed or not. It is needed if delta is above 0.
     """
     guesses, correct = np.atleast_1d(guesses), np.atleast_1d(correct)
     if guesses.shape != correct.shape or not np.all(
@@ -73,7 +77,7 @@ def epsilon_lower_bound(
 def independent_bound(
     guesses: Any, correct: Any, *, confidence: float, delta: float, canaries: int
 ) -> float:
-    """The same for coins that each went through a mechanism with its own noise.
+    """Returns `epsilon_lower_bound` for coins that each went through their own noise.
 
     At worst each is then revealed with chance delta, and is otherwise under pure DP. So
     it is enough to discount as many right guesses as could have been revealed.

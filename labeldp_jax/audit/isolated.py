@@ -1,4 +1,8 @@
-"""Audits a mechanism by itself, on many coins, with no model in the way."""
+"""Audits a mechanism by itself, without training a model.
+
+Each trial flips a fair coin to choose one of two neighbouring inputs. A game releases those
+inputs, and returns an attacker's evidence about each coin.
+"""
 
 import dataclasses
 import math
@@ -102,7 +106,7 @@ def _bounded_sums_game(rule: mechanisms.Sums) -> Game:
 
 
 def _votes_game(rule: Any, neighbours: list[list[int]]) -> Game:
-    """The evidence of an answer is learnt from a rehearsal with other coins."""
+    """Returns a game that learns what each answer reveals from a rehearsal on other coins."""
     aggregate = jax.jit(lambda *arguments: rule.aggregate(*arguments))
 
     def outcomes(key: jax.Array, coins: np.ndarray) -> np.ndarray:
@@ -168,19 +172,25 @@ def mechanism(
     confidence: float = 0.999,
     key: jax.Array | None = None,
 ) -> verdict.EpsilonAudit:
-    """Checks one use of a randomizer, an aggregator or a total against its own claim.
+    """Tests a noise mechanism against the epsilon that it claims, without training a model.
+
+    Each trial picks one of two neighbouring inputs at random, and an attacker guesses which
+    from the mechanism's output. The guesses give a lower bound on epsilon.
 
     >>> mechanism(mechanisms.Laplace(epsilon=1.0, num_classes=3), draws=8).violated
     True
 
     Args:
-      rule: One of `labeldp_jax.mechanisms`, or your own of the same shape.
-      delta: That at which to price a Gaussian claim.
+      rule: A label randomizer, an aggregator of votes, or a mechanism for counts or sums. It is
+        one of `labeldp_jax.mechanisms`, or your own with the same methods.
+      delta: The delta at which to compute the claimed epsilon of Gaussian noise.
       draws: How many releases of each label the attacker gets, as it would if noise were
-        drawn again each epoch. The claim stays that of one.
-      trials: The number of coins.
-      confidence: That of the bound. A tight mechanism fails with one minus this chance.
-      key: Fixes the audit; by default it uses a secret key, as a real release does.
+        drawn again each epoch. The claim stays that of one release.
+      trials: The number of inputs to guess.
+      confidence: The probability with which the bound holds. A mechanism that spends exactly
+        what it claims fails with one minus this probability.
+      key: A JAX key that makes the audit repeatable. By default it uses a secret key, as a real
+        release does.
     """
     games, trials = _games(rule), errors.integer("trials", trials, 1)
     charges = charges_of(rule, 1, 1) if hasattr(rule, "charges") else [(rule.event, 1)]

@@ -29,16 +29,17 @@ def canaries(
     train: Train | None = None,
     **options: Any,
 ) -> verdict.EpsilonAudit:
-    """Measures a lower bound on the epsilon of a label, for any way of training.
+    """Measures a lower bound on a training procedure's label epsilon, by planting wrong labels.
 
-    A fair coin gives each canary one of two wrong labels, and the attacker guesses the
-    coins from the model's probabilities. The result is private: it reads the true labels.
+    A fair coin gives each of some rows, the canaries, one of two wrong labels; with two classes,
+    either label. One model is trained, and the attacker guesses the coins from its
+    probabilities. The result is private, because the audit reads the true labels.
 
     Args:
-      x: As in `fit`, like `y`.
-      count: The canaries; by default 1,000, or a tenth of the rows if that is fewer.
-      confidence: That of the bound.
-      train: Your own training, from features and class positions to a model that gives
+      x: The features, as in `fit`. `y` is the labels, likewise.
+      count: The number of canaries; by default 1,000, or a tenth of the rows if that is fewer.
+      confidence: The probability with which the bound holds.
+      train: Your own training function, from features and class indices to a model that gives
         probabilities. `epsilon` and `delta` are then its claim, if it makes one.
       **options: The arguments of `fit`. The findings go to the private folder.
     """

@@ -1,4 +1,4 @@
-"""Trains models on known halves of the data, and attacks each with the others' help."""
+"""Audits membership: trains models on known halves of the data, and attacks each of them."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -17,16 +17,19 @@ _USUAL_ROWS, _MOST_UNSEEN = 10_000, 2_500
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MembershipAudit:
-    """What the attacks achieved. It is private.
+    """Holds how well each membership inference attack told training rows from other rows.
+
+    It is computed from the true labels, so it is private.
 
     Attributes:
-      attacks: For each: `auc`, `advantage` (TPR - FPR), the TPR at 1% and 0.1% FPR,
-        their `intervals`, and the same figures `per_class`.
+      attacks: For each attack: `auc`, the area under its ROC curve; `advantage`, its true
+        positive rate (TPR) minus its false positive rate (FPR); the TPR at 1% and 0.1% FPR;
+        their `intervals`; and the same figures `per_class`.
       accuracy: The models' mean accuracy on rows that none of them saw.
       worst_class_accuracy: The same, for the class where it is lowest.
-      notes: What to keep in mind.
-      scores: Each attack's [models, examples].
-      is_in: [models, examples]: the truth.
+      notes: Caveats about these figures, in words.
+      scores: Each attack's scores, as [models, examples]. A higher score means "member".
+      is_in: [models, examples]: whether each model was trained on each example.
     """
 
     attacks: dict[str, dict[str, Any]]
@@ -37,7 +40,7 @@ class MembershipAudit:
     is_in: np.ndarray = dataclasses.field(repr=False)
 
     def summary(self) -> dict[str, Any]:
-        """Returns all but the scores as JSON."""
+        """Returns the findings as a dictionary for JSON, without each example's scores."""
         shown = {
             f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr
         }
@@ -64,7 +67,7 @@ class MembershipAudit:
         return "\n".join([*lines, accuracy, *self.notes])
 
     def plot(self) -> "Figure":
-        """Draws the ROC curves on log axes, where the most exposed examples show."""
+        """Plots each attack's ROC curve on log axes, which show the most exposed examples."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7.5, 4.5), layout="constrained")
@@ -118,17 +121,19 @@ def membership(
     train: Train | None = None,
     **options: Any,
 ) -> MembershipAudit:
-    """Runs loss, population, shadow, LiRA and RMIA attacks on any way of training.
+    """Measures how well attackers can tell which rows a model was trained on.
 
-    It trains `references` + 2 models, and pools the attacks on all of them.
+    It trains `references` + 2 models, attacks each pair of them with the others as references,
+    and pools the results. The attacks are a loss threshold, the population attack, shadow
+    models, the likelihood ratio attack (LiRA) and the robust membership inference attack (RMIA).
 
     Args:
-      x: As in `fit`, like `y`.
-      references: The models that an attack learns from: even, and at least 4.
+      x: The features, as in `fit`. `y` is the labels, likewise.
+      references: The number of models that an attack learns from: even, and at least 4.
       rows: How many rows to use, of which each model gets half; by default up to 10,000.
-      canaries: Attack only so many mislabelled rows, which are the most exposed. Each
-        model then gets half of them, and all of the other rows.
-      train: Your own training, as in `canaries`.
+      canaries: Mislabel this many rows and attack only those, since such rows are the most
+        exposed. Each model then gets half of them, and all of the other rows.
+      train: Your own training function, as in `audit.canaries`.
       **options: The arguments of `fit`. The findings go to the private folder, which also
         keeps the models' outputs, so that the same audit does not train again.
     """

@@ -12,12 +12,15 @@ THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 def guesses_by_threshold(
     trained: np.ndarray, other: np.ndarray, thresholds: Sequence[float] = THRESHOLDS
 ) -> tuple[list[int], list[int]]:
-    """Returns the guesses and the right ones, for `epsilon_lower_bound` at delta 0.
+    """Counts an attacker's guesses about canaries, and the right ones, at each threshold.
+
+    The attacker guesses that the likelier of two labels was the one in training. Pass both
+    lists to `epsilon_lower_bound`, with delta 0.
 
     Args:
-      trained: The model's probability of each canary's label.
-      other: That of one alternative, drawn independently of training.
-      thresholds: The attacker abstains where both are lower, and on a tie.
+      trained: The model's probability of the label with which each canary was trained.
+      other: Its probability of one other label, drawn independently of training.
+      thresholds: The attacker abstains where both probabilities are lower, and on a tie.
     """
     guessed = [
         (np.maximum(trained, other) >= t) & (trained != other) for t in thresholds
@@ -45,10 +48,11 @@ def _interval(
 
 
 def published_interval(trained: np.ndarray, others: np.ndarray) -> tuple[float, float]:
-    """Returns the paper's range for epsilon, which is NOT a valid confidence interval.
+    """Estimates epsilon as Malek et al. (2021) do, which is NOT a valid confidence interval.
 
-    It treats the pairs of one canary as independent, counts wrong guesses as evidence,
-    and picks its threshold on the same data. So it often finds a leak where none is.
+    It returns a low and a high end, for reproducing that paper. It treats the pairs of one canary
+    as independent, counts wrong guesses as evidence, and picks its threshold on the same data. So
+    it often finds a leak where there is none.
 
     Args:
       trained: The model's probability of each canary's label.

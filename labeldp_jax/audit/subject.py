@@ -118,7 +118,7 @@ class Subject:
 
     @contextlib.contextmanager
     def workspace(self, **about: Any) -> Iterator[storage.Workspace]:
-        """Opens the cache of models' outputs. Your own code may change, so it has none."""
+        """Opens the cache of models' outputs. It is off for a user's code, which may change."""
         identity = about | self.given.digests()
         if self.train is None:
             identity |= Settings.of(self.options).describe()
@@ -164,7 +164,7 @@ class Subject:
         return np.stack([own_training.log_probabilities(m, x, classes) for m in models])
 
     def file(self, kind: str, found: Any) -> None:
-        """Writes the findings to the private folder, and to `out` only where they are."""
+        """Writes the findings to the private folder, and to `out` a note on where they are."""
         if not hosts.is_leader():
             return
         if self.private is not None:

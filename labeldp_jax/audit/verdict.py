@@ -1,4 +1,4 @@
-"""A measured lower bound on epsilon, beside the claim."""
+"""Compares a measured lower bound on epsilon with the epsilon that was claimed."""
 
 import dataclasses
 import math
@@ -28,16 +28,17 @@ def label_claim(guarantee: accounting.Guarantee) -> tuple[float | None, float]:
 
 @dataclasses.dataclass(frozen=True)
 class EpsilonAudit:
-    """What an attack on labels achieved.
+    """Holds the lower bound on epsilon that an attack measured, and the claim that it tested.
 
     Attributes:
-      claimed_epsilon: For one replaced label; None if nothing is claimed.
-      delta: That of the claim, which the bound allows for.
-      confidence: The bound holds with this probability.
-      canaries: The number of coins that the attacker could guess.
+      claimed_epsilon: The claim, for one replaced label; None if nothing is claimed.
+      delta: The delta of the claim, which the bound allows for.
+      confidence: The probability with which the bound holds.
+      canaries: The number of secret random bits that the attacker could guess.
       guesses: How many it guessed, at each threshold.
-      correct: How many of those rightly.
-      independent: Whether each coin had its own release, and not one model for all.
+      correct: How many of those guesses were right.
+      independent: Whether each bit had its own release, and not one model for all.
+      epsilon_lower_bound: The bound that follows from those guesses.
     """
 
     claimed_epsilon: float | None
@@ -63,7 +64,7 @@ class EpsilonAudit:
 
     @property
     def violated(self) -> bool:
-        """Whether the bound exceeds the claim."""
+        """Whether the measured lower bound exceeds the claimed epsilon."""
         return (
             self.claimed_epsilon is not None
             and self.epsilon_lower_bound > self.claimed_epsilon
@@ -87,14 +88,14 @@ class EpsilonAudit:
         return f"No violation: the claim is {claim}, and {found}. That is no proof of privacy."
 
     def summary(self) -> dict[str, Any]:
-        """Returns it as JSON."""
+        """Returns the findings and the verdict as a dictionary for JSON."""
         return dataclasses.asdict(self) | {
             "violated": self.violated,
             "verdict": str(self),
         }
 
     def plot(self) -> "Figure":
-        """Draws the attacker's accuracy against the most that the claim allows."""
+        """Plots the attacker's accuracy beside the highest that the claimed epsilon allows."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import PercentFormatter, ScalarFormatter
 

@@ -1,4 +1,4 @@
-"""Price PATE's queries from a file of votes."""
+"""Compute the privacy cost of PATE's queries from a file of votes."""
 
 import argparse
 import json

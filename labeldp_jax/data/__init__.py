@@ -1,4 +1,4 @@
-"""Reads and checks users' inputs."""
+"""Reads data sets from files, folders, built-in names and objects in memory."""
 
 from labeldp_jax.data.checks import check_features
 from labeldp_jax.data.classes import Classes, class_values, encode_labels

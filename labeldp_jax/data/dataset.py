@@ -1,4 +1,4 @@
-"""What a reader returns."""
+"""Defines `Dataset` and `Split`, which every reader returns."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from labeldp_jax.errors import DataError
 
 
 class Split(NamedTuple):
-    """Features, and labels if there are any."""
+    """Holds one split of a data set: its features `x`, and its labels `y` or None."""
 
     x: Any
     y: np.ndarray | None
@@ -18,14 +18,14 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """A source's splits and, if its metadata give one, its class set."""
+    """Holds a data set's training split, any test split, and any classes that its metadata name."""
 
     train: Split
     test: Split | None = None
     classes: Classes | None = None
 
     def split(self, name: str | None = None) -> Split:
-        """Returns "train" or "test"; by default the test split, if there is one."""
+        """Returns the split "train" or "test"; by default the test split, if there is one."""
         if name == "test" and self.test is None:
             raise DataError("This source has no test split.")
         return self.train if name == "train" or self.test is None else self.test

@@ -1,4 +1,4 @@
-"""An order of the rows that says nothing about the order in which they came."""
+"""Sorts rows by a hash of their features, so that their order in the input reveals no label."""
 
 from typing import Any
 

@@ -53,7 +53,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 
 def is_image(path: Path) -> bool:
-    """Goes by the file's suffix, or by its content if it has none."""
+    """Tells whether a file is an image: by its suffix, or by its content if it has none."""
     if path.suffix:
         return path.suffix.lower() in _suffixes()
     if not path.is_file():

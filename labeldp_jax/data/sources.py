@@ -45,21 +45,22 @@ def read(
     label: str | None = None,
     ignore: Sequence[str] = (),
 ) -> Dataset:
-    """Reads a source by its name or path, or wraps features that are in memory.
+    """Reads a `Dataset` from a file, a folder, a built-in name, or features that are in memory.
 
-    A table's features are an Arrow table, label and all, and an image folder's are
-    `Images`; `fit` and `predict` take both.
+    For a table, the features are an Arrow table that still has the label's column. For a folder
+    of images, they are an `Images` object that names the files. `fit` and `predict` take both.
 
     >>> read("digits").train.x.shape
     (1438, 8, 8)
 
     Args:
-      source: A name, a path, an array, a table, a dict, or a list of dicts.
-      encoding: That of a text file without a byte order mark, such as "cp1251".
-      keep_empty_rows: Whether a file's row of empty cells is a row, as for prediction.
-        A blank line is one only in a table of one column.
-      label: The column of true labels, on which no warning may then depend. By default,
-        any that is named label, target, class or y.
+      source: A name ("digits", "fashion_mnist" or "tfds:NAME"), a path, an array, a table, a
+        dict, or a list of dicts.
+      encoding: The encoding of a text file without a byte order mark, such as "cp1251".
+      keep_empty_rows: Whether to keep a file's rows of empty cells, as prediction does. A blank
+        line counts as such a row only in a table of one column.
+      label: The column of true labels. No warning then depends on its cells, since that could
+        reveal a label. By default, any column that is named label, target, class or y.
       ignore: Further columns on which no warning may depend. The table still has them.
     """
     if not is_tabular(source):

@@ -1,4 +1,8 @@
-"""Questions about labels, who asks them, and who answers."""
+"""Defines the protocols of private evaluation.
+
+A `Question` is a weighted sum over the labels. A `Rubric` lists the questions that its metrics
+need, and a `Source` answers them, exactly or with noise.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence

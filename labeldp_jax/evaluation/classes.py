@@ -1,4 +1,4 @@
-"""Judges probabilities over any number of classes."""
+"""Measures the accuracy, log loss and calibration of probabilities over several classes."""
 
 import math
 from collections.abc import Mapping

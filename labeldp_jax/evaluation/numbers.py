@@ -1,4 +1,4 @@
-"""Judges predictions of a number that lies in a public range."""
+"""Measures the squared error and calibration of predictions of a number in a public range."""
 
 import math
 from collections.abc import Mapping

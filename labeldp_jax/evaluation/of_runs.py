@@ -1,4 +1,4 @@
-"""A run's own account of how good it is."""
+"""Estimates the quality of a run's model, for its report."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Judges scores for the second of two classes, from one histogram of its rows."""
+"""Measures a binary classifier's scores, from one histogram of the positive rows."""
 
 import functools
 import math

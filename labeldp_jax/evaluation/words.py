@@ -1,4 +1,4 @@
-"""Measures as a person reads them."""
+"""Formats metrics and their intervals as lines of text."""
 
 from labeldp_jax.evaluation.base import Json
 

@@ -1,1 +1,1 @@
-"""Hands a table with randomized labels to someone else, and reads it there."""
+"""Randomizes a table's labels for another party, and reads such a table back for training."""

@@ -1,4 +1,4 @@
-"""Undoes the noise in the probabilities of a model that took a release for the truth."""
+"""Corrects the probabilities of a model that was trained on noisy labels as if they were true."""
 
 import os
 from typing import Any
@@ -17,20 +17,21 @@ def correct(
     *,
     clip: bool = True,
 ) -> np.ndarray:
-    """Turns what another tool learnt from randomized labels into chances of the true ones.
+    """Corrects the probabilities of a model that another tool trained on randomized labels.
 
-    Randomizing pulls every probability toward even odds. This applies the manifest's
-    `correction`, `(q - offset) / slope`. It costs no epsilon.
+    Such a model predicts the noisy labels, so its probabilities `q` are pulled toward uniform.
+    This returns `(q - offset) / slope`, with the manifest's `correction`, which estimates the
+    probabilities of the true labels. It costs no epsilon.
 
     >>> manifest = Manifest("rr", 1.0, ("no", "yes"), "ill", secret_noise=True)
     >>> correct([0.372], manifest).round(3)
     array([0.223])
 
     Args:
-      probabilities: [rows, classes], or [rows] for any one class. For `subset` and
-        `laplace`, the predicted means of the released columns.
-      manifest: That of the release, or its path.
-      clip: Whether to keep each chance above 0 and below 1. That raises the mean of a rare
+      probabilities: [rows, classes], or [rows] for any one class. For the mechanisms `subset`
+        and `laplace`, the predicted means of the released columns.
+      manifest: The `Manifest` from `randomize`, or its path.
+      clip: Whether to keep each probability above 0 and below 1. That raises the mean of a rare
         class and ties the lowest scores, so leave it off for totals and rankings.
     """
     if not isinstance(manifest, Manifest):

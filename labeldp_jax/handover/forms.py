@@ -1,4 +1,4 @@
-"""Where a released table has its label: in a column, or in the order of two items."""
+"""Defines where a randomized table holds its label: in a column, or in the order of a pair."""
 
 import dataclasses
 import warnings

@@ -1,4 +1,4 @@
-"""What goes with a randomized table, and the columns that hold its release."""
+"""Defines the manifest of a randomized table, and writes and reads its columns of labels."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ def path_for(table: str | os.PathLike[str]) -> Path:
 
 
 class Correction(NamedTuple):
-    """A class of true chance p shows in a release with the mean `offset + slope * p`."""
+    """Relates a class's true probability p to its mean in a release: `offset + slope * p`."""
 
     offset: float
     slope: float
@@ -40,20 +40,24 @@ class Correction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Describes a release. It may be shared with anyone who may see the released table.
+    """Records how `randomize` added noise to a table's labels, so that training can allow for it.
+
+    It may be shared with anyone who may see the randomized table.
 
     Attributes:
-      mechanism: "rr", "subset" or "laplace".
-      epsilon: That of the guarantee. A row has this over `max_rows_per_group`.
-      classes: The public class set.
+      mechanism: "rr" (randomized response), "subset" or "laplace". For numeric labels,
+        "unbiased" or "laplace".
+      epsilon: The epsilon of the guarantee. One row spends this divided by `max_rows_per_group`.
+      classes: The public set of classes.
       label: The name that the column of true labels had.
-      secret_noise: See `Guarantee`.
+      secret_noise: Whether the noise came from a secret key; see `Guarantee`.
       max_rows_per_group: The cap on one person's labelled rows, if there are groups.
       rows: The number of rows with a released label.
-      totals: The sum of the release for each class, which tells it from true labels.
-      witnesses: Hashes of some released rows, which do so row by row.
+      totals: The sum of the released labels for each class. It catches true labels that are
+        passed as the released ones.
+      witnesses: Hashes of some released rows, which make the same check row by row.
       keeps_order: Whether the rows went out unshuffled; None if that was not recorded.
-      pair: The columns of the chosen and the rejected item, if those hold the release.
+      pair: For preferences, the columns of the chosen and the rejected item.
     """
 
     mechanism: str
@@ -88,7 +92,7 @@ class Manifest:
 
     @functools.cached_property
     def randomizer(self) -> Any:
-        """What randomizes one row."""
+        """The mechanism object that randomizes one row's label."""
         if self.mechanism not in mechanisms.PURE:
             raise errors.SettingsError(
                 f"Unknown mechanism {self.mechanism!r}; use {', '.join(mechanisms.PURE)}."
@@ -99,7 +103,7 @@ class Manifest:
 
     @property
     def guarantee(self) -> accounting.Guarantee:
-        """What the release promises, and so all that is computed from it."""
+        """The privacy guarantee of the released labels, and of all that is computed from them."""
         unit: Any = "user-labels" if self.max_rows_per_group else "label"
         return accounting.Guarantee(
             unit, "replace-one", self.epsilon, 0.0, self.secret_noise
@@ -107,7 +111,10 @@ class Manifest:
 
     @property
     def columns(self) -> list[str]:
-        """The label's own for "rr"; otherwise LABEL:CLASS for each class."""
+        """The names of the columns that hold the released labels.
+
+        For "rr" that is the label's own column. Otherwise each class has one, named LABEL:CLASS.
+        """
         if self.is_one_column:
             return [self.label]
         label = self.label.strip()
@@ -116,7 +123,11 @@ class Manifest:
 
     @property
     def expected_changed(self) -> float:
-        """The chance that a row's release misses its label, or ranks another first."""
+        """The expected share of rows whose released label is wrong.
+
+        For "subset" that means a set without the true class, and for "laplace" a vector that
+        ranks another class first.
+        """
         if self.mechanism == "subset":
             return 1 - self.randomizer.rates[0]
         law = np.array(self.randomizer.weights, float) / randomness.TOTAL_WEIGHT
@@ -143,7 +154,11 @@ class Manifest:
 
     @property
     def correction(self) -> Correction:
-        """How a released class, or the mean of its column, follows from its true chance."""
+        """The `offset` and `slope` with which `labeldp_jax.correct` undoes the noise.
+
+        A class with the true probability p is released with the probability `offset + slope * p`.
+        If each class has a column, that is the column's mean.
+        """
         if self.mechanism == "subset":
             true, other = self.randomizer.rates
         elif self.mechanism == "rr":
@@ -167,13 +182,13 @@ class Manifest:
         }
 
     def to_bytes(self) -> bytes:
-        """Returns the content of a manifest's file."""
+        """Returns the manifest as the bytes of a JSON file, which `read` reads back."""
         witnesses = [some._asdict() for some in self.witnesses]
         return json_bytes("manifest", self.describe() | {"witnesses": witnesses})
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Manifest":
-        """Reads a manifest's file."""
+        """Reads a manifest from its JSON file, such as `TABLE.manifest.json`."""
         from labeldp_jax.handover.number_manifest import NumberManifest
 
         stored = storage.read_json(Path(path), "manifest")
@@ -304,7 +319,7 @@ class Manifest:
         return release, has_label
 
     def _check_totals(self, release: np.ndarray) -> None:
-        """Filtering lowers every total, while true labels would mostly raise one."""
+        """Raises if a total exceeds the release's: a filter lowers all, true labels raise one."""
         if (self.tally(release) > self.totals).any():
             raise errors.DataError(
                 "These labels are not the ones that the manifest describes: a value is more "

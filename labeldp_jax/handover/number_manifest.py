@@ -58,7 +58,7 @@ class NumberManifest(Manifest):
 
     @property
     def expected_changed(self) -> float:
-        """All: each label gives way to one of the mechanism's own values."""
+        """Always 1, since each label is replaced by one of the mechanism's own values."""
         return 1.0
 
     @property
@@ -83,7 +83,7 @@ class NumberManifest(Manifest):
         return super().describe() | {"noise_stddev": self.noise_stddev}
 
     def tally(self, release: np.ndarray) -> np.ndarray:
-        """Counts the outcomes, of which Laplace noise has no end, by their remainders."""
+        """Counts the outcomes by their remainders, since Laplace noise has unboundedly many."""
         return np.bincount(self.outcomes(release) % _TALLIES, minlength=_TALLIES)
 
     def outcomes(self, release: np.ndarray) -> np.ndarray:

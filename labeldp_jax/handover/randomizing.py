@@ -1,4 +1,4 @@
-"""`randomize`: a table goes in, and the same table with noisy labels comes out."""
+"""Implements `randomize`, which copies a table with noisy labels in place of the true ones."""
 
 import collections
 import dataclasses
@@ -30,14 +30,14 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 
 
 class Release(NamedTuple):
-    """What `randomize` returns.
+    """Holds what `randomize` made: a table with noisy labels, and the manifest that describes it.
 
     Attributes:
-      manifest: Hand it over with the table.
-      table: The Arrow table, unless it was written to `out`.
-      unprotected: The columns that go out as they are.
-      reused: The rows that kept the noisy label of an earlier export.
-      balance: What the ledger has spent, in words.
+      manifest: How the labels were randomized. Hand it over with the table.
+      table: The Arrow table, or None if it was written to `out`.
+      unprotected: The names of the columns that go out as they are.
+      reused: The number of rows that kept the noisy label of an earlier export.
+      balance: What the ledger has spent, in words; None without a ledger.
     """
 
     manifest: Manifest
@@ -48,11 +48,12 @@ class Release(NamedTuple):
 
     @property
     def guarantee(self) -> accounting.Guarantee:
+        """The privacy guarantee of the released labels."""
         return self.manifest.guarantee
 
     @property
     def statement(self) -> str:
-        """A page in Markdown, for whoever must approve the release."""
+        """The privacy statement: a Markdown page for whoever must approve the release."""
         columns = statement.listed(self.unprotected)
         gaps = [f"These columns, which go out as they are: {columns}."] * bool(columns)
         if self.manifest.keeps_order:
@@ -190,7 +191,10 @@ def randomize(
     noise_seed: int | None = None,
     encoding: str | None = None,
 ) -> Release:
-    """Replaces a table's labels by a pure-DP release that can be handed to a partner.
+    """Replaces a table's labels by noisy ones, so that the table can be handed to a partner.
+
+    The noisy labels have pure (delta = 0) label differential privacy. The other columns are not
+    protected.
 
     >>> table = pa.table({"age": [31, 58, 47], "ill": ["no", "yes", "no"]})
     >>> release = randomize(table, label="ill", classes=["no", "yes"], epsilon=1)
@@ -199,28 +203,30 @@ def randomize(
 
     Args:
       table: A table's file or folder; a pandas, polars or Arrow table; or dicts.
-      epsilon: What the release spends.
+      epsilon: The privacy budget that the release spends.
       classes: The public class set.
-      range: In its place, the public bounds of labels that are numbers. Labels are clipped
-        to them, and go out as unbiased numbers, which may lie far outside.
-      pair: In its place, two columns, of which the label names the preferred one. They go
-        out as the columns chosen and rejected, with some pairs swapped.
-      chosen: With `rejected`, the columns of a table that is laid out so already.
-      rejected: See `chosen`.
+      range: In place of `classes`, the public bounds of labels that are numbers. Labels are
+        clipped to them, and go out as unbiased numbers, which may lie far outside.
+      pair: In place of `classes`, two columns, of which the label names the preferred one. They
+        go out as the columns chosen and rejected, with some pairs swapped.
+      chosen: With `rejected`, in place of `pair` and a label: the column of preferred items.
+      rejected: The column of the other items; see `chosen`.
       label: The column of the labels, unless one is named label, target, class or y.
-      mechanism: "rr" (default), "subset" or "laplace". For numbers, "unbiased" (default) or
-        "laplace".
-      out: A new file to write, with its manifest and its statement beside it.
+      mechanism: "rr" (randomized response, the default), "subset" or "laplace". For numbers,
+        "unbiased" (default) or "laplace".
+      out: A new file to write, with its manifest and its privacy statement beside it.
       keep_order: Do not shuffle. Only for rows whose order says nothing of the labels.
       drop: Columns to leave out.
-      allow_unlabelled: Let empty labels through as empty. Which they are is then public.
+      allow_unlabelled: Let empty labels through as empty. Which rows those are is then public.
       id: The column that names each row. With a ledger, a row is randomized only once.
       group: The column that names each row's person, for a guarantee for each person.
-      max_rows_per_group: A person's further rows go out without a label. By default, 1.
-      ledger: A file that adds up all releases, and refuses to pass its budget.
-      budget: The total of a new ledger.
-      noise_seed: Fixes the noise, for research. The guarantee is then not secret.
-      encoding: That of a text file, if it is not UTF-8 and has no byte order mark.
+      max_rows_per_group: The most labelled rows of one person; by default, 1. Further rows go out
+        without a label.
+      ledger: A file that adds up the privacy cost of all releases, and refuses to pass its budget.
+      budget: The total epsilon, or `Budget`, of a new ledger.
+      noise_seed: Fixes the noise, for research. The guarantee is then marked as not secret:
+        whoever guesses the seed can remove the noise.
+      encoding: The encoding of a text file, if it is not UTF-8 and has no byte order mark.
     """
     hosts.check_alone("randomize")
     cap = caps.check_cap(group, max_rows_per_group)

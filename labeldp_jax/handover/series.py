@@ -1,4 +1,4 @@
-"""The noisy labels that earlier exports gave to rows with an id, kept beside the ledger.
+"""Keeps, beside the ledger, the noisy labels that earlier exports gave to rows with an id.
 
 Each id is randomized once, so all the exports together cost what one does.
 """

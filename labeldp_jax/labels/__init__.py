@@ -1,4 +1,4 @@
-"""What a label is."""
+"""Defines the kinds of label: classes, numbers in a range, and preferences between two items."""
 
 from labeldp_jax.labels.base import SCORES, LabelSpace
 from labeldp_jax.labels.choosing import chosen, restored

@@ -1,4 +1,4 @@
-"""What every kind of label provides."""
+"""Defines `LabelSpace`, the protocol that every kind of label implements."""
 
 from typing import Any, ClassVar, Protocol
 
@@ -18,7 +18,7 @@ Scores = dict[str, float | None]
 
 
 class LabelSpace(Protocol):
-    """The public set of values that a label may take, and how a model speaks of them.
+    """The public set of values that a label may take, with its encoding, loss and metrics.
 
     Labels are **encoded** as numbers from 0 up, so that one below 0 can stand for none.
     """

@@ -1,4 +1,4 @@
-"""From the user's arguments, or a saved model, to a label space."""
+"""Builds a label space from the user's arguments, or from a saved model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a run may spend, and what its releases then promise."""
+"""Turns a run's privacy budget and its planned releases into the guarantee that it states."""
 
 import dataclasses
 from typing import NamedTuple

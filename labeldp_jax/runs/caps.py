@@ -1,4 +1,4 @@
-"""People with several rows: caps their rows, so that a guarantee can be for each person."""
+"""Caps the number of rows of each person, so that a guarantee can cover a whole person."""
 
 import jax
 import numpy as np

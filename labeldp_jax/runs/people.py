@@ -48,7 +48,10 @@ class People(NamedTuple):
         return self.name is not None or self.ids is not None
 
     def agrees(self, other: "People") -> bool:
-        """Goes by the groups where the rows are the same. Else the user's word must do."""
+        """Tells whether both mean the same people: by the groups if the rows are the same.
+
+        For other rows it can only compare the columns' names, or the arrays of ids.
+        """
         if self.rows is not None and self.rows == other.rows:
             return self.partition == other.partition
         if self.name is not None and other.name is not None:

@@ -1,4 +1,4 @@
-"""One plain page on what a release protects, for whoever must approve it."""
+"""Writes the privacy statement: one plain page for whoever must approve a release."""
 
 import math
 import textwrap

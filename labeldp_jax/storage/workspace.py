@@ -1,4 +1,4 @@
-"""The private folder of a run: what lets it resume without drawing noise again."""
+"""Manages a run's private folder, from which it resumes without drawing its noise again."""
 
 import contextlib
 import json

@@ -18,7 +18,7 @@ _CELLS_PER_BATCH = 2**19
 
 
 def is_json_lines(path: Path) -> bool:
-    """Goes by the name."""
+    """Tells whether the file's suffix is that of JSON Lines, gzipped or not."""
     name = path.name.lower().removesuffix(".gz")
     return name.endswith((".jsonl", ".ndjson", ".json"))
 

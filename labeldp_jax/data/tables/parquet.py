@@ -17,7 +17,7 @@ FOLDER_MARKER = "_$folder$"
 
 
 def is_parquet(path: Path) -> bool:
-    """Goes by the name."""
+    """Tells whether the file's suffix is Parquet's."""
     return path.suffix.lower() in (".parquet", ".pq")
 
 

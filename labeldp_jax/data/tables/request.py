@@ -1,4 +1,4 @@
-"""What the reader of a file is asked for, and what it has to tell afterwards."""
+"""Carries the options for reading one file, and collects the reader's warnings."""
 
 import dataclasses
 from collections.abc import Sequence

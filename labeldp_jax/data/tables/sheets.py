@@ -15,7 +15,7 @@ _CELLS_PER_BATCH = 2**19
 
 
 def is_workbook(path: Path) -> bool:
-    """Goes by the name."""
+    """Tells whether the file's suffix is that of a spreadsheet."""
     return path.suffix.lower() in (".xlsx", ".xlsm", ".ods")
 
 

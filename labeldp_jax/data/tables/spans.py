@@ -108,7 +108,7 @@ def _source(table: pa.Table) -> quotes.Text | None:
 
 
 def unjudged(table: pa.Table) -> pa.Table:
-    """Returns a table that none of these checks refuses."""
+    """Returns the table without its file's path, so that the checks in this module skip it."""
     about = dict(table.schema.metadata or {})
     about.pop(b"path", None)
     return table.replace_schema_metadata(about)
