@@ -14,16 +14,14 @@ PASSES = 15
 MAX_WORK = 2 * 10**10
 """The most rows x columns x classes for which full-batch passes are worth it."""
 
-FEW_CLASSES = 10
-"""With more, a head that is fitted to totals needs more care."""
-
 DEFAULT_SCALE = 1.5
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 _GAINS = (1.0, 1.25, 1.6, 2.0, 3.0, 4.5, 7.0)
 _FLAT_SCALES = (1 / 32, 1 / 16, 1 / 8, *_SCALES)
 _FLAT_GAINS = (*_GAINS, *(round(7 * 1.5**n, 0) for n in range(1, 11)))
 _PATIENCE = 2
-_FORGONE = 0.08  # Of the whole fall of a loss on totals.
+_GAIN_FALLS_FROM = 1.0  # A scale.
+_NEAR = 0.001  # Of a loss on totals.
 
 _SEARCH_COLUMNS = 256
 
@@ -104,8 +102,7 @@ def search(
 
     `cautious` is for a validation loss on totals, which cannot see errors that cancel
     within a total and so favours too wide a prior. It takes the first scale that comes
-    near the best, and narrows that. With many classes most totals are pure noise, which a
-    wide prior fits, so "near" is wider. A wider prior needs less sharpening, so from scale 1
+    near the best, and narrows that. A wider prior needs less sharpening, so from scale 1
     on the gain may only fall: a wide prior under a large gain fits the totals well and the
     rows badly. The constants held across tables, images and embeddings.
 
@@ -117,12 +114,15 @@ def search(
     weights, fits = None, []
     allowed = [gains]  # The gains that each scale may take.
     for scale in scales:
-        weights = solve(scale, weights, _SEARCH_COLUMNS)
+        # Under a narrow prior a likelihood that is not convex gives up whole classes, and
+        # a start from that fit would never bring them back.
+        weights = solve(scale, weights if flat else None, _SEARCH_COLUMNS)
         fits.append(weights)
         history.append(
             {"prior_scale": scale, **_best_gain(weights, validate, x, allowed[-1])}
         )
-        most = history[-1]["gain"] if cautious and scale >= 1 else gains[-1]
+        is_capped = cautious and scale >= _GAIN_FALLS_FROM
+        most = history[-1]["gain"] if is_capped else gains[-1]
         allowed.append(tuple(gain for gain in gains if gain <= most))
         losses = [entry["validation_loss"] for entry in history]
         progress.say(f"prior scale {scale:g}: validation loss {losses[-1]:.4f}")
@@ -131,11 +131,7 @@ def search(
             break
     scale = scales[best]
     if cautious:
-        has_many = fits[0].shape[1] > FEW_CLASSES
-        slack = max(
-            0.001 * losses[best], has_many * _FORGONE * (losses[0] - losses[best])
-        )
-        best = int(np.argmax(np.array(losses) <= losses[best] + slack))
+        best = int(np.argmax(np.array(losses) <= (1 + _NEAR) * losses[best]))
         scale = scales[best] / 1.6
     starts = {scale: fits[best]}
     if not cautious and best and x.shape[1] > _SEARCH_COLUMNS:

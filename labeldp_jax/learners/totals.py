@@ -133,9 +133,6 @@ def fit(
         return {"validation_loss": solver.loss(weights, judge) / len(totals.values)}
 
     choice = search.search(solve, validate, points, progress, cautious=True)
-    # The search began under narrow priors. Of many classes, those give up the rarer ones,
-    # and the loss is not convex, so a warm start would never bring them back.
-    start = choice.weights if num_classes <= search.FEW_CLASSES else None
-    weights = solve(choice.prior_scale, start, None, totals)
+    weights = solve(choice.prior_scale, choice.weights, None, totals)
     weights = search.sharpen(weights, choice.gain, points)
     return choice._replace(weights=_match_shares(weights, points, totals))
