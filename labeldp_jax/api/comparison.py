@@ -83,8 +83,10 @@ class Comparison:
         figure = Figure(figsize=(8, 4.8), layout="constrained")
         axes = figure.subplots()
         for name, scores in self.scores(metric).items():
-            epsilons, draws = zip(*sorted(scores.items()), strict=True)
-            spreads = [np.std(d, ddof=1) if d[1:] else 0 for d in draws]
+            epsilons = sorted(scores)
+            # A score that is None becomes NaN, which leaves a gap in the line.
+            draws = [np.array(scores[epsilon], float) for epsilon in epsilons]
+            spreads = [np.std(d, ddof=1) if len(d) > 1 else 0 for d in draws]
             axes.errorbar(
                 epsilons,
                 [np.mean(d) for d in draws],

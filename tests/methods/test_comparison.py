@@ -74,3 +74,13 @@ def test_a_training_function_is_scored_under_its_claim():
     greedy = functools.partial(ldp.fit, classes=3, method="rr", epsilon=8, epochs=1)
     with pytest.raises(ValueError, match="spent more"):
         compare({"train": greedy})
+
+
+def test_a_missing_score_leaves_a_gap_in_the_plot():
+    run = {"name": "auto", "guarantee": {"delta": 0.0}}
+    runs = [
+        run | {"epsilon": 1, "test_auc": None},
+        run | {"epsilon": 2, "test_auc": 0.8},
+    ]
+    line = ldp.methods.Comparison(runs).plot("test_auc").axes[0].lines[0]
+    np.testing.assert_array_equal(np.array(line.get_ydata(), float), [np.nan, 0.8])
