@@ -22,6 +22,7 @@ ENTRIES = {
         for name in ("subset", "alibi", "rr", "lp-mst", "cluster-prior")
     },
 }
+LINEAR = {"encoder": "patches", "model": "linear"}
 DRAWN = {"auto": "auto (the default)", "alibi": "ALIBI"}
 PUBLISHED = {
     "LP-2ST (published)": {1: 83.26, 2: 91.24, 4: 94.10},
@@ -74,6 +75,11 @@ def main() -> None:
     runs = json.loads(options.runs.read_text()) if options.runs.exists() else []
     measure(runs, options.runs, options.names, options.epsilons, options.draws)
     print(ldp.methods.Comparison(runs).table())
+    data = ldp.data.read("fashion_mnist")
+    plain = ldp.fit(
+        *data.train, classes=data.classes, test=data.test, method="none", **LINEAR
+    )
+    print(f"Without privacy: {100 * plain.report['test_accuracy']:.1f}")
 
     shown = [
         {**run, "name": DRAWN[run["name"]]} for run in runs if run["name"] in DRAWN
