@@ -150,3 +150,13 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, options, mess
     with pytest.raises(ldp.errors.LabelDPError, match=message):
         fit(out=tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_alibi_gives_up_none_of_many_separate_classes():
+    rng = np.random.default_rng(0)
+    y = rng.integers(50, size=10_000)
+    centres = rng.normal(size=(50, 100)) * rng.uniform(0.4, 1.5, (50, 1))
+    x = (centres[y] + rng.normal(size=(10_000, 100)) / 2).astype("f")
+    options = {"method": "alibi", "model": "linear", "encoder": "whiten"}
+    result = ldp.fit(x, y, classes=50, epsilon=2.0, noise_seed=0, **options)
+    assert np.mean(result.predict(x) == y) > 0.95  # Three lost classes would cost 6%.
