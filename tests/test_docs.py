@@ -8,6 +8,7 @@ import labeldp_jax as ldp
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+INDEX = ROOT / "experiments/README.md"
 
 
 def python_blocks(page):
@@ -24,7 +25,7 @@ def test_the_examples_run_and_use_secret_noise(page, tmp_path, monkeypatch):
     assert all(getattr(value, "guarantee", value).secret_noise for value in found)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*PAGES, INDEX], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
     def headings(path):
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)

@@ -24,7 +24,7 @@ BUDGET = {"teachers": 256, "max_tokens": 32, "epsilon": 4.0, "delta": 1e-5}
 
 
 def speed() -> None:
-    sys.path.append(str(Path(__file__).parents[1]))
+    sys.path.append(str(Path(__file__).parents[1] / "speed"))
     from whole_command import measure
 
     with tempfile.TemporaryDirectory() as folder:

@@ -100,7 +100,7 @@ def fit(
         and differentially private and plausibly deniable stochastic gradient descent.
       mechanism: The noise to add. For "alibi": "laplace", "gaussian", "rr", "subset" or a
         `Randomizer`. For "cluster-counts" and "label-sums", a `Totals`. For numbers, "unbiased",
-        "laplace" or a `NumberRandomizer`. "auto" takes any of these.
+        "laplace" or a `GridLaplace`, `RROnBins` or `OptimalUnbiased`. "auto" takes any of these.
       post_processing: How noisy labels become training targets; one of
         `mechanisms.POST_PROCESSINGS`.
       model: "trees", "sparse-linear", "linear", "mlp", "cnn", "resnet18",

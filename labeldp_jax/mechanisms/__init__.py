@@ -120,7 +120,6 @@ __all__ = [
     "coordinated_votes",
     "count_votes",
     "debiased_pair_loss",
-    "describe_aggregator",
     "estimate_accuracy",
     "independent_votes",
     "keep_min_p",

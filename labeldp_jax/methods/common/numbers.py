@@ -38,7 +38,7 @@ def randomizer(
     if not isinstance(asked, mechanisms.NumberRandomizer):
         raise SettingsError(
             f"For numbers, the mechanism is {', '.join(mechanisms.OF_NUMBERS)} or a "
-            f"NumberRandomizer; got {asked!r}."
+            f"GridLaplace, RROnBins or OptimalUnbiased; got {asked!r}."
         )
     grid = space_of(facts).scaled(np.array(asked.grid))
     if not np.allclose(grid[[0, -1]], [0, 1], rtol=0, atol=1e-6):

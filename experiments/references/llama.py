@@ -143,7 +143,7 @@ if __name__ == "__main__":
     write_tiny(FOLDER / "tiny-llama")
     cases = {
         "source": f"transformers {transformers.__version__}, "
-        "by experiments/private_text/llama_reference.py",
+        "by experiments/references/llama.py",
         "tiny": case(
             str(FOLDER / "tiny-llama"),
             "x y z : ",
