@@ -30,6 +30,11 @@ def _lines(path: Path, encoding: str | None) -> list[str]:
     return lines
 
 
+def _valid(text: str) -> str:
+    """Replaces lone surrogates, since an error on one would reveal its record."""
+    return text.encode(errors="replace").decode()
+
+
 def _json_table(path: Path, wanted: list[str], encoding: str | None) -> pa.Table:
     rows = []
     for number, line in enumerate(_lines(path, encoding), 1):
@@ -46,12 +51,7 @@ def _json_table(path: Path, wanted: list[str], encoding: str | None) -> pa.Table
             raise DataError(
                 f"Line {number} of {path} is not a JSON object with {' and '.join(wanted)}."
             ) from None
-        rows.append(
-            [
-                None if cell is None else str(cell).encode(errors="replace").decode()
-                for cell in cells
-            ]
-        )
+        rows.append([None if cell is None else _valid(str(cell)) for cell in cells])
     return pa.table(
         [pa.array([row[i] for row in rows], pa.string()) for i in range(len(wanted))],
         wanted,
@@ -90,7 +90,7 @@ def read(
         texts = _lines(path, encoding) if path else [*source]
         if not all(isinstance(text, str) for text in texts):
             raise DataError("Each record must be a text.")
-        table = pa.table({"text": pa.array(texts, pa.string())})
+        table = pa.table({"text": pa.array(map(_valid, texts), pa.string())})
     cells = table[files.find(table.column_names, column or "text")].to_pylist()
     texts = [(objects.text(cell) or "").strip() for cell in cells]
     kept = [row for row, text in enumerate(texts) if text]

@@ -11,6 +11,7 @@ import safetensors
 from labeldp_jax.storage import hub
 
 _INDEX = "model.safetensors.index.json"
+_NUMBERED = "model-*-of-*.safetensors"
 _WHOLE = "model.safetensors"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -45,7 +46,7 @@ def files(fetch: Callable[[list[str]], Path]) -> list[Path]:
     folder = fetch([_WHOLE])
     if (folder / _WHOLE).exists():
         return [folder / _WHOLE]
-    numbered = sorted(folder.glob("model-*-of-*.safetensors"))
+    numbered = sorted(fetch(["config.json", _NUMBERED]).glob(_NUMBERED))
     others = [*folder.glob("*.safetensors")]
     if not numbered and len(others) != 1:
         raise FileNotFoundError(f"it has no {_WHOLE}")

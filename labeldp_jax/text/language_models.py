@@ -87,6 +87,7 @@ class FunctionModel:
             for key in (token, place)
         }
 
+    @np.errstate(all="ignore")  # A warning about one prefix would reveal its records.
     def _logits(self, prefixes: list[str]) -> np.ndarray:
         rows = self.function(prefixes)
         if len(rows) and isinstance(rows[0], Mapping):
@@ -98,8 +99,7 @@ class FunctionModel:
             raise errors.SettingsError(
                 f"The model must return {self.size} probabilities for each prefix."
             )
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.log(np.asarray(rows, np.float32))
+        return np.log(np.asarray(rows, np.float32))
 
     def teachers(self, prompt: Prompt, records: Sequence[str]) -> Teachers:
         """Its tokenizer is not known, so records are cut to four characters a token."""

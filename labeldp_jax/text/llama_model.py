@@ -114,6 +114,15 @@ class LlamaModel:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([*tokens])
 
+    def _record_tokens(self, text: str, most: int) -> list[int]:
+        """Returns a teacher's tokens. It never raises, since that would reveal a record."""
+        try:
+            tokens = self.encode(text[: most * _CHARACTERS_PER_TOKEN])
+        except Exception:  # What a tokenizer without an unknown token raises.
+            return []
+        # A tokenizer may have added tokens, such as <pad>, that the model has no row for.
+        return [token for token in tokens if token < self.size][:most]
+
     def teachers(self, prompt: Prompt, records: Sequence[str]) -> Teachers:
         """Each teacher's records are cut to the same limit, whatever the others hold."""
         before, after = self.encode(prompt.before), self.encode(prompt.after)
@@ -124,10 +133,7 @@ class LlamaModel:
             raise errors.SettingsError(
                 f"The prompt and the text pass the model's {self.shape.context} tokens."
             )
-        own = [
-            self.encode(text[: most * _CHARACTERS_PER_TOKEN])[:most] + after
-            for text in records
-        ]
+        own = [self._record_tokens(text, most) + after for text in records]
         return LlamaTeachers(
             self.shape, self._copies, before, own, length, prompt.max_tokens
         )

@@ -210,3 +210,13 @@ def test_a_response_may_branch_from_an_earlier_one(folder):
     for earlier in ([first, 7, 8], [5, last]):
         teachers(earlier)
         assert error(teachers([first, last])) < 1e-3
+
+
+def test_a_record_that_the_model_cannot_read_raises_nothing(folder):
+    path = folder / "tokenizer.json"
+    words = json.loads(path.read_text())["model"]
+    beyond = {"<pad>": len(words["vocab"]), "pad": len(words["vocab"]) + 1}
+    change(path, model=words | {"vocab": words["vocab"] | beyond, "unk_token": "none"})
+    records = ["a pad b", "a b", "unheard", ""]
+    logits = np.concatenate(LlamaModel(folder).teachers(PROMPT, records)([]))
+    np.testing.assert_allclose(logits[0::2], logits[1::2], atol=1e-5)

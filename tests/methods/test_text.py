@@ -392,3 +392,14 @@ def test_bad_sharpening_is_refused_before_the_records_are_read(flag, capsys):
     )
     assert main([*line.split(), flag, "nan"]) == 2
     assert flag[2:].replace("-", "_") in capsys.readouterr().err.replace("-", "_")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_no_record_shows_itself_by_a_warning_or_an_error():
+    def overflows(prefixes):
+        return np.array([[1e60 if "secret" in text else 1, 1] for text in prefixes])
+
+    model = ldp.methods.FunctionModel(overflows, vocabulary=["a", "b"])
+    records = ["plain", "secret", "a lone \ud800"]
+    options = {"teachers": 32, "max_tokens": 1, "epsilon": 8, "delta": 1e-5}
+    assert ldp.generate(records, model=model, **options).texts[0] in ("a", "b")
