@@ -169,7 +169,7 @@ def _learn_filters(
 
 
 def _fit_layers(x: np.ndarray, effort: int) -> _Arrays:
-    rng, few = np.random.default_rng(0), spectrum.sample(x, 640)
+    rng, few = np.random.default_rng(0), spectrum.sample(x, 1024)
     arrays: _Arrays = standardize.fit(x)
     patches = _pixel_patches(arrays, few)
     arrays["filters1"], arrays["offsets1"] = _learn_filters(

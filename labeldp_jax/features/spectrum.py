@@ -15,7 +15,7 @@ _MAX_VALUES = 2**28  # Of the encoded rows together: 1 GiB.
 _WORTH_COMPILING = 10**10  # Multiplications. Less is done on the host.
 _MOST_SOLVED_WHOLE = 2048
 _SPARE = 128
-_POWER_STEPS = 2
+_POWER_STEPS = 3
 
 
 def width(rows: int, effort: int) -> int:
