@@ -38,7 +38,7 @@ def _prepare(name: str, form: str):
     if name in encoders.MODELS:
         return encoders.prepare(name, WORK[name], form)
     if form in ("ours", "cross-entropy"):
-        from speed import ours
+        from workloads import ours
 
         if name == "product":
             return ours.matrix_product(_SIZE)
@@ -48,10 +48,10 @@ def _prepare(name: str, form: str):
             else ours.cross_entropy(WORK[name])
         )
     if name == "views":
-        from speed import pillow
+        from workloads import pillow
 
         return pillow.prepare(WORK[name], form)
-    from speed import pytorch
+    from workloads import pytorch
 
     return pytorch.prepare(name, WORK[name], form)
 
