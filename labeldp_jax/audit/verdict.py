@@ -123,7 +123,8 @@ class EpsilonAudit:
             ylabel="guessed right",
             ylim=(0, 1.03),
         )
-        axes.set_title("Private: an audit reads the true labels")
+        if not self.independent:  # The audit of a mechanism makes up its own labels.
+            axes.set_title("Private: an audit reads the true labels")
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(loc="lower right")
