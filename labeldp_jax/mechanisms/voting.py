@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from labeldp_jax import errors
 from labeldp_jax.accounting.events import Charges, charges_of
+from labeldp_jax.runtime import devices
 
 NO_ANSWER = -1
 
@@ -145,7 +146,7 @@ def describe_aggregator(aggregator: object) -> dict[str, str | float | None]:
             continue
         value = getattr(aggregator, name, None)
         if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.shape:
-            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+            is_key = devices.is_key(value)
             value = value if is_key else value.item()
         if value is None or isinstance(value, int):
             described[name] = value

@@ -13,6 +13,7 @@ import numpy as np
 
 from labeldp_jax.errors import SettingsError, integer
 from labeldp_jax.randomness import chacha
+from labeldp_jax.runtime import devices
 
 # The first nonce word names the use, so that a child key never appears in its
 # parent's stream of bits, and `split` never agrees with `fold_in`.
@@ -103,7 +104,7 @@ def noise_key(seed: int | None) -> jax.Array:
 
 def is_secret(key: jax.Array) -> bool:
     """Tells whether `key` was derived from `secret_key`. It works on traced keys too."""
-    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if not devices.is_key(key):
         return False
     return jax.random.key_impl(key) == _CHACHA20
 

@@ -37,6 +37,11 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
+def is_key(array: jax.Array | np.ndarray | np.generic) -> bool:
+    """Tells whether `array` holds typed random keys, which NumPy cannot convert."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def on_same_default(
     function: Callable[[_Tree], _Result],
 ) -> Callable[[_Tree], _Result]:
@@ -85,9 +90,7 @@ class Team:
         mesh = self._mesh
 
         def place(leaf: Any) -> jax.Array:
-            if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
-                leaf.dtype, jax.dtypes.prng_key
-            ):
+            if isinstance(leaf, jax.Array) and is_key(leaf):
                 words = place(jax.random.key_data(leaf))
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
             array = np.asarray(leaf)

@@ -41,13 +41,9 @@ class Cohort(NamedTuple):
     own: chex.ArrayTree
 
 
-def _is_key(leaf: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def plain(leaf: jax.Array) -> jax.Array:
     """Returns a key's words, or any other array as it is."""
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if devices.is_key(leaf) else leaf
 
 
 class Program:
@@ -123,7 +119,7 @@ class Program:
         words = storage.unflatten(jax.tree.map(plain, cohort.state), shaped)
 
         def typed(like: jax.Array, leaf: jax.Array) -> jax.Array:
-            if not _is_key(like):
+            if not devices.is_key(like):
                 return leaf
             return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
 

@@ -8,6 +8,7 @@ import optax
 from flax import struct
 
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.runtime import devices
 
 
 class _StoredKey(struct.PyTreeNode):
@@ -20,7 +21,7 @@ class _StoredKey(struct.PyTreeNode):
 def _stored(state: optax.OptState) -> optax.OptState:
     def store(leaf: jax.Array) -> jax.Array | _StoredKey:
         is_array = isinstance(leaf, jax.Array)
-        if is_array and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_array and devices.is_key(leaf):
             return _StoredKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
         return leaf
 
