@@ -12,6 +12,7 @@ from scipy import special, stats
 import labeldp_jax as ldp
 from labeldp_jax.cli import main
 from labeldp_jax.data import records as reading
+from labeldp_jax.storage import hub
 from labeldp_jax.text import design, generating
 from labeldp_jax.text.language_models import Prompt
 
@@ -205,9 +206,15 @@ def next_logits(model, case):
 @pytest.mark.parametrize("name", ["tiny", "real"])
 def test_logits_match_transformers(name):
     case = json.loads((REFERENCE / "llama.json").read_text())[name]
-    model = ldp.methods.LlamaModel(
-        REFERENCE / "tiny-llama" if name == "tiny" else case["model"]
-    )
+    folder = REFERENCE / "tiny-llama"
+    if name == "real":
+        try:
+            folder = hub.folder(case["model"], ["*.safetensors"], may_download=False)
+        except FileNotFoundError:
+            pytest.skip(f"{case['model']} has not been downloaded")
+        if not (folder / "model.safetensors").exists():
+            pytest.skip(f"the weights of {case['model']} have not been downloaded")
+    model = ldp.methods.LlamaModel(folder)
     np.testing.assert_allclose(
         next_logits(model, case)[..., case["tokens"]], case["logits"], atol=1e-3
     )
