@@ -1,10 +1,11 @@
 """Defines the exceptions and warnings that the library raises.
 
-It also holds the checks of scalar arguments, which are internal.
+It also holds the checks of scalar arguments and the escaping of messages, which are internal.
 """
 
 import math
 import numbers
+import re
 
 __all__ = [
     "BudgetExceededError",
@@ -15,6 +16,9 @@ __all__ = [
     "SettingsError",
     "StorageError",
 ]
+
+# Control characters, line separators, and the marks that reverse the direction of text.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class LabelDPError(ValueError):
@@ -43,6 +47,11 @@ class PrivacyWarning(UserWarning):
 
 class DataWarning(UserWarning):
     """Warns that some of the input was left out, or may not have been read as it was meant."""
+
+
+def printable(text: str) -> str:
+    """Returns one line of text, with escapes in place of what a terminal would act on."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _is_number(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from labeldp_jax import data, errors, labels
 from labeldp_jax.api import conventions, fitting, inputs, reading, wrapping
 from labeldp_jax.api.result import Result
 from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.refusals import Allowed
 
 _PRIVATE_OPTIONS = ("group", "votes")
 _WITHHELD = "(withheld from the copy of a fitted model)"
@@ -39,6 +41,7 @@ class _Estimator(base.BaseEstimator):
     noise_seed: int | None
     options: dict[str, Any] | None
     manifest: Manifest | str | os.PathLike[str] | None
+    allow: Sequence[str]
 
     _wrapping_method: ClassVar[str]
 
@@ -92,7 +95,7 @@ class _Estimator(base.BaseEstimator):
     def _fit_ours(
         self, X: Any, y: Any, manifest: Manifest | None, named: dict[str, Any]
     ) -> Result:
-        options = dict(self.options or {})
+        options = {"allow": self.allow, **(self.options or {})}
         if manifest is not None:
             options["manifest"] = manifest
             if data.is_table(X) and not isinstance(y, str | None):
@@ -117,13 +120,19 @@ class _Estimator(base.BaseEstimator):
                 f"An estimator is trained by the method {self._wrapping_method}, with no "
                 "options."
             )
-        estimator = base.clone(self.estimator)
+        estimator, allowed = base.clone(self.estimator), Allowed.of(self.allow)
         if manifest is not None:
             reading.check_paid(manifest, self.epsilon, self.noise_seed)
-            return wrapping.fit_to_release(estimator, X, y, manifest)
+            return wrapping.fit_to_release(estimator, X, y, manifest, allowed)
         epsilon: Any = self.epsilon
         return wrapping.fit(
-            estimator, X, y, space=space, epsilon=epsilon, noise_seed=self.noise_seed
+            estimator,
+            X,
+            y,
+            space=space,
+            epsilon=epsilon,
+            noise_seed=self.noise_seed,
+            allowed=allowed,
         )
 
     def _note_columns(self, X: Any) -> None:
@@ -175,7 +184,10 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
       options: Further arguments of `labeldp_jax.fit`. Arrays of `group` and `votes` are
         private, so a fitted model's pickle leaves them out.
       manifest: If `y` is randomized already, the `Manifest` from `labeldp_jax.randomize`, or
-        its path. `fit` then spends nothing, and needs neither `classes` nor `epsilon`.
+        its path. `fit` then spends nothing, and needs neither `classes` nor `epsilon`. `X` must
+        be the table that was handed over, by which the labels are verified.
+      allow: The names of refusals to overrule; see `labeldp_jax.fit`. With "unverified-release"
+        you vouch for labels that come with a plain array.
 
     Attributes:
       feature_names_in_: The names of a table's columns, if all are text.
@@ -196,6 +208,7 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         noise_seed: int | None = None,
         options: dict[str, Any] | None = None,
         manifest: Manifest | str | os.PathLike[str] | None = None,
+        allow: Sequence[str] = (),
     ) -> None:
         self.classes = classes
         self.epsilon = epsilon
@@ -206,6 +219,7 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         self.noise_seed = noise_seed
         self.options = options
         self.manifest = manifest
+        self.allow = allow
 
     def fit(self, X: Any, y: Any) -> Self:
         """Trains the classifier on the public features `X` and the private labels `y`.
@@ -270,6 +284,7 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         noise_seed: int | None = None,
         options: dict[str, Any] | None = None,
         manifest: Manifest | str | os.PathLike[str] | None = None,
+        allow: Sequence[str] = (),
     ) -> None:
         self.range = range
         self.epsilon = epsilon
@@ -281,6 +296,7 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         self.noise_seed = noise_seed
         self.options = options
         self.manifest = manifest
+        self.allow = allow
 
     def fit(self, X: Any, y: Any) -> Self:
         """Trains the regressor on the public features `X` and the private labels `y`.

@@ -14,6 +14,8 @@ from labeldp_jax import errors
 Part = object
 """A model, mechanism, aggregator or optimiser of the user's own. Its taker checks it."""
 
+ALLOW_HELP = "overrule the refusal that names NAME; the privacy statement says so"
+
 
 def _flag(metavar: str | None, help: str | None = None, default: Any = None) -> Any:
     return dataclasses.field(
@@ -42,7 +44,7 @@ def _seed(name: str, value: int) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How to read the features."""
+    """How to read the data."""
 
     ignore: Sequence[str] = _flag("A,B", "columns that are not features", ())
     categorical: Sequence[str] = _flag("A,B", "columns of codes, not numbers", ())
@@ -51,6 +53,7 @@ class Reading:
     image_size: int | None = _flag(
         "PIXELS", "for a folder of images, or a pretrained encoder"
     )
+    allow: Sequence[str] = _flag("NAME", ALLOW_HELP, ())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

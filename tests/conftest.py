@@ -1,7 +1,9 @@
 import os
+from types import SimpleNamespace
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 
 # Collecting a doctest in `methods/pate/` first would hide the function of that name.
@@ -25,6 +27,7 @@ hypothesis.settings.load_profile("seeded")
 def _scratch_caches(tmp_path_factory, pytestconfig):
     """Keeps the user's cache out of it, and keeps compiled programs between test runs."""
     os.environ["LABELDP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["LABELDP_STATE"] = str(tmp_path_factory.mktemp("state"))
     compiled = pytestconfig.rootpath / ".pytest_cache" / "compiled"
     settings = {
         "compilation_cache_dir": str(compiled),
@@ -35,6 +38,19 @@ def _scratch_caches(tmp_path_factory, pytestconfig):
         os.environ[f"JAX_{name.upper()}"] = str(
             value
         )  # For the processes that tests start.
+
+
+@pytest.fixture(autouse=True)
+def _new_machine(tmp_path_factory, monkeypatch):
+    """Gives each test a history of releases of its own."""
+    monkeypatch.setenv("LABELDP_STATE", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture
+def seeded_secret_keys(monkeypatch):
+    """Makes the operating system's randomness repeatable, for tests that need secret noise."""
+    entropy = SimpleNamespace(token_bytes=np.random.default_rng(0).bytes)
+    monkeypatch.setattr("labeldp_jax.randomness.keys.secrets", entropy)
 
 
 @pytest.fixture

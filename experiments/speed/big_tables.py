@@ -118,6 +118,10 @@ def main() -> None:
                         "randomize",
                         *common,
                         *flags,
+                        *(
+                            "--allow",
+                            "second-release",
+                        ),  # Time a draw, and not a repeat.
                         "--out",
                         f"{folder}/{len(flags)}.csv",
                     ]

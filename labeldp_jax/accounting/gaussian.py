@@ -11,6 +11,22 @@ from scipy import special
 
 from labeldp_jax import errors
 
+MIN_DELTA = 1e-12
+"""The least delta that is claimed for Gaussian noise.
+
+Its sampler's tails end, and this is well above the mass beyond them; see
+`randomness.MIN_RELATIVE_STDDEV`.
+"""
+
+
+def check_delta(delta: float) -> None:
+    """Raises if `delta` is positive but finer than the sampler of Gaussian noise."""
+    if 0 < delta < MIN_DELTA:
+        raise errors.SettingsError(
+            f"Floating-point noise cannot promise a delta below {MIN_DELTA:g}. "
+            "Give a larger one, or none for pure DP."
+        )
+
 
 def _log_delta(mu: float, epsilon: float) -> float:
     """Returns an upper bound on log delta that is tight up to rounding."""

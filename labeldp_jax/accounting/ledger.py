@@ -15,7 +15,8 @@ import numpy as np
 
 from labeldp_jax import errors
 from labeldp_jax.accounting import composition, records, traces
-from labeldp_jax.accounting.events import Event
+from labeldp_jax.accounting.events import DpEvent, Event
+from labeldp_jax.accounting.gaussian import MIN_DELTA, check_delta
 from labeldp_jax.accounting.guarantee import Guarantee, Neighbours, Unit
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 
@@ -33,6 +34,12 @@ class Budget:
     def __post_init__(self) -> None:
         object.__setattr__(self, "epsilon", errors.positive("epsilon", self.epsilon))
         object.__setattr__(self, "delta", errors.fraction("delta", self.delta))
+        check_delta(self.delta)
+
+
+def stored_budget(epsilon: float, delta: float) -> Budget:
+    """Returns a budget from a file. A delta finer than our noise becomes the finest that holds."""
+    return Budget(epsilon, max(delta, MIN_DELTA) if delta > 0 else delta)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +160,10 @@ class Ledger:
         if delta is None:
             delta = least if self.budget is None else self.budget.delta
         delta = errors.fraction("delta", delta)
+        if delta != least:
+            check_delta(delta)
+        if not all(isinstance(event, DpEvent) for event, _ in self.entries):
+            check_delta(delta - least)  # What is left for the Gaussian noise.
         epsilon = composition.composed_epsilon(self.entries, delta)
         if not epsilon < math.inf:
             raise errors.SettingsError(
@@ -246,7 +257,7 @@ def _read(leaf: Any, expected: Ledger) -> Ledger:
     return Ledger(
         stored["protects"],
         stored["neighbours"],
-        stored["budget"] and Budget(**stored["budget"]),
+        stored["budget"] and stored_budget(**stored["budget"]),
         tuple((_EVENTS[kind](**numbers), n) for kind, numbers, n in stored["entries"]),
         stored["secret_noise"],
     )

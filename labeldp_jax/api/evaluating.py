@@ -1,7 +1,9 @@
 """Implements `evaluate`, which measures a model's quality when the test labels are secret."""
 
+import contextlib
 import dataclasses
-import secrets
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,14 @@ from labeldp_jax import (
     randomness,
     runs,
     storage,
+    training,
 )
-from labeldp_jax.api import candidates, reading, running, scored
-from labeldp_jax.api.evaluation import Evaluation, check_out
+from labeldp_jax.api import candidates, reading, scored
+from labeldp_jax.api.evaluation import Evaluation, check_out, write
+from labeldp_jax.data.sources import name_of
 from labeldp_jax.evaluation.sources import Summands
-from labeldp_jax.runs import caps, folders
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runs import bills, caps, folders, history
 from labeldp_jax.runs.ledger_file import LedgerFile
 from labeldp_jax.runtime import hosts
 
@@ -31,17 +36,17 @@ def _result(
     given: scored.Scored,
     measures: list[evaluation.Json],
     guarantee: accounting.Guarantee,
-    labels: str,
-    ledger: dict[str, Any] | None,
+    **about: Any,
 ) -> Evaluation:
     described = given.space.describe()
     report = {
         **storage.header("evaluation"),
+        "date": history.today(),
+        "label": given.label,
         "guarantee": dataclasses.asdict(guarantee),
-        "labels": labels,
         "rows": len(given.y),
         **{name: described.get(name) for name in ("classes", "range", "pair")},
-        "ledger": ledger,
+        **about,
         **measures[0],
         "models": [
             {"name": name, **own}
@@ -51,38 +56,79 @@ def _result(
     return Evaluation(guarantee, report)
 
 
+def _identity(given: scored.Scored, settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns what a resumed evaluation must find unchanged. It is private."""
+    return {
+        "command": "evaluate",
+        **settings,
+        **given.space.describe(),
+        "labels": storage.digest(given.y),
+        "scores": storage.digest(*given.scores.values()),
+        "groups": None if given.groups is None else storage.digest(given.groups),
+        "releases": [_RELEASE],
+    }
+
+
 def _of_secret_labels(
+    given: scored.Scored,
+    allowance: runs.Allowance,
+    bill: bills.Bill,
+    noise_seed: int | None,
+    workspace: storage.Workspace,
+    progress: training.Progress,
+    **about: Any,
+) -> Evaluation:
+    """Scores all the models from one release of noisy sums over the labels."""
+    mechanism = mechanisms.BoundedSums(epsilon=allowance.pure())
+    key = randomness.noise_key(noise_seed)
+    if (groups := given.groups) is not None:
+        cap_key = randomness.named_key(key, "cap")
+        cap = allowance.rows_per_person or 1
+        given = given.of_rows(
+            workspace.once("cap", lambda: caps.capped(cap_key, groups, cap))
+        )
+    rubrics = given.rubrics(mechanism.epsilon)
+    spent = None
+
+    def release(summands: Summands) -> np.ndarray:
+        nonlocal spent
+        claim, spent = bill.pay(workspace, progress)
+        records = runs.Records(given.labels)
+        vault = runs.Vault(
+            records, _promise(allowance), [_RELEASE], key, workspace, claim
+        )
+        return vault.release_sums(_RELEASE, mechanism, None, summands)
+
+    measures = evaluation.judge(evaluation.Summed(mechanism, release), rubrics)
+    return _result(given, measures, bill.cost, labels="secret", ledger=spent, **about)
+
+
+def _promise(allowance: runs.Allowance) -> runs.Promise:
+    return allowance.promise(
+        runs.Cost.of(mechanisms.BoundedSums(epsilon=allowance.pure()))
+    )
+
+
+def _bill(
     given: scored.Scored,
     allowance: runs.Allowance,
     book: LedgerFile | None,
     group: object,
     noise_seed: int | None,
-) -> Evaluation:
-    """Scores all the models from one release of noisy sums over the labels."""
-    mechanism = mechanisms.BoundedSums(epsilon=allowance.pure())
-    promise = allowance.promise(runs.Cost.of(mechanism))
-    key = randomness.noise_key(noise_seed)
+    progress: bool,
+) -> bills.Bill:
     about: dict[str, Any] = {"command": "evaluate"}
     if book is not None:
-        first = next(iter(given.scores.values()))
-        about |= running.about_people(group, given.groups, first)
-    if given.groups is not None:
-        cap_key = randomness.named_key(key, "cap")
-        cap = allowance.rows_per_person or 1
-        given = given.of_rows(caps.capped(cap_key, given.groups, cap))
-    rubrics = given.rubrics(mechanism.epsilon)
-
-    vault = runs.Vault(runs.Records(given.labels), promise, [_RELEASE], key)
-    spent = None
-
-    def release(summands: Summands) -> np.ndarray:
-        nonlocal spent
-        if book is not None:
-            spent = book.charge(secrets.token_hex(8), vault.guarantee, about)
-        return vault.release_sums(_RELEASE, mechanism, None, summands)
-
-    measures = evaluation.judge(evaluation.Summed(mechanism, release), rubrics)
-    return _result(given, measures, vault.guarantee, "secret", spent)
+        about |= bills.about_people(
+            group, given.groups, next(iter(given.scores.values()))
+        )
+    past = history.History.of(
+        given.features, given.y, given.space, given.label, looks_back=progress
+    )
+    cost = dataclasses.replace(
+        _promise(allowance).guarantee, secret_noise=noise_seed is None
+    )
+    return bills.Bill(cost, about, past, book)
 
 
 def evaluate(
@@ -100,13 +146,18 @@ def evaluate(
     max_rows_per_group: int | None = None,
     ledger: folders.PathLike | None = None,
     budget: float | accounting.Budget | None = None,
+    composition: str | None = None,
+    allow: Sequence[str] = (),
     noise_seed: int | None = None,
     out: folders.PathLike | None = None,
+    private_dir: folders.PathLike | None = None,
+    progress: bool = False,
 ) -> Evaluation:
     """Measures the quality of models on secret test labels, with 95% confidence intervals.
 
     The figures have pure (delta = 0) label differential privacy. Every call on true labels draws
-    new noise, and so spends `epsilon` again. The models' scores are taken as public, so they must
+    new noise, and so spends `epsilon` again, unless it resumes another through its private
+    folder. The models' scores are taken as public, so they must
     not depend on these labels, except through an earlier release whose epsilon you count. On
     labels from `randomize` it corrects for their noise, and spends nothing.
 
@@ -130,13 +181,16 @@ def evaluate(
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
         table's file.
       encoding: See `fit`, which also describes `allow_unlabelled`, `group`, `max_rows_per_group`,
-        `ledger`, `budget` and `noise_seed`.
+        `ledger`, `budget`, `composition`, `allow`, `noise_seed` and `progress`.
       out: A folder for the figures, the plot and the statement; safe to share.
+      private_dir: A folder that keeps the noisy sums, so that a call which fails to save them can
+        be repeated at no cost. Never share it. With `out` it defaults to `out` + ".private".
     """
-    hosts.check_alone("evaluate")
+    allowed = Allowed.of(allow)
+    hosts.check_alone("evaluate", allowed)
     cap = caps.check_cap(group, max_rows_per_group)
-    book = LedgerFile.at(ledger, budget)
-    manifest = reading.find_manifest(x, manifest)
+    book = LedgerFile.at(ledger, budget, composition, allowed)
+    manifest = reading.find_manifest(x, manifest, epsilon)
     if manifest is not None:
         reading.check_paid(manifest, epsilon, noise_seed)
         if group is not None:
@@ -148,26 +202,60 @@ def evaluate(
         )
     else:
         epsilon = errors.positive("epsilon", epsilon)
-    if out is not None:
-        check_out(Path(out), [x, ledger])
+    private = None if manifest else folders.private_path(out, private_dir)
+    is_resume = storage.has_run(private)
 
+    def check() -> None:
+        if out is not None:
+            check_out(Path(out), may_resume=is_resume, inputs=[x, ledger])
+        if out is not None and private is not None:
+            folders.check_apart(Path(out), private)
+
+    check()
     how = reading.Reading(
-        range=range, encoding=encoding, group=group, allow_unlabelled=allow_unlabelled
+        range=range,
+        encoding=encoding,
+        group=group,
+        allow_unlabelled=allow_unlabelled,
+        allow=allowed.names,
     )
     given = scored.read(
-        candidates.named(models),
-        x,
-        y,
-        how,
-        classes=classes,
-        manifest=manifest,
+        candidates.named(models), x, y, how, classes=classes, manifest=manifest
     )
-    if manifest is None:
-        allowance = runs.Allowance(epsilon, 0.0, cap)
-        result = _of_secret_labels(given, allowance, book, group, noise_seed)
-    else:
-        measures = given.measures_of_release()
-        result = _result(given, measures, manifest.guarantee, "randomized", None)
-    if out is not None:
-        result.save(out)
+    about: dict[str, Any] = {
+        "data": name_of(x),
+        "allowed": [*allowed.names],
+        "warnings": [],
+    }
+    with contextlib.ExitStack() as held:
+        if out is not None:
+            held.enter_context(folders.reserved(Path(out), check))
+        if manifest is not None:
+            measures = given.measures_of_release()
+            about |= {"labels": "randomized", "ledger": None}
+            result = _result(given, measures, manifest.guarantee, **about)
+        else:
+            caps.check_use(given.groups, max_rows_per_group)
+            allowance = runs.Allowance(epsilon, 0.0, cap)
+            bill = _bill(given, allowance, book, group, noise_seed, progress)
+            if book is not None:
+                book.check_columns(given.columns, "")
+                about["warnings"] = book.exposures(given.label)
+            if not is_resume:
+                bill.check()
+            for concern in about["warnings"]:
+                warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
+            settings = {
+                "epsilon": epsilon,
+                "max_rows_per_group": cap,
+                "noise_seed": noise_seed,
+            }
+            opened = storage.open_workspace(private, _identity(given, settings))
+            workspace = held.enter_context(opened) if private else storage.Workspace()
+            shown = training.Progress(progress)
+            result = _of_secret_labels(
+                given, allowance, bill, noise_seed, workspace, shown, **about
+            )
+        if out is not None:
+            write(result, Path(out))
     return result

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from labeldp_jax import accounting, evaluation, storage
-from labeldp_jax.errors import StorageError
+from labeldp_jax.errors import StorageError, printable
 from labeldp_jax.runs import folders, ledger_file, statement
 
 if TYPE_CHECKING:
@@ -17,15 +17,20 @@ _PLOT = "evaluation.png"
 _REPORT = "evaluation.json"  # Written last.
 
 
-def check_out(out: Path, inputs: Iterable[object] = ()) -> None:
-    """Raises unless an evaluation can be written to `out`. It replaces no file."""
-    for name in (_REPORT, _PLOT, folders.STATEMENT):
-        if os.path.lexists(out / name):
+def check_out(out: Path, *, may_resume: bool, inputs: Iterable[object] = ()) -> None:
+    """Raises unless an evaluation can be written to `out`. It replaces only its own beginnings."""
+    ours = {
+        _REPORT: None,
+        _PLOT: storage.is_figure,
+        folders.STATEMENT: statement.is_statement,
+    }
+    for name, is_ours in ours.items():
+        if os.path.lexists(out / name) and not (may_resume and is_ours):
             raise StorageError(
                 f"{out} holds {name} already. Choose another folder; evaluating secret "
                 "labels again spends epsilon again."
             )
-        storage.check_replaceable(out / name, inputs, lambda _: False)
+        storage.check_replaceable(out / name, inputs, is_ours or (lambda _: False))
     folders.check_writable(out)
 
 
@@ -61,10 +66,23 @@ class Evaluation:
         trusted = "Whoever ran the evaluation saw the true labels."
         if is_on_release:
             trusted = statement.ON_A_RELEASE
-        ledger = self.report["ledger"]
+        report, ledger = self.report, self.report["ledger"]
+        method = "noisy sums of the labels"
+        if is_on_release:
+            method = "a correction for the noise of their release"
+        facts = {
+            "Date": report.get("date"),
+            "Data": statement.source(report["data"]) if "data" in report else None,
+            "Secret": statement.secret(report.get("label")),
+            "Method": f"`evaluate`, by {method}",
+            "Model": statement.listed([model["name"] for model in report["models"]]),
+        }
         return statement.page(
             f"figures and a plot on how well {self.report['rows']:,} labels are predicted",
             self.guarantee,
+            facts=facts,
+            allowed=report.get("allowed", ()),
+            warnings=report.get("warnings", ()),
             trusted=f"{trusted} Whoever receives the figures need not be trusted.",
             unprotected=[
                 "The models' scores, and the features behind them. No column goes out, but "
@@ -81,10 +99,9 @@ class Evaluation:
 
     def save(self, path: folders.PathLike) -> None:
         """Writes the figures, the plot and the privacy statement into the folder `path`."""
-        check_out(out := Path(path))
-        storage.write_figure(out / _PLOT, self.plot())
-        storage.write_bytes(out / folders.STATEMENT, self.statement.encode())
-        storage.write_json(out / _REPORT, "evaluation", self.report)
+        check_out(out := Path(path), may_resume=False)
+        with folders.reserved(out, lambda: check_out(out, may_resume=False)):
+            write(self, out)
 
     def __str__(self) -> str:
         report = self.report
@@ -99,4 +116,11 @@ class Evaluation:
         for model in report["models"]:
             lines.append(f"{model['name']}:")
             lines += [f"  {line}" for line in evaluation.in_words(model)]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
+
+
+def write(found: Evaluation, out: Path) -> None:
+    """Writes an evaluation into a folder that has been checked and reserved."""
+    storage.write_figure(out / _PLOT, found.plot())
+    storage.write_bytes(out / folders.STATEMENT, found.statement.encode())
+    storage.write_json(out / _REPORT, "evaluation", found.report)

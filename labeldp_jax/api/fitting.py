@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from labeldp_jax import accounting, data, mechanisms, storage, training
+from labeldp_jax import accounting, data, errors, mechanisms, storage, training
 from labeldp_jax.api import inputs, reading, reporting, result, running
 from labeldp_jax.api.settings import Settings
+from labeldp_jax.refusals import Allowed
 from labeldp_jax.runs import caps, folders
 from labeldp_jax.runs.ledger_file import LedgerFile
 from labeldp_jax.runtime import hosts
@@ -55,6 +57,8 @@ def fit(
     max_rows_per_group: int | None = None,
     ledger: folders.PathLike | None = None,
     budget: float | accounting.Budget | None = None,
+    composition: str | None = None,
+    allow: Sequence[str] = (),
     seed: int = 0,
     noise_seed: int | None = None,
     out: folders.PathLike | None = None,
@@ -112,12 +116,14 @@ def fit(
         function from a batch to vectors.
       effort: "high" spends more time for a better accuracy; the default is "normal".
       test: Data that you declare public: a pair of features and labels, or as `x`. By
-        default, the source's test split. They are scored once, and never used for tuning.
+        default, the test split of a built-in data set. They are scored once, and never used for
+        tuning.
       public: Unlabelled public features. With them PATE protects whole records.
       votes: For PATE, in place of `y`: [rows, classes] of the counts of votes that
         teachers trained elsewhere, on disjoint data, cast on `x`; or an .npy file.
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
-        table's file. The labels then get no further noise, and nothing is spent.
+        table's file. The labels then get no further noise, and nothing is spent. One that lies
+        beside the file is refused together with `epsilon`.
       test_manifest: The same for `test`, whose scores are then corrected for the noise.
       ignore: Columns that are not features.
       categorical: Columns to read as categories, whatever they look like.
@@ -129,9 +135,14 @@ def fit(
         any images.
       group: Each row's person, or the name of that column. The guarantee is then for
         all of a person's labels together.
-      max_rows_per_group: The most rows to use of one person; by default, 1.
+      max_rows_per_group: The most rows to use of one person. The default, 1, is refused if it
+        would leave most labels unused.
       ledger: A file that adds up the privacy cost of all runs, and refuses to pass its budget.
       budget: The total epsilon, or `Budget`, of a new ledger.
+      composition: How a new ledger adds its releases up. "sum" takes any. "gaussian" takes only
+        Gaussian noise, and charges less; it is the default if the first release has such noise.
+      allow: The names of refusals to overrule, such as "column:notes". Each refusal gives its
+        name, and the privacy statement lists them.
       seed: Fixes the weights, batches and splits, but not the noise.
       noise_seed: Fixes the noise, for research. The guarantee is then marked as not secret:
         whoever guesses the seed can remove the noise.
@@ -149,7 +160,8 @@ def fit(
     """
     start = time.perf_counter()
     begun = storage.begun(folders.private_path(out, private_dir))
-    rules = reading.rules_of(folders.private_path(out, private_dir))
+    begun_with = reading.begun_with(folders.private_path(out, private_dir))
+    shown = training.Progress(progress)
     with hosts.all_or_none():
         named = {
             "method": method,
@@ -165,7 +177,10 @@ def fit(
             "max_rows_per_group": caps.check_cap(group, max_rows_per_group),
         }
         settings = Settings.of(named | options)
-        book = LedgerFile.at(ledger, budget)
+        allowed = Allowed.of(allow)
+        hosts.check_joined(allowed)
+        book = LedgerFile.at(ledger, budget, composition, allowed)
+        manifest = reading.find_manifest(x, manifest, epsilon)
         how = reading.Reading(
             range=range,
             loss=loss,
@@ -181,8 +196,10 @@ def fit(
             allow_unlabelled=allow_unlabelled,
             image_size=image_size,
             private_features=settings.hides_features,
-            rules=rules,
-        ).with_encoder(encoder, options.get("bfloat16"), training.Progress(progress))
+            is_protected=settings.method != "none",
+            allow=allowed.names,
+            **begun_with,
+        ).with_encoder(encoder, options.get("bfloat16"), shown)
         given = inputs.check(
             x,
             y,
@@ -194,23 +211,39 @@ def fit(
             manifest=manifest,
             test_manifest=test_manifest,
         )
-        pa.default_memory_pool().release_unused()  # A large table is no longer needed.
         facts = given.facts(settings.max_rows_per_group)
         plan = settings.plan(dataclasses.replace(facts, begun=begun))
         private = folders.private_folder(out, private_dir, [ledger])
         is_resume = storage.has_run(private)
-        bill = None
+        if not is_resume:
+            caps.check_use(given.groups, max_rows_per_group)
+        if plan.promise.guarantee.epsilon is not None:
+            given.check_overlaps(allowed)
+        bill, concerns = (
+            None,
+            reporting.concerns(plan.promise.guarantee, settings, given),
+        )
         # Labels with a manifest were paid for when they were randomized.
-        if book is not None and given.manifest is None:
-            bill = running.Bill.of_run(book, settings, plan, given, group)
-            if not is_resume and hosts.is_leader():
+        if given.manifest is None:
+            bill = running.bill_of(settings, plan, given, book, group, shown)
+        if bill is not None and book is not None and hosts.is_leader():
+            concerns += book.exposures(given.origin.label)
+            if given.schema and not given.hides_features:
+                book.check_columns(
+                    [field.name for field in given.schema.fields], "--ignore"
+                )
+            if not is_resume:
                 bill.check()
-        given.say_columns(training.Progress(progress))
+        given = given._replace(table=None)
+        pa.default_memory_pool().release_unused()  # A large table is no longer needed.
+        given.say_columns(shown)
         if settings.method == "auto" and encoder is None:
-            given.suggest_encoder(training.Progress(progress))
+            given.suggest_encoder(shown)
         if not plan.reads_terms:
             given.warn_of_dense_use()
-        given.warn(plan.promise.guarantee, settings.delta)
+        given.warn_of_unnamed_test()
+        for concern in concerns:
+            warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
 
     identity = settings.describe() | given.space.describe()
     identity["releases"] = plan.releases
@@ -218,7 +251,7 @@ def fit(
         identity |= given.digests()
     hosts.check_same(
         {
-            "ledger": bill is None,
+            "ledger": book is None,
             "out": out is None,
             "versions": reporting.versions(),
             "guarantee": dataclasses.asdict(plan.promise.guarantee),
@@ -226,17 +259,20 @@ def fit(
     )
     with contextlib.ExitStack() as held:
         if out is not None:
-            reserved = folders.reserved(Path(out), may_resume=is_resume)
+            reserved = folders.reserved(
+                Path(out), lambda: folders.check_out(Path(out), may_resume=is_resume)
+            )
             hosts.by_leader(lambda: held.enter_context(reserved))
         workspace = held.enter_context(storage.open_workspace(private, identity))
         outcome, guarantee, spent = running.run(
-            settings, plan, given, bill, workspace, training.Progress(progress)
+            settings, plan, given, bill, workspace, shown
         )
         fitted = result.Result(
             guarantee,
             result.classes_of(given.space),
             outcome.predictor.input_shape(given.x.shape[1:]),
-            reporting.build(settings, given, plan, outcome, guarantee, spent, start),
+            reporting.build(settings, given, plan, outcome, guarantee, spent, start)
+            | {"allowed": [*allowed.names], "warnings": concerns},
             given.x.dtype.name,
             outcome.predictor,
             given.schema,

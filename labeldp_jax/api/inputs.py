@@ -11,27 +11,42 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from labeldp_jax import accounting, data, errors, storage, training
+from labeldp_jax import data, errors, storage, training
 from labeldp_jax.api import reading
 from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.order import share_copied
+from labeldp_jax.data.sources import name_of
 from labeldp_jax.data.tables import columns, files
-from labeldp_jax.data.tables.schema import Schema
+from labeldp_jax.data.tables.schema import Schema, is_unnamed
 from labeldp_jax.features import ColumnMap, Embedder, Layout
 from labeldp_jax.handover.manifest import Manifest, is_part_of
 from labeldp_jax.labels import ClassSpace, LabelSpace, PairSpace
+from labeldp_jax.labels.checks import check_features
 from labeldp_jax.methods.base import Facts, HandedOver
-from labeldp_jax.runtime import hosts
+from labeldp_jax.refusals import Allowed
 
-_TEST_OVERLAP = (
-    "{} of the test rows are also training rows. Test labels count as public, so the "
-    "test scores reveal those labels outside the guarantee."
-)
-_SAME_TEST = _TEST_OVERLAP.format("Some")
-_POOL_OVERLAP = (
-    "Many rows are both private and in the public pool. The pool is not protected, so "
-    "neither are their features."
-)
+_OVERLAPS = {
+    "test-overlap": "Test rows repeat training rows. Test labels count as public, so the test "
+    "scores would reveal those labels. Give other rows as --test.",
+    "public-overlap": "Many rows are both private and public, so their features would not be "
+    "protected. Give other rows as --public.",
+}
+
+
+class Origin(NamedTuple):
+    """Where the training rows came from.
+
+    Attributes:
+      name: That of their file or data set; None if they were in memory.
+      label: The column of their labels, if they had one.
+      shared: The names in `_OVERLAPS` of other rows that came from the same file or memory.
+      has_unnamed_test: Whether the source has a test split that may be secret too.
+    """
+
+    name: str | None = None
+    label: str | None = None
+    shared: tuple[str, ...] = ()
+    has_unnamed_test: bool = False
 
 
 class Inputs(NamedTuple):
@@ -40,13 +55,13 @@ class Inputs(NamedTuple):
     Attributes:
       y: The labels; or with `teachers` their votes, and with `manifest` a release.
       hides_features: Whether whole records are private, and not only their labels.
-      concerns: What to warn of, judging by how the sources were named.
       terms: The sparse features of `x`, if it has ids or text and they are public.
       fingerprints: For tables with ids or text, what tells apart the rows of `features`,
         `test` and `public`.
       test_manifest: That of the test labels, if they are randomized. They are then given
         as `space.score_release` takes them.
       embedder: The pretrained encoder that made `x`, or a part of it.
+      table: The table that `x` was read from, if any, with its labelled rows alone.
     """
 
     x: np.ndarray
@@ -59,12 +74,13 @@ class Inputs(NamedTuple):
     manifest: Manifest | None
     teachers: int | None
     hides_features: bool
-    concerns: tuple[str, ...]
+    origin: Origin
     terms: sparse.csr_array | None = None
     test_terms: sparse.csr_array | None = None
     fingerprints: Mapping[str, np.ndarray] = {}
     test_manifest: Manifest | None = None
     embedder: Embedder | None = None
+    table: pa.Table | None = None
 
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
@@ -114,6 +130,8 @@ class Inputs(NamedTuple):
         found = {name: storage.digest(a) for name, a in arrays.items() if a is not None}
         if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
             found["table rules"] = str(rules)
+        if revision := self.embedder and self.embedder.describe().get("revision"):
+            found["revision"] = revision
         return found
 
     def say_columns(self, progress: training.Progress) -> None:
@@ -158,39 +176,30 @@ class Inputs(NamedTuple):
                     stacklevel=3,
                 )
 
-    def overlaps(self) -> list[str]:
-        """Names the public data that repeat training rows. It is as private as the features."""
+    def check_overlaps(self, allowed: Allowed) -> None:
+        """Raises if rows that were declared public repeat training rows."""
         rows = self.comparable()
         train = rows["features"]
-        found = []
-        is_one_release = (
-            self.manifest is not None and self.manifest == self.test_manifest
-        )
-        has_test = "test" in rows and not is_one_release
-        if has_test and (share := share_copied(rows["test"], train)) > 0.5:
-            found.append(_TEST_OVERLAP.format(f"{share:.0%}"))
+        found = {*self.origin.shared}
+        if "test" in rows and share_copied(rows["test"], train) > 0.5:
+            found.add("test-overlap")
+        if self.manifest is not None and self.manifest == self.test_manifest:
+            found.discard("test-overlap")  # Both are noisy labels of one release.
         if (public := rows.get("public")) is not None:
             shares = share_copied(public, train), share_copied(train, public)
-            found += [_POOL_OVERLAP] * (max(shares) > 0.25)
-        return found
+            found |= {"public-overlap"} if max(shares) > 0.25 else set()
+        for name in sorted(found):
+            allowed.refuse(name, _OVERLAPS[name])
 
-    def warn(self, guarantee: accounting.Guarantee, delta: float | None) -> None:
-        """Warns, from public facts, where the guarantee would mean less than it seems to."""
-        if guarantee.delta is None:
-            return
-        concerns = [*self.concerns]
-        if (delta := max(guarantee.delta, delta or 0)) >= 1 / len(self.x):
-            concerns.append(
-                f"delta {delta:g} is at least 1/rows ({1 / len(self.x):.3g}), which allows "
-                "some labels to be published outright. Use a much smaller one."
+    def warn_of_unnamed_test(self) -> None:
+        """Says why there are no test scores."""
+        if self.origin.has_unnamed_test:
+            warnings.warn(
+                f"The test split of {self.origin.name} is not scored, since its labels may be "
+                "secret too. If they are public, name it with --test; if not, use evaluate.",
+                errors.DataWarning,
+                stacklevel=3,
             )
-        if not self.hides_features and _SAME_TEST not in concerns:
-            concerns += self.overlaps()
-        hosts.warn_if_apart(
-            "For one run, give --coordinator auto, or call jax.distributed.initialize."
-        )
-        for concern in concerns:
-            warnings.warn(concern, errors.PrivacyWarning, stacklevel=3)
 
 
 def _paired(
@@ -264,9 +273,9 @@ def _own_test(dataset: data.Dataset) -> data.Split | None:
 def _test(
     test: Any, dataset: data.Dataset, how: reading.Reading, label: str | None
 ) -> data.Split | None:
-    """Returns the rows that are declared public: those named, or the source's own."""
+    """Returns the rows that are declared public: those named, or a published set's own."""
     if test is None:
-        return _own_test(dataset)
+        return _own_test(dataset) if dataset.is_public else None
     is_sequence = isinstance(test, tuple | list)
     if is_sequence and not (test and all(isinstance(row, Mapping) for row in test)):
         if len(test) != 2:
@@ -297,25 +306,36 @@ def _is_shared(source: Any, other: Any) -> bool:
     return source is other
 
 
-def _concerns(x: Any, dataset: data.Dataset, test: Any, public: Any) -> tuple[str, ...]:
-    """Returns the privacy warnings that follow from how the sources were named."""
-    found = []
-    is_published = (
-        x in ("digits", "fashion_mnist") or x.startswith("tfds:")
-        if isinstance(x, str)
-        else False
-    )
-    if test is None and _own_test(dataset) is not None and not is_published:
-        found.append(
-            f"{x} has a test split, whose labels are taken as public and scored exactly. "
-            "If they are secret, remove that split; if not, name it with --test."
-        )
+def _origin(
+    x: Any, label: str | None, dataset: data.Dataset, test: Any, public: Any
+) -> Origin:
     test_x = test[0] if isinstance(test, tuple | list) and test else test
-    if dataset.test is None and _is_shared(x, test_x):
-        found.append(_SAME_TEST)
-    if _is_shared(x, public):
-        found.append(_POOL_OVERLAP)
-    return tuple(found)
+    shared = ["test-overlap"] * (dataset.test is None and _is_shared(x, test_x))
+    shared += ["public-overlap"] * _is_shared(x, public)
+    is_unnamed = (
+        test is None and _own_test(dataset) is not None and not dataset.is_public
+    )
+    return Origin(name_of(x), label, tuple(shared), is_unnamed)
+
+
+def _check_labels_apart(
+    x: Any,
+    label: str | None,
+    labelled: reading.Labelled,
+    groups: np.ndarray | None,
+    space: LabelSpace,
+    how: reading.Reading,
+) -> None:
+    """Raises if the features give the true labels away."""
+    remedy = ""
+    if isinstance(x, pa.Table) and not isinstance(space, PairSpace):
+        x, remedy = files.without(how.used(x), [label] if label else []), "--ignore"
+        x = x.select(
+            [p for p, name in enumerate(x.column_names) if not is_unnamed(name)]
+        )
+    check_features(
+        space, x, labelled.of_all(), how.allowed, remedy=remedy, groups=groups
+    )
 
 
 def check(
@@ -352,7 +372,8 @@ def check(
     dataset, space = with_space(how.read(x, label), classes, how, manifest)
     train = dataset.train if y is None else dataset.train._replace(y=y)
     how.check(train.x)
-    reading.check_apart(how.used(train.x), y)
+    if isinstance(train.x, pa.Table) and how.is_protected:
+        how.check_ids(train.x)
     if not isinstance(train.x, pa.Table) and (
         column is not None or manifest is not None
     ):
@@ -364,7 +385,7 @@ def check(
     if manifest is not None:
         reading.check_released_column(manifest, column)
         column, secret = manifest.label, [manifest.label, *manifest.columns]
-        labelled = reading.Labelled(*manifest.decode(train.x))
+        labelled = reading.Labelled(*manifest.decode(train.x, how.allowed))
     else:
         if (
             isinstance(train.x, pa.Table)
@@ -396,7 +417,10 @@ def check(
             "In a list, one record would decide the type in which the encoder gets all. "
             "Give an array."
         )
-    concerns = _concerns(x, dataset, test, public)
+    has_secret = how.is_protected and manifest is None and votes is None
+    origin = _origin(x, column or reading.name_of_series(y), dataset, test, public)
+    if has_secret and reading.count_rows(train.x) == len(labelled.of_all()):
+        _check_labels_apart(train.x, column, labelled, groups, space, how)
     public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, space)
     fingerprints: dict[str, np.ndarray] = {}
@@ -423,9 +447,7 @@ def check(
         if test_manifest is None:
             scored = how.labels(split, column, space, "test ")
         else:
-            scored = reading.released_labels(split, test_manifest, space)
-            if test_manifest == manifest:
-                concerns = tuple(c for c in concerns if c != _SAME_TEST)
+            scored = reading.released_labels(split, test_manifest, space, how.allowed)
         test = _paired(rows, scored, "test ")
         fingerprints |= _fingerprints("test", layout, split.x, rows, scored)
         test_terms = scored.of_terms(layout.terms(split.x))
@@ -454,10 +476,11 @@ def check(
         manifest,
         teachers,
         hides_features,
-        concerns,
+        origin,
         terms,
         test_terms,
         fingerprints,
         test_manifest,
         how.embedder,
+        labelled.of_table(train.x),
     )

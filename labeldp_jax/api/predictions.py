@@ -1,17 +1,21 @@
 """The table of predictions: its columns, and which files it may replace."""
 
 import contextlib
-from collections.abc import Iterable
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import storage
+from labeldp_jax import randomness, storage
+from labeldp_jax.data.classes import match_labels
 from labeldp_jax.data.images import Images
-from labeldp_jax.data.tables import files, writing
-from labeldp_jax.errors import DataError
+from labeldp_jax.data.tables import files, parquet, writing
+from labeldp_jax.errors import DataError, DataWarning
 
 
 def _is_ours(path: Path, has_classes: bool) -> bool:
@@ -70,6 +74,44 @@ def ids(x: object, id: str | None, classes: np.ndarray, path: Path) -> pa.Table 
             "another id, or write a .parquet file."
         )
     return pa.table({id: column})
+
+
+def _is_in_label_order(
+    x: object, classes: np.ndarray, is_label: Callable[[str], bool]
+) -> bool:
+    """Tells whether the rows were read from a folder for each label, one after another."""
+    if isinstance(x, Images):
+        folders = {
+            p.relative_to(x.folder).parts[0] for p in x.paths if p.parent != x.folder
+        }
+        return len(classes) > 0 and bool((match_labels([*folders], classes) >= 0).any())
+    return isinstance(x, pa.Table) and any(map(is_label, parquet.partitions(x.schema)))
+
+
+def in_safe_order(
+    x: Any, id: str | None, classes: np.ndarray, is_label: Callable[[str], bool]
+) -> Any:
+    """Returns the rows, shuffled in secret if their order is that of their labels.
+
+    Args:
+      is_label: Tells, from its name, whether a column may hold the labels.
+    """
+    has_paths = (
+        isinstance(x, Images) and id is not None
+    )  # Those name the folders anyway.
+    if has_paths or not _is_in_label_order(x, classes, is_label):
+        return x
+    if id is None:
+        warnings.warn(
+            "The rows lie in a folder for each label, so the predictions are shuffled. To match "
+            "them with the rows, give --id.",
+            DataWarning,
+            stacklevel=3,
+        )
+    order = randomness.permutation(randomness.secret_key(), len(x))
+    if isinstance(x, Images):
+        return dataclasses.replace(x, paths=tuple(x.paths[row] for row in order))
+    return x.take(order)
 
 
 def write(

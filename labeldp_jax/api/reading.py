@@ -1,6 +1,7 @@
 """Turns what the user names as data into rows of numbers and their labels."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from labeldp_jax import data, errors, features, options, storage, training
@@ -18,6 +20,7 @@ from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.features.pretrained import choosing
 from labeldp_jax.handover.manifest import Manifest, in_words, path_for
 from labeldp_jax.labels import LabelSpace, PairSpace
+from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
 
@@ -41,6 +44,20 @@ class Labelled(NamedTuple):
             return array
         return storage.take(array, np.flatnonzero(self.rows))
 
+    def of_all(self) -> np.ndarray:
+        """Returns a label for every row, and `UNLABELLED` for those without."""
+        if self.rows is None:
+            return self.y
+        spread = np.full(len(self.rows), labels.UNLABELLED, self.y.dtype)
+        spread[self.rows] = self.y
+        return spread
+
+    def of_table(self, x: Any) -> pa.Table | None:
+        """Returns the rows of a table that have a label; None for other features."""
+        if not isinstance(x, pa.Table):
+            return None
+        return x if self.rows is None or self.rows.all() else x.filter(self.rows)
+
     def of_terms(self, terms: sparse.csr_array | None) -> sparse.csr_array | None:
         """The same for any sparse features."""
         return None if terms is None else self.of(terms)
@@ -59,19 +76,31 @@ class Reading(options.Reading):
     group: Any = None
     allow_unlabelled: bool = False
     private_features: bool = False
+    is_protected: bool = (
+        True  # Whether the method has a guarantee that a feature could empty.
+    )
     rules: int = columns.RULES
+    revision: str | None = None
     embedder: features.Embedder | None = None
 
     def __post_init__(self) -> None:
         for name in ("ignore", "categorical", "text"):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [names])
+        object.__setattr__(self, "allow", Allowed.of(self.allow).names)
+
+    @property
+    def allowed(self) -> Allowed:
+        """The refusals that the user has overruled."""
+        return Allowed(tuple(self.allow))
 
     def with_encoder(
         self, encoder: object, bfloat16: object, progress: training.Progress
     ) -> "Reading":
         """Returns it with an `encoder` that is pretrained or a function; others come later."""
-        found = choosing.embedder(encoder, self.image_size, bool(bfloat16))
+        found = choosing.embedder(
+            encoder, self.image_size, bool(bfloat16), self.revision
+        )
         if found is None:
             return self
         found = found.showing(progress.announced)
@@ -111,9 +140,12 @@ class Reading(options.Reading):
         """Reads a source. No warning depends on a label, a side or an ignored column."""
         pair = () if isinstance(self.pair, bool | None) else self.pair
         sides = [name for name in (*pair, self.chosen, self.rejected) if name]
-        return data.read(
+        dataset = data.read(
             source, encoding=self.encoding, label=label, ignore=[*self.ignore, *sides]
         )
+        if isinstance(dataset.train.x, pa.Table):
+            files.check_visible(dataset.train.x, self.allowed)
+        return dataset
 
     def check(self, x: Any) -> None:
         """Raises if a setting means nothing for features of this kind."""
@@ -128,13 +160,22 @@ class Reading(options.Reading):
         if self.image_size is not None and not isinstance(x, Images):
             raise SettingsError("image_size is for folders of images; leave it out.")
 
-    def used(self, x: Any) -> Any:
-        """Returns a table without the columns to ignore."""
-        if not self.ignore:
-            return x
-        return x.drop_columns(
-            [files.find(x.column_names, name) for name in self.ignore]
+    def used(self, table: pa.Table) -> pa.Table:
+        """Returns a table without the columns that the user has said are no features."""
+        named = (*self.ignore, self.id, self.group)
+        return files.without(table, [name for name in named if isinstance(name, str)])
+
+    def check_ids(self, table: pa.Table) -> None:
+        """Raises if an id has several rows, which the guarantee would not protect together."""
+        if self.id is None or self.group is not None:
+            return
+        ids = cells.tidy(
+            table[files.find(table.column_names, self.id)].combine_chunks()
         )
+        codes = pc.dictionary_encode(ids).indices.fill_null(-1).to_numpy()
+        rows = np.flatnonzero(codes >= 0)
+        if repeat := labels.repeated_id(codes[rows], self.id, rows):
+            self.allowed.refuse("repeated-ids", repeat)
 
     def _featurizer(
         self, x: Any, public: Any, secret: Sequence[str], space: LabelSpace
@@ -181,7 +222,7 @@ class Reading(options.Reading):
         if isinstance(space, PairSpace) and isinstance(featurizer, features.Columns):
             assert space.pairing.columns is not None
             paired = features.PairLayout.fit(featurizer, x, space.pairing.columns)
-            space.check_others(self.used(x), "--ignore")
+            space.check_others(files.without(x, self.ignore), "--ignore", self.allowed)
             return paired
         layout = featurizer.fit(source)
         if public is not None and layout.schema is not None:
@@ -220,29 +261,42 @@ class Reading(options.Reading):
         return labels.identifiers(pa.chunked_array([np.asarray(self.group)]), "group")
 
 
-def rules_of(private: Path | None) -> int:
-    """Returns the rules for a table's cells: those that the private folder was begun with.
+def begun_with(private: Path | None) -> dict[str, Any]:
+    """Returns the `rules` and `revision` of the `Reading` that a private folder was begun with.
 
-    Its stored noise is tied to the features, so the same cells must give the same ones.
+    Its stored noise is tied to the features, so the same data must give the same ones.
     """
 
-    def read() -> dict[str, int] | None:
-        identity = storage.stored_identity(private)
-        is_first = identity is not None and identity.get("table rules") is None
-        return {"rules": columns.FIRST_RULES} if is_first else None
+    def read() -> dict[str, np.ndarray] | None:
+        if (identity := storage.stored_identity(private)) is None:
+            return None
+        is_first = identity.get("table rules") is None
+        fields = {
+            "rules": columns.FIRST_RULES if is_first else columns.RULES,
+            "revision": identity.get("revision"),
+        }
+        return {"json": np.frombuffer(json.dumps(fields).encode(), np.uint8)}
 
     begun = hosts.by_leader(read)
-    return columns.RULES if begun is None else int(begun["rules"])
+    return {} if begun is None else json.loads(begun["json"].tobytes())
 
 
-def find_manifest(source: Any, manifest: Any) -> Manifest | None:
-    """Returns the manifest that was given, or that lies beside the table's file."""
-    if (
-        manifest is None
-        and isinstance(source, str | os.PathLike)
-        and path_for(source).is_file()
-    ):
-        manifest = path_for(source)
+def find_manifest(
+    source: Any, manifest: Any, epsilon: float | None = None
+) -> Manifest | None:
+    """Returns the manifest that was given, or that lies beside the table's file.
+
+    Args:
+      epsilon: The user's. It asks for noise, and a manifest would stop that, so one that was
+        merely found is then refused.
+    """
+    if manifest is None and isinstance(source, str | os.PathLike):
+        manifest = path_for(source) if path_for(source).is_file() else None
+        if manifest is not None and epsilon is not None:
+            raise SettingsError(
+                f"{manifest} says that these labels are randomized already. If they are, leave "
+                "out --epsilon. If they are true labels, remove that file."
+            )
     return (
         manifest if isinstance(manifest, Manifest | None) else Manifest.read(manifest)
     )
@@ -253,8 +307,6 @@ def as_released(split: data.Split, manifest: Manifest | None) -> data.Split:
 
     That check refuses any cell of several lines that could hide another column's value. A
     randomized table has no secret to hide.
-
-    Those are checked for what they could hide of any column, and a release has no secret.
     """
     if manifest is None or manifest.space.kind == "classes":
         return split
@@ -300,47 +352,33 @@ def with_release(x: Any, y: Any, manifest: Manifest) -> pa.Table:
 
 
 def released_labels(
-    split: data.Split, manifest: Manifest, space: LabelSpace
+    split: data.Split, manifest: Manifest, space: LabelSpace, allowed: Allowed
 ) -> Labelled:
     """Returns randomized labels as `space.score_release` takes them."""
     table = split.x if split.y is None else with_release(split.x, split.y, manifest)
     if not isinstance(table, pa.Table):
         raise DataError("Only a table has a column of labels, or a manifest.")
-    release, has_label = manifest.decode(table)
+    release, has_label = manifest.decode(table, allowed)
     return Labelled(manifest.unbiased(release, space), has_label)
 
 
-def _as_numbers(values: Sequence[object]) -> list[object]:
-    """Returns each as a float if it spells one, and else as text."""
-    texts = [*map(str, values)]
-    with np.errstate(over="ignore"):  # A warning would tell of a label.
-        numbers = cells.numbers(cells.tidy(pa.array(texts)), ".").astype(np.float32)
-    return [t if np.isnan(n) else n for t, n in zip(texts, numbers, strict=True)]
+def count_rows(x: Any) -> int | None:
+    """Returns the rows of a table or an array. Other features cannot be checked for labels."""
+    return x.shape[0] if isinstance(x, pa.Table) or getattr(x, "ndim", 0) > 1 else None
 
 
-def check_apart(x: Any, y: Any) -> None:
-    """Raises if a table of features still holds the labels `y`, under any name or spelling."""
-    if y is None or not data.is_table(x) or np.size(y) != len(x):
-        return
-    rows = np.linspace(0, len(x) - 1, min(len(x), 2000)).astype(int)
-    own = np.unique(np.ravel(y)[rows].astype(str), return_inverse=True)[1]
-    # Else a match may be chance.
-    is_telling = np.sort(np.bincount(own))[:-1].sum() >= 10
-    # Where hardly a label repeats, any column without repeats would match.
-    has_repeats = len(rows) - (own.max() + 1) >= 10
-    is_frame = hasattr(x, "iloc")
-    sample = (
-        x.iloc[rows].to_dict("list") if is_frame else pa.table(x).take(rows).to_pydict()
-    )
-    for name, column in sample.items():
-        codes = np.unique([*map(str, column)], return_inverse=True)[1]
-        is_same = (
-            codes.max() == own.max()
-            and len({*zip(codes, own, strict=True)}) == own.max() + 1
-        )
-        if is_same and not has_repeats:
-            is_same = _as_numbers(column) == _as_numbers(np.ravel(y)[rows].tolist())
-        if (is_same and is_telling) or str(name) == getattr(y, "name", None):
-            raise DataError(
-                f"The features hold the labels, unprotected, as {name!r}. Drop that column."
-            )
+def name_of_series(y: Any) -> str | None:
+    """Returns the name of labels that are a pandas or polars Series."""
+    name = getattr(y, "name", None)
+    return name if isinstance(name, str) and name else None
+
+
+def features_of(x: Any) -> Any:
+    """Returns the features of another library's estimator, in a form that can be checked."""
+    if not data.is_table(x):
+        return x
+    if not hasattr(x, "iloc"):
+        return pa.table(x)
+    # Such an estimator may take columns of objects that Arrow has no type for.
+    objects = x.select_dtypes("object").columns
+    return files.read(x.astype(dict.fromkeys(objects, str)))

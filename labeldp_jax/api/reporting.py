@@ -14,7 +14,7 @@ from labeldp_jax._version import __version__
 from labeldp_jax.api.inputs import Inputs
 from labeldp_jax.api.settings import Settings
 from labeldp_jax.methods.base import Outcome, Plan
-from labeldp_jax.runs import ledger_file, statement
+from labeldp_jax.runs import history, ledger_file, statement
 from labeldp_jax.runtime import devices
 
 
@@ -39,6 +39,21 @@ def test_scores(given: Inputs, logits: np.ndarray) -> dict[str, Any]:
     return {**dict.fromkeys(labels.SCORES), **scores, "test_quality": quality}
 
 
+def concerns(
+    guarantee: accounting.Guarantee, settings: Settings, given: Inputs
+) -> list[str]:
+    """Returns the warnings, from public facts, that the guarantee means less than it seems to."""
+    if guarantee.delta is None:
+        return []
+    delta, rows = max(guarantee.delta, settings.delta or 0), len(given.x)
+    if delta < 1 / rows:
+        return []
+    return [
+        f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows some labels to be "
+        "published outright. Use a much smaller one."
+    ]
+
+
 def build(
     settings: Settings,
     given: Inputs,
@@ -57,6 +72,9 @@ def build(
     secrecy = {"secret_noise": guarantee.secret_noise}
     return {
         **storage.header("report"),
+        "date": history.today(),
+        "data": given.origin.name,
+        "label": given.origin.label,
         "method": settings.method,
         "guarantee": dataclasses.asdict(guarantee),
         "other_guarantees": [
@@ -108,6 +126,30 @@ def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> lis
     return gaps
 
 
+def _facts(report: dict[str, Any]) -> dict[str, str | None]:
+    """Returns what identifies the run. The reports of earlier versions lack some of it."""
+    chosen = report.get("chosen", {})
+    methods = dict.fromkeys(filter(None, [report.get("method"), chosen.get("method")]))
+    secret = statement.secret(report["label"]) if "label" in report else None
+    if columns := (report.get("pair") or {}).get("columns"):
+        secret = f"which of the items in {statement.listed(columns)} was preferred"
+    model = (
+        [*chosen["weights"]]
+        if "weights" in chosen
+        else [chosen.get("model", {}).get("kind")]
+    )
+    encoder = (report.get("pretrained") or {}).get("name") or chosen.get("encoder")
+    on_encoder = f", on the encoder {statement.listed([encoder])}" if encoder else ""
+    return {
+        "Date": report.get("date"),
+        "Data": statement.source(report["data"]) if "data" in report else None,
+        "Secret": secret,
+        "Method": ", which chose ".join(statement.listed([name]) for name in methods),
+        "Model": model[0]
+        and statement.listed(model) + on_encoder * (encoder != "none"),
+    }
+
+
 def statement_of(report: dict[str, Any], guarantee: accounting.Guarantee) -> str:
     """Returns the privacy statement of the run that `report` describes."""
     chosen = report.get("chosen", {})
@@ -134,6 +176,9 @@ def statement_of(report: dict[str, Any], guarantee: accounting.Guarantee) -> str
     return statement.page(
         f"{subject}. It does not cover the run's private folder, which must not be shared",
         guarantee,
+        facts=_facts(report),
+        allowed=report.get("allowed", ()),
+        warnings=report.get("warnings", ()),
         trusted=trusted,
         unprotected=_unprotected(report, guarantee),
         balance=report.get("ledger") and ledger_file.balance(report["ledger"]),

@@ -1,6 +1,7 @@
 """Defines `Result`, a trained model with its guarantee, and saves and loads it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from scipy import special
 
 from labeldp_jax import accounting, data, labels, storage, training
 from labeldp_jax.api import predictions, reporting
+from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
 from labeldp_jax.features import Embedder, Layout, PairLayout
@@ -76,6 +78,13 @@ class Result:
         if isinstance(space, labels.PairSpace) and space.pairing.columns:
             return PairLayout(self._schema, columns=space.pairing.columns)
         return Layout(self._schema)
+
+    def _may_be_label(self, column: str) -> bool:
+        """If training did not record the label's column, any that is no feature may be it."""
+        if label := self.report.get("label"):
+            return files.key(column) == files.key(label)
+        fields = self._schema.fields if self._schema else ()
+        return files.key(column) not in [field.name for field in fields]
 
     def _of_arrays(self, *, is_paired: bool, shape: tuple[int, ...]) -> Layout:
         """Returns the layout of what is no table. For a table's model, that is its features."""
@@ -183,14 +192,17 @@ class Result:
         """Writes the predictions for `x` to a table's file, such as a CSV or Parquet file.
 
         Its columns are `prediction`, then `p_CLASS` for each class, then any `id`. It has a row
-        for each row of `x`, and replaces no file but earlier predictions.
+        for each row of `x`, and replaces no file but earlier predictions. If `x` has a folder for
+        each label, the rows are shuffled, since their order would give the labels away.
 
         Args:
           id: A column of `x` to copy; for a folder of images, "file".
         """
         path = Path(path)
         predictions.check_path(path, [x], self.classes)
-        x = _features_of(x, encoding)
+        x = predictions.in_safe_order(
+            _features_of(x, encoding), id, self.classes, self._may_be_label
+        )
         ids = predictions.ids(x, id, self.classes, path)
         predict = self.predict_proba if len(self.classes) else self.predict
         predictions.write(path, self.classes, predict(x), ids)
@@ -210,8 +222,9 @@ class Result:
             return
         if self._private_dir is not None:
             folders.check_apart(Path(path), self._private_dir)
-        folders.check_out(Path(path), may_resume=False)
-        with folders.reserved(Path(path), may_resume=False):
+        check = functools.partial(folders.check_out, Path(path), may_resume=False)
+        check()
+        with folders.reserved(Path(path), check):
             write(self, Path(path))
 
 

@@ -1,9 +1,7 @@
 """Carries a plan out: charges the ledger file, fills the vault, and runs the method."""
 
 import dataclasses
-import json
-import secrets
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,108 +9,36 @@ import numpy as np
 from labeldp_jax import accounting, data, learners, randomness, runs, storage, training
 from labeldp_jax.api.inputs import Inputs
 from labeldp_jax.api.settings import Settings
-from labeldp_jax.data.tables import files
 from labeldp_jax.methods.base import Outcome, Plan
-from labeldp_jax.runs import caps
-from labeldp_jax.runs.ledger_file import LedgerFile, balance
-from labeldp_jax.runs.people import People
-from labeldp_jax.runs.vault import Claim
+from labeldp_jax.runs import bills, caps, history
+from labeldp_jax.runs.ledger_file import LedgerFile
 from labeldp_jax.runtime import hosts
 
 
-def about_people(
-    group: object, groups: np.ndarray | None, rows: np.ndarray
-) -> dict[str, Any]:
-    """Returns what a ledger keeps of a grouping. `group` is a name, a Series or an array."""
-    name = group if isinstance(group, str) else getattr(group, "name", None)
-    name = files.key(name) if isinstance(name, str) else None
-    if groups is None:
-        return {"group": name}
-    people = People.of(name, groups, rows)._asdict()
-    del people["name"]
-    return {"group": name, "people": people}
-
-
-class Bill(NamedTuple):
-    """A run's privacy cost, with its ledger file and the details to record there."""
-
-    book: LedgerFile
-    cost: accounting.Guarantee
-    about: dict[str, Any]
-
-    @classmethod
-    def of_run(
-        cls,
-        book: LedgerFile,
-        settings: Settings,
-        plan: Plan,
-        given: Inputs,
-        group: object,
-    ) -> "Bill":
-        """Describes the run. `group` is the user's argument."""
-        about = {
-            "command": "train",
-            "method": settings.method,
-            "mu": plan.promise.mu,
-            **about_people(group, given.groups, given.comparable()["features"]),
-        }
-        is_secret = settings.noise_seed is None
-        return cls(
-            book,
-            dataclasses.replace(plan.promise.guarantee, secret_noise=is_secret),
-            about,
-        )
-
-    def check(self) -> None:
-        """Raises if the ledger would refuse it, and writes nothing."""
-        self.book.priced("this run", self.cost, self.about)
-
-    def pay(
-        self, workspace: storage.Workspace, progress: training.Progress
-    ) -> tuple[Claim, dict[str, Any]]:
-        """Charges the ledger, and returns its totals too. A resume is charged once."""
-
-        def token(kept_as: str) -> np.ndarray:
-            return workspace.once(
-                kept_as, lambda: np.frombuffer(secrets.token_bytes(8), np.uint8)
-            )
-
-        name = token("name").tobytes().hex()
-        salt = token("salt")
-
-        def charge() -> dict[str, np.ndarray]:
-            text = json.dumps(self.book.charge(name, self.cost, self.about))
-            return {"json": np.frombuffer(text.encode(), np.uint8)}
-
-        charged: Any = hosts.by_leader(charge)
-        spent = json.loads(charged["json"].tobytes())
-        progress.say(f"ledger: {balance(spent)}")
-
-        def claim(release_name: str, release: np.ndarray | None) -> None:
-            mark = None if release is None else storage.digest(salt, release)[:16]
-            hosts.by_leader(lambda: self.book.claim(name, release_name, mark))
-
-        return claim, spent
-
-
-def _note_overlaps(
-    given: Inputs, workspace: storage.Workspace, progress: training.Progress
-) -> None:
-    """Notes in the private folder any public rows that repeat private ones.
-
-    A warning would reveal something about the private records.
-    """
-    if not given.hides_features or (given.test is None and given.public is None):
-        return
-    progress.say(
-        "public rows that repeat private ones are not protected; any such overlap is "
-        "noted in the private folder alone"
+def bill_of(
+    settings: Settings,
+    plan: Plan,
+    given: Inputs,
+    book: LedgerFile | None,
+    group: object,
+    progress: training.Progress,
+) -> bills.Bill:
+    """Describes the run's cost. `group` is the user's argument."""
+    about = {"command": "train", "method": settings.method, "mu": plan.promise.mu}
+    if book is not None:
+        about |= bills.about_people(group, given.groups, given.comparable()["features"])
+    past = history.History.of(
+        given.x if given.table is None else given.table,
+        given.y,
+        given.space,
+        given.origin.label,
+        looks_back=progress.enabled and hosts.is_leader(),
     )
-    if workspace.folder and (found := given.overlaps()):
-        text = "".join(f"{line}\n" for line in found)
-        storage.write_bytes(
-            workspace.folder / "warnings.txt", text.encode(), private=True
-        )
+    guarantee = plan.promise.guarantee
+    is_secret = guarantee.secret_noise and settings.noise_seed is None
+    return bills.Bill(
+        dataclasses.replace(guarantee, secret_noise=is_secret), about, past, book
+    )
 
 
 def _order(key: jax.Array, given: Inputs, cap: int | None) -> np.ndarray:
@@ -131,21 +57,24 @@ def run(
     settings: Settings,
     plan: Plan,
     given: Inputs,
-    bill: Bill | None,
+    bill: bills.Bill | None,
     workspace: storage.Workspace,
     progress: training.Progress,
 ) -> tuple[Outcome, accounting.Guarantee, dict[str, Any] | None]:
     """Returns what the method made, the guarantee of all that it drew, and a ledger's totals."""
-    hosts.by_leader(lambda: _note_overlaps(given, workspace, progress))
     claim, spent = bill.pay(workspace, progress) if bill else (lambda *_: None, None)
     noise_seed = settings.noise_seed
     if noise_seed is None and not plan.releases and given.manifest is None:
         noise_seed = settings.seed  # A run with nothing to hide can repeat exactly.
-    # The workspace has checked that all hosts have the same data and settings.
-    noise_key = hosts.leaders_key(randomness.noise_key(noise_seed))
+    # Each host has a key of its own, and only what the leader draws is kept or used.
+    noise_key = randomness.noise_key(noise_seed)
     order = workspace.once(
         "order", lambda: _order(noise_key, given, settings.max_rows_per_group)
     )
+    if given.groups is not None:
+        progress.say(
+            f"groups: {len(order):,} of the {len(given.y):,} labels are within the cap"
+        )
     x = storage.take(given.x, order)
     y = given.y[order]
     terms = None if given.terms is None else given.terms[order]

@@ -16,6 +16,7 @@ from labeldp_jax.data.tables import files
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.handover.manifest import Manifest, in_words
 from labeldp_jax.labels import ClassSpace, LabelSpace, NumberSpace, PairSpace
+from labeldp_jax.labels.checks import check_features
 
 
 class Scored(NamedTuple):
@@ -24,12 +25,18 @@ class Scored(NamedTuple):
     Attributes:
       scores: Each model's [rows, scores], by its name.
       y: Their encoded labels; or for a release, what `space.score_release` takes.
+      features: Their table or array, if the models needed one.
+      label: The column of the labels, if they had one.
+      columns: Those that the models read.
     """
 
     scores: dict[str, np.ndarray]
     y: np.ndarray
     groups: np.ndarray | None
     space: LabelSpace
+    features: Any = None
+    label: str | None = None
+    columns: Sequence[str] = ()
 
     @property
     def labels(self) -> np.ndarray:
@@ -145,6 +152,16 @@ def _check_runs_alone(models: dict[str, Any]) -> None:
             )
 
 
+def _columns_read(models: dict[str, Any], rows: candidates.Rows) -> list[str]:
+    """Returns the table's columns that the models take as features. No other bears on a figure."""
+    names = [n for n in getattr(rows.read, "column_names", ()) if n not in rows.secret]
+    if any(map(candidates.is_foreign, models.values())):
+        return names
+    schemas = (model._schema for model in models.values() if isinstance(model, Result))
+    read = {field.name for schema in schemas if schema for field in schema.fields}
+    return [name for name in names if files.key(name) in read]
+
+
 def read(
     models: dict[str, Any],
     x: Any,
@@ -175,7 +192,7 @@ def read(
     if manifest is not None:
         reading.check_released_column(manifest, wanted)
         secret = _named_like(split.x, *manifest.columns)
-        labelled = reading.released_labels(split, manifest, space)
+        labelled = reading.released_labels(split, manifest, space, how.allowed)
     else:
         label = _label_column(split, wanted, space)
         secret = _named_like(split.x, label or getattr(split.y, "name", None))
@@ -185,11 +202,24 @@ def read(
     count = len(labelled.y if labelled.rows is None else labelled.rows)
 
     is_apart = not secret and not isinstance(x, str | os.PathLike)
-    if is_apart and any(map(candidates.is_foreign, models.values())):
-        reading.check_apart(x, y)
     rows = candidates.Rows(
         split.x, x if is_apart else None, secret, isinstance(space, NumberSpace)
     )
+    groups = how.groups(split.x if isinstance(split.x, pa.Table) else split.y, label)
+    columns = _columns_read(models, rows)
+    features = None
+    if manifest is None and reading.count_rows(split.x) == count:
+        features = split.x
+        is_narrowed = isinstance(features, pa.Table) and not isinstance(
+            space, PairSpace
+        )
+        read = features.select(columns) if is_narrowed else features
+        check_features(space, read, labelled.of_all(), how.allowed, groups=groups)
+        features = (
+            labelled.of_table(features) if isinstance(features, pa.Table) else features
+        )
+    groups = None if groups is None else labelled.of(groups)
+    label = label or (manifest.label if manifest else reading.name_of_series(y))
     scores = {}
     for name, model in models.items():
         found = candidates.predictions(name, model, rows)
@@ -205,6 +235,4 @@ def read(
             _check_unlike(name, found, labelled.y, space)
         scores[name] = found
 
-    groups = how.groups(split.x if isinstance(split.x, pa.Table) else split.y, label)
-    groups = None if groups is None else labelled.of(groups)
-    return Scored(scores, labelled.y, groups, space)
+    return Scored(scores, labelled.y, groups, space, features, label, columns)

@@ -16,7 +16,7 @@ from labeldp_jax import (
     runs,
     training,
 )
-from labeldp_jax.mechanisms.gaussian import check_delta
+from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.methods import registry
 from labeldp_jax.methods.base import Facts, Plan
 

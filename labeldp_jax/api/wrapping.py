@@ -4,12 +4,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labeldp_jax import accounting, data, errors, mechanisms, randomness, runs
+from labeldp_jax import (
+    accounting,
+    data,
+    errors,
+    mechanisms,
+    randomness,
+    runs,
+    storage,
+    training,
+)
 from labeldp_jax.api import reading
 from labeldp_jax.handover.correcting import correct
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.labels import LabelSpace, NumberSpace
+from labeldp_jax.labels.checks import check_features
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runs import bills, history
 from labeldp_jax.runtime import hosts
 
 
@@ -70,15 +82,16 @@ class WrappedRegressor(NamedTuple):
         return np.clip(self.estimator.predict(x), self.space.low, self.space.high)
 
 
-def _prepare(estimator: Any, x: Any, y: Any, space: LabelSpace) -> None:
+def _prepare(
+    estimator: Any, x: Any, y: Any, space: LabelSpace, allowed: Allowed
+) -> None:
     if space.spellings is not None:
         if not hasattr(estimator, "predict_proba"):
             raise errors.SettingsError(
                 f"{type(estimator).__name__} has no predict_proba to correct."
             )
         _weigh_by_position(estimator, space.spellings)
-    hosts.check_alone("Fitting a wrapped estimator")
-    reading.check_apart(x, y)
+    hosts.check_alone("Fitting a wrapped estimator", allowed)
     if np.shape(y)[:1] != (x.shape[0] if hasattr(x, "shape") else len(x),):
         raise errors.DataError("Each row of features needs one label.")
 
@@ -99,16 +112,16 @@ def _fitted(
 
 
 def fit_to_release(
-    estimator: Any, x: Any, y: Any, manifest: Manifest
+    estimator: Any, x: Any, y: Any, manifest: Manifest, allowed: Allowed
 ) -> Wrapped | WrappedRegressor:
     """Fits `estimator` to labels that are randomized already, and spends nothing."""
     table = reading.with_release(x, y, manifest)
-    _prepare(estimator, x, y, manifest.space)
+    _prepare(estimator, x, y, manifest.space, allowed)
     if data.is_table(x) and len(table.columns) == x.shape[1]:
         raise errors.DataError(
             f"The features hold labels, as {manifest.label!r}. Drop that column."
         )
-    release, has_label = manifest.decode(table)
+    release, has_label = manifest.decode(table, allowed)
     if not has_label.all():
         raise errors.DataError("Some rows have no released label. Leave them out.")
     return _fitted(
@@ -124,22 +137,30 @@ def fit(
     space: LabelSpace,
     epsilon: float,
     noise_seed: int | None,
+    allowed: Allowed,
 ) -> Wrapped | WrappedRegressor:
     """Fits `estimator` to the rows in a secret order, since theirs may follow the labels."""
     from sklearn.utils import _safe_indexing
 
-    _prepare(estimator, x, y, space)
+    _prepare(estimator, x, y, space, allowed)
     mechanism = (
         mechanisms.OptimalUnbiased(epsilon=epsilon, grid=UNIT_GRID)
         if isinstance(space, NumberSpace)
         else mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=space.outputs)
     )
     labels = space.encode(y, name="label")
+    features = reading.features_of(x)
+    check_features(space, features, labels, allowed)
     key = randomness.noise_key(noise_seed)
     order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
     x = _safe_indexing(x, order)
     promise = runs.Allowance(mechanism.epsilon).promise(runs.Cost.of(mechanism))
     vault = runs.Vault(runs.Records(labels[order]), promise, ["release"], key)
+    past = history.History.of(
+        features, labels, space, reading.name_of_series(y), looks_back=False
+    )
+    bill = bills.Bill(vault.guarantee, {"command": "train"}, past)
+    bill.pay(storage.Workspace(), training.Progress())
     release = vault.release("release", mechanism)
     x = x.reset_index(drop=True) if hasattr(x, "iloc") else x
     return _fitted(estimator, x, release, space, mechanism, vault.guarantee)

@@ -28,6 +28,7 @@ _NOT_AUDITED = (
     "test_manifest",
     "ledger",
     "budget",
+    "composition",
     "group",
     "max_rows_per_group",
 )
@@ -50,7 +51,7 @@ class Subject:
     ) -> "Subject":
         """Sorts the arguments of `fit` into those that read, train and store."""
         private = folders.private_path(options.get("out"), options.get("private_dir"))
-        subject = cls._of(x, y, train, options | {"rules": reading.rules_of(private)})
+        subject = cls._of(x, y, train, options | reading.begun_with(private))
         subject.given.say_columns(subject.progress)
         return subject
 

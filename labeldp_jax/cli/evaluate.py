@@ -35,9 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
     add("--out", metavar="DIR", help="figures, plot and statement; safe to share")
+    add("--private-dir", metavar="DIR", help="keeps the noise (default: DIR.private)")
     add("--json", dest="as_json", action="store_true", help="print JSON")
     flags.add_table(parser, has_id=False)
     flags.add_ledger(parser)
+    flags.add_allow(parser)
 
 
 def run(
@@ -52,10 +54,10 @@ def run(
     """Evaluates and prints."""
     if not (models := [*folders, *map(tuple, scores)]):
         raise SettingsError("Name a run's folder, or a column of scores with --scores.")
-    found = ldp.evaluate(models, data, label, **flags.given(options))
+    found = ldp.evaluate(models, data, label, progress=True, **flags.given(options))
     if as_json:
         print(json.dumps(found.report, indent=2))
         return
     print(found)
     if options["out"]:
-        print(f"saved:      {options['out']}")
+        flags.show(f"saved:      {options['out']}")

@@ -6,7 +6,8 @@ import dataclasses
 from typing import Any
 
 import labeldp_jax as ldp
-from labeldp_jax.errors import SettingsError
+from labeldp_jax.errors import SettingsError, printable
+from labeldp_jax.options import ALLOW_HELP
 
 SOURCES = (
     "a table, a folder of images, an .npz file, digits, fashion_mnist or tfds:NAME"
@@ -114,6 +115,18 @@ def add_ledger(parser: argparse.ArgumentParser) -> None:
         metavar="D",
         help="and its total delta (default: 0)",
     )
+    add(
+        "--composition",
+        metavar="sum|gaussian",
+        help="how a new ledger adds up (default: gaussian if its first release is)",
+    )
+
+
+def add_allow(parser: argparse.ArgumentParser) -> None:
+    """Declares the flag that overrules refusals."""
+    parser.add_argument(
+        "--allow", metavar="NAME", help=ALLOW_HELP, **_BY_TYPE["Sequence[str]"]
+    )
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
@@ -136,3 +149,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
             raise SettingsError("--budget-delta goes with --budget.")
         options["budget"] = ldp.accounting.Budget(options["budget"], delta)
     return {name: value for name, value in options.items() if value is not None}
+
+
+def show(*lines: str) -> None:
+    """Prints results. They may hold names from a file, which must not drive the terminal."""
+    print(*map(printable, lines), sep="\n")

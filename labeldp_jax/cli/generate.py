@@ -91,6 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
     flags.add_ledger(parser)
+    flags.add_allow(parser)
 
     add = parser.add_argument_group(
         "each teacher's sharpening, which is free"
@@ -144,7 +145,7 @@ def run(*, records: str, as_json: bool, **options: Any) -> None:
     if as_json:
         print(json.dumps(found.summary(), indent=2))
     else:
-        print(*found.texts, sep="\n\n")
+        flags.show(*"\n\n".join(found.texts).expandtabs().split("\n"))
         print(
             "{private_tokens} of {tokens} tokens are the teachers'".format(
                 **found.summary()

@@ -21,7 +21,7 @@ from labeldp_jax.cli import (
     randomize,
     train,
 )
-from labeldp_jax.errors import LabelDPError
+from labeldp_jax.errors import LabelDPError, printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +60,7 @@ def _with_ranges_joined(words: Sequence[str]) -> list[str]:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"labeldp: warning: {message}", file=sys.stderr)
+    print(f"labeldp: warning: {printable(str(message))}", file=sys.stderr)
 
 
 def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
@@ -73,7 +73,7 @@ def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any
         return contextlib.nullcontext()
     hosts.join(place[0] or "", *place[1:])
     # The collectives' library greets on standard output, which must hold results alone.
-    results = os.fdopen(os.dup(1), "w", buffering=1)
+    results = os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace")
     os.dup2(2, 1)
     return contextlib.redirect_stdout(results if hosts.is_leader() else io.StringIO())
 
@@ -82,14 +82,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0; 1 for a failed audit, 2 for bad input, 130 if interrupted."""
     words = _with_ranges_joined(sys.argv[1:] if argv is None else argv)
     arguments = vars(_parser().parse_args(words))
-    resumes = arguments["run"] not in (evaluate.run, generate.run, randomize.run)
+    # Without a folder an evaluation keeps nothing. `randomize` has the history.
+    resumes = arguments["run"] is not generate.run and (
+        arguments["run"] is not evaluate.run
+        or any(map(arguments.get, ("out", "private_dir")))
+    )
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A name must not fail a finished release.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             with _started(arguments):
                 status = arguments.pop("run")(**arguments)
     except LabelDPError as error:
-        print(f"labeldp: error: {error}", file=sys.stderr)
+        print(f"labeldp: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         advice = (

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep-order",
         action="store_true",
-        help="do not shuffle; NOT for rows sorted by label",
+        help="do not shuffle; refused for rows sorted by label",
     )
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
     add(
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="columns to leave out",
     )
     flags.add_ledger(parser)
+    flags.add_allow(parser)
 
 
 def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
@@ -86,7 +87,7 @@ def run(*, data: str, as_json: bool, **options: Any) -> None:
     """Randomizes and prints."""
     from labeldp_jax.handover.randomizing import statement_path
 
-    release = ldp.randomize(data, **flags.given(options))
+    release = ldp.randomize(data, progress=True, **flags.given(options))
     manifest, out = release.manifest, options["out"]
     if as_json:
         found = {"unprotected": release.unprotected, "reused": release.reused}
@@ -100,9 +101,9 @@ def run(*, data: str, as_json: bool, **options: Any) -> None:
         f"unprotected:  {unprotected or 'no column'}"
         + ("; and the order of the rows" if options["keep_order"] else ""),
     ]
-    if options["id"]:
+    if options["id"] or release.reused:
         lines.append(f"reused:       {release.reused:,} labels of earlier exports")
     if release.balance:
         lines.append(f"ledger:       {release.balance}")
     lines += [*advice, f"statement:    {statement_path(out)}"]
-    print(*lines, f"hand over:    {out} and {out}.manifest.json", sep="\n")
+    flags.show(*lines, f"hand over:    {out} and {out}.manifest.json")

@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
         metavar="SRC",
         help=f"{flags.SOURCES} (default: digits)",
     )
-    add("--test", metavar="SRC", help="public test data (default: the source's own)")
+    add(
+        "--test", metavar="SRC", help="public test data (default: a built-in set's own)"
+    )
     add("--classes", type=flags.classes, metavar="N|a,b,c", help="the public class set")
 
     add(
@@ -130,4 +132,4 @@ def run(*, data: str, label: str | None, as_json: bool, **options: Any) -> None:
     if as_json:
         print(json.dumps(result.report, indent=2))
     else:
-        print(*_summary(result), f"saved:      {options['out']}", sep="\n")
+        flags.show(*_summary(result), f"saved:      {options['out']}")

@@ -18,11 +18,16 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Holds a data set's training split, any test split, and any classes that its metadata name."""
+    """Holds a data set's training split, any test split, and any classes that its metadata name.
+
+    Attributes:
+      is_public: Whether it is a published benchmark, whose test labels are no secret.
+    """
 
     train: Split
     test: Split | None = None
     classes: Classes | None = None
+    is_public: bool = False
 
     def split(self, name: str | None = None) -> Split:
         """Returns the split "train" or "test"; by default the test split, if there is one."""
@@ -59,4 +64,5 @@ class Dataset:
                 else Split(split.x, own[encode_labels(split.y, own)])
             )
 
-        return Dataset(named(self.train), self.test and named(self.test), classes)
+        test = self.test and named(self.test)
+        return Dataset(named(self.train), test, classes, self.is_public)

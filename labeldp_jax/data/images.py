@@ -106,7 +106,10 @@ class _Folders(Dataset):
 
     def with_classes(self, classes: Classes | None) -> Dataset:
         return _Folders(
-            self.train, self.test, super().with_classes(classes).classes, True
+            self.train,
+            self.test,
+            super().with_classes(classes).classes,
+            needs_labels=True,
         )
 
     def split(self, name: str | None = None) -> Split:

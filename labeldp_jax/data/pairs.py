@@ -118,6 +118,18 @@ class Pairing:
     ) -> pa.Table:
         """Returns the table with ordered sides, and the column `self.label` for any label."""
         assert self.columns is not None
+        table, preferred = self.preferred(table, label, y, first_row)
+        return sides.arranged(table, self.columns, preferred, self.label)
+
+    def preferred(
+        self,
+        table: pa.Table,
+        label: str | None,
+        y: np.ndarray | None = None,
+        first_row: int = 1,
+    ) -> tuple[pa.Table, np.ndarray]:
+        """Returns the table without its labels, and which of `columns` each row prefers."""
+        assert self.columns is not None
         spans.check_any_column(table)
         if self.spellings is None:
             if y is not None or label is not None:
@@ -135,4 +147,4 @@ class Pairing:
                 table[label], self.spellings, allow_empty=True, first_row=first_row
             )
             table = table.drop_columns(label)
-        return sides.arranged(table, self.columns, preferred, self.label)
+        return table, preferred

@@ -12,6 +12,7 @@ from labeldp_jax.data import sources
 from labeldp_jax.data.tables import decoding, files, labels, objects, sheets, spans
 from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
+from labeldp_jax.refusals import NOTHING, Allowed
 
 
 class Records(NamedTuple):
@@ -70,6 +71,7 @@ def read(
     column: str | None = None,
     user: str | None = None,
     encoding: str | None = None,
+    allowed: Allowed = NOTHING,
 ) -> Records:
     """Reads a list of texts, a table, or a file. `column` is "text" by default.
 
@@ -81,6 +83,7 @@ def read(
     elif _is_table(path) if path else sources.is_tabular(source):
         table = files.read(source, encoding=encoding, is_private=True)
         files.check_certain(table)
+        files.check_visible(table, allowed)
         spans.check_any_column(table)
     elif column or user:
         raise DataError(

@@ -1,5 +1,6 @@
 """Turns the name of a source into its data."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +22,9 @@ def _digits() -> Dataset:
     x, y = digits.images.astype(np.uint8), digits.target
     # The legacy generator is the one whose stream NumPy promises never to change.
     is_test = np.random.RandomState(0).permutation(len(x)) < len(x) // 5
-    return Dataset(Split(x[~is_test], y[~is_test]), Split(x[is_test], y[is_test]), 10)
+    return Dataset(
+        Split(x[~is_test], y[~is_test]), Split(x[is_test], y[is_test]), 10, True
+    )
 
 
 def is_table(x: Any) -> bool:
@@ -35,6 +38,15 @@ def is_tabular(source: Any) -> bool:
     """Tells whether `source` is a table, dicts, or a path that may hold a table."""
     is_path = isinstance(source, str | os.PathLike)
     return is_path or is_table(source) or objects.is_dicts(source)
+
+
+def name_of(source: object) -> str | None:
+    """Returns the name of a data set or a file, without the folders above it; or None."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return (
+        str(source) if str(source).startswith("tfds:") else Path(source).absolute().name
+    )
 
 
 def read(
@@ -69,7 +81,7 @@ def read(
         if source == "digits":
             return _digits()
         if source == "fashion_mnist":
-            return fashion_mnist.read()
+            return dataclasses.replace(fashion_mnist.read(), is_public=True)
         if str(source).startswith("tfds:"):
             return tfds.read(str(source).removeprefix("tfds:"))
         path = Path(source)

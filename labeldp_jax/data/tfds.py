@@ -71,6 +71,17 @@ def _sources(name: str) -> dict[str, Any]:
     return builder.as_data_source()
 
 
+def _is_in_catalogue(name: str) -> bool:
+    """Tells a data set that TFDS publishes from one that the user has built."""
+    from tensorflow_datasets.core import registered
+
+    try:
+        builder = registered.imported_builder_cls(re.split("[/:]", name)[0])
+    except registered.DatasetNotFoundError:
+        return False
+    return builder.__module__.startswith("tensorflow_datasets.")
+
+
 def _keys(info: Any, name: str) -> tuple[str, str]:
     keys = info.supervised_keys or ("image", "label")
     if not (
@@ -137,6 +148,7 @@ def _dataset(name: str) -> Dataset:
         train,
         None if test is None else split(test),
         info.features[label].num_classes if is_plain or not names else names,
+        is_public=_is_in_catalogue(name),
     )
 
 

@@ -2,18 +2,23 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import errors, labels
+from labeldp_jax.data import scratch
 from labeldp_jax.data.pairs import Pairing
-from labeldp_jax.data.tables import files, objects, sides, writing
+from labeldp_jax.data.tables import files, giveaways, objects, sides, writing
+from labeldp_jax.data.tables.labels import UNLABELLED
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.handover.number_manifest import NumberManifest
 from labeldp_jax.handover.survey import Survey
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runs import caps
 
 _FOR_TRAINERS = ("chosen", "rejected")
 
@@ -44,18 +49,29 @@ class InColumn:
         classes = tuple(space.spellings.tolist())
         return Manifest(mechanism or "rr", epsilon, classes, "", **others)
 
-    def read(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """Yields the batches with their labels in the column `label`."""
-        return iter(batches)
+    def read(self, table: pa.Table, allowed: Allowed, keeps_order: bool) -> pa.Table:
+        """Returns the table with its labels in the column `label`."""
+        return table
 
-    def check(self, found: Survey) -> None:
-        """Raises if the table cannot go out in this form."""
+    def check(
+        self, table: pa.Table, found: Survey, manifest: Manifest, allowed: Allowed
+    ) -> None:
+        """Raises if what goes out beside the noisy labels would give the true ones away."""
+        giveaways.check(
+            table.select(found.unprotected),
+            found.true_labels,
+            allowed,
+            remedy="--drop",
+            groups=found.groups,
+            is_published=True,
+            keeps_order=bool(manifest.keeps_order),
+        )
 
     def question(self, found: Survey) -> str:
         """Returns what a ledger calls these labels."""
         return files.key(found.label)
 
-    def contents(self, batches: Iterable[pa.Table]) -> np.ndarray | None:
+    def contents(self, table: pa.Table) -> np.ndarray | None:
         """Returns hashes of what each row's release refers to, if that can change."""
         return None
 
@@ -93,7 +109,7 @@ class InOrder(InColumn):
             raise errors.SettingsError("Preferences are released by rr alone.")
         return super().manifest("rr", epsilon, pair=self.names, **others)
 
-    def read(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    def read(self, table: pa.Table, allowed: Allowed, keeps_order: bool) -> pa.Table:
         pairing = self.source.pairing
         assert pairing.columns is not None
         for name in self.drop:
@@ -104,27 +120,53 @@ class InOrder(InColumn):
                     f"The release gets a column {name!r} of its own, so rename or remove "
                     "the table's."
                 )
+        if (
+            pairing.spellings is not None
+        ):  # The side that won is a label like any other.
+            others, preferred = pairing.preferred(table, self.source_label)
+            giveaways.check(
+                files.without(others, [*pairing.columns, *self.drop]),
+                preferred,
+                allowed,
+                remedy="--drop",
+                is_published=True,
+                keeps_order=keeps_order,
+            )
+        return scratch.join_tables(self._arranged(table, allowed))
+
+    def _arranged(self, whole: pa.Table, allowed: Allowed) -> Iterator[pa.Table]:
+        pairing = self.source.pairing
+        assert pairing.columns is not None
         renamed = dict(zip(pairing.columns, self.names, strict=True))
         done = 0
-        for batch in writing.evenly(batches):
+        for batch in writing.evenly([whole]):
             table = pairing.arranged_table(batch, self.source_label, first_row=done + 1)
-            dropped = [files.find(table.column_names, name) for name in self.drop]
-            self.source.check_others(table.drop_columns(dropped), "--drop")
+            self.source.check_others(files.without(table, self.drop), "--drop", allowed)
             done += len(batch)
             raw = [renamed.get(n, n) for n in objects.raw_columns(table.schema)]
             about = table.schema.metadata
             table = table.rename_columns(renamed | {pairing.label: self.label})
             yield objects.with_raw_columns(table.replace_schema_metadata(about), raw)
 
-    def check(self, found: Survey) -> None:
-        if not found.labelled:
+    def check(
+        self, table: pa.Table, found: Survey, manifest: Manifest, allowed: Allowed
+    ) -> None:
+        rows = np.flatnonzero(found.true_labels != UNLABELLED)
+        if not len(rows):
             raise errors.DataError("No pair has a label.")
+        if (
+            found.groups is not None
+        ):  # Only so many pairs go out. Any such choice will do here.
+            cap = manifest.max_rows_per_group or 1
+            rows = rows[caps.capped(jax.random.key(0), found.groups[rows], cap)]
+        items = sides.contents(table, self.names)
+        giveaways.check_repeats(items[rows], found.true_labels[rows], allowed)
 
     def question(self, found: Survey) -> str:
         return files.key(f"{self.source_label or ''} {self.source.pairing.label}")
 
-    def contents(self, batches: Iterable[pa.Table]) -> np.ndarray | None:
-        return np.concatenate([sides.contents(batch, self.names) for batch in batches])
+    def contents(self, table: pa.Table) -> np.ndarray | None:
+        return sides.contents(table, self.names)
 
     def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
         return sides.settled(batch, self.names, release)

@@ -18,9 +18,10 @@ from labeldp_jax.data.pairs import Pairing
 from labeldp_jax.data.tables import files, labels, writing
 from labeldp_jax.data.tables.cells import is_text
 from labeldp_jax.data.tables.columns import Column
-from labeldp_jax.handover.witnesses import Witnesses, vouch
-from labeldp_jax.handover.witnesses import check as check_witnesses
+from labeldp_jax.data.tables.names import listed
+from labeldp_jax.handover.witnesses import Witnesses, recognise, verify
 from labeldp_jax.labels import ClassSpace, LabelSpace, PairSpace
+from labeldp_jax.refusals import Allowed
 from labeldp_jax.storage.files import json_bytes
 
 _PRACTICALLY_NONE = 0.01
@@ -140,6 +141,11 @@ class Manifest:
         return max(0.0, float(1 - law[::-1] @ wins))
 
     @property
+    def witness_rate(self) -> float:
+        """The chance that one row of the `witnesses` tells a true label from the released one."""
+        return self.expected_changed
+
+    @property
     def effect(self) -> str:
         """What the noise did, in a sentence."""
         changed = "pairs were swapped" if self.pair else "labels were changed"
@@ -254,19 +260,33 @@ class Manifest:
         is_own = pc.is_in(text, pa.array(own, text.type))
         return pc.if_else(is_own, text, pc.replace_substring_regex(text, "^'", ""))
 
-    def decode(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the release of the rows that have one, and which rows they are."""
+    def decode(
+        self, table: pa.Table, allowed: Allowed
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the release of the rows that have one, and which rows they are.
+
+        It refuses labels that it cannot verify as released, unless the user vouches for them.
+        """
         release, has_label = self._cells(table)
         self._check_totals(release)
-        check_witnesses(self.witnesses, table, self.outcomes(release), has_label)
-        if not self.witnesses and self.mechanism == "rr" and len(release) < self.rows:
-            warnings.warn(
-                "The labels could not be verified as the release: they are only a part of "
-                "it, and the manifest has no sample of rows. The guarantee holds only if "
-                "they are the released labels.",
-                errors.PrivacyWarning,
-                stacklevel=2,
+        if self.witnesses:
+            outcomes = self.outcomes(release)
+            if verify(self.witnesses, table, outcomes, has_label, self.witness_rate):
+                return release, has_label
+            columns = listed(self.witnesses[0].columns)
+            remedy = (
+                f"Give all of its rows, with the columns {columns} as they were handed over; "
+                "--ignore keeps a column from the model."
             )
+        elif len(release) == self.rows:  # Its totals are all that such a manifest has.
+            return release, has_label
+        else:
+            remedy = "Its manifest has no sample of rows, so give all of them."
+        allowed.refuse(
+            "unverified-release",
+            "These labels cannot be verified as the release, and true ones would be used with "
+            f"no noise. {remedy}",
+        )
         return release, has_label
 
     def _recognises(self, table: pa.Table) -> bool | None:
@@ -277,8 +297,8 @@ class Manifest:
         except errors.DataError:
             return False
         outcomes = self.outcomes(release)
-        return not self.is_one_column or vouch(
-            self.witnesses, table, outcomes, has_label
+        return not self.is_one_column or recognise(
+            self.witnesses, table, outcomes, has_label, self.witness_rate
         )
 
     def _found(self, table: pa.Table) -> list[pa.ChunkedArray]:

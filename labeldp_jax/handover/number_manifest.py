@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy import special
 
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.data.tables import cells, labels
@@ -60,6 +61,11 @@ class NumberManifest(Manifest):
     def expected_changed(self) -> float:
         """Always 1, since each label is replaced by one of the mechanism's own values."""
         return 1.0
+
+    @property
+    def witness_rate(self) -> float:
+        """A cautious guess: half of what randomized response changes of two classes."""
+        return float(special.expit(-self.row_epsilon)) / 2
 
     @property
     def effect(self) -> str:

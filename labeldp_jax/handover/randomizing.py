@@ -1,27 +1,29 @@
 """Implements `randomize`, which copies a table with noisy labels in place of the true ones."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import os
-import secrets
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+import jax
 import pyarrow as pa
 
-from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
+from labeldp_jax import accounting, data, errors, randomness, storage, training
 from labeldp_jax import labels as spaces
-from labeldp_jax.data.tables import files, labels, names, objects, parquet, writing
+from labeldp_jax.data import scratch, sources
+from labeldp_jax.data.tables import files, giveaways, names, objects, writing
 from labeldp_jax.data.tables.request import Request
-from labeldp_jax.handover import forms, rewriting, series
+from labeldp_jax.handover import drawing, forms, rewriting, series
 from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover.manifest import Manifest
-from labeldp_jax.handover.survey import Survey, counters, survey
-from labeldp_jax.runs import caps, folders, ledger_file, statement
+from labeldp_jax.handover.survey import Survey, survey
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runs import caps, folders, history, ledger_file, statement
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
 from labeldp_jax.storage.drafts import drafted_with_sidecar
@@ -38,6 +40,10 @@ class Release(NamedTuple):
       unprotected: The names of the columns that go out as they are.
       reused: The number of rows that kept the noisy label of an earlier export.
       balance: What the ledger has spent, in words; None without a ledger.
+      source: The name of the file that was read; None for a table in memory.
+      date: The day on which it was made.
+      allowed: The refusals that were overruled.
+      warnings: What else bears on the guarantee.
     """
 
     manifest: Manifest
@@ -45,6 +51,10 @@ class Release(NamedTuple):
     unprotected: list[str]
     reused: int
     balance: str | None
+    source: str | None = None
+    date: str | None = None
+    allowed: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def guarantee(self) -> accounting.Guarantee:
@@ -62,14 +72,23 @@ class Release(NamedTuple):
                 "gives the labels away."
             )
         manifest = self.manifest
-        what = f"labels from the column {statement.listed([manifest.label])}"
+        what, secret = "labels", statement.secret(manifest.label)
         if manifest.pair:
-            what = f"preferences, in the order of {statement.listed(manifest.pair)}"
+            what = "preferences"
+            secret = f"the order of the items in {statement.listed(manifest.pair)}"
             gaps.insert(0, statement.PAIRS)
         return statement.page(
             f"a table of {manifest.rows:,} randomized {what}, its manifest, and all that "
             f"anyone computes from them. {manifest.effect}",
             self.guarantee,
+            facts={
+                "Date": self.date,
+                "Data": statement.source(self.source),
+                "Secret": secret,
+                "Method": f"`randomize`, with the mechanism `{manifest.mechanism}`",
+            },
+            allowed=self.allowed,
+            warnings=self.warnings,
             trusted="Whoever randomized the labels saw the true ones. Whoever receives the "
             "table need not be trusted with the labels, but sees all its other columns.",
             unprotected=gaps,
@@ -120,21 +139,6 @@ def _check_apart(out: Path, table: object, ledger: PathLike | None) -> None:
         )
 
 
-def _is_folder(table: Any) -> bool:
-    return isinstance(table, str | os.PathLike) and Path(table).is_dir()
-
-
-def _check_order(table: Any, label: str) -> None:
-    """Raises if the order of the rows is known to be that of their labels."""
-    if not _is_folder(table):
-        return
-    if files.key(label) in map(files.key, parquet.partition_columns(Path(table))):
-        raise errors.DataError(
-            f"{table} is partitioned by {label!r}, so the order of its rows gives the "
-            "labels away. Leave out --keep-order."
-        )
-
-
 def _warn_of_formulas(found: Survey) -> None:
     if found.formulas:
         warnings.warn(
@@ -146,26 +150,60 @@ def _warn_of_formulas(found: Survey) -> None:
         )
 
 
-def _warn(manifest: Manifest, numbering: Sequence[str]) -> None:
-    concerns = []
+def _concerns(
+    manifest: Manifest, book: ledger_file.LedgerFile | None
+) -> tuple[str, ...]:
+    """Returns the privacy warnings, none of which depends on a label."""
+    concerns = book.exposures(manifest.label) if book else []
     if weakness := manifest.weakness:
         concerns.append(
             f"At epsilon {manifest.epsilon:g} the labels are practically unchanged: "
             f"{weakness}."
         )
-    if numbering:
-        concerns.append(
-            f"The column {numbering[0].strip()!r} counts up, so it undoes the shuffle. "
-            "If the rows were numbered after sorting by label, drop it with --drop."
-        )
-    for concern in concerns:
-        warnings.warn(concern, errors.PrivacyWarning, stacklevel=3)
+    return tuple(concerns)
+
+
+def _check_earlier_secrets(
+    past: history.History, found: Survey, allowed: Allowed
+) -> None:
+    """Raises if a column that was protected in these rows would now go out as it is."""
+    entries = (one.entry for one in past.earlier if one.entry.guarantee.secret_noise)
+    dates = {entry.label: entry.date for entry in entries}
+    for name in found.unprotected_names:
+        if date := dates.get(files.key(name)):
+            cause = (
+                f"was the secret of a release on {date}, and would now go out as it is"
+            )
+            giveaways.refuse_column(name, cause, "--drop", allowed)
 
 
 def _drained(held: collections.deque[pa.Table]) -> Iterator[pa.Table]:
     """Lets go of each batch as it is used."""
     while held:
         yield held.popleft()
+
+
+def _write(
+    batches: Iterator[pa.Table],
+    shuffle_key: jax.Array | None,
+    rewriter: rewriting.Rewriter,
+    path: Path,
+) -> None:
+    """Writes the table and its manifest, or neither."""
+    schema = rewriter.found.schema
+    raw = {*objects.raw_columns(schema)} - {rewriter.found.label}
+    arrange = functools.partial(rewriting.arranged, shuffle_key)
+    with drafted_with_sidecar(path, manifests.path_for(path)) as (file, sidecar):
+        writing.write(
+            batches,
+            file,
+            path,
+            files.delimiter(schema),
+            iter if shuffle_key is None else arrange,
+            raw if objects.is_json_lines(path) else None,
+        )
+        _check_out(path)
+        sidecar.write(rewriter.manifest.to_bytes())
 
 
 def randomize(
@@ -188,13 +226,19 @@ def randomize(
     max_rows_per_group: int | None = None,
     ledger: PathLike | None = None,
     budget: float | accounting.Budget | None = None,
+    composition: str | None = None,
     noise_seed: int | None = None,
     encoding: str | None = None,
+    allow: Sequence[str] = (),
+    progress: bool = False,
 ) -> Release:
     """Replaces a table's labels by noisy ones, so that the table can be handed to a partner.
 
     The noisy labels have pure (delta = 0) label differential privacy. The other columns are not
-    protected.
+    protected, and one that gives the labels away is refused.
+
+    This machine remembers the release. The same table with the same settings gets the same noisy
+    labels again. Any other export of these labels is refused, unless one ledger counts both.
 
     >>> table = pa.table({"age": [31, 58, 47], "ill": ["no", "yes", "no"]})
     >>> release = randomize(table, label="ill", classes=["no", "yes"], epsilon=1)
@@ -215,7 +259,7 @@ def randomize(
       mechanism: "rr" (randomized response, the default), "subset" or "laplace". For numbers,
         "unbiased" (default) or "laplace".
       out: A new file to write, with its manifest and its privacy statement beside it.
-      keep_order: Do not shuffle. Only for rows whose order says nothing of the labels.
+      keep_order: Do not shuffle. It is refused if the order follows the labels.
       drop: Columns to leave out.
       allow_unlabelled: Let empty labels through as empty. Which rows those are is then public.
       id: The column that names each row. With a ledger, a row is randomized only once.
@@ -224,11 +268,15 @@ def randomize(
         without a label.
       ledger: A file that adds up the privacy cost of all releases, and refuses to pass its budget.
       budget: The total epsilon, or `Budget`, of a new ledger.
+      composition: How a new ledger adds its releases up; see `fit`.
       noise_seed: Fixes the noise, for research. The guarantee is then marked as not secret:
         whoever guesses the seed can remove the noise.
       encoding: The encoding of a text file, if it is not UTF-8 and has no byte order mark.
+      allow: The names of refusals to overrule; see `fit`.
+      progress: Whether to say on standard error what these labels have cost in all.
     """
-    hosts.check_alone("randomize")
+    allowed = Allowed.of(allow)
+    hosts.check_alone("randomize", allowed)
     cap = caps.check_cap(group, max_rows_per_group)
     drop = [drop] if isinstance(drop, str) else drop
     space = spaces.chosen(
@@ -240,10 +288,8 @@ def randomize(
             "--rejected. That is public, so it is never read from them."
         )
     form = forms.of(space, label, drop)
-    book, key = (
-        ledger_file.LedgerFile.at(ledger, budget),
-        randomness.noise_key(noise_seed),
-    )
+    book = ledger_file.LedgerFile.at(ledger, budget, composition, allowed)
+    key = randomness.noise_key(noise_seed)
     manifest = form.manifest(
         mechanism,
         errors.positive("epsilon", epsilon),
@@ -251,7 +297,8 @@ def randomize(
         max_rows_per_group=cap,
         keeps_order=bool(keep_order),
     )
-    randomizer, path = manifest.randomizer, None if out is None else Path(out)
+    randomizer = manifest.randomizer
+    path = None if out is None else Path(out)
     if id is not None and book is None:
         raise errors.SettingsError(
             "Rows keep their noisy label through a ledger. Give --ledger with --id."
@@ -267,14 +314,13 @@ def randomize(
         raise errors.DataError(
             "randomize takes a table. For arrays, use a mechanism's own randomize."
         )
+
     request = Request(encoding)
-
-    def read() -> Iterator[pa.Table]:
-        return form.read(files.batches(table, request))
-
-    held = None if keep_order else collections.deque(read())
+    rows = scratch.join_tables(files.batches(table, request))
+    files.check_visible(rows, allowed)
+    rows = form.read(rows, allowed, bool(keep_order))
     found = survey(
-        held or read(),
+        rows,
         form.space,
         label=form.label,
         drop=drop,
@@ -282,98 +328,87 @@ def randomize(
         group=group,
         allow_unlabelled=allow_unlabelled,
     )
-    form.check(found)
-    for secret in (found.label, *form.secret) if keep_order else ():
-        _check_order(table, secret)
-    files.warn(request, found.label, [*drop, *form.secret])
     manifest = dataclasses.replace(manifest, label=found.label)
-    unprotected = rewriting.unprotected(found)
-    files.check_names([*unprotected, *manifest.columns])
-    is_json = path is not None and objects.is_json_lines(path)
-    is_text = path is not None and not (is_json or files.is_parquet(path))
+    unprotected = [n for n in found.unprotected_names if n not in (manifest.pair or ())]
+    files.check_names([*found.unprotected_names, *manifest.columns])
+    is_text = path is not None and not (
+        objects.is_json_lines(path) or files.is_parquet(path)
+    )
     if is_text:
         writing.check_text(found.schema.empty_table().select(found.kept))
-        _warn_of_formulas(found)
-    name = (
-        secrets.token_hex(8)
-        if id is None
-        else f"{form.question(found)} by {files.key(id)}"
-    )
+    form.check(rows, found, manifest, allowed)
+    if found.groups is not None:
+        caps.check_use(found.groups[found.true_labels >= 0], max_rows_per_group)
+
     about = {
         "command": "randomize",
         "mechanism": manifest.mechanism,
         **form.space.describe(),
         "cap": cap,
         "group": group and files.key(group),
+        "label": files.key(found.label),
+        "unprotected": sorted(filter(None, map(files.key, unprotected))),
     }
+    known = None
+    if id is not None and found.ids is not None:
+        known = (
+            f"{form.question(found)} by {files.key(id)}",
+            series.Rows(
+                found.ids,
+                found.groups,
+                form.contents(rows),
+                files.without(rows, [id, found.label]),
+            ),
+        )
     if book is not None:
-        book.priced(name, manifest.guarantee, about)
-    numbering = []
-    if held:
-        is_in_parts = _is_folder(table)
-        numbering = counters(pa.concat_tables(held), found, is_in_parts=is_in_parts)
-    _warn(manifest, numbering)
+        book.check_columns(unprotected, "--drop")
+    concerns = _concerns(manifest, book)
+    files.warn(request, found.label, [*drop, *form.secret])
+    if is_text:
+        _warn_of_formulas(found)
+    for concern in concerns:
+        warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
 
-    def draw(is_open: Any, used: Any) -> tuple[np.ndarray, np.ndarray]:
-        true_labels: Any = found.true_labels
-        rows = np.flatnonzero(is_open & (true_labels != labels.UNLABELLED))
-        if found.groups is not None:
-            room = np.broadcast_to(cap - used, len(true_labels))[rows]
-            rows = rows[
-                caps.capped(randomness.named_key(key, "cap"), found.groups[rows], room)
-            ]
-        return rows, mechanisms.randomize_rows(
-            randomizer, randomness.named_key(key, "release"), true_labels[rows]
-        )
-
-    drawn, balance = None, None
-    if book is not None and found.ids is not None:
-        rows = series.Rows(found.ids, found.groups, form.contents(held or read()))
-        drawn, balance = series.extend(book, name, about, manifest, rows, draw)
-    elif book is not None:
-        balance = ledger_file.balance(book.charge(name, manifest.guarantee, about))
-    if drawn is None and found.groups is not None:
-        drawn = series.spread(*draw(True, 0), found.rows)
-
-    def drawn_for(batch: pa.Table, start: int) -> series.Drawn:
-        if drawn is not None:
-            rows = slice(start, start + len(batch))
-            return series.Drawn(drawn.release[rows], drawn.has_label[rows])
-        true_labels = form.space.encode_cells(
-            batch, found.label, allow_empty=allow_unlabelled
-        )
-        batch_key = randomness.named_key(key, f"rows from {start}")
-        return series.Drawn(
-            mechanisms.randomize_rows(randomizer, batch_key, true_labels.clip(0)),
-            true_labels >= 0,
-        )
+    with history.locked():
+        past = history.History.of(rows, found.true_labels, form.space, found.label)
+        _check_earlier_secrets(past, found, allowed)
+        export = drawing.Export(found, manifest, randomizer, about, book, known)
+        drawn, entry, balance = drawing.draw(export, past, key, allowed)
+    past.say_total(entry, training.Progress(progress))
 
     def release_of(batch: pa.Table, start: int) -> series.Drawn:
-        own = drawn_for(batch, start)
-        return own._replace(release=form.settled(batch, own.release))
+        own = slice(start, start + len(batch))
+        return series.Drawn(
+            form.settled(batch, drawn.release[own]), drawn.has_label[own]
+        )
 
+    held = collections.deque(
+        pa.Table.from_batches([batch]) for batch in rows.to_batches()
+    )
+    del rows, known, export  # So that the table is freed as its copy is made.
     rewriter = rewriting.Rewriter(manifest, found, release_of, is_text)
-    batches = form.written(rewriter(_drained(held) if held else read()))
+    batches = form.written(rewriter(_drained(held)))
     shuffle_key = None if keep_order else randomness.named_key(key, "shuffle")
-    arrange = functools.partial(rewriting.arranged, shuffle_key)
-    if path is not None:
-        with drafted_with_sidecar(path, manifests.path_for(path)) as (file, sidecar):
-            delimiter = files.delimiter(found.schema)
-            raw = {*objects.raw_columns(found.schema)} - {found.label}
-            writing.write(
-                batches,
-                file,
-                path,
-                delimiter,
-                iter if keep_order else arrange,
-                raw if is_json else None,
-            )
-            _check_out(path)
-            sidecar.write(rewriter.manifest.to_bytes())
-    written = pa.concat_tables(arrange(batches)) if path is None else None
-    reused = drawn.reused if drawn else 0
-    unprotected = [name for name in unprotected if name not in (manifest.pair or ())]
-    release = Release(rewriter.manifest, written, unprotected, reused, balance)
+    written = None
+    if path is None:
+        written = pa.concat_tables(rewriting.arranged(shuffle_key, batches))
+    else:
+        _write(batches, shuffle_key, rewriter, path)
+    release = Release(
+        rewriter.manifest,
+        written,
+        unprotected,
+        drawn.reused,
+        balance,
+        sources.name_of(table),
+        history.today(),
+        allowed.names,
+        concerns,
+    )
     if path is not None:
         storage.write_bytes(statement_path(path), release.statement.encode())
+    with contextlib.suppress(
+        errors.StorageError
+    ):  # Then the next export repeats this one.
+        past.record(dataclasses.replace(entry, is_finished=True))
     return release

@@ -8,17 +8,11 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import errors, randomness
+from labeldp_jax import randomness
 from labeldp_jax.data.tables import writing
 from labeldp_jax.handover import series, witnesses
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.handover.survey import Survey
-
-
-def unprotected(found: Survey) -> list[str]:
-    """Returns the columns that go out as they are."""
-    names = found.schema.names
-    return [names[place] for place in found.kept if names[place] != found.label]
 
 
 def arranged(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -60,17 +54,14 @@ class Rewriter:
 
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         manifest = self.manifest
-        collector = witnesses.Collector([*map(self._name, unprotected(self.found))])
+        collector = witnesses.Collector(
+            [*map(self._name, self.found.unprotected_names)], manifest.witness_rate
+        )
         totals = np.zeros(1, np.int64)  # It takes the length of a tally.
         labelled = 0
         done = 0
         with ThreadPoolExecutor(1) as background:
             for batch in writing.evenly(batches):
-                if (
-                    done + len(batch) > self.found.rows
-                    or batch.schema != self.found.schema
-                ):
-                    raise errors.DataError("The table changed while it was being read.")
                 kept = self._kept(batch)
                 hashed = background.submit(collector.hashes, kept)
                 release, has_label, _ = self.release_of(batch, done)

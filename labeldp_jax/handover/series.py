@@ -1,22 +1,26 @@
 """Keeps, beside the ledger, the noisy labels that earlier exports gave to rows with an id.
 
-Each id is randomized once, so all the exports together cost what one does.
+Each id is randomized once, so all the exports together cost what one does. That holds only
+while an id stays with its row, so fingerprints of the rows are kept too.
 """
 
 import hashlib
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from labeldp_jax import errors, storage
+from labeldp_jax.data.tables import fingerprints
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.runs import ledger_file
 
-Draw = Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]
+Draw = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps the rows that may be labelled, and the rows that each one's group has used, to the
 rows that it labelled and their release."""
+
+_UNKNOWN = 0  # In place of a fingerprint that was never taken.
 
 
 class Drawn(NamedTuple):
@@ -28,11 +32,16 @@ class Drawn(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Hashes of each row's id, of any group, and of any items that its label refers to."""
+    """Hashes of each row's id, of any group, and of any items that its label refers to.
+
+    Attributes:
+      cells: The table without its ids and its labels.
+    """
 
     ids: np.ndarray
     groups: np.ndarray | None
     contents: np.ndarray | None
+    cells: pa.Table
 
 
 def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
@@ -44,6 +53,61 @@ def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
     return drawn
 
 
+def _fingerprints(cells: pa.Table, views: list[list[str]]) -> np.ndarray:
+    """Returns uint64[rows, views]."""
+    hasher = fingerprints.RowHasher(cells)
+    found = np.full((len(cells), len(views)), _UNKNOWN, np.uint64)
+    for place, view in enumerate(views):
+        if hasher.has(view):
+            found[:, place] = hasher(view)
+    return found
+
+
+def _have_moved(
+    before: np.ndarray, now: np.ndarray, is_old: np.ndarray, places: np.ndarray
+) -> bool:
+    """Tells whether rows that have left their ids turn up under others.
+
+    Args:
+      before: The stored fingerprints, of which `places` are those of the rows `now[is_old]`.
+    """
+    is_known = (before[places] != _UNKNOWN) & (now[is_old] != _UNKNOWN)
+    differences = ((before[places] != now[is_old]) & is_known).sum(1)
+    has_stayed = 2 * differences <= is_known.sum(
+        1
+    )  # A row's cells may change a little.
+    left = np.delete(before, places[has_stayed], axis=0)
+    arrived = np.delete(now, np.flatnonzero(is_old)[has_stayed], axis=0)
+    for view in range(now.shape[1]):
+        lists = [own[own != _UNKNOWN] for own in (left[:, view], arrived[:, view])]
+        if fingerprints.overlap(*lists) or (view == 0 and fingerprints.covered(*lists)):
+            return True
+    return False
+
+
+def _check_ids(
+    ledger: ledger_file.LedgerFile,
+    before: np.ndarray,
+    now: np.ndarray,
+    is_old: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    can_compare = ((before != _UNKNOWN).any(0) & (now != _UNKNOWN).any(0)).any()
+    if _have_moved(before, now, is_old, places):
+        ledger.allowed.refuse(
+            "new-ids",
+            "Rows that were released before have other ids now, as happens to row numbers. They "
+            "would be randomized again, or get another row's label. Give ids that stay with "
+            "their rows.",
+        )
+    elif len(before) and not is_old.any() and not can_compare:
+        ledger.allowed.refuse(
+            "new-ids",
+            "No id is among those released before, and nothing shows that the rows are new. "
+            "Export them together with the earlier rows, under the earlier ids.",
+        )
+
+
 def extend(
     ledger: ledger_file.LedgerFile,
     name: str,
@@ -51,12 +115,12 @@ def extend(
     manifest: Manifest,
     known: Rows,
     draw: Draw,
-) -> tuple[Drawn, str]:
+) -> Drawn:
     """Reuses what the ids have, draws for the rest, and stores that before it is used."""
     path = ledger.path.with_name(
         f"{ledger.path.name}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.safetensors"
     )
-    ids, groups, contents = known
+    ids, groups, contents, cells = known
     owners = np.zeros_like(ids) if groups is None else groups
     with ledger.locked():
         book = ledger.priced(name, manifest.guarantee, about)
@@ -69,7 +133,6 @@ def extend(
                 f"{path} is missing or older than its ledger, so rows would be "
                 "released twice. Restore it."
             )
-        ledger.write(book)
 
         before = stored or {"ids": ids[:0], "groups": ids[:0]}
         places = np.searchsorted(before["ids"], ids).clip(max=len(before["ids"]) - 1)
@@ -89,19 +152,25 @@ def extend(
                 "The items of a pair that was released have changed, so its noisy preference "
                 "no longer applies. Restore them, or leave that row out."
             )
-        if len(before["ids"]) and not is_old.any():
-            warnings.warn(
-                "No id is among those released before, so every row counts as new. If the ids "
-                "have changed, this spends epsilon again and the ledger cannot see it.",
-                errors.PrivacyWarning,
-                stacklevel=3,
-            )
+        views = entry.setdefault("views", fingerprints.views(cells.column_names))
+        hashes = _fingerprints(cells, views)
+        blank = np.full((len(before["ids"]), len(views)), _UNKNOWN, np.uint64)
+        before["fingerprints"] = before.get("fingerprints", blank).copy()
+        _check_ids(ledger, before["fingerprints"], hashes, is_old, places)
+        before["fingerprints"][places] = hashes[is_old]
+        ledger.write(book)
+
         taken = np.sort(before["groups"])
         rows, release = draw(
             ~is_old,
             np.searchsorted(taken, owners, "right") - np.searchsorted(taken, owners),
         )
-        added = {"ids": ids[rows], "groups": owners[rows], "release": release}
+        added = {
+            "ids": ids[rows],
+            "groups": owners[rows],
+            "fingerprints": hashes[rows],
+            "release": release,
+        }
         if contents is not None:
             added["contents"] = contents[rows]
         joined = {
@@ -120,4 +189,4 @@ def extend(
         np.concatenate([joined["release"][places], release]),
         len(ids),
     )
-    return drawn._replace(reused=len(places)), ledger_file.balance(book)
+    return drawn._replace(reused=len(places))

@@ -7,7 +7,7 @@ no count, while a true label that the mechanism changed makes a mark that was no
 """
 
 import enum
-import warnings
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,14 +15,13 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import errors
-from labeldp_jax.data.tables import files, writing
-from labeldp_jax.handover import fingerprints
+from labeldp_jax.data.tables import fingerprints, writing
 
-MOST_MARKS = 4096
-"""At epsilon 4, 1.8% of binary labels change; all these miss them with a chance of e^-74."""
-
-_MOST_COLUMNS = 16  # More would cost time, and seldom tell more rows apart.
-_PARTS = 4  # Each has witnesses of its own, which outlive a change to the others.
+MIN_MARKS, _MAX_MARKS = 4096, 2**18
+_CHANGED_MARKS = (
+    300  # So many sampled labels should have changed. A twentieth then verifies.
+)
+_BY_CHANCE = 1e-3  # How often true labels may pass for the release.
 _OUTCOMES = 16  # Releases fall in so many bins, which bounds the marks of equal rows.
 _UNLABELLED = 0xFF
 _ENOUGH_ROWS = 30
@@ -77,15 +76,8 @@ def _outcomes(release: np.ndarray, has_label: np.ndarray) -> np.ndarray:
 
 def _hashes(table: pa.Table, views: Sequence[Sequence[str]]) -> list[np.ndarray]:
     """Returns a 40-bit hash of each row for each view, which is a list of columns."""
-    names = {name for view in views for name in view}
-    cells = {name: fingerprints.of_cells(table[name]) for name in names}
-    found = []
-    for view in views:
-        state = np.zeros(len(table), np.uint64)
-        for name in view:
-            state = fingerprints.mixed(state + cells[name] + 1)
-        found.append((state >> 24).view(np.int64))
-    return found
+    hasher = fingerprints.RowHasher(table)
+    return [(hasher(view) >> 24).view(np.int64) for view in views]
 
 
 def _summed(marks: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -122,16 +114,19 @@ class _Smallest:
 
 
 class Collector:
-    """Gathers the witnesses of a release, a batch at a time."""
+    """Gathers the witnesses of a release, a batch at a time.
 
-    def __init__(self, unprotected: Sequence[str]) -> None:
-        named = [name for name in unprotected if files.key(name)]
-        count = min(len(named), _MOST_COLUMNS)
-        whole = tuple(named[i * len(named) // count] for i in range(count))
-        parts = [whole[i::_PARTS] for i in range(_PARTS)]
-        sizes = dict.fromkeys([whole, *parts], MOST_MARKS // _PARTS)
-        sizes[whole] = MOST_MARKS
-        self._views = {view: _Smallest(size) for view, size in sizes.items() if view}
+    Args:
+      changed: The chance that the noise changes a label. The less, the more rows it takes to
+        tell true labels from released ones.
+    """
+
+    def __init__(self, unprotected: Sequence[str], changed: float) -> None:
+        wanted = math.ceil(_CHANGED_MARKS / max(changed, 1 / _MAX_MARKS))
+        size = min(max(wanted, MIN_MARKS), _MAX_MARKS)
+        views = fingerprints.views(unprotected)
+        self._views = {view: _Smallest(size // fingerprints.PARTS) for view in views}
+        self._views |= {view: _Smallest(size) for view in views[:1]}
 
     def hashes(self, batch: pa.Table) -> list[np.ndarray]:
         """Does the slow work for `add`, and may run in another thread."""
@@ -151,9 +146,9 @@ class Collector:
 
 
 class _Verdict(enum.Enum):
-    AGREES = enum.auto()  # And the columns tell most rows apart.
-    # Many rows are alike, so a filter may hide a change.
-    AGREES_IN_COUNTS = enum.auto()
+    AGREES = enum.auto()  # And true labels would not have.
+    # Nothing is amiss, but the rows are too few or too alike for that to show much.
+    MAY_AGREE = enum.auto()
     DIFFERS = enum.auto()  # As it also would if ids had been dealt anew.
     CONTRADICTS = enum.auto()  # Most labels agree, so these are the same rows.
     UNKNOWN = enum.auto()
@@ -165,23 +160,39 @@ def _surplus(seen: np.ndarray, marks: np.ndarray, counts: np.ndarray) -> int:
     return int(net.clip(0).sum())
 
 
-def _verdict(witnesses: Witnesses, table: pa.Table, outcomes: np.ndarray) -> _Verdict:
-    own = {files.key(name): name for name in table.column_names}
-    if not all(files.key(name) in own for name in witnesses.columns):
+def _is_certain(
+    hashes: np.ndarray, marks: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """Tells for which rows agreement with the marks shows that their labels are the released ones.
+
+    Of rows that are alike, a part could be chosen to agree. So they count only if all are there,
+    or all were released with one label.
+    """
+    distinct, places, outcomes = np.unique(
+        marks >> 8, return_inverse=True, return_counts=True
+    )
+    own = np.searchsorted(distinct, hashes)
+    is_whole = np.bincount(own, minlength=len(distinct)) == np.bincount(places, counts)
+    return (is_whole | (outcomes == 1))[own]
+
+
+def _verdict(
+    witnesses: Witnesses, table: pa.Table, outcomes: np.ndarray, changed: float
+) -> _Verdict:
+    view = witnesses.columns
+    if not fingerprints.RowHasher(table).has(view):
         return _Verdict.UNKNOWN
-    view = [own[files.key(name)] for name in witnesses.columns]
-    batches = writing.evenly([table.select(view)])
-    hashes = np.concatenate([_hashes(batch, [view])[0] for batch in batches])
+    hashes = np.concatenate([_hashes(b, [view])[0] for b in writing.evenly([table])])
     marks, counts = witnesses.counts()
     sampled = np.flatnonzero(hashes < witnesses.below)
     known = sampled[np.isin(hashes[sampled], marks >> 8)]
     labelled = known[outcomes[known] != _UNLABELLED]
     wrong = _surplus(hashes[labelled] << 8 | outcomes[labelled], marks, counts)
     is_telling = 2 * len(np.unique(marks >> 8)) > counts.sum()
+    strays = len(sampled) - len(known)
     if wrong:
         # A changed cell can make one row look like another. Then some rows are too
         # common, or unknown, and the labels are not to blame.
-        strays = len(sampled) - len(known)
         is_intact = (
             not _surplus(hashes[known], marks >> 8, counts)
             and strays <= _STRAY_SHARE * len(sampled)
@@ -193,60 +204,64 @@ def _verdict(witnesses: Witnesses, table: pa.Table, outcomes: np.ndarray) -> _Ve
         by_chance = len(labelled) * (1 - shares @ shares)
         is_same = is_telling and by_chance >= _ENOUGH_ROWS and wrong < by_chance / 3
         return _Verdict.CONTRADICTS if is_same else _Verdict.DIFFERS
-    if len(known) < max(min(_ENOUGH_ROWS, len(table)), len(sampled) / 2):
+    # Rows that were never released may have come with their true labels.
+    if len(known) < min(_ENOUGH_ROWS, len(table)) or strays > _STRAY_SHARE * len(
+        sampled
+    ):
         return _Verdict.UNKNOWN
-    return _Verdict.AGREES if is_telling else _Verdict.AGREES_IN_COUNTS
+    is_certain = _is_certain(hashes[known], marks, counts) & (
+        outcomes[known] != _UNLABELLED
+    )
+    if is_certain.sum() == np.count_nonzero(outcomes != _UNLABELLED):
+        return _Verdict.AGREES
+    checks = len(np.unique(hashes[known[is_certain]]))
+    return (
+        _Verdict.AGREES if (1 - changed) ** checks < _BY_CHANCE else _Verdict.MAY_AGREE
+    )
 
 
-def vouch(
+def recognise(
     witnesses: Sequence[Witnesses],
     table: pa.Table,
     release: np.ndarray,
     has_label: np.ndarray,
+    changed: float,
 ) -> bool | None:
     """Tells whether these are released rows with their released labels; None if unclear."""
     outcomes = _outcomes(release, has_label)
-    verdicts = [_verdict(some, table, outcomes) for some in witnesses]
+    verdicts = [_verdict(some, table, outcomes, changed) for some in witnesses]
     if _Verdict.DIFFERS in verdicts or _Verdict.CONTRADICTS in verdicts:
         return False
     if _Verdict.AGREES in verdicts:
         return True
-    if not verdicts or verdicts[0] is _Verdict.AGREES_IN_COUNTS:
+    if not verdicts or verdicts[0] is _Verdict.MAY_AGREE:
         return None
     sampled = len(table) * witnesses[0].below / 2**40
     return None if sampled < min(2 * _ENOUGH_ROWS, len(table)) else False
 
 
-def check(
+def verify(
     witnesses: Sequence[Witnesses],
     table: pa.Table,
     release: np.ndarray,
     has_label: np.ndarray,
-) -> None:
-    """Raises if the witnesses contradict a table's labels, and warns if they cannot tell."""
-    if not witnesses:
-        return
+    changed: float,
+) -> bool:
+    """Tells whether the labels are certainly the released ones. Raises if they certainly are not.
+
+    Args:
+      changed: The chance that the noise changed a label.
+    """
     outcomes = _outcomes(release, has_label)
     whole, *parts = witnesses
-    verdict = _verdict(whole, table, outcomes)
-    if verdict in (_Verdict.AGREES, _Verdict.AGREES_IN_COUNTS):
-        return
+    verdict = _verdict(whole, table, outcomes, changed)
+    if verdict in (_Verdict.AGREES, _Verdict.MAY_AGREE):
+        return verdict is _Verdict.AGREES
     if verdict is _Verdict.UNKNOWN:
-        verdicts = [_verdict(part, table, outcomes) for part in parts]
+        verdicts = [_verdict(part, table, outcomes, changed) for part in parts]
         against = verdicts.count(_Verdict.DIFFERS)
         if against < 2 and _Verdict.CONTRADICTS not in verdicts:
-            if _Verdict.AGREES in verdicts and not against:
-                return
-            doubt = ", and by some columns they differ from it" if against else ""
-            warnings.warn(
-                f"The labels could not be verified as the release{doubt}: too few rows "
-                f"have {', '.join(map(repr, whole.columns))} as handed over. The guarantee "
-                "holds only if they are the released labels. To have them checked, keep "
-                "those columns and name them under --ignore.",
-                errors.PrivacyWarning,
-                stacklevel=2,
-            )
-            return
+            return _Verdict.AGREES in verdicts and not against
     raise errors.DataError(
         "These labels are not the ones that the manifest describes: some rows were released "
         "with other labels. True labels need --epsilon and no manifest. If you changed "

@@ -10,6 +10,7 @@ from labeldp_jax import data
 from labeldp_jax.data.pairs import Pairing
 from labeldp_jax.data.tables import sides
 from labeldp_jax.labels.classes import ClassSpace
+from labeldp_jax.refusals import Allowed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class PairSpace(ClassSpace):
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"pair": self.pairing.describe()}
 
-    def check_others(self, table: pa.Table, remedy: str) -> None:
+    def check_others(self, table: pa.Table, remedy: str, allowed: Allowed) -> None:
         """Raises if another column of an `arranged` table seems to tell the preferred side."""
         assert self.pairing.columns is not None
         sides.check_others(
@@ -41,6 +42,7 @@ class PairSpace(ClassSpace):
             self.pairing.label,
             is_layout=self.pairing.spellings is None,
             remedy=remedy,
+            allowed=allowed,
         )
 
     def arranged(

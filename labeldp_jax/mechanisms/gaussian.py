@@ -9,19 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import accounting, randomness
+from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms import protocol
 
 _SENSITIVITY = math.sqrt(2)  # One cell goes from 1 to 0, and another from 0 to 1.
-
-
-def check_delta(delta: float) -> None:
-    """Raises if `delta` is positive but finer than the sampler of Gaussian noise."""
-    if 0 < delta < randomness.MIN_DELTA:
-        raise SettingsError(
-            f"Floating-point noise cannot promise a delta below {randomness.MIN_DELTA:g}. "
-            "Give a larger one, or none for pure DP."
-        )
 
 
 def add_to_sums(key: jax.Array, sums: np.ndarray, stddev: float) -> np.ndarray:

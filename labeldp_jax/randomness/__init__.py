@@ -9,7 +9,6 @@ from labeldp_jax.randomness.keys import (
     secret_key,
 )
 from labeldp_jax.randomness.samplers import (
-    MIN_DELTA,
     MIN_RELATIVE_STDDEV,
     TOTAL_WEIGHT,
     add_gaussian_noise,

@@ -19,9 +19,6 @@ MIN_RELATIVE_STDDEV = 0.1
 lies 10 of them away, and the mass that the sampler cannot cover is below 1e-15.
 """
 
-MIN_DELTA = 1e-12
-"""The least delta that is claimed for `add_gaussian_noise`, well above that mass."""
-
 
 def cumulative_words(weights: Sequence[int]) -> np.ndarray:
     """Returns uint32[2, n]: high and low words of where each weight starts."""

@@ -21,6 +21,20 @@ def check_cap(group: object, cap: int | None) -> int | None:
     return None
 
 
+def check_use(groups: np.ndarray | None, cap: int | None) -> None:
+    """Raises if the user chose no `cap`, and the default would leave most labels unused."""
+    if groups is None or cap is not None:
+        return
+    sizes = np.unique(groups, return_counts=True)[1]
+    if 2 * len(sizes) < len(groups):
+        usual = min(int(np.median(sizes) + 0.5), MAX_ROWS)
+        raise errors.SettingsError(
+            f"With one row for each of the {len(sizes):,} groups, most of the {len(groups):,} "
+            f"labels would go unused. Choose --max-rows-per-group: 1 gives each label the least "
+            f"noise, and {max(usual, 2)} keeps {sizes.clip(max=max(usual, 2)).sum():,} labels."
+        )
+
+
 def capped(key: jax.Array, groups: np.ndarray, most: int | np.ndarray) -> np.ndarray:
     """Returns which rows stay: `most` of each group, one number or one for each row.
 

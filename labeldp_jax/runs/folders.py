@@ -50,8 +50,12 @@ def check_out(out: Path, *, may_resume: bool, inputs: Iterable[object] = ()) -> 
 
 
 @contextlib.contextmanager
-def reserved(out: Path, *, may_resume: bool) -> Iterator[None]:
-    """Keeps `out` for one run, from before its noise is drawn until its result is written."""
+def reserved(out: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Keeps `out` for one run, from before its noise is drawn until its result is written.
+
+    Args:
+      check: Raises if the result cannot be written there.
+    """
     made = [p for p in (out, *out.absolute().parents) if not p.exists()]
     storage.check_lock(out / _LOCK)
     lock = filelock.FileLock(out / _LOCK, timeout=0)
@@ -65,7 +69,7 @@ def reserved(out: Path, *, may_resume: bool) -> Iterator[None]:
     except OSError as error:
         raise StorageError(f"Cannot use {out}: {error.strerror}.") from error
     try:
-        check_out(out, may_resume=may_resume)  # Another may have finished meanwhile.
+        check()  # Another may have finished meanwhile.
         yield
     finally:
         with contextlib.suppress(OSError):

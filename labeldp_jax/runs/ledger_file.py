@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import math
-import warnings
+import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,9 @@ import filelock
 from labeldp_jax import accounting, errors, storage
 from labeldp_jax.accounting import composition
 from labeldp_jax.accounting.gaussian import gaussian_epsilon
+from labeldp_jax.accounting.ledger import stored_budget
+from labeldp_jax.data.tables import files, giveaways
+from labeldp_jax.refusals import NOTHING, Allowed
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runs.people import People
 
@@ -23,26 +26,33 @@ _COVERS = {
     "record": ("label", "record"),
     "user": ("label", "user-labels", "record", "user"),
 }
-_SINCE_VERSION_2 = ("mu", "people")
+_SINCE_VERSION_2 = ("mu", "people", "label")
+_COMPOSITIONS = ("sum", "gaussian")
 
 Entry = dict[str, Any]
 """One release in a ledger: its guarantee, and what tells it from others."""
 
 
-def _total(entries: Iterable[Entry]) -> tuple[float, float]:
+def _total(entries: Iterable[Entry], rule: str) -> tuple[float, float]:
     """Returns the epsilon and delta of runs that were each chosen after the earlier ones.
 
     Two rules are known to hold then: plain sums, and for Gaussian noise alone the sum of
-    mu squared (Smith and Thakurta, 2022).
+    mu squared (Smith and Thakurta, 2022). Each may use up the whole delta, so a ledger that
+    chose between them after seeing a result would hold only at twice its delta.
     """
     entries = [*entries]
     events = [(accounting.DpEvent(e["epsilon"], e["delta"]), 1) for e in entries]
     delta = composition.least_delta(events)
     epsilon = composition.composed_epsilon(events, delta)
-    if len(entries) > 1 and all(entry.get("mu") for entry in entries):
+    if len(entries) > 1 and rule == "gaussian":
         mu = math.hypot(*(entry["mu"] for entry in entries))
         epsilon = min(epsilon, gaussian_epsilon(mu, delta))
     return epsilon, delta
+
+
+def _secret_column(name: str, entry: Entry) -> str | None:
+    """Before version 3, only the name of a series, "LABEL by ID", told the column."""
+    return entry.get("label", name.rpartition(" by ")[0] or None)
 
 
 def _people(entry: Entry) -> People:
@@ -52,6 +62,7 @@ def _people(entry: Entry) -> People:
 def _contradictions(known: Entry, entry: Entry) -> list[str]:
     """Returns the fields in which `entry` is not the release that was charged as `known`."""
     added = [field for field in _SINCE_VERSION_2 if field not in known]
+    added.append("unprotected")
     if entry.get("command") == "train" and entry["epsilon"] <= known["epsilon"]:
         added += ["epsilon", "group"]  # A resume may be described better than it was.
     return [f for f in entry if f not in added and known.get(f) != entry[f]]
@@ -59,25 +70,65 @@ def _contradictions(known: Entry, entry: Entry) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class LedgerFile:
-    """A ledger's path, and the budget that starts it or that it must have."""
+    """A ledger's path, and the settings that start it or that it must have.
+
+    Attributes:
+      rule: The user's `composition`.
+    """
 
     path: Path
     budget: accounting.Budget | None
+    rule: str | None = None
+    allowed: Allowed = NOTHING
 
     @classmethod
     def at(
-        cls, path: PathLike | None, budget: float | accounting.Budget | None
+        cls,
+        path: PathLike | None,
+        budget: float | accounting.Budget | None,
+        rule: str | None = None,
+        allowed: Allowed = NOTHING,
     ) -> "LedgerFile | None":
         """Returns the user's ledger, if there is one."""
         if path is None:
-            if budget is not None:
+            if budget is not None or rule is not None:
+                setting = "composition" if budget is None else "budget"
                 raise errors.SettingsError(
-                    "A budget needs a file to keep it in, as --ledger."
+                    f"A {setting} needs a file to keep it in, as --ledger."
                 )
             return None
+        if rule not in (None, *_COMPOSITIONS):
+            raise errors.SettingsError(
+                f"composition must be sum or gaussian, got {rule!r}."
+            )
         if not isinstance(budget, accounting.Budget | None):
             budget = accounting.Budget(budget)
-        return cls(Path(path).resolve(), budget)
+        return cls(Path(path).resolve(), budget, rule, allowed)
+
+    def stored(self) -> dict[str, Any]:
+        """Returns the file's content, or nothing if the ledger is new."""
+        return storage.read_json(self.path, "ledger") if self.path.exists() else {}
+
+    def check_columns(self, columns: Iterable[str], remedy: str) -> None:
+        """Raises if one of these unprotected columns was the secret of an earlier release."""
+        releases = self.stored().get("releases", {})
+        secret = {_secret_column(name, entry) for name, entry in releases.items()}
+        for name in columns:
+            if files.key(name) in secret:
+                cause = (
+                    f"is a secret of {self.path.name}, and would not be protected here"
+                )
+                giveaways.refuse_column(name, cause, remedy, self.allowed)
+
+    def exposures(self, label: str | None) -> list[str]:
+        """Returns a warning if an earlier table of this ledger had that column unprotected."""
+        releases = self.stored().get("releases", {}).values()
+        return [
+            f"The secret column went out unprotected in a table of {entry['date'][:10]}. "
+            "Whoever has that table knows these labels."
+            for entry in releases
+            if label is not None and files.key(label) in entry.get("unprotected", ())
+        ][:1]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -104,7 +155,7 @@ class LedgerFile:
             unit = {"protects": guarantee.protects, "neighbours": guarantee.neighbours}
             return {**unit, "budget": dataclasses.asdict(self.budget), "releases": {}}
         book = storage.read_json(self.path, "ledger")
-        if self.budget is not None and book.get("budget") != dataclasses.asdict(
+        if self.budget is not None and book["budget"] != dataclasses.asdict(
             self.budget
         ):
             raise errors.SettingsError(
@@ -112,6 +163,26 @@ class LedgerFile:
                 "change. Leave out --budget."
             )
         return book
+
+    def _rule(self, book: dict[str, Any], entry: Entry) -> str:
+        """Returns the ledger's rule. The user or else its first release fixes that for good."""
+        is_gaussian = all(one.get("mu") for one in book["releases"].values() or [entry])
+        rule = (
+            book.get("composition")
+            or self.rule
+            or ("gaussian" if is_gaussian else "sum")
+        )
+        if self.rule not in (None, rule):
+            raise errors.SettingsError(
+                f"{self.path} has the composition {rule}, which cannot change. Leave out "
+                "--composition."
+            )
+        if rule == "gaussian" and not (is_gaussian and entry.get("mu")):
+            raise errors.SettingsError(
+                f"{self.path} composes Gaussian noise alone, which costs less than the sum, and "
+                "this release has other noise. To mix them, start a ledger with --composition sum."
+            )
+        return rule
 
     def priced(
         self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]
@@ -142,6 +213,7 @@ class LedgerFile:
             if book["protects"] in ("user-labels", "user"):
                 others = [e for n, e in book["releases"].items() if n != name]
                 self._check_people(_people(entry), map(_people, others))
+            rule = self._rule(book, entry)
             today = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
             known = book["releases"].setdefault(name, {"date": today, **entry})
             if changed := _contradictions(known, entry):
@@ -150,8 +222,12 @@ class LedgerFile:
                     f"({known.get(changed[0])}). "
                     "Repeat the settings; or leave out --id, and pay for a new release."
                 )
-            epsilon, delta = _total(book["releases"].values())
-            budget = accounting.Budget(**book["budget"])
+            if "unprotected" in entry:  # A series may gain columns.
+                known["unprotected"] = sorted(
+                    {*known.get("unprotected", ()), *entry["unprotected"]}
+                )
+            epsilon, delta = _total(book["releases"].values(), rule)
+            budget = stored_budget(**book["budget"])
         except (KeyError, TypeError, AttributeError) as error:
             raise errors.StorageError(
                 f"{self.path} is damaged ({error}). Restore a copy."
@@ -166,16 +242,17 @@ class LedgerFile:
             release.get("secret_noise") for release in book["releases"].values()
         )
         spent = {"epsilon": epsilon, "delta": delta, "secret_noise": is_secret}
-        return book | storage.header("ledger") | {"spent": spent}
+        fixed = {"id": book.get("id") or secrets.token_hex(8), "composition": rule}
+        return book | storage.header("ledger") | fixed | {"spent": spent}
 
     def _check_people(self, people: People, earlier: Iterable[People]) -> None:
         for other in earlier:
             if not other.is_known:
-                warnings.warn(
+                self.allowed.refuse(
+                    "same-people",
                     f"{self.path} has a release by groups that it kept no trace of. Its "
                     "total holds only if they were the same people as now.",
-                    errors.PrivacyWarning,
-                    stacklevel=2,
+                    errors.SettingsError,
                 )
             elif not people.agrees(other):
                 first, second = (

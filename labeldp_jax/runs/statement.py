@@ -1,17 +1,21 @@
 """Writes the privacy statement: one plain page for whoever must approve a release."""
 
 import math
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from labeldp_jax import accounting
+from labeldp_jax import accounting, errors, refusals
 
 _TITLE = "# Privacy statement"
 _SIGNATURE = "Written by labeldp_jax."
 _PRIORS = {"Even odds": 0.5, "A rare outcome": 0.01}
 _LEAST_CAUGHT = 0.01
 _HUGE_EPSILON = 9
+_UNBROKEN = (
+    "\0"  # Stands for a space that no line may end at. `listed` lets none through.
+)
 
 _PROTECTED = {
     "label": "Each row's label",
@@ -41,10 +45,7 @@ _NOT_SECRET = (
     "the seed can remove it, and then nothing below holds."
 )
 
-PAIRS = (
-    "The two items of each pair, and which pairs there are. If each winner was paired with "
-    "several losers, its repeats give it away."
-)
+PAIRS = "The two items of each pair, and which pairs there are."
 
 
 def is_statement(path: Path) -> bool:
@@ -55,8 +56,20 @@ def is_statement(path: Path) -> bool:
 
 def listed(columns: Sequence[str]) -> str:
     """Returns the names of columns, in a form that Markdown shows as it is."""
-    names = (" ".join(name.replace("`", "'").split()) for name in columns)
+    names = (
+        errors.printable(" ".join(name.replace("`", "'").split())) for name in columns
+    )
     return ", ".join(f"`{name or '(unnamed)'}`" for name in names)
+
+
+def source(name: str | None) -> str:
+    """Describes the data, given the name of their file or data set."""
+    return "given in memory" if name is None else listed([name])
+
+
+def secret(column: str | None) -> str:
+    """Describes the labels, given the name of their column."""
+    return "the labels" if column is None else f"the column {listed([column])}"
 
 
 def surest_belief(prior: float, epsilon: float, delta: float) -> float:
@@ -76,14 +89,27 @@ def _factor(epsilon: float) -> str:
 
 
 def _paragraph(text: str, mark: str = "") -> str:
-    return textwrap.fill(
-        text,
+    """Wraps the text, but never inside a name: a line that began there could end its quoting."""
+    lines = textwrap.fill(
+        re.sub("`[^`]*`", lambda name: name[0].replace(" ", _UNBROKEN), text),
         96,
         initial_indent=mark,
         subsequent_indent=" " * len(mark),
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return lines.replace(_UNBROKEN, " ")
+
+
+def _items(sentences: Sequence[str]) -> str:
+    return "\n".join(_paragraph(sentence, "- ") for sentence in sentences)
+
+
+def _overruled(name: str) -> str:
+    if name in refusals.RISKS:
+        return f"`{name}`: {refusals.RISKS[name]}"
+    column = listed([name.removeprefix(refusals.COLUMN)])
+    return f"The column {column} was taken as public, although it may give the labels away."
 
 
 def _attacker(epsilon: float, delta: float, is_of_presence: bool) -> list[str]:
@@ -116,6 +142,9 @@ def page(
     subject: str,
     guarantee: accounting.Guarantee,
     *,
+    facts: Mapping[str, str | None],
+    allowed: Sequence[str],
+    warnings: Sequence[str],
     trusted: str,
     unprotected: Sequence[str],
     balance: str | None,
@@ -126,6 +155,9 @@ def page(
 
     Args:
       subject: What is released, to follow "This covers".
+      facts: The date, the data, the method and the like, by their titles; None if unknown.
+      allowed: The names of the refusals that the user overruled.
+      warnings: What else bears on the guarantee, in sentences.
       trusted: Who saw the secrets, in a sentence.
       unprotected: Sentences on what this release in particular leaves open.
       balance: What the ledger had spent with this release, if there is one.
@@ -133,6 +165,9 @@ def page(
       others: Further guarantees that hold.
     """
     parts = [_TITLE, _paragraph(f"This covers {subject}.")]
+    parts.append(
+        _items([f"**{title}:** {text}" for title, text in facts.items() if text])
+    )
     if guarantee.protects is None or guarantee.epsilon is None:
         warning = (
             "**It has no privacy guarantee.** It may reveal any label and any feature that "
@@ -144,7 +179,7 @@ def page(
     if guarantee.protects in ("label", "record"):
         gaps.append(_SEVERAL_ROWS)
     spent = (
-        "No ledger was given, so nothing has counted other releases of the same data."
+        "No ledger was given, so this page counts no other release of the same data."
     )
     if balance:
         spent = f"In the ledger, with this release, {balance}."
@@ -155,6 +190,14 @@ def page(
     also = "".join(f" It also has {other}." for other in others)
     if not guarantee.secret_noise:
         parts.append(_paragraph(_NOT_SECRET))
+    if warnings:
+        parts += ["## Warnings", _items(warnings)]
+    if allowed:
+        parts += [
+            "## Checks that were overruled",
+            "The guarantee below may protect less than it seems to, for these reasons.",
+            _items([*map(_overruled, allowed)]),
+        ]
     parts += [
         "## What is protected",
         _paragraph(
@@ -164,7 +207,7 @@ def page(
         ),
         _paragraph(f"This is differential privacy, with {guarantee}.{also}"),
         "## What is not protected",
-        "\n".join(_paragraph(gap, "- ") for gap in gaps),
+        _items(gaps),
         "## Who had to be trusted",
         _paragraph(trusted),
         "## What has been spent",

@@ -7,7 +7,6 @@ and its values are the ones that count. In a single process nothing is sent.
 import contextlib
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,11 +16,16 @@ import safetensors.numpy
 from jax.experimental import multihost_utils
 
 from labeldp_jax import errors
+from labeldp_jax.refusals import Allowed
 
 Arrays = dict[str, np.ndarray]
 
 _PIECE_BYTES = 2**16, 2**24  # Each size of message is compiled, so there are two.
 _ARRAYS, _NOTHING, _ERROR = range(3)
+
+# What SLURM, Open MPI, other MPIs and TPU pods tell each task.
+_RANKS = "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "TPU_WORKER_ID"
+_COUNTS = "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
 
 
 def are_many() -> bool:
@@ -34,26 +38,45 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def warn_if_apart(remedy: str) -> None:
-    """Warns if a scheduler started several copies of this process, which have not joined."""
-    counts = [
-        os.environ.get(n, "1") for n in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-    ]
+def _task() -> tuple[bool, bool]:
+    """Tells whether a scheduler started several tasks, and whether this is the first."""
+    ranks = [os.environ[name] for name in _RANKS if name in os.environ]
+    is_later = any(rank != "0" for rank in ranks)
     is_pod = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    if not are_many() and (is_pod or counts != ["1", "1"]):
-        message = (
-            "This process has several copies, and each makes a release of its own."
+    are_several = is_pod or any(os.environ.get(name, "1") != "1" for name in _COUNTS)
+    return are_several or is_later, bool(ranks) and not is_later
+
+
+def check_joined(allowed: Allowed) -> None:
+    """For a release that hosts make together: raises if a scheduler's tasks have not joined."""
+    are_several, _ = _task()
+    if are_several and not are_many():
+        allowed.refuse(
+            "separate-tasks",
+            "This job has several tasks, and each would make a release of its own. For one "
+            "run, give --coordinator auto, or call jax.distributed.initialize.",
+            errors.SettingsError,
         )
-        warnings.warn(f"{message} {remedy}", errors.PrivacyWarning, stacklevel=4)
 
 
-def check_alone(what: str) -> None:
-    """For a release that hosts cannot make together: raises on all but the leader."""
-    warn_if_apart("Run it once.")
+def check_alone(what: str, allowed: Allowed | None = None) -> None:
+    """For a release that hosts cannot make together: raises on all but the first.
+
+    Args:
+      allowed: What the user has overruled, if the caller takes the argument `allow`.
+    """
+    message = f"{what} would make a release on each host. Call it on host 0 alone."
     if not is_leader():
+        raise errors.SettingsError(message)
+    are_several, is_first = _task()
+    if are_many() or is_first or not are_several:
+        return
+    if allowed is None:
         raise errors.SettingsError(
-            f"{what} would make a release on each host. Call it on host 0 alone."
+            f"{message} If each task has labels of its own, remove the scheduler's "
+            "variables from its environment."
         )
+    allowed.refuse("separate-tasks", message, errors.SettingsError)
 
 
 def join(coordinator: str, count: int | None, index: int | None) -> None:
@@ -70,9 +93,11 @@ def join(coordinator: str, count: int | None, index: int | None) -> None:
             raise errors.SettingsError(
                 "Give --coordinator auto; or --coordinator HOST:PORT with --hosts and --host."
             )
+        # JAX's own default is to listen on every interface.
+        listens_on = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
         options = {
             "coordinator_address": coordinator,
-            "coordinator_bind_address": coordinator,  # The default is every interface.
+            "coordinator_bind_address": listens_on,
             "num_processes": errors.integer("hosts", count, 1),
             "process_id": errors.integer("host", index, 0, count - 1),
             "cluster_detection_method": "deactivate",
@@ -156,7 +181,11 @@ def leaders(tree: Any) -> Any:
 
 
 def leaders_key(key: jax.Array) -> jax.Array:
-    """Returns the leader's key. Call it only after `check_same` on all that the key will touch."""
+    """Returns the leader's key, which travels in clear.
+
+    It is for steps that all hosts take together. Call it only after `check_same` on all that
+    the key will touch, and never with the key from which a run's others are derived.
+    """
     if not are_many():
         return key
     words = leaders(jax.random.key_data(key))

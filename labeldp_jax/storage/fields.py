@@ -51,13 +51,21 @@ _CHARGE = _record(
     people=_optional(_named(_optional(_TEXT))),
     drawn=_named(_TEXT),
     rows=_of(int),
+    label=_optional(_TEXT),
+    unprotected=_list(_TEXT),
+    views=_list(_list(_TEXT)),
 )
 _FIELDS: dict[str, dict[str, Check]] = {
-    "run": {"identity": _record({}, releases=_list(_TEXT)), "drawn": _list(_TEXT)},
+    "run": {
+        "identity": _record({}, releases=_list(_TEXT), revision=_optional(_TEXT)),
+        "drawn": _list(_TEXT),
+    },
     "ledger": {
         "protects": _TEXT,
         "neighbours": _TEXT,
         "budget": _record(_COST),
+        "composition": lambda value: value in (None, "sum", "gaussian"),
+        "id": _optional(lambda value: _TEXT(value) and value.isalnum()),
         "releases": _named(_CHARGE),
     },
     "manifest": {"classes": _list(_of(str, int, float, bool))},

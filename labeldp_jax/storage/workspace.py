@@ -176,7 +176,8 @@ def _begin(folder: Path, identity: Mapping[str, Any]) -> None:
         ):
             identity = {**identity, "classes": numbers}
         # A setting that a later version adds is None unless the user sets it.
-        names = before.keys() | identity.keys()
+        # The digest of the features covers an encoder's revision, which older folders lack.
+        names = (before.keys() | identity.keys()) - {"revision"}
         if changed := sorted(n for n in names if before.get(n) != identity.get(n)):
             raise StorageError(
                 f"{folder} belongs to a run with other {', '.join(changed)}. Repeat "

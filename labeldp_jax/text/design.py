@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from labeldp_jax import accounting, errors, mechanisms
 from labeldp_jax.accounting import composition
 from labeldp_jax.accounting.events import Charges, charges_of
+from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.accounting.target_charging import target_charged
 from labeldp_jax.mechanisms import counts, tokens
-from labeldp_jax.mechanisms.gaussian import check_delta
 
 _RULES: dict[str, Callable[..., mechanisms.Aggregator]] = {
     "plurality": mechanisms.Homogeneous,

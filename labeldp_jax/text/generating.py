@@ -5,18 +5,20 @@ import functools
 import os
 import secrets
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pyarrow as pa
 
-from labeldp_jax import accounting, errors, mechanisms, randomness, training
-from labeldp_jax.accounting import composition
+from labeldp_jax import accounting, errors, mechanisms, randomness, storage, training
+from labeldp_jax.accounting.composition import gaussian_mu
 from labeldp_jax.data import records as reading
 from labeldp_jax.data.tables import files
 from labeldp_jax.mechanisms import sharpening
-from labeldp_jax.runs import ledger_file
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runs import bills, history, ledger_file
 from labeldp_jax.runs.folders import PathLike
 from labeldp_jax.runtime import hosts
 from labeldp_jax.text import design
@@ -116,6 +118,8 @@ def generate(
     max_hits: int | None = None,
     ledger: PathLike | None = None,
     budget: float | accounting.Budget | None = None,
+    composition: str | None = None,
+    allow: Sequence[str] = (),
     seed: int | None = None,
     noise_seed: int | None = None,
     on_token: Callable[[Token], None] | None = None,
@@ -154,13 +158,15 @@ def generate(
       max_attempts: By default one for each token, or two with retries.
       max_hits: Use target charging: pay only for so many tokens that overrule the
         public model.
-      ledger: A file that adds up all releases, with `budget`, as in `fit`.
+      ledger: A file that adds up all releases, with `budget` and `composition`, as in `fit`.
+      allow: The names of refusals to overrule; see `fit`.
       seed: Fixes the sampling, but not the noise.
       noise_seed: Fixes the noise, for research. The guarantee is then not secret.
       on_token: Gets each `Token` as it is released.
       progress: Whether to report on standard error.
     """
-    hosts.check_alone("generate")
+    allowed = Allowed.of(allow)
+    hosts.check_alone("generate", allowed)
     for name, value in {
         "teachers": teachers,
         "max_tokens": max_tokens,
@@ -190,7 +196,9 @@ def generate(
         else errors.integer("seed", seed, 0, 2**32 - 1)
     )
     given, noise_key = (
-        reading.read(records, column=column, user=user, encoding=encoding),
+        reading.read(
+            records, column=column, user=user, encoding=encoding, allowed=allowed
+        ),
         randomness.noise_key(noise_seed),
     )
     language = LlamaModel(model) if isinstance(model, str | os.PathLike) else model
@@ -223,12 +231,15 @@ def generate(
     described = {
         "command": "generate",
         "group": user and files.key(user),
-        "mu": composition.gaussian_mu(chosen.charges) if is_gaussian else None,
+        "mu": gaussian_mu(chosen.charges) if is_gaussian else None,
     }
-    book = ledger_file.LedgerFile.at(ledger, budget)
-    entry = (secrets.token_hex(8), guarantee, described)
-    if book is not None:
-        book.priced(*entry)
+    book = ledger_file.LedgerFile.at(ledger, budget, composition, allowed)
+    table = pa.table({"text": pa.array(given.texts, pa.large_string())})
+    past = history.History.of(
+        table, np.zeros(len(table), int), None, looks_back=progress
+    )
+    bill = bills.Bill(guarantee, described, past, book)
+    bill.check()
 
     fields = mechanisms.describe_aggregator(chosen.aggregator)
     kind = fields.pop("name")
@@ -246,8 +257,7 @@ def generate(
         )
     shares = assign(randomness.named_key(noise_key, "teachers"), given, teachers)
     ensemble = language.teachers(prompt, [*shares, ""])
-    if book is not None:
-        say(f"ledger: {ledger_file.balance(book.charge(*entry))}")
+    bill.pay(storage.Workspace(), training.Progress(progress))
     say(f"the first token spends all of: {guarantee}")
     decoder = Decoder(
         language,

@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 
+from labeldp_jax import errors
 from labeldp_jax.runtime import hosts
 
 
@@ -17,7 +18,7 @@ class Progress:
     def say(self, text: str) -> None:
         """Prints a line."""
         if self.enabled and hosts.is_leader():
-            print(text, file=sys.stderr, flush=True)
+            print(errors.printable(text), file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def bar(

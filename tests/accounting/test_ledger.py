@@ -21,6 +21,7 @@ from labeldp_jax.accounting import (
     calibrate_sampled,
     sampled,
 )
+from labeldp_jax.accounting.composition import composed_epsilon
 
 
 def spend(*entries, budget=None):
@@ -94,7 +95,7 @@ def test_beyond_the_loss_distribution_the_price_stays_near_the_optimum(
     step, count, mu, delta
 ):
     gaussian = [(GaussianEvent(1 / mu, 1), 1)] if mu else []
-    epsilon = spend((DpEvent(step), count), *gaussian).guarantee(delta).epsilon
+    epsilon = composed_epsilon([(DpEvent(step), count), *gaussian], delta)
     optimum = optimal_epsilon(step, count, delta, mu)
     assert optimum <= epsilon <= optimum * 1.07
 
@@ -191,7 +192,7 @@ def test_gaussian_noise_has_no_pure_guarantee():
 
 
 @pytest.mark.parametrize("epsilon", [0.001, 0.1, 1, 20, 1000])
-@pytest.mark.parametrize("delta", [1e-2, 1e-5, 1e-30])
+@pytest.mark.parametrize("delta", [1e-2, 1e-5, 1e-12])
 def test_calibration_is_safe_and_tight(epsilon, delta):
     stddev = calibrate_gaussian(epsilon=epsilon, delta=delta, l2_sensitivity=2, count=9)
     assert (
@@ -204,7 +205,7 @@ def test_calibration_is_safe_and_tight(epsilon, delta):
 @given(st.floats(-3, 12), st.floats(-40, -0.1))
 def test_gaussian_epsilon_is_never_too_small(log_stddev, log_delta):
     stddev, delta = 10**log_stddev, 10**log_delta
-    epsilon = spend((GaussianEvent(stddev, 1), 1)).guarantee(delta).epsilon
+    epsilon = composed_epsilon([(GaussianEvent(stddev, 1), 1)], delta)
     assert 0 <= epsilon < math.inf
     assert exact_delta(1 / stddev, epsilon) <= delta
 

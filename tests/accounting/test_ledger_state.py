@@ -27,7 +27,7 @@ from labeldp_jax.accounting import (
 SAVED = Ledger(
     "record",
     "add-remove",
-    Budget(1e6 / 3, 1e-50),
+    Budget(1e6 / 3, 1e-11 / 3),
     (
         (DpEvent(0.1 + 0.2, 1e-60), 3),
         (GaussianEvent(1e9 / 7, 2**0.5), 2**40 + 1),

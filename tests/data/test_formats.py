@@ -18,6 +18,7 @@ from labeldp_jax.data import records
 from labeldp_jax.data.tables import files, quotes, writing
 from labeldp_jax.errors import DataError, DataWarning, SettingsError, StorageError
 from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.refusals import NOTHING
 
 pytestmark = pytest.mark.filterwarnings("error::labeldp_jax.errors.DataWarning")
 
@@ -211,7 +212,7 @@ def test_partitions_by_label_leak_through_neither_order_nor_path(tmp_path):
     truth = dict(zip(*table.to_pydict().values(), strict=True))
     assert 0.3 < np.mean([truth[a] for a in released["a"][:200].to_pylist()]) < 0.7
     assert released.column_names == ["a", "y"] and not released.schema.metadata
-    with pytest.raises(DataError, match="partitioned by 'y'"):
+    with pytest.raises(DataError, match="order of the rows follows"):
         randomize(folder, keep_order=True)
     with pytest.raises(StorageError, match="folder of the true labels"):
         randomize(folder, out=folder / "release.parquet")
@@ -229,14 +230,19 @@ def test_only_formulas_are_changed():
 @pytest.mark.parametrize("mechanism", ["rr", "subset"])
 def test_a_release_with_formulas_is_inert_and_still_verified(tmp_path, mechanism):
     classes = ["+", "=no", "'tis"]
-    table = {"=a": (FORMULAS + HARMLESS) * 4, "=y": classes * 20}
+    table = {
+        "=a": (FORMULAS + HARMLESS) * 4,
+        "=y": sorted(classes * 5) * 2 + classes * 10,
+    }
     options = {"label": "=y", "classes": classes, "mechanism": mechanism}
     with pytest.warns(DataWarning, match=r"24 in '=a'.*Parquet"):
         randomize(table, out=(out := tmp_path / "a.csv"), **options)
     with out.open(newline="") as file:
         cells = {cell for row in csv.reader(file) for cell in row}
     assert cells >= {*HARMLESS} and all(writing.inert(cell) == cell for cell in cells)
-    assert Manifest.read(f"{out}.manifest.json").decode(files.read(out))[1].all()
+    assert (
+        Manifest.read(f"{out}.manifest.json").decode(files.read(out), NOTHING)[1].all()
+    )
     randomize(table, out=tmp_path / "a.parquet", keep_order=True, **options)
     assert read(tmp_path / "a.parquet")["=a"] == table["=a"]
 
@@ -259,7 +265,7 @@ def test_randomize_is_linear_in_the_columns(saved, tmp_path):
         header = ",".join(f"c{i}" for i in range(width))
         path = saved(f"{header},y\n" + ("1," * width + "0\n") * 30)
         start = time.process_time()
-        randomize(path, out=tmp_path / f"{width}.csv")
+        randomize(path, out=tmp_path / f"{width}.csv", noise_seed=0)
         return time.process_time() - start
 
     seconds(1)

@@ -44,11 +44,15 @@ def test_5_paths_are_not_published_and_their_order_changes_nothing(tmp_path):
     for folder, sign in (("first", 1), ("second", -1)):
         for row in range(40):
             save(
-                tmp_path / folder / "ab"[y[row] % 2] / f"secret{500 + sign * row}.png",
+                tmp_path
+                / folder
+                / "in"
+                / "ab"[y[row] % 2]
+                / f"secret{500 + sign * row}.png",
                 Image.fromarray(x[row]),
             )
         result = ldp.fit(
-            tmp_path / folder,
+            tmp_path / folder / "in",
             classes=["a", "b"],
             epsilon=2,
             method="rr",
@@ -57,10 +61,10 @@ def test_5_paths_are_not_published_and_their_order_changes_nothing(tmp_path):
             out=tmp_path / f"{folder}-run",
         )
     assert published(tmp_path / "first-run") == published(tmp_path / "second-run")
-    result.write_predictions(tmp_path / "first/a", tmp_path / "p.csv", id="file")
+    result.write_predictions(tmp_path / "first/in/a", tmp_path / "p.csv", id="file")
     assert (tmp_path / "p.csv").read_text().splitlines()[1].endswith(".png")
     with pytest.raises(DataError, match="never read from the labels"):
-        ldp.fit(tmp_path / "first", epsilon=2)
+        ldp.fit(tmp_path / "first/in", epsilon=2)
 
 
 def test_a_prepared_tfds_data_set_is_read_without_tensorflow(tmp_path, monkeypatch):

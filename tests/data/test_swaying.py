@@ -134,10 +134,12 @@ def test_a_partitioned_folder_warns_alike_whatever_the_labels(tmp_path):
         for part in [*folder.iterdir()]:
             (folder / f"{part.name}_$folder$").touch()
             (part / "done.txt").touch()
-        texts = said(randomize, folder, classes=3)
+        texts = said(
+            randomize, folder, classes=3, allow=["column:id", "second-release"]
+        )
         found.add("".join(texts).replace(str(folder), ""))
     assert len(found) == 1
-    assert "'id' counts up" in found.pop()
+    assert "other files" in found.pop()
 
 
 def test_a_test_split_counts_only_its_own_files(tmp_path):

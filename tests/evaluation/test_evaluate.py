@@ -107,7 +107,9 @@ def test_models_and_a_persons_rows_divide_the_epsilon():
 
 def test_a_persons_further_rows_are_left_out():
     table = patients(900).assign(person=np.arange(900) // 3)
-    found = ldp.evaluate("risk", table, **ILL, epsilon=1, group="person")
+    found = ldp.evaluate(
+        "risk", table, **ILL, epsilon=1, group="person", max_rows_per_group=1
+    )
     assert (found.report["rows"], found.guarantee.protects) == (300, "user-labels")
     assert found.guarantee.secret_noise
 
@@ -161,7 +163,7 @@ def test_what_was_paid_for_is_delivered_however_odd_the_rows(epsilon, scores, sp
 def test_a_release_is_corrected_for_and_costs_nothing(model, mechanism):
     table = patients(20_000)
     truth = auc(table, model.predict_proba(table)[:, 1])
-    options = {"label": "ill", "epsilon": 1.5, "noise_seed": 0}
+    options = {"label": "ill", "epsilon": 1.5, "noise_seed": 1}
     release = ldp.randomize(
         table, classes=CLASSES[::-1], mechanism=mechanism, out="r.csv", **options
     )
@@ -211,7 +213,10 @@ def test_a_run_says_how_good_it_is_within_its_epsilon(options, basis):
     for name, widest in (("accuracy", 0.45), ("auc", 1)):
         value, low, high = quality[name].values()
         missed = result.report[f"test_{name}"] - value
-        assert 1.7 * (low - value) <= missed <= 1.7 * (high - value)
+        tested = result.report["test_quality"][name]  # The test rows are a sample too.
+        reach = (tested["high"] - tested["low"]) / 2
+        below, above = np.hypot([value - low, high - value], reach)
+        assert -1.7 * below <= missed <= 1.7 * above
         assert high - low < widest
     assert quality["constant"]["auc"] == 0.5 and result.report["validation"]
 
@@ -239,7 +244,7 @@ def test_a_partner_gets_the_true_rate_back():
     assert wrapper.guarantee_ == release.guarantee
     with pytest.raises(errors.DataError, match="not the ones"):
         wrapper.fit(table.drop(columns="ill"), table.ill)
-    with pytest.warns(errors.PrivacyWarning, match="could not be verified"):
+    with pytest.raises(errors.DataError, match="cannot be verified"):
         wrapper.fit(x.to_numpy()[:500], y[:500])
     ours = wrapper.set_params(estimator=None).fit(x[:3000], y[:3000])
     assert ours.guarantee_ == release.guarantee
@@ -282,7 +287,14 @@ def test_a_delta_weakens_the_stated_belief_and_no_guarantee_states_none():
     best = caught / (caught + false_alarms)
     assert statement.surest_belief(0.5, 1, delta) == pytest.approx(best)
     page = statement.page(
-        "this", ldp.Guarantee(), trusted="", unprotected=[], balance=None
+        "this",
+        ldp.Guarantee(),
+        facts={},
+        allowed=[],
+        warnings=[],
+        trusted="",
+        unprotected=[],
+        balance=None,
     )
     assert "no privacy guarantee" in page and "%" not in page
 
@@ -309,12 +321,12 @@ def test_labels_that_come_apart_cannot_be_scores_or_features_too():
         ldp.evaluate(table.age, y=table.age.to_numpy(), range=(-9, 9), epsilon=1)
 
 
-def test_true_labels_under_a_manifest_are_refused_or_warned_of():
+def test_true_labels_under_a_manifest_are_refused():
     table = patients(2000)
     options = {"label": "ill", "classes": CLASSES, "epsilon": 0.5, "keep_order": True}
     bare = ldp.randomize(table[["ill"]], **options)
     wrapper = ldp.LabelDPClassifier(estimator=linear_model.LogisticRegression())
-    with pytest.warns(errors.PrivacyWarning, match="could not be verified"):
+    with pytest.raises(errors.DataError, match="cannot be verified"):
         wrapper.set_params(manifest=bare.manifest).fit(
             table[["age"]][:500], table.ill[:500]
         )

@@ -147,7 +147,7 @@ def test_the_order_of_the_items_reaches_no_file(monkeypatch, encoder, is_folder)
     for n, labels in enumerate((LABELS, np.sort(LABELS))):
         order = np.argsort(labels, stable=True)
         x, y = PIXELS[order], labels[order]
-        data = [save_images(f"in{n}", x, y)] if is_folder else [x, y]
+        data = [save_images(f"{n}/in", x, y)] if is_folder else [x, y]
         ldp.fit(*data, encoder=encoder, out=f"run{n}", **RUN)
         seen.append((published(Path(f"run{n}")), cached()))
         shutil.rmtree("cache", ignore_errors=True)
@@ -229,7 +229,7 @@ def test_a_saved_model_names_its_weights_and_refuses_others(capsys):
     assert "encoding images" in capsys.readouterr().err
     expected = ldp.load("run").predict_proba(folder)
     Path("weights").rename("moved")
-    predict = f"predict run --data {folder} --out found.csv"
+    predict = f"predict run --data {folder} --id file --out found.csv"
     for more, message in (
         ("", "not on this machine"),
         (f"--encoder {SEEING}-swiglu", "differ"),
@@ -325,7 +325,7 @@ def test_a_model_that_would_be_computed_wrongly_is_refused(make, message):
     [
         (PIXELS, READING, "takes texts"),
         (PIXELS.transpose(0, 3, 1, 2), SEEING, "channels last"),
-        (notes(240)[["age"]], READING, "--text"),
+        (pd.DataFrame({"age": np.arange(240) % 37}), READING, "--text"),
         (PIXELS, "pretrained:", "pretrained:NAME"),
         (PIXELS, lambda batch: batch, "a vector of one length"),
         (PIXELS, lambda batch: np.full((len(batch), 2), np.nan), "NaN"),

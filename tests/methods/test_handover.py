@@ -110,8 +110,8 @@ def test_with_the_release_fixed_no_byte_depends_on_the_labels(
     for name, labels in [("a", table.ill), ("b", "  NO")]:
         table.assign(ill=labels).astype({"ill": "category"}).set_axis(
             table.id
-        ).to_parquet(f"{name}.parquet")
-        randomize(f"{name}.parquet", out=tmp_path / name / out)
+        ).to_parquet("data.parquet")
+        randomize("data.parquet", out=tmp_path / name / out, allow=["second-release"])
         written.append(
             [path.read_bytes() for path in sorted((tmp_path / name).iterdir())]
         )
@@ -120,9 +120,9 @@ def test_with_the_release_fixed_no_byte_depends_on_the_labels(
         assert parquet.read_schema(tmp_path / "a" / out).names == [*table]
 
 
-def test_a_row_counter_gets_a_warning_and_can_be_dropped():
+def test_a_row_counter_is_refused_and_can_be_dropped():
     table = people().assign(row=range(600))
-    with pytest.warns(errors.PrivacyWarning, match="'row' counts up"):
+    with pytest.raises(errors.DataError, match="'row' numbers the rows"):
         randomize(table)
     assert randomize(table, drop=["Row"]).unprotected == ["id", "x", "person"]
 
@@ -162,7 +162,7 @@ def test_a_manifest_does_not_vouch_for_true_labels_or_another_epsilon(tmp_path, 
     with pytest.raises(errors.DataError, match="not the ones"):
         ldp.fit(table, manifest="out.csv.manifest.json")
     with pytest.raises(errors.SettingsError, match="released at epsilon 1"):
-        ldp.fit("out.csv", epsilon=0.5)
+        ldp.fit("out.csv", manifest="out.csv.manifest.json", epsilon=0.5)
     path = tmp_path / "out.csv.manifest.json"
     path.write_text(path.read_text().replace('"epsilon": 1.0', '"epsilon": 0.1', 1))
     with pytest.raises(errors.StorageError, match="damaged"):
@@ -233,7 +233,7 @@ def test_rows_with_an_id_keep_their_noisy_label_and_cost_nothing_more(tmp_path):
         randomize(table, mechanism="subset", **options)
     with pytest.raises(errors.DataError, match="same id"):
         randomize(pd.concat([table, table[:1]]), **options)
-    with pytest.warns(errors.PrivacyWarning, match="counts as new"):
+    with pytest.raises(errors.DataError, match="other ids now"):
         randomize(table.assign(id=table.id + 1000), **options)
     next(tmp_path.glob("ledger.*.safetensors")).unlink()
     with pytest.raises(errors.StorageError, match="released twice"):
@@ -319,5 +319,5 @@ def test_the_labels_cannot_stay_among_the_features():
         table.ill.map(CLASSES.index).to_numpy(int),
         table[["ill"]],
     ):
-        with pytest.raises(errors.DataError, match="unprotected"):
+        with pytest.raises(errors.DataError, match="'ill' gives the labels away"):
             ldp.fit(table, labels, classes=CLASSES, epsilon=1)

@@ -147,7 +147,7 @@ def test_a_given_prior_is_free_and_its_grid_is_the_range():
         ({"loss": "poisson"}, "from 0"),
         ({"method": "pate"}, "does not learn numbers; use auto, staged-sums"),
         ({"y": "town"}, "row 1 is no number"),
-        ({"y": shoppers(50).spend.to_numpy()}, "hold the labels"),
+        ({"y": shoppers(50).spend.to_numpy()}, "gives the labels away"),
     ],
 )
 def test_bad_input_spends_nothing(options, message):
@@ -184,8 +184,14 @@ def test_a_partner_uses_the_release_as_it_is(mechanism):
     release = ldp.randomize(table, mechanism=mechanism, out="out.csv", **options)
     theirs = pd.read_csv("out.csv")
     assert theirs.spend.min() < RANGE[0]
-    noise = theirs.spend.var() - table.spend.var()
-    assert noise**0.5 == pytest.approx(release.manifest.noise_stddev, rel=0.1)
+    even = pd.DataFrame({"spend": np.linspace(*RANGE, 20_000)})
+    noise = (
+        ldp.randomize(even, mechanism=mechanism, **options)
+        .table.to_pandas()
+        .spend.var()
+    )
+    noise -= even.spend.var()
+    assert noise**0.5 == pytest.approx(release.manifest.noise_stddev, rel=0.05)
     plain = linear_model.LinearRegression().fit(theirs[["age"]], theirs.spend)
     assert (plain.coef_[0], plain.intercept_) == pytest.approx((60, 10), abs=3)
 

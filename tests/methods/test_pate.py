@@ -157,10 +157,9 @@ def test_7_with_the_answers_fixed_no_published_byte_depends_on_the_records(
     assert set(cached) == {len(POOL)}
 
 
-def test_7_shards_are_secret_and_a_pool_of_private_rows_gets_a_warning(tmp_path):
+def test_7_shards_are_secret(tmp_path):
     for name in "ab":
-        with pytest.warns(ldp.errors.PrivacyWarning, match="public pool"):
-            fit(tmp_path / name, public=X[:200])
+        fit(tmp_path / name, public=X[:200], allow=["public-overlap"])
     assert (
         np.mean(
             private(tmp_path / "a", "shards")["value"]
@@ -363,6 +362,8 @@ def test_bad_settings_touch_nothing(tmp_path, options, cause):
     assert not list(tmp_path.iterdir())
 
 
-def test_7_an_overlap_that_only_the_records_show_is_told_in_private(tmp_path):
-    fit(tmp_path / "a", public=X[:200].copy())
-    assert "public pool" in (tmp_path / "a.private/warnings.txt").read_text()
+@pytest.mark.parametrize("pool", [X[:200], X[:200].copy()], ids=["a view", "a copy"])
+def test_7_a_pool_of_private_rows_is_refused(tmp_path, pool):
+    with pytest.raises(ldp.errors.DataError, match="both private and public"):
+        fit(tmp_path / "a", public=pool)
+    assert not [*tmp_path.iterdir()]

@@ -156,6 +156,7 @@ def test_nor_does_randomize(monkeypatch, capsys, kind, out):
     )
     seen = []
     for table in layouts(kind):
+        monkeypatch.setenv("LABELDP_STATE", f"state{len(seen)}")
         flags = "--chosen chosen --rejected rejected --epsilon 1 --noise-seed 0"
         line = f"randomize --data {saved(table, kind)} {flags} --out out/pairs.{out}"
         assert cli.main(line.split()) == 0

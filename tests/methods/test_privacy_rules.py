@@ -140,22 +140,13 @@ def test_6_with_the_release_fixed_no_test_score_depends_on_labels(
     assert drawn and published(tmp_path / "a") == published(tmp_path / "b")
 
 
-def test_6_scoring_a_sources_own_test_split_is_announced(tmp_path):
-    x_test, y_test = blobs(50, seed=1)
-    np.savez(path := tmp_path / "a.npz", x=X, y=Y, x_test=x_test, y_test=y_test)
-    with pytest.warns(ldp.errors.PrivacyWarning, match="a.npz has a test split"):
-        unasked = fit(x=path, y=None, noise_seed=0)
-    asked = fit(x=path, y=None, test=path, noise_seed=0)
-    assert unasked.report["test_log_loss"] == asked.report["test_log_loss"]
-
-
 def test_6_test_data_choose_nothing():
     plain, tested = fit(noise_seed=0), fit(noise_seed=0, test=blobs(50, seed=1))
     np.testing.assert_array_equal(plain.predict_proba(X), tested.predict_proba(X))
 
 
-def test_6_testing_on_the_training_rows_gets_a_warning():
-    with pytest.warns(ldp.errors.PrivacyWarning, match="training rows"):
+def test_6_testing_on_the_training_rows_is_refused():
+    with pytest.raises(ldp.errors.DataError, match="training rows"):
         fit(test=(X[9::-1], Y[9::-1]))
 
 

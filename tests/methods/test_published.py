@@ -314,7 +314,8 @@ def private_sources(kind):
             source = source_of(kind, pd.Series(labels), np.arange(ROWS))
             Image.fromarray(pixels).save("images/1/000.png")
             # The pool has a quarter of the rows, and with `PIXELS[0]` one more.
-            yield source | {"public": PIXELS[[0, *range(2, ROWS // 4 + 2)]]}
+            pool = PIXELS[[0, *range(2, ROWS // 4 + 2)]]
+            yield source | {"public": pool, "allow": ["public-overlap"]}
         return
     table = FEATURES.assign(ill=labels)
     for data in (table, *changed_tables(table)):

@@ -80,10 +80,12 @@ def test_no_byte_depends_on_the_labels_or_how_they_were_stored(
         labelled(["4a", "3"], pa.dictionary(pa.int8(), pa.string())),
     ]
     options = {"classes": ["1", "2", "3", "4a"], "epsilon": 1, "keep_order": keep_order}
+    options["allow"] = ["second-release"]
     published = set()
     for place, table in enumerate(tables):
         (folder := tmp_path / str(place)).mkdir()
         monkeypatch.chdir(folder)
+        monkeypatch.setenv("LABELDP_STATE", str(tmp_path / f"state {place}"))
         for out in ("out.parquet", "out.csv"):
             run_command(
                 data=table, as_json=out == "out.csv", out=out, id=None, **options
@@ -101,7 +103,7 @@ def test_the_manifest_does_not_depend_on_the_order(monkeypatch):
     cells = [*map(str, rng.normal(size=5997)), "unknown", "1e999", "-NaN"]
     table = pd.DataFrame({"x": cells, "y": rng.integers(2, size=6000)})
     first, second = (
-        ldp.randomize(rows, classes=2, epsilon=1).manifest
+        ldp.randomize(rows, classes=2, epsilon=1, noise_seed=0).manifest
         for rows in (table, table.sort_values("y"))
     )
     assert first.to_bytes() == second.to_bytes()
@@ -122,8 +124,12 @@ def test_a_full_disk_leaves_neither_table_nor_manifest(
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    calls = iter([os.fsync] * good_calls)
-    monkeypatch.setattr(os, "fsync", lambda file: next(calls, full)(file))
+    def write_and_fill_the_disk(*arguments):
+        write(*arguments)
+        monkeypatch.setattr(os, "fsync", lambda file: next(calls, full)(file))
+
+    calls, write = iter([os.fsync] * good_calls), writing.write
+    monkeypatch.setattr(writing, "write", write_and_fill_the_disk)
     with pytest.raises(errors.StorageError, match="No space"):
         table = labelled([0, 1], pa.int8())
         ldp.randomize(table, classes=2, epsilon=1, out=tmp_path / "out.parquet")

@@ -32,6 +32,8 @@ def fit(x=X, y=Y, **options):
         "epochs": 1,
     }
     book = {"ledger": "ledger", "budget": ldp.accounting.Budget(20, 1e-3)}
+    if "group" in options:
+        usual["max_rows_per_group"] = 1
     return ldp.fit(x, y, **usual | book | options)
 
 
@@ -44,7 +46,7 @@ def gaussian_epsilon(noise_over_sensitivity, delta, count=1):
     return dp_accounting.pld.PLDAccountant().compose(event, count).get_epsilon(delta)
 
 
-def test_gaussian_runs_compose_and_any_other_run_adds_plainly():
+def test_gaussian_runs_compose_and_any_other_run_is_refused():
     for runs, options in enumerate(
         [GAUSSIAN, {"method": "label-sums", "delta": 1e-5}], 1
     ):
@@ -56,8 +58,8 @@ def test_gaussian_runs_compose_and_any_other_run_adds_plainly():
     fit(method="label-sums", delta=1e-5, validation_fraction=0.2)
     expected = gaussian_epsilon(3.7306, 3e-5, 3)
     assert spent()["epsilon"] == pytest.approx(expected, abs=2e-3)
-    fit()
-    assert spent()["epsilon"] == 4
+    with pytest.raises(errors.SettingsError, match="Gaussian noise alone"):
+        fit()
 
 
 @pytest.mark.parametrize("cap", [2, 10])

@@ -200,13 +200,13 @@ def test_copied_test_rows_are_noticed_among_ids_and_text(columns):
     table, y, _ = reviews(1000)
     table = table.assign(item=np.arange(1000) % 301)[columns]
     ids = [name for name in columns if name != "review"]
-    with pytest.warns(ldp.errors.PrivacyWarning, match="(99|100)% of the test rows"):
+    with pytest.raises(ldp.errors.DataError, match="repeat training rows"):
         fit(table, y, categorical=ids, test=(table[::2].copy(), y[::2]))
 
 
 def test_the_training_table_is_noticed_as_the_test_though_its_rows_repeat():
     table = pd.DataFrame({"flag": [0, 1] * 50})
-    with pytest.warns(ldp.errors.PrivacyWarning, match="of the test rows"):
+    with pytest.raises(ldp.errors.DataError, match="repeat training rows"):
         fit(table, np.arange(100) // 50, test=(table, np.zeros(100, int)))
 
 
@@ -219,11 +219,11 @@ def test_a_ledger_tells_groupings_apart_though_rows_look_alike(tmp_path, items):
     # Each visit has the same items as some rater, but in other rows.
     table["visit"] = table.groupby("item").visit.transform(lambda v: v.to_numpy()[::-1])
     options = {"categorical": ["item"], "ledger": tmp_path / "ledger.json"}
-    options["noise_seed"] = None
-    fit(table.drop(columns="visit"), rows % 2, group="rater", budget=9, **options)
-    fit(table.drop(columns="visit"), rows % 2, group="rater", **options)
+    options |= {"noise_seed": None, "max_rows_per_group": 1}
+    fit(table.drop(columns="visit"), rows % 7 % 2, group="rater", budget=9, **options)
+    fit(table.drop(columns="visit"), rows % 7 % 2, group="rater", **options)
     with pytest.raises(ldp.errors.SettingsError, match="cannot count people by both"):
-        fit(table.drop(columns="rater"), rows % 2, group="visit", **options)
+        fit(table.drop(columns="rater"), rows % 7 % 2, group="visit", **options)
 
 
 @pytest.mark.parametrize("epsilon", [1, 4])

@@ -11,9 +11,10 @@ import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax import errors
-from labeldp_jax.data.tables import files
-from labeldp_jax.handover import fingerprints, witnesses
+from labeldp_jax.data.tables import files, fingerprints
+from labeldp_jax.handover import witnesses
 from labeldp_jax.methods import Manifest
+from labeldp_jax.refusals import Allowed
 
 SAMPLE = Path(__file__).parents[1] / "samples/v2-release"
 
@@ -39,8 +40,8 @@ def released(table, **options):
     return release.manifest, release.table.to_pandas()
 
 
-def read(manifest, table):
-    return manifest.decode(files.read(table))
+def read(manifest, table, allow=()):
+    return manifest.decode(files.read(table), Allowed.of(allow))
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +76,7 @@ def test_a_part_of_the_true_table_is_refused(release, part):
 def test_rows_that_are_alike_are_counted():
     table = people()[["age", "member", "y"]]
     manifest, theirs = released(table)
-    read(manifest, theirs.sample(frac=0.5, random_state=0))
+    read(manifest, theirs.query("age > 50"))
     with pytest.raises(errors.DataError, match="released with other labels"):
         read(manifest, table.query("age > 50"))
 
@@ -118,7 +119,7 @@ def through_parquet(table, path):
 
 @pytest.mark.parametrize("trip", [as_a_spreadsheet, through_pandas, through_parquet])
 def test_a_round_trip_changes_no_verdict(release, tmp_path, trip):
-    # Without the parts' witnesses, any column that no longer matches gives a warning.
+    # Without the parts' witnesses, any column that no longer matches is refused.
     manifest = dataclasses.replace(release[0], witnesses=release[0].witnesses[:1])
     read(manifest, trip(release[1][::2], tmp_path / "a.csv"))
     with pytest.raises(errors.DataError, match="released with other labels"):
@@ -139,16 +140,23 @@ def test_one_part_that_tells_the_rows_apart_is_enough(release):
         lambda t: t.assign(id=range(len(t)), x=t.x * 2),
     ],
 )
-def test_a_release_with_other_features_is_accepted_with_a_warning(change):
+def test_a_release_with_other_features_must_be_vouched_for(change):
     manifest, theirs = released(people()[["id", "x", "age", "y"]])
-    with pytest.warns(errors.PrivacyWarning, match="could not be verified"):
+    with pytest.raises(errors.DataError, match="cannot be verified"):
         read(manifest, change(theirs))
+    assert read(manifest, change(theirs), ["unverified-release"])[1].all()
 
 
-def test_the_witnesses_are_bounded(release):
-    marks, counts = release[0].witnesses[0].counts()
-    assert len(marks) == counts.sum() == witnesses.MOST_MARKS
-    assert len(release[0].to_bytes()) < 150_000
+def test_the_witnesses_are_bounded():
+    manifest, _ = released(people(), epsilon=1)
+    marks, counts = manifest.witnesses[0].counts()
+    assert len(marks) == counts.sum() == witnesses.MIN_MARKS
+    assert len(manifest.to_bytes()) < 150_000
+
+
+def test_a_part_is_verified_even_where_few_labels_change():
+    manifest, theirs = released(people(40_000), epsilon=4.5)
+    assert read(manifest, theirs[:2000])[1].all()
 
 
 def test_a_cell_has_one_hash_whatever_stands_beside_it():

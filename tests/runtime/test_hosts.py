@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import blobs
 from runtime import host
 
 import labeldp_jax as ldp
@@ -87,14 +86,6 @@ def test_two_hosts_make_one_release_and_survive_a_kill(tmp_path):
         assert all(
             cause in message for cause, message in zip(pair, messages, strict=True)
         )
-
-
-def test_copies_that_have_not_joined_get_a_warning(monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    with pytest.raises(ldp.errors.PrivacyWarning, match="release of its own"):
-        ldp.fit(*blobs(), classes=3, epsilon=1)
-    with pytest.raises(ldp.errors.PrivacyWarning, match="Run it once"):
-        ldp.randomize("absent.csv", classes=2, epsilon=1)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def test_a_run_replaces_no_file_of_the_users_even_when_it_resumes(tmp_path, name
     (tmp_path / name).write_text("mine")
     with (
         pytest.raises(StorageError),
-        folders.reserved(tmp_path / "run", may_resume=True),
+        folders.reserved(
+            out := tmp_path / "run", lambda: folders.check_out(out, may_resume=True)
+        ),
     ):
         pass
     assert (tmp_path / name).read_text() == "mine"

@@ -20,6 +20,7 @@ from labeldp_jax.data.tables.names import key as key
 from labeldp_jax.data.tables.parquet import is_parquet as is_parquet
 from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError, DataWarning
+from labeldp_jax.refusals import Allowed
 
 
 def delimiter(schema: pa.Schema) -> str:
@@ -49,6 +50,25 @@ def check_certain(table: pa.Table) -> None:
             "The header of a file of private records can be found in two ways. Remove "
             "the lines above it, and any other delimiter from its names."
         )
+
+
+def check_visible(table: pa.Table, allowed: Allowed) -> None:
+    """Raises if the table has rows that its spreadsheet hides, which may be those not to use."""
+    if b"hidden rows" in (table.schema.metadata or {}):
+        allowed.refuse(
+            "hidden-rows",
+            "The sheet has rows that are hidden, by a filter or by hand, and they would be used "
+            "too. To use only those that it shows, copy them to a new file.",
+        )
+
+
+def without(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Returns the table without these columns, however they are spelt."""
+    unwanted = {key(find(table.column_names, name)) for name in columns}
+    names = table.column_names
+    return table.select(
+        [p for p, name in enumerate(names) if key(name) not in unwanted]
+    )
 
 
 def holds_text(kind: pa.DataType) -> bool:

@@ -1,16 +1,23 @@
 """Hashes cells so that a trip through pandas, a spreadsheet or Parquet changes nothing.
 
-Manifests store these hashes, so every rule here is part of their format. That is why none
-is shared with the readers of features, which are free to improve. A cell's hash depends on
-that cell alone.
+Manifests, ledgers and the history store these hashes, so every rule here is part of their formats.
+That is why none is shared with the readers of features, which are free to improve. A cell's hash
+depends on that cell alone.
 """
 
 import contextlib
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
+from scipy import special
+
+from labeldp_jax.data.tables import names
+
+View = tuple[str, ...]
+"""The columns that are hashed together to recognise a row."""
 
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?$"
 _BLANK = (
@@ -22,6 +29,9 @@ _OF_BLANK = np.uint64(xxhash.xxh3_64_intdigest(b""))
 _TRUTH_VALUES = pa.array(["false", "true"])
 _DROPPED_BITS = 36  # Of a fraction's 52, which leaves about five digits.
 _EXACT_BELOW = 1e15  # A spreadsheet keeps fifteen digits.
+_MAX_COLUMNS = 16  # More would cost time, and seldom tell more rows apart.
+_BY_CHANCE = 1e-4  # How often `overlap` may take other rows for the same.
+PARTS = 4
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
@@ -86,3 +96,73 @@ def of_cells(column: pa.ChunkedArray) -> np.ndarray:
     ):
         return _of_numbers(column.combine_chunks())
     return np.full(len(column), _OF_BLANK)
+
+
+def views(columns: Sequence[str]) -> list[View]:
+    """Returns a view of the whole row, and then of parts, which outlive a change to the others."""
+    named = [name for name in columns if names.key(name)]
+    count = min(len(named), _MAX_COLUMNS)
+    whole = tuple(named[i * len(named) // count] for i in range(count))
+    parts = (whole[i::PARTS] for i in range(PARTS))
+    return [*dict.fromkeys(filter(None, [whole, *parts]))]
+
+
+class RowHasher:
+    """Hashes a table's rows under any view, and each of its columns only once."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+        self._places = {names.key(n): p for p, n in enumerate(table.column_names)}
+        self._cells: dict[int, np.ndarray] = {}
+
+    def has(self, view: Sequence[str]) -> bool:
+        """Tells whether the table has all these columns."""
+        return all(names.key(name) in self._places for name in view)
+
+    def __call__(self, view: Sequence[str]) -> np.ndarray:
+        """Returns uint64[rows]."""
+        state = np.zeros(len(self._table), np.uint64)
+        for name in view:
+            place = self._places[names.key(name)]
+            if place not in self._cells:
+                self._cells[place] = of_cells(self._table.column(place))
+            state = mixed(state + self._cells[place] + 1)
+        return state
+
+
+def overlap(before: np.ndarray, now: np.ndarray) -> bool:
+    """Tells whether two lists of row hashes share more rows than two samples of people would.
+
+    Different people can have equal rows. The Good-Turing estimate says how often: a new row
+    equals one that occurred once with a chance of 2 (rows that occurred twice) / (all rows).
+    """
+    if not (len(before) and len(now)):
+        return False
+    distinct, counts = np.unique(before, return_counts=True)
+    shared = np.isin(distinct[counts == 1], now).sum()
+    expected = (2 * np.sum(counts == 2) + 1) * len(now) / len(before)
+    return bool(shared and special.pdtrc(shared - 1, 2 * expected) < _BY_CHANCE)
+
+
+def covered(before: np.ndarray, now: np.ndarray) -> bool:
+    """Tells whether nearly all of `before` recur in `now`, counting repeats.
+
+    Where many rows are alike, `overlap` sees nothing, and this is all that can be asked. Any
+    much longer list would cover them, so such a one does not count.
+    """
+    distinct, counts = np.unique(before, return_counts=True)
+    now = np.sort(now)
+    again = np.searchsorted(now, distinct, "right") - np.searchsorted(now, distinct)
+    shared = np.minimum(counts, again).sum()
+    return bool(shared >= max(3, 0.9 * (len(before) - 1), len(now) / 2))
+
+
+def is_part(before: np.ndarray, now: np.ndarray) -> bool:
+    """Tells whether `now` has far fewer unseen rows than a sample of other people would.
+
+    By the Good-Turing estimate, their share would be that of the rows which occurred once.
+    """
+    distinct, counts = np.unique(before, return_counts=True)
+    expected = len(now) * np.sum(counts == 1) / max(len(before), 1)
+    unseen = np.count_nonzero(~np.isin(now, distinct))
+    return bool(special.pdtr(unseen, expected / 4) < _BY_CHANCE)

@@ -11,7 +11,15 @@ from labeldp_jax.data.tables.names import check_names
 from labeldp_jax.errors import DataError
 
 # What a table remembers of the text file that it came from. None of it may be published.
-_METADATA = (b"delimiter", b"encoding", b"guessed", b"path", b"header", b"titles")
+_METADATA = (
+    b"partitions",
+    b"delimiter",
+    b"encoding",
+    b"guessed",
+    b"path",
+    b"header",
+    b"titles",
+)
 
 
 def _plain_type(kind: pa.DataType, *, keep_dictionaries: bool = False) -> pa.DataType:

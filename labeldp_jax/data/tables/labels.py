@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from labeldp_jax import errors
 from labeldp_jax.data.classes import Classes, match_labels, unknown_label
 from labeldp_jax.data.tables import cells, files, names
 from labeldp_jax.errors import DataError
@@ -107,6 +108,20 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
     )
     spellings = (cell for chunk in text.chunks for cell in chunk.to_pylist())
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(text))
+
+
+def repeated_id(
+    ids: np.ndarray, name: str, rows: np.ndarray | None = None
+) -> str | None:
+    """Returns a message on two rows with one id, if there are any. `rows` are their places."""
+    order = np.argsort(ids, kind="stable")
+    if not len(same := np.flatnonzero(np.diff(ids[order]) == 0)):
+        return None
+    first, second = (order if rows is None else rows[order])[same[0] : same[0] + 2] + 1
+    return (
+        f"Rows {first} and {second} have the same {errors.printable(name.strip())}. An id names "
+        "one row; for a person's several rows, use --group."
+    )
 
 
 def numbers(

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from labeldp_jax.errors import DataError
+from labeldp_jax.errors import DataError, printable
 
 MAX_COLUMNS = 5_000
 LABEL_NAMES = ("label", "target", "class", "y")
@@ -24,7 +24,9 @@ def find(names: Sequence[str], wanted: str) -> str:
     found = [name for name in names if key(name) == key(wanted)]
     if not found:
         listed = ", ".join([name.strip() for name in names if name.strip()][:30])
-        raise DataError(f"The table has no column {wanted!r}. Its columns: {listed}.")
+        raise DataError(
+            f"The table has no column {wanted!r}. Its columns: {printable(listed)}."
+        )
     return found[0]
 
 

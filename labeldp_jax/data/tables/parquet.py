@@ -1,5 +1,6 @@
 """Reads Parquet: one file, or a folder of parts with any partitions such as year=2024/."""
 
+import json
 import os
 import urllib.parse
 from collections.abc import Iterator
@@ -55,9 +56,9 @@ def _partition(folder: Path, part: Path) -> dict[str, str | None]:
     }
 
 
-def partition_columns(folder: Path) -> set[str]:
-    """Returns the columns by which the folder's rows are ordered."""
-    return {name for part in _contents(folder)[0] for name in _partition(folder, part)}
+def partitions(schema: pa.Schema) -> list[str]:
+    """Returns the columns by which the rows of a folder were ordered."""
+    return json.loads((schema.metadata or {}).get(b"partitions", "[]"))
 
 
 def file_batches(path: Path) -> Iterator[pa.Table]:
@@ -88,7 +89,9 @@ def _schema(folder: Path, parts: list[Path]) -> pa.Schema:
     header = names.united(schema.names for schema in schemas)
     names.check_names(header)
     kinds = (frames.orderless(united.field(name).type) for name in header)
-    return pa.schema(zip(header, kinds, strict=True))
+    in_paths = sorted({name for part in parts for name in _partition(folder, part)})
+    metadata = {"partitions": json.dumps(in_paths)} if in_paths else None
+    return pa.schema(zip(header, kinds, strict=True), metadata)
 
 
 def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:

@@ -55,7 +55,7 @@ def _columns_of(
         yield column.under(field.rules, field.unit)
 
 
-def _is_unnamed(name: str) -> bool:
+def is_unnamed(name: str) -> bool:
     """Pandas calls a column without a name, such as its own index, "Unnamed: 0"."""
     return not files.key(name) or files.key(name).startswith("unnamed: ")
 
@@ -72,7 +72,7 @@ def _unnamed(table: pa.Table, ignored: set[str]) -> list[str]:
         f"Column {place + 1} has no name, so its {len(table):,} cells are not used. If it "
         "is a feature, name it in the header."
         for place, name in enumerate(table.column_names)
-        if _is_unnamed(name)
+        if is_unnamed(name)
         and files.key(name) not in ignored
         and not _is_blank(table.column(place))
     ]
@@ -180,7 +180,7 @@ class Schema:
         """Reads every column that has a name and is not in `ignore`, the label above all."""
         spellings, ignored = table.column_names, {*map(files.key, ignore)}
         keys = {files.key(name) for name in spellings}
-        names = sorted(name for name in keys - ignored if not _is_unnamed(name))
+        names = sorted(name for name in keys - ignored if not is_unnamed(name))
         forced = _forced(spellings, category=categorical, text=text)
         columns, kinds = [], []
         for name, column in zip(names, _columns(table, names), strict=True):

@@ -2,8 +2,11 @@
 
 import datetime
 import itertools
+import posixpath
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pyarrow as pa
 
@@ -25,7 +28,53 @@ def _text(cell: object) -> str:
     return objects.text(cell) or ""
 
 
-def _rows(path: Path, request: Request) -> Iterator[list[str]]:
+def _local(name: str) -> str:
+    """Returns the name of an XML element or attribute without its namespace."""
+    return name.rpartition("}")[2]
+
+
+def _attributes(element: ElementTree.Element) -> dict[str, str]:
+    return {_local(name): value for name, value in element.items()}
+
+
+def _part_of(book: zipfile.ZipFile, sheet: str) -> str:
+    """Returns the file inside an xlsx workbook that holds the sheet."""
+
+    def listed(part: str) -> Iterator[dict[str, str]]:
+        return map(_attributes, ElementTree.fromstring(book.read(part)).iter())
+
+    link = next(
+        e["id"]
+        for e in listed("xl/workbook.xml")
+        if e.get("name") == sheet and "id" in e
+    )
+    target = next(
+        e["Target"] for e in listed("xl/_rels/workbook.xml.rels") if e.get("Id") == link
+    )
+    return posixpath.normpath(posixpath.join("/xl", target))[1:]
+
+
+def _has_hidden_rows(path: Path, sheet: str) -> bool:
+    """Tells whether the sheet hides a row that is not empty. Calamine does not say."""
+    with zipfile.ZipFile(path) as book:
+        is_ods = "content.xml" in book.namelist()
+        is_wanted = not is_ods
+        with book.open("content.xml" if is_ods else _part_of(book, sheet)) as part:
+            for event, element in ElementTree.iterparse(part, ("start", "end")):
+                if event == "start" and element.tag.endswith("}table"):
+                    is_wanted = _attributes(element).get("name") == sheet
+                elif event == "end" and element.tag.endswith(("}row", "}table-row")):
+                    about = _attributes(element)
+                    is_hidden = about.get("hidden") in ("1", "true")
+                    is_hidden |= about.get("visibility") in ("filter", "collapse")
+                    if is_wanted and is_hidden and "".join(element.itertext()).strip():
+                        return True
+                    element.clear()
+    return False
+
+
+def _rows(path: Path, request: Request) -> tuple[Iterator[list[str]], bool]:
+    """Returns the first sheet's rows, and whether it hides some of them."""
     try:
         import python_calamine as calamine
     except ImportError:
@@ -39,7 +88,14 @@ def _rows(path: Path, request: Request) -> Iterator[list[str]]:
             first = (shown or book.sheet_names)[0]
             others = [name for name in book.sheet_names if name != first]
             sheet = book.get_sheet_by_name(first)
-    except calamine.CalamineError:
+        has_hidden_rows = _has_hidden_rows(path, first)
+    except (
+        calamine.CalamineError,
+        zipfile.BadZipFile,
+        ElementTree.ParseError,
+        KeyError,
+        StopIteration,
+    ):
         raise DataError(
             f"{path} is damaged, locked by a password, or no workbook. Save it again."
         ) from None
@@ -48,13 +104,13 @@ def _rows(path: Path, request: Request) -> Iterator[list[str]]:
             f"Only the sheet {first!r} of {path} was read, and not "
             f"{names.listed(others)}. To read another, move it to the front."
         )
-    for row in sheet.iter_rows() if sheet.height else ():
-        yield [*map(_text, row)]
+    rows = sheet.iter_rows() if sheet.height else ()
+    return ([*map(_text, row)] for row in rows), has_hidden_rows
 
 
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     """Yields the rows under the header, which is found as in a text table."""
-    rows = _rows(path, request)
+    rows, has_hidden_rows = _rows(path, request)
     top = [*itertools.islice(rows, dialect.SAMPLE_LINES)]
     numbered = itertools.starmap(dialect.Record, enumerate(top, 1))
     records = [record for record in numbered if "".join(record.cells).strip()]
@@ -67,6 +123,8 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
         "header": "certain" if is_certain else "uncertain",
         "titles": str(len(titles)),
     }
+    if has_hidden_rows:
+        metadata["hidden rows"] = "yes"
     rows = itertools.chain(top[line:], rows)
     if not request.keep_empty_rows:
         rows = (row for row in rows if "".join(row).strip())

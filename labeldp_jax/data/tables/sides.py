@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from labeldp_jax.data.tables import files, frames, objects
+from labeldp_jax.data.tables import cells, files, frames, giveaways, objects
 from labeldp_jax.data.tables.labels import UNLABELLED
 from labeldp_jax.errors import DataError
+from labeldp_jax.refusals import Allowed
 
 Names = tuple[str, str]
 
@@ -21,6 +22,8 @@ _SAMPLE_ROWS = 1000
 _TELLING_ROWS = 10  # With fewer, a match may be chance.
 _TELLING_LENGTH = 12  # A shorter text may occur in another by chance.
 _LAYOUT_WORDS = {"chosen", "rejected"}
+# A number of twelve digits or more, as pandas and spreadsheets write it once it is a float.
+_ROUNDED = r"^\s*-?\d([.,]\d+)?[eE]\+?(1[1-9]|[2-9]\d)\s*$|^\s*-?\d{17,}[.,]0+\s*$"
 _WHOLE_NUMBER = re.compile(r"\A(-?\d+)(\.0+|,0{1,2})\Z")
 
 
@@ -65,15 +68,38 @@ def _of_one_type(sides: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedA
     is_nested = any(pa.types.is_nested(side.type) for side in sides)
     if not is_nested or sides[0].type == sides[1].type:
         return sides
-    cells = [cell for side in sides for cell in side.to_pylist()]
+    items = [cell for side in sides for cell in side.to_pylist()]
     try:
-        both = pa.chunked_array([frames.settled(pa.array(cells), cells)])
+        both = pa.chunked_array([frames.settled(pa.array(items), items)])
     except (pa.ArrowException, ValueError):
         raise DataError(
             f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
             "types. Give both one type, or convert them to text."
         ) from None
     return [both[: len(sides[0])], both[len(sides[0]) :]]
+
+
+def _is_rounded(side: pa.ChunkedArray) -> bool:
+    """Tells whether a whole number has lost digits, as a float or in the text of one."""
+    if pa.types.is_floating(side.type):
+        exact_below = 2.0 ** (np.finfo(side.type.to_pandas_dtype()).nmant + 1)
+        return bool((np.abs(side.cast(pa.float64()).to_numpy()) >= exact_below).any())
+    if not cells.is_text(side):
+        return False
+    return bool(pc.any(pc.match_substring_regex(side, _ROUNDED)).as_py())
+
+
+def _check_unrounded(sides: Sequence[pa.ChunkedArray], names: Names) -> None:
+    """Raises if one column's items may have been rounded, which would mark them for good."""
+    widths = {side.type.bit_width for side in sides if pa.types.is_floating(side.type)}
+    for name, side in zip(names, sides, strict=True):
+        is_narrower = len(widths) > 1 and side.type.bit_width == min(widths)
+        if is_narrower or _is_rounded(side):
+            raise DataError(
+                f"The items in the column {name!r} have been rounded, as happens to long ids "
+                "once a blank makes them floats. That would tell which column each came from. "
+                "Read and save both columns as text."
+            )
 
 
 def contents(table: pa.Table, names: Names) -> np.ndarray:
@@ -94,6 +120,7 @@ def arranged(
     """Returns the other columns, the ordered sides, and `label` with the preferred place."""
     sides = _of_one_type(_found(table, names), names)
     texts = [_texts(side) for side in sides]
+    _check_unrounded(sides, names)
     first, second = map(_hashes, texts)
     is_swapped = first > second
     for row in np.flatnonzero(first == second):
@@ -151,7 +178,13 @@ def _repeats(cell: str, item: str) -> bool:
 
 
 def check_others(
-    table: pa.Table, names: Names, label: str, *, is_layout: bool, remedy: str
+    table: pa.Table,
+    names: Names,
+    label: str,
+    *,
+    is_layout: bool,
+    remedy: str,
+    allowed: Allowed,
 ) -> None:
     """Raises if another column of an arranged table seems to tell the preferred side.
 
@@ -174,10 +207,8 @@ def check_others(
             cause = (
                 "by its name" if is_named else "since it repeats one item of each pair"
             )
-            raise DataError(
-                f"The column {name!r} may tell which item was preferred, {cause}. Leave it "
-                f"out with {remedy}."
-            )
+            cause = f"may tell which item was preferred, {cause}"
+            giveaways.refuse_column(name, cause, remedy, allowed)
 
 
 def items(table: pa.Table, columns: Sequence[str], name: str) -> pa.Table:
@@ -186,5 +217,7 @@ def items(table: pa.Table, columns: Sequence[str], name: str) -> pa.Table:
     texts = np.array([_texts(table[column]) for column in own], object).T.ravel()
     rows = np.repeat(np.arange(len(table)), len(own))
     others = table.drop_columns(own).take(rows)
-    cells = [*others.columns, pa.array(texts, pa.string())]
-    return pa.table(cells, [*others.column_names, name], metadata=table.schema.metadata)
+    arrays = [*others.columns, pa.array(texts, pa.string())]
+    return pa.table(
+        arrays, [*others.column_names, name], metadata=table.schema.metadata
+    )

@@ -28,20 +28,32 @@ def _name(encoder: object) -> str:
 
 
 def embedder(
-    encoder: object, image_size: int | None, bfloat16: bool
+    encoder: object, image_size: int | None, bfloat16: bool, revision: str | None = None
 ) -> Embedder | None:
-    """Returns what these arguments of `fit` ask for; None for any other encoder."""
+    """Returns what these arguments of `fit` ask for; None for any other encoder.
+
+    Args:
+      revision: The commit of a hub's model that a resumed run was begun with.
+    """
     if not is_embedder(encoder):
         return None
     if not callable(encoder):
-        return Pretrained(_name(encoder), image_size=image_size, bfloat16=bfloat16)
+        return Pretrained(
+            _name(encoder), image_size=image_size, bfloat16=bfloat16, revision=revision
+        )
     if bfloat16:
         raise errors.SettingsError("An encoder that you pass sets its own precision.")
     if not isinstance(encoder, Pretrained):
         return OwnEncoder(encoder, image_size)
     if image_size is not None:
         raise errors.SettingsError("Give image_size to Pretrained itself.")
-    return encoder
+    described = encoder.describe()
+    if None in (revision, described["revision"]) or revision == described["revision"]:
+        return encoder
+    raise errors.SettingsError(
+        f"This run was begun with another commit of {encoder.name}. To resume it, give "
+        f"Pretrained the argument revision={revision!r}."
+    )
 
 
 def restored(described: Mapping[str, Any] | None, encoder: object) -> Embedder | None:

@@ -10,7 +10,7 @@ from labeldp_jax import accounting, errors, learners, options, runs, training
 from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
 from labeldp_jax.methods.common import gradients
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
-from labeldp_jax.runtime import devices
+from labeldp_jax.runtime import devices, hosts
 
 
 def calibrated(
@@ -132,6 +132,7 @@ def plan(
         start = gradients.Start.of(context, access, learner, method.trainer)
 
         def train(key: jax.Array) -> jax.Array:
+            key = hosts.leaders_key(key)  # All hosts sample and add noise as one.
             state = method.begin(start.train, key, facts.rows, ledger)
             return _train(context, method, state, start.x, start.y)
 

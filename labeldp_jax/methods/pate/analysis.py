@@ -13,8 +13,8 @@ from scipy import special
 from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
 from labeldp_jax.accounting import composition, smooth, vote_costs
 from labeldp_jax.accounting.events import Priced, charges_of
+from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.mechanisms.aggregators import is_analysed
-from labeldp_jax.mechanisms.gaussian import check_delta
 from labeldp_jax.methods.pate.steps import Steps
 
 if TYPE_CHECKING:

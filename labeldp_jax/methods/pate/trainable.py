@@ -25,7 +25,6 @@ from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
 from labeldp_jax.mechanisms.aggregators import StudentView
-from labeldp_jax.mechanisms.gaussian import check_delta
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import members, shapes
@@ -46,7 +45,8 @@ class _Accounted:
 class PateState(_Accounted):
     """The state of PATE's querying stage: the teachers' votes, the answers and the account.
 
-    Its `votes` and `noise_key` are PRIVATE, and the guarantee covers the rest.
+    Its `votes` and `noise_key` are PRIVATE. So are its `queries`, if the pool's order follows
+    the labels. The guarantee covers the rest.
 
     Attributes:
       account: What the queries so far have left of the budget.
@@ -72,9 +72,9 @@ class PateState(_Accounted):
 class StudentState(_Accounted):
     """The training state of PATE's student, with the answers that it learns from.
 
-    It holds no vote and no secret, and the guarantee covers all of it. It reveals the
-    positions of its examples in the pool, so the pool's order must not depend on the
-    labels.
+    It holds no vote, no secret and no position of a row, and the guarantee covers all of it.
+    A FixMatch student reads the pool by position, so give it one whose order does not follow
+    the labels.
 
     Attributes:
       account: What was left of the budget after those answers.
@@ -149,7 +149,6 @@ class PateMethod:
         errors.integer("num_teachers", self.num_teachers, 1)
         errors.integer("num_classes", self.num_classes, 2)
         stages.check_aggregator(self.aggregator, self.num_teachers, self.num_classes)
-        check_delta(self.accountant.budget.delta)
         unit = self.accountant.protects
         if (
             unit not in ("label", "record")
@@ -184,7 +183,7 @@ class PateMethod:
           pool: Public rows without labels; by default `x`. To protect records, give
             rows that are not among the private ones.
           queries: The rows of the pool to ask about, in order and chosen without the
-            labels; by default all, shuffled.
+            labels; by default all, in an order that their positions do not affect.
           account: That of an earlier run on these rows with the same budget, to go on from.
         """
         _check_concrete(key, noise_key, x, y, pool, queries, account)
@@ -206,9 +205,11 @@ class PateMethod:
                 f"A row of the pool has the shape {pool.shape[1:]}, and one of x {x.shape[1:]}."
             )
         if queries is None:
-            queries = jax.random.permutation(
-                randomness.named_key(key, "queries"), len(pool)
-            )
+            # A public shuffle of positions would tell where each of the student's
+            # examples stood, and rows are often sorted by label.
+            order = data.canonical_order(randomness.named_key(noise_key, "pool"), pool)
+            shuffle_key = randomness.named_key(key, "queries")
+            queries = order[np.asarray(jax.random.permutation(shuffle_key, len(pool)))]
         queries = shapes.row_numbers(np.asarray(queries), len(pool))
         shards = self.shard(noise_key, len(x))
         votes = self.vote(key, x[shards], y[shards], pool[queries], pool=pool)

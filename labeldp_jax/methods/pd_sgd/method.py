@@ -98,7 +98,7 @@ def plan(
 
         def tune(key: jax.Array) -> np.ndarray:
             found = tuning.tune(
-                key,
+                hosts.leaders_key(key),
                 stepper,
                 steps,
                 jnp.asarray(start.x),
@@ -115,7 +115,11 @@ def plan(
 
         def train(key: jax.Array) -> jax.Array:
             last, updates = _train(
-                context, PdSgdMethod(stepper, test), start, steps, key
+                context,
+                PdSgdMethod(stepper, test),
+                start,
+                steps,
+                hosts.leaders_key(key),
             )
             rejected = 1 - int(last.step) / steps
             counts = access.in_input_order(updates)

@@ -1,0 +1,162 @@
+"""Draws the noisy labels of a table, or repeats those that it was given before.
+
+Two tables of the same labels with independent noise can be averaged. So a second one is drawn
+only under a ledger that has counted the first.
+"""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from labeldp_jax import errors, mechanisms, randomness
+from labeldp_jax.data.tables import labels
+from labeldp_jax.handover import series
+from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.handover.survey import Survey
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runs import caps, history, ledger_file
+
+
+class Export(NamedTuple):
+    """A checked table, and how it is to be randomized.
+
+    Attributes:
+      about: The details for a ledger.
+      series: With ids, the name under which the ledger keeps their labels, and their rows.
+    """
+
+    found: Survey
+    manifest: Manifest
+    randomizer: mechanisms.Randomizer | mechanisms.NumberRandomizer
+    about: dict[str, Any]
+    book: ledger_file.LedgerFile | None
+    series: tuple[str, series.Rows] | None
+
+    @property
+    def noise(self) -> str:
+        """The settings that decide what a noisy label means."""
+        settings = {
+            name: value for name, value in self.about.items() if name != "unprotected"
+        }
+        return json.dumps(settings | {"epsilon": self.manifest.epsilon}, sort_keys=True)
+
+
+def _tables(earlier: Sequence[history.Earlier]) -> list[history.Earlier]:
+    """Returns the exports of these labels whose guarantee a further one would weaken."""
+    return [
+        one
+        for one in earlier
+        if one.is_same_secret and one.entry.noise and one.entry.guarantee.secret_noise
+    ]
+
+
+def _to_repeat(
+    export: Export, past: history.History, allowed: Allowed
+) -> history.Entry | None:
+    """Returns the earlier export whose noisy labels this one must have, if there is one."""
+    if not export.manifest.secret_noise or "second-release" in allowed:
+        return None
+    tables = _tables(past.earlier)
+    same = [
+        one.entry
+        for one in tables
+        if one.is_same_table and one.entry.noise == export.noise
+    ]
+    ledger = export.book.stored().get("id") if export.book else None
+    counted = {
+        one.entry.name for one in tables if ledger and one.entry.ledger == ledger
+    }
+    uncounted = [one.entry for one in tables if one.entry.name not in counted]
+    unfinished = [entry for entry in same if not entry.is_finished]
+    if unfinished or (uncounted and same):
+        return (unfinished or same)[0]
+    if uncounted:
+        first = min(uncounted, key=lambda entry: entry.date)
+        allowed.refuse(
+            "second-release",
+            f"Some of these labels were handed over on {first.date}, at epsilon "
+            f"{first.guarantee.epsilon:g}, and new noise would spend epsilon again. Repeat that "
+            "table and its settings to get the same noisy labels, or export only the new rows. "
+            "A table that grows needs --id and --ledger from its first export.",
+            errors.BudgetExceededError,
+        )
+    return None
+
+
+def _randomized(
+    export: Export, key: jax.Array, before: dict[str, np.ndarray] | None
+) -> series.Draw:
+    """Returns what labels the rows: with new noise, or as an export of this table did `before`."""
+    found, manifest = export.found, export.manifest
+
+    def draw(is_open: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        has_label = found.true_labels != labels.UNLABELLED
+        rows = np.flatnonzero(
+            is_open & (has_label if before is None else before["has_label"])
+        )
+        if found.groups is not None:
+            room = (manifest.max_rows_per_group or 1) - used[rows]
+            rows = rows[
+                caps.capped(randomness.named_key(key, "cap"), found.groups[rows], room)
+            ]
+        if before is not None:
+            return rows, before["release"][rows]
+        release_key = randomness.named_key(key, "release")
+        return rows, mechanisms.randomize_rows(
+            export.randomizer, release_key, found.true_labels[rows]
+        )
+
+    return draw
+
+
+def draw(
+    export: Export, past: history.History, key: jax.Array, allowed: Allowed
+) -> tuple[series.Drawn, history.Entry, str | None]:
+    """Returns the noisy labels, their entry in the history, and any ledger's balance.
+
+    They are charged and recorded before they are returned. Hold `history.locked` from the
+    making of `past` until then.
+    """
+    book, guarantee = export.book, export.manifest.guarantee
+    repeated = _to_repeat(export, past, allowed)
+    randomized = _randomized(export, key, past.release(repeated) if repeated else None)
+    name = repeated.name if repeated else history.new_name()
+    series_name = None
+    if book is not None and export.series is not None:
+        series_name, rows = export.series
+        drawn = series.extend(
+            book, series_name, export.about, export.manifest, rows, randomized
+        )
+        place = book.stored()["id"], series_name
+        name = next(
+            (e.name for e in past.entries if (e.ledger, e.series) == place), name
+        )
+    else:
+        if book is not None:
+            book.charge(name, guarantee, export.about)
+        count = len(export.found.true_labels)
+        drawn = series.spread(
+            *randomized(np.ones(count, bool), np.zeros(count, int)), count
+        )
+    if repeated:
+        drawn = drawn._replace(reused=int(drawn.has_label.sum()))
+    charged = book.stored() if book else {}
+    entry = history.Entry(
+        name,
+        "randomize",
+        guarantee,
+        past.label,
+        ledger=charged.get("id"),
+        series=series_name,
+        noise=export.noise,
+        is_finished=False,
+    )
+    if repeated:
+        entry = dataclasses.replace(entry, date=repeated.date)
+    release = {"release": drawn.release, "has_label": drawn.has_label}
+    past.record(entry, release if guarantee.secret_noise else None)
+    return drawn, entry, ledger_file.balance(charged) if charged else None
