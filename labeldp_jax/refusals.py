@@ -79,4 +79,4 @@ def how_to_allow(name: str) -> str:
     """Returns the sentence that ends a refusal."""
     if "," in name:
         name = '"{}"'.format(name.replace('"', '""'))
-    return f"To go on regardless, give --allow {shlex.quote(errors.printable(name))}."
+    return f"Or give --allow {shlex.quote(errors.printable(name))} to go on regardless."

@@ -162,17 +162,17 @@ def by_predictions(allow, tmp_path):
 
 
 def by_queries(allow, tmp_path):
-    """Finds where the student's examples stood, from the public key of the queries."""
+    """Finds where the student's examples stood, from the public key. It reads no answer."""
     table, key = in_order(), jax.random.key(0)
     x, ridge = table[["x"]].to_numpy("float32"), ldp.training.members.ridge(2)
-    aggregator = ldp.mechanisms.LNMax(scale=2 * ROWS / EPSILON, num_teachers=10)
+    aggregator = ldp.mechanisms.LNMax(scale=2 * ROWS, num_teachers=10)
     method = ldp.methods.pate(
         ridge,
         ridge,
         aggregator,
         num_teachers=10,
         num_classes=2,
-        epsilon=EPSILON * 1.001,
+        epsilon=1.001,
     )
     state = method.init(key, ldp.secret_key(), x, table.label.to_numpy())
     state, _ = jax.lax.scan(method.ask, state, length=ROWS)
@@ -255,7 +255,7 @@ def test_an_attacker_does_no_better_than_epsilon_allows(
     with pytest.raises(ldp.errors.LabelDPError) as refusal:
         attack((), tmp_path_factory.mktemp("run"))
     if overruling is not None:
-        assert str(refusal.value).endswith(f"--allow {overruling}.")
+        assert f"--allow {overruling} to go on" in str(refusal.value)
         monkeypatch.setenv("LABELDP_STATE", str(tmp_path_factory.mktemp("state")))
         assert (
             attack([overruling], tmp_path_factory.mktemp("run")) > bound(EPSILON) + 0.05

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import labeldp_jax as ldp
+from labeldp_jax import storage
 
 SAMPLES = sorted(Path(__file__).parent.glob("samples/*/"))
 REFITTED = (
@@ -109,3 +110,28 @@ def test_a_stored_model_on_a_pretrained_encoder_predicts_what_it_did():
         sample / "data.csv"
     )
     np.testing.assert_allclose(found, expected(sample), atol=1e-3)
+
+
+def test_a_ledger_of_version_2_keeps_its_labels_its_total_and_its_secret(tmp_path):
+    sample = shutil.copytree(
+        Path(__file__).parent / "samples/v2-series", tmp_path / "a"
+    )
+    options = {"epsilon": 1, "ledger": sample / "ledger.json"}
+    again = sample / "again.csv"
+    release = ldp.randomize(
+        sample / "data.csv", classes=2, id="id", out=again, **options
+    )
+    assert {*again.read_text().split()} == {
+        *(sample / "release.csv").read_text().split()
+    }
+    assert "epsilon 2 of 3" in release.balance
+    with pytest.raises(ldp.errors.DataError, match="'label' is a secret"):
+        ldp.fit(sample / "data.csv", "age", range=(0, 100), id="id", **options)
+
+
+def test_a_stored_evaluation_keeps_its_figures_and_its_statement():
+    path = Path(__file__).parent / "samples/v2-series/scores/evaluation.json"
+    report = storage.read_json(path, "evaluation")
+    found = ldp.Evaluation(ldp.Guarantee(**report["guarantee"]), report)
+    assert found.measure("auc").value == report["auc"]["value"]
+    assert "epsilon 2 of 3" in found.statement

@@ -329,7 +329,7 @@ def _check_labels_apart(
     """Raises if the features give the true labels away."""
     remedy = ""
     if isinstance(x, pa.Table) and not isinstance(space, PairSpace):
-        x, remedy = files.without(how.used(x), [label] if label else []), "--ignore"
+        x, remedy = files.without(x, [*how.unused, *filter(None, [label])]), "--ignore"
         x = x.select(
             [p for p, name in enumerate(x.column_names) if not is_unnamed(name)]
         )
@@ -379,6 +379,10 @@ def check(
     ):
         raise errors.DataError("Only a table has a column of labels, or a manifest.")
 
+    has_secret = how.is_protected and manifest is None and votes is None
+    if has_secret and isinstance(space, PairSpace) and isinstance(train.x, pa.Table):
+        unused = [*how.unused, *filter(is_unnamed, train.x.column_names)]
+        space.check_side(train, column, unused, how.allowed, remedy="--ignore")
     named_column = column
     train, column = space.arranged(reading.as_released(train, manifest), column)
     secret = [*files.LABEL_NAMES] if votes is not None else []
@@ -417,10 +421,7 @@ def check(
             "In a list, one record would decide the type in which the encoder gets all. "
             "Give an array."
         )
-    has_secret = how.is_protected and manifest is None and votes is None
     origin = _origin(x, column or reading.name_of_series(y), dataset, test, public)
-    if has_secret and reading.count_rows(train.x) == len(labelled.of_all()):
-        _check_labels_apart(train.x, column, labelled, groups, space, how)
     public = None if public is None else how.read(public, column).train.x
     layout = how.layout(train.x, public, secret, space)
     fingerprints: dict[str, np.ndarray] = {}
@@ -431,6 +432,9 @@ def check(
         layout = dataclasses.replace(layout, shape=public.shape[1:])
     rows = layout.rows(train.x, row_by_row=True)
     x, y = _paired(rows, labelled)
+    if has_secret:
+        features = train.x if isinstance(train.x, pa.Table) else x
+        _check_labels_apart(features, column, labelled, groups, space, how)
     layout = dataclasses.replace(layout, shape=x.shape[1:])
     fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
     terms = None if hides_features else labelled.of_terms(layout.terms(train.x))

@@ -160,10 +160,14 @@ class Reading(options.Reading):
         if self.image_size is not None and not isinstance(x, Images):
             raise SettingsError("image_size is for folders of images; leave it out.")
 
-    def used(self, table: pa.Table) -> pa.Table:
-        """Returns a table without the columns that the user has said are no features."""
-        named = (*self.ignore, self.id, self.group)
-        return files.without(table, [name for name in named if isinstance(name, str)])
+    @property
+    def unused(self) -> list[str]:
+        """The columns that the user has said are no features."""
+        return [
+            name
+            for name in (*self.ignore, self.id, self.group)
+            if isinstance(name, str)
+        ]
 
     def check_ids(self, table: pa.Table) -> None:
         """Raises if an id has several rows, which the guarantee would not protect together."""
@@ -181,10 +185,10 @@ class Reading(options.Reading):
         self, x: Any, public: Any, secret: Sequence[str], space: LabelSpace
     ) -> features.Columns | features.Pixels | features.Embeddings | features.Arrays:
         if isinstance(x, pa.Table):
-            named = [
-                n for n in (*self.ignore, self.id, self.group) if isinstance(n, str)
+            ignore = [
+                *secret,
+                *(files.find(x.column_names, name) for name in self.unused),
             ]
-            ignore = [*secret, *(files.find(x.column_names, name) for name in named)]
             return features.Columns(
                 ignore=ignore,
                 categorical=self.categorical,
@@ -379,6 +383,11 @@ def features_of(x: Any) -> Any:
         return x
     if not hasattr(x, "iloc"):
         return pa.table(x)
-    # Such an estimator may take columns of objects that Arrow has no type for.
-    objects = x.select_dtypes("object").columns
-    return files.read(x.astype(dict.fromkeys(objects, str)))
+    # Such an estimator takes columns that our readers refuse: of any name, type or sparsity.
+    dense = [
+        (str(name), cells) for name, cells in x.items() if not hasattr(cells, "sparse")
+    ]
+    arrays = [
+        pa.array(c if c.dtype.kind in "biufM" else c.astype(str)) for _, c in dense
+    ]
+    return pa.Table.from_arrays(arrays, [name for name, _ in dense]) if dense else None

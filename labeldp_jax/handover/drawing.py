@@ -6,7 +6,6 @@ only under a ledger that has counted the first.
 
 import dataclasses
 import json
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,35 +44,40 @@ class Export(NamedTuple):
         return json.dumps(settings | {"epsilon": self.manifest.epsilon}, sort_keys=True)
 
 
-def _tables(earlier: Sequence[history.Earlier]) -> list[history.Earlier]:
+def _tables(past: history.History) -> list[history.Earlier]:
     """Returns the exports of these labels whose guarantee a further one would weaken."""
     return [
         one
-        for one in earlier
+        for one in past.earlier
         if one.is_same_secret and one.entry.noise and one.entry.guarantee.secret_noise
     ]
 
 
 def _to_repeat(
-    export: Export, past: history.History, allowed: Allowed
+    export: Export, past: history.History, counted: set[str], allowed: Allowed
 ) -> history.Entry | None:
-    """Returns the earlier export whose noisy labels this one must have, if there is one."""
+    """Returns the earlier export whose noisy labels this one must have, if there is one.
+
+    Args:
+      counted: The names of the exports that the ledger has paid for.
+    """
     if not export.manifest.secret_noise or "second-release" in allowed:
         return None
-    tables = _tables(past.earlier)
+    tables = _tables(past)
     same = [
         one.entry
         for one in tables
         if one.is_same_table and one.entry.noise == export.noise
     ]
-    ledger = export.book.stored().get("id") if export.book else None
-    counted = {
-        one.entry.name for one in tables if ledger and one.entry.ledger == ledger
-    }
     uncounted = [one.entry for one in tables if one.entry.name not in counted]
-    unfinished = [entry for entry in same if not entry.is_finished]
-    if unfinished or (uncounted and same):
-        return (unfinished or same)[0]
+    # A ledger pays for a new draw, unless this one was lost or belongs to its series.
+    series_name = export.series and export.series[0]
+    for entry in same:
+        is_own = entry.name in counted and series_name and entry.series == series_name
+        if is_own or not entry.is_finished:
+            return entry
+    if uncounted and same:
+        return same[0]
     if uncounted:
         first = min(uncounted, key=lambda entry: entry.date)
         allowed.refuse(
@@ -81,10 +85,32 @@ def _to_repeat(
             f"Some of these labels were handed over on {first.date}, at epsilon "
             f"{first.guarantee.epsilon:g}, and new noise would spend epsilon again. Repeat that "
             "table and its settings to get the same noisy labels, or export only the new rows. "
-            "A table that grows needs --id and --ledger from its first export.",
+            "A table that grows needs --id and one --ledger from its first export.",
             errors.BudgetExceededError,
         )
     return None
+
+
+def _new_entry(
+    export: Export, past: history.History, counted: set[str], allowed: Allowed
+) -> history.Entry:
+    """Describes an export with new noise. If that is for new rows alone, it costs no more."""
+    earlier = [
+        entry.charge or entry.name
+        for entry in past.entries
+        if export.series and entry.series == export.series[0] and entry.name in counted
+    ]
+    is_checked = "second-release" not in allowed and "new-ids" not in allowed
+    charge = earlier[0] if earlier and is_checked else None
+    guarantee = export.manifest.guarantee
+    return history.Entry(
+        history.new_name(),
+        "randomize",
+        guarantee,
+        past.label,
+        charge,
+        noise=export.noise,
+    )
 
 
 def _randomized(
@@ -121,42 +147,31 @@ def draw(
     They are charged and recorded before they are returned. Hold `history.locked` from the
     making of `past` until then.
     """
-    book, guarantee = export.book, export.manifest.guarantee
-    repeated = _to_repeat(export, past, allowed)
+    book = export.book
+    counted = book.exports() if book else set()
+    repeated = _to_repeat(export, past, counted, allowed)
+    entry = repeated or _new_entry(export, past, counted, allowed)
     randomized = _randomized(export, key, past.release(repeated) if repeated else None)
-    name = repeated.name if repeated else history.new_name()
-    series_name = None
     if book is not None and export.series is not None:
-        series_name, rows = export.series
+        name, rows = export.series
+        entry = dataclasses.replace(entry, series=name)
         drawn = series.extend(
-            book, series_name, export.about, export.manifest, rows, randomized
-        )
-        place = book.stored()["id"], series_name
-        name = next(
-            (e.name for e in past.entries if (e.ledger, e.series) == place), name
+            book, name, entry.name, export.about, export.manifest, rows, randomized
         )
     else:
-        if book is not None:
-            book.charge(name, guarantee, export.about)
+        if book is not None and entry.name not in counted:
+            book.charge(entry.name, entry.guarantee, export.about)
         count = len(export.found.true_labels)
         drawn = series.spread(
             *randomized(np.ones(count, bool), np.zeros(count, int)), count
         )
-    if repeated:
-        drawn = drawn._replace(reused=int(drawn.has_label.sum()))
-    charged = book.stored() if book else {}
-    entry = history.Entry(
-        name,
-        "randomize",
-        guarantee,
-        past.label,
-        ledger=charged.get("id"),
-        series=series_name,
-        noise=export.noise,
-        is_finished=False,
+
+    unprotected = sorted({*entry.unprotected, *export.about["unprotected"]})
+    entry = dataclasses.replace(entry, unprotected=unprotected, is_finished=False)
+    release = {"release": drawn.release, "has_label": drawn.has_label}
+    past.record(
+        entry, release if entry.guarantee.secret_noise and not repeated else None
     )
     if repeated:
-        entry = dataclasses.replace(entry, date=repeated.date)
-    release = {"release": drawn.release, "has_label": drawn.has_label}
-    past.record(entry, release if guarantee.secret_noise else None)
-    return drawn, entry, ledger_file.balance(charged) if charged else None
+        drawn = drawn._replace(reused=int(drawn.has_label.sum()))
+    return drawn, entry, ledger_file.balance(book.stored()) if book else None

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import errors, labels
-from labeldp_jax.data import scratch
+from labeldp_jax.data import Split, scratch
 from labeldp_jax.data.pairs import Pairing
 from labeldp_jax.data.tables import files, giveaways, objects, sides, writing
 from labeldp_jax.data.tables.labels import UNLABELLED
@@ -120,18 +120,15 @@ class InOrder(InColumn):
                     f"The release gets a column {name!r} of its own, so rename or remove "
                     "the table's."
                 )
-        if (
-            pairing.spellings is not None
-        ):  # The side that won is a label like any other.
-            others, preferred = pairing.preferred(table, self.source_label)
-            giveaways.check(
-                files.without(others, [*pairing.columns, *self.drop]),
-                preferred,
-                allowed,
-                remedy="--drop",
-                is_published=True,
-                keeps_order=keeps_order,
-            )
+        self.source.check_side(
+            Split(table, None),
+            self.source_label,
+            self.drop,
+            allowed,
+            remedy="--drop",
+            is_published=True,
+            keeps_order=keeps_order,
+        )
         return scratch.join_tables(self._arranged(table, allowed))
 
     def _arranged(self, whole: pa.Table, allowed: Allowed) -> Iterator[pa.Table]:

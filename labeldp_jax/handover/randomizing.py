@@ -167,7 +167,7 @@ def _check_earlier_secrets(
     past: history.History, found: Survey, allowed: Allowed
 ) -> None:
     """Raises if a column that was protected in these rows would now go out as it is."""
-    entries = (one.entry for one in past.earlier if one.entry.guarantee.secret_noise)
+    entries = [one.entry for one in past.earlier if one.entry.guarantee.secret_noise]
     dates = {entry.label: entry.date for entry in entries}
     for name in found.unprotected_names:
         if date := dates.get(files.key(name)):
@@ -175,6 +175,15 @@ def _check_earlier_secrets(
                 f"was the secret of a release on {date}, and would now go out as it is"
             )
             giveaways.refuse_column(name, cause, "--drop", allowed)
+
+
+def _warn_if_exposed(past: history.History) -> None:
+    """Warns as a ledger would. The history reads true labels, so no statement repeats it."""
+    for one in past.earlier:
+        if past.label in one.entry.unprotected and one.entry.guarantee.secret_noise:
+            warning = ledger_file.EXPOSED.format(one.entry.date)
+            warnings.warn(warning, errors.PrivacyWarning, stacklevel=3)
+            return
 
 
 def _drained(held: collections.deque[pa.Table]) -> Iterator[pa.Table]:
@@ -372,6 +381,8 @@ def randomize(
     with history.locked():
         past = history.History.of(rows, found.true_labels, form.space, found.label)
         _check_earlier_secrets(past, found, allowed)
+        if book is None:
+            _warn_if_exposed(past)
         export = drawing.Export(found, manifest, randomizer, about, book, known)
         drawn, entry, balance = drawing.draw(export, past, key, allowed)
     past.say_total(entry, training.Progress(progress))

@@ -111,12 +111,18 @@ def _check_ids(
 def extend(
     ledger: ledger_file.LedgerFile,
     name: str,
+    export: str,
     about: dict[str, Any],
     manifest: Manifest,
     known: Rows,
     draw: Draw,
 ) -> Drawn:
-    """Reuses what the ids have, draws for the rest, and stores that before it is used."""
+    """Reuses what the ids have, draws for the rest, and stores that before it is used.
+
+    Args:
+      name: That of the series.
+      export: The name of this export, by which the history knows that the ledger has counted it.
+    """
     path = ledger.path.with_name(
         f"{ledger.path.name}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.safetensors"
     )
@@ -182,6 +188,7 @@ def extend(
             path, {key: array[order] for key, array in joined.items()}, private=True
         )
         entry["rows"] = len(order)
+        entry["exports"] = sorted({*entry.get("exports", ()), export})
         ledger.write(book)
 
     drawn = spread(

@@ -76,7 +76,7 @@ def _outcomes(release: np.ndarray, has_label: np.ndarray) -> np.ndarray:
 
 def _hashes(table: pa.Table, views: Sequence[Sequence[str]]) -> list[np.ndarray]:
     """Returns a 40-bit hash of each row for each view, which is a list of columns."""
-    hasher = fingerprints.RowHasher(table)
+    hasher = fingerprints.RowHasher(table, fingerprints.of_cells)
     return [(hasher(view) >> 24).view(np.int64) for view in views]
 
 
@@ -205,9 +205,7 @@ def _verdict(
         is_same = is_telling and by_chance >= _ENOUGH_ROWS and wrong < by_chance / 3
         return _Verdict.CONTRADICTS if is_same else _Verdict.DIFFERS
     # Rows that were never released may have come with their true labels.
-    if len(known) < min(_ENOUGH_ROWS, len(table)) or strays > _STRAY_SHARE * len(
-        sampled
-    ):
+    if len(known) < min(_ENOUGH_ROWS, len(table)) or strays:
         return _Verdict.UNKNOWN
     is_certain = _is_certain(hashes[known], marks, counts) & (
         outcomes[known] != _UNLABELLED

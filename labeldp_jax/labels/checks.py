@@ -1,11 +1,14 @@
 """Checks that the features of any kind of label do not give it away."""
 
+from typing import Any
+
 import jax
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from labeldp_jax.data.order import row_hashes
-from labeldp_jax.data.tables import giveaways, sides
+from labeldp_jax.data.tables import files, giveaways, sides
 from labeldp_jax.labels.base import LabelSpace
 from labeldp_jax.labels.classes import ClassSpace
 from labeldp_jax.labels.pairs import PairSpace
@@ -34,14 +37,21 @@ def check_features(
     elif isinstance(features, pa.Table):
         giveaways.check(features, labels, allowed, remedy=remedy, groups=groups)
     elif isinstance(space, ClassSpace) and _is_matrix(features):
-        giveaways.check_matrix(np.asarray(features), labels, allowed)
+        matrix = (
+            sparse.csr_array(features)
+            if sparse.issparse(features)
+            else np.asarray(features)
+        )
+        giveaways.check_matrix(matrix, labels, allowed)
 
 
-def _is_matrix(x: object) -> bool:
-    """Tells whether `x` is an array of several columns, as a table becomes with its labels in."""
-    if not isinstance(x, np.ndarray | jax.Array):
+def _is_matrix(x: Any) -> bool:
+    """Tells whether `x` is an array that may have been a table, with its labels left in."""
+    if not (isinstance(x, np.ndarray | jax.Array) or sparse.issparse(x)):
         return False
-    return x.ndim == 2 and x.shape[1] > 1 and x.dtype.kind in "biuf"
+    return (
+        x.ndim == 2 and 1 < x.shape[1] <= files.MAX_COLUMNS and x.dtype.kind in "biuf"
+    )
 
 
 def _items(space: PairSpace, pairs: object) -> np.ndarray:

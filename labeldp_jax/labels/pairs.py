@@ -1,6 +1,7 @@
 """Labels that say which of two items is preferred."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from labeldp_jax import data
 from labeldp_jax.data.pairs import Pairing
-from labeldp_jax.data.tables import sides
+from labeldp_jax.data.tables import files, giveaways, sides
 from labeldp_jax.labels.classes import ClassSpace
 from labeldp_jax.refusals import Allowed
 
@@ -43,6 +44,30 @@ class PairSpace(ClassSpace):
             is_layout=self.pairing.spellings is None,
             remedy=remedy,
             allowed=allowed,
+        )
+
+    def check_side(
+        self,
+        split: data.Split,
+        label: str | None,
+        unused: Sequence[str],
+        allowed: Allowed,
+        *,
+        remedy: str,
+        is_published: bool = False,
+        keeps_order: bool = False,
+    ) -> None:
+        """Checks a table as it came, where the side that won is a label like any other."""
+        if self.pairing.spellings is None or self.pairing.columns is None:
+            return
+        others, preferred = self.pairing.preferred(split.x, label, split.y)
+        giveaways.check(
+            files.without(others, [*self.pairing.columns, *unused]),
+            preferred,
+            allowed,
+            remedy=remedy,
+            is_published=is_published,
+            keeps_order=keeps_order,
         )
 
     def arranged(

@@ -17,6 +17,7 @@ WEIGHTS, MODEL, CURVES = "model.safetensors", "model.json", "curves.png"
 REPORT = "report.json"  # Written last, so it marks a finished run.
 STATEMENT = "privacy-statement.md"
 _LOCK = ".lock"
+_RESULTS = (REPORT, MODEL, WEIGHTS), ("evaluation.json", STATEMENT)
 
 
 def _check_names(out: Path, inputs: Iterable[object], *, may_resume: bool) -> None:
@@ -99,11 +100,34 @@ def check_apart(out: Path, private: Path) -> None:
         )
 
 
+def _shared_around(path: Path) -> Path | None:
+    """Returns the outermost folder above `path` that holds a result, and so may be shared."""
+    parents = reversed(path.resolve().parents)
+    return next(
+        (
+            p
+            for p in parents
+            if any(all((p / n).exists() for n in names) for names in _RESULTS)
+        ),
+        None,
+    )
+
+
 def private_path(out: PathLike | None, private_dir: PathLike | None) -> Path | None:
-    """Returns the private folder: by default, `out` + ".private"."""
+    """Returns the private folder: by default, `out` + ".private", outside any other result.
+
+    Raises:
+      StorageError: if the user's own choice lies inside a result.
+    """
+    if private_dir is None and out is None:
+        return None
+    private = Path(private_dir or f"{Path(str(out)).resolve()}.private")
+    shared = None if storage.has_run(private) else _shared_around(private)
+    if shared is None:
+        return private
     if private_dir is not None:
-        return Path(private_dir)
-    return None if out is None else Path(f"{Path(out).resolve()}.private")
+        check_apart(shared, private)
+    return shared.with_name(".".join([shared.name, *private.relative_to(shared).parts]))
 
 
 def private_folder(

@@ -8,13 +8,12 @@ nothing that is published depends on it, but for whether a table repeats its noi
 import contextlib
 import dataclasses
 import datetime
-import functools
 import json
 import math
 import os
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -53,10 +52,11 @@ class Entry:
     """One release, or one more export of it.
 
     Attributes:
-      name: Tells the release from others. Exports that repeat its noise share it.
+      name: Tells the release from others. Exports that repeat its noisy labels share it.
       label: The column of the labels, if they had one.
-      ledger: The id of the ledger that was charged, if any.
-      series: For `randomize --id`, the name under which that ledger keeps the rows' labels.
+      charge: The name of an earlier export, if this one only added rows to its series.
+      series: For `randomize --id`, the name under which a ledger keeps the rows' labels.
+      unprotected: For `randomize`, the columns that went out as they were.
       noise: For `randomize`, the settings that a repeat must have.
       is_finished: For `randomize`, whether the table was written.
     """
@@ -65,8 +65,9 @@ class Entry:
     command: str
     guarantee: accounting.Guarantee
     label: str | None = None
-    ledger: str | None = None
+    charge: str | None = None
     series: str | None = None
+    unprotected: Sequence[str] = ()
     noise: str | None = None
     is_finished: bool = True
     date: str = dataclasses.field(default_factory=today)
@@ -143,12 +144,77 @@ def _agree(before: np.ndarray, now: np.ndarray) -> bool:
     return bool(np.mean(first != second) <= (1 - shares[0] @ shares[1]) / 3)
 
 
+class _Rows:
+    """The labelled rows, each as its hash under a view, with its label in the last byte."""
+
+    def __init__(
+        self,
+        table: pa.Table,
+        labels: np.ndarray,
+        space: LabelSpace | None,
+        label: str | None,
+    ) -> None:
+        self._hasher = fingerprints.RowHasher(table)
+        self._has_label = labels >= 0 if labels.ndim == 1 else slice(None)
+        self._outcomes = _label_bytes(labels[self._has_label], space)
+        self._known: dict[fingerprints.View, np.ndarray] = {}
+        names = sorted(
+            name for name in map(files.key, table.column_names) if name != label
+        )
+        self._views = fingerprints.views(names) or [()]
+        whole = self._marks(self._views[0])
+        self._about = {
+            "views": self._views,
+            "rows": storage.digest(whole >> 8),
+            "beginnings": _beginnings(self._outcomes),
+        }
+        self.digest = storage.digest(whole, labels)[:32]
+
+    def _marks(self, view: fingerprints.View) -> np.ndarray:
+        if view not in self._known:
+            self._known[view] = (
+                self._hasher(view)[self._has_label] >> 8 << 8 | self._outcomes
+            )
+        return self._known[view]
+
+    def sample(self) -> dict[str, np.ndarray]:
+        """Returns what is stored to recognise them."""
+        sample: dict[str, np.ndarray] = {}
+        for place, view in enumerate(self._views):
+            distinct, counts = np.unique(self._marks(view), return_counts=True)
+            sample[f"marks/{place}"] = distinct[:_MAX_MARKS].copy()
+            sample[f"counts/{place}"] = counts[:_MAX_MARKS].copy()
+        return sample | {
+            "about": np.frombuffer(json.dumps(self._about).encode(), np.uint8)
+        }
+
+    def compared(self, sample: dict[str, np.ndarray]) -> tuple[bool, bool]:
+        """Tells whether a stored sample is of some of these rows, and whether of these labels."""
+        about = json.loads(sample["about"].tobytes())
+        if {*about["beginnings"]} & {*self._about["beginnings"]}:
+            return True, True
+        for place, view in enumerate(about["views"]):
+            if not self._hasher.has(view):
+                continue
+            before, now = sample[f"marks/{place}"], self._marks(tuple(view))
+            if len(before) == _MAX_MARKS:
+                now = now[now <= before[-1]]
+            before = before.repeat(sample[f"counts/{place}"])
+            is_whole = place == 0
+            # Unrelated tables may share a part, such as ids from 1 up, but not with its labels.
+            if fingerprints.overlap(before >> 8, now >> 8):
+                if (agree := _agree(before, now)) or is_whole:
+                    return True, agree
+            elif is_whole and (
+                fingerprints.covered(before, now) or fingerprints.is_part(before, now)
+            ):
+                return True, True
+        return about["rows"] == self._about["rows"], False
+
+
 @dataclasses.dataclass(frozen=True)
 class History:
-    """What this machine has released of some labels, and the place to record more.
-
-    A row's **mark** is its hash under a view, with its label in the last byte.
-    """
+    """What this machine has released of some labels, and the place to record more."""
 
     label: str | None
     earlier: tuple[Earlier, ...]
@@ -174,63 +240,17 @@ class History:
           label: The column of the labels.
           looks_back: Whether to find the earlier releases, and not only prepare to record one.
         """
-        table = _as_table(features, len(labels), space)
         label = label and files.key(label)
-        hasher = fingerprints.RowHasher(table)
-        has_label = labels >= 0 if labels.ndim == 1 else slice(None)
-        outcomes = _label_bytes(labels[has_label], space)
-
-        @functools.cache
-        def marks(view: fingerprints.View) -> np.ndarray:
-            return hasher(view)[has_label] >> 8 << 8 | outcomes
-
-        names = sorted(n for n in map(files.key, table.column_names) if n != label)
-        views = fingerprints.views(names) or [()]
-        whole = marks(views[0])
-        about = {
-            "views": views,
-            "rows": storage.digest(whole >> 8),
-            "beginnings": _beginnings(outcomes),
-        }
-        digest = storage.digest(whole, labels)[:32]
-        sample: dict[str, np.ndarray] = {
-            "about": np.frombuffer(json.dumps(about).encode(), np.uint8)
-        }
-        for place, view in enumerate(views):
-            distinct, counts = np.unique(marks(view), return_counts=True)
-            sample[f"marks/{place}"] = distinct[:_MAX_MARKS]
-            sample[f"counts/{place}"] = counts[:_MAX_MARKS]
-
-        def compared(stored: dict[str, np.ndarray]) -> tuple[bool, bool]:
-            """Tells whether a stored sample is of some of these rows, and of these labels."""
-            theirs = json.loads(stored["about"].tobytes())
-            if {*theirs["beginnings"]} & {*about["beginnings"]}:
-                return True, True
-            for place, view in enumerate(theirs["views"]):
-                if not hasher.has(view):
-                    continue
-                before, now = stored[f"marks/{place}"], marks(tuple(view))
-                if len(before) == _MAX_MARKS:
-                    now = now[now <= before[-1]]
-                before = before.repeat(stored[f"counts/{place}"])
-                if fingerprints.overlap(before >> 8, now >> 8):
-                    return True, _agree(before, now)
-                is_same = fingerprints.covered(before, now) or fingerprints.is_part(
-                    before, now
-                )
-                if is_same and place == 0:
-                    return True, True
-            return theirs["rows"] == about["rows"], False
-
+        rows = _Rows(_as_table(features, len(labels), space), labels, space, label)
         earlier = []
         for path in sorted(folder().glob(f"*/{_SAMPLE}")) if looks_back else ():
-            is_same_table = path.parent.name == digest
-            has_rows, has_labels = compared(storage.read_arrays(path))
+            is_same_table = path.parent.name == rows.digest
+            has_rows, has_labels = rows.compared(storage.read_arrays(path))
             for entry in _entries(path.parent) if has_rows else ():
                 is_named = label is not None and entry.label == label
                 is_same = has_labels or is_named or is_same_table
                 earlier.append(Earlier(entry, is_same, is_same_table))
-        return cls(label, tuple(earlier), digest, sample)
+        return cls(label, tuple(earlier), rows.digest, rows.sample())
 
     @property
     def entries(self) -> list[Entry]:
@@ -248,7 +268,7 @@ class History:
             storage.write_arrays(
                 place / f"{entry.name}.safetensors", release, private=True
             )
-        path = place / f"{entry.name}-{entry.ledger}.json"
+        path = place / f"{entry.name}.json"
         storage.write_json(path, "history", dataclasses.asdict(entry), private=True)
 
     def release(self, entry: Entry) -> dict[str, np.ndarray]:
@@ -259,7 +279,9 @@ class History:
 
     def say_total(self, entry: Entry, progress: training.Progress) -> None:
         """Says what the earlier releases and this one have spent together."""
-        releases = {one.name: one.guarantee for one in [*self.entries, entry]}
+        releases = {
+            one.charge or one.name: one.guarantee for one in [*self.entries, entry]
+        }
         progress.say(
             f"spent on these data, on this machine: {_total(releases.values())}"
         )

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import datetime
 import math
-import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,10 @@ _COVERS = {
 }
 _SINCE_VERSION_2 = ("mu", "people", "label")
 _COMPOSITIONS = ("sum", "gaussian")
+EXPOSED = (
+    "The secret column went out unprotected in a table of {}. Whoever has that table knows these "
+    "labels."
+)
 
 Entry = dict[str, Any]
 """One release in a ledger: its guarantee, and what tells it from others."""
@@ -109,6 +112,13 @@ class LedgerFile:
         """Returns the file's content, or nothing if the ledger is new."""
         return storage.read_json(self.path, "ledger") if self.path.exists() else {}
 
+    def exports(self) -> set[str]:
+        """Returns the names of the releases that it has counted, with each export of a series."""
+        releases = self.stored().get("releases", {})
+        return {*releases}.union(
+            *(entry.get("exports", ()) for entry in releases.values())
+        )
+
     def check_columns(self, columns: Iterable[str], remedy: str) -> None:
         """Raises if one of these unprotected columns was the secret of an earlier release."""
         releases = self.stored().get("releases", {})
@@ -124,8 +134,7 @@ class LedgerFile:
         """Returns a warning if an earlier table of this ledger had that column unprotected."""
         releases = self.stored().get("releases", {}).values()
         return [
-            f"The secret column went out unprotected in a table of {entry['date'][:10]}. "
-            "Whoever has that table knows these labels."
+            EXPOSED.format(entry["date"][:10])
             for entry in releases
             if label is not None and files.key(label) in entry.get("unprotected", ())
         ][:1]
@@ -242,7 +251,7 @@ class LedgerFile:
             release.get("secret_noise") for release in book["releases"].values()
         )
         spent = {"epsilon": epsilon, "delta": delta, "secret_noise": is_secret}
-        fixed = {"id": book.get("id") or secrets.token_hex(8), "composition": rule}
+        fixed = {"composition": rule}
         return book | storage.header("ledger") | fixed | {"spent": spent}
 
     def _check_people(self, people: People, earlier: Iterable[People]) -> None:

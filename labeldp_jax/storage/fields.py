@@ -53,6 +53,7 @@ _CHARGE = _record(
     rows=_of(int),
     label=_optional(_TEXT),
     unprotected=_list(_TEXT),
+    exports=_list(_TEXT),
     views=_list(_list(_TEXT)),
 )
 _FIELDS: dict[str, dict[str, Check]] = {
@@ -65,7 +66,6 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "neighbours": _TEXT,
         "budget": _record(_COST),
         "composition": lambda value: value in (None, "sum", "gaussian"),
-        "id": _optional(lambda value: _TEXT(value) and value.isalnum()),
         "releases": _named(_CHARGE),
     },
     "manifest": {"classes": _list(_of(str, int, float, bool))},

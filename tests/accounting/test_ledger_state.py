@@ -27,7 +27,9 @@ from labeldp_jax.accounting import (
 SAVED = Ledger(
     "record",
     "add-remove",
-    Budget(1e6 / 3, 1e-11 / 3),
+    Budget(
+        1e6 / 3, 1e-12
+    ),  # The sample has 1e-50, which opens as the finest that holds.
     (
         (DpEvent(0.1 + 0.2, 1e-60), 3),
         (GaussianEvent(1e9 / 7, 2**0.5), 2**40 + 1),

@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import datasets, linear_model
+from scipy import sparse
+from sklearn import datasets, dummy, linear_model
 
 import labeldp_jax as ldp
 from labeldp_jax.errors import DataError, SettingsError
@@ -171,6 +172,8 @@ def test_the_side_that_won_is_checked_like_any_label():
     winner = np.where(TWO, "a", "b")
     data = pd.DataFrame({"a": NOISE[1], "b": NOISE[2], "left": TWO, "winner": winner})
     with pytest.raises(DataError, match="'left' gives the labels away"):
+        ldp.fit(data, "winner", pair=["a", "b"], **FAST)
+    with pytest.raises(DataError, match="'left' gives the labels away"):
         ldp.randomize(data, pair=["a", "b"], label="winner", **FAST)
 
 
@@ -209,3 +212,62 @@ def test_the_user_chooses_a_cap_that_leaves_most_labels_unused():
 def test_an_unknown_name_overrules_nothing():
     with pytest.raises(SettingsError, match="allow takes column:NAME"):
         ldp.randomize(table(TWO), classes=2, allow=["everything"], **FAST)
+
+
+def test_groups_do_not_hide_a_sorted_order_or_a_copy():
+    data = table(TWO, person=np.arange(ROWS) % 100).sort_values(
+        "label", ignore_index=True
+    )
+    options = {"classes": 2, "group": "person", "max_rows_per_group": 30, **FAST}
+    with pytest.raises(DataError, match="'index' numbers the rows"):
+        ldp.randomize(data.reset_index(), **options)
+    with pytest.raises(DataError, match="--allow row-order"):
+        ldp.randomize(data, keep_order=True, **options)
+    with pytest.raises(DataError, match="'note' gives"):
+        ldp.fit(data.assign(note=WORDS[data.label]), **options)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda y, n: {"n": n, "text": WORDS[y]},
+        lambda y, n: [y, 1 - y],
+        lambda y, n: bytes([y]),
+    ],
+    ids=["a record", "a list", "bytes"],
+)
+def test_a_copy_is_found_in_a_cell_of_any_type(cell):
+    data = {"x": NOISE[2], "about": [*map(cell, TWO.tolist(), NOISE[1])], "label": TWO}
+    with pytest.raises(DataError, match="'about' gives"):
+        ldp.randomize(data, classes=2, **FAST)
+
+
+def test_an_exact_copy_of_a_few_positives_is_no_chance():
+    labels = (np.arange(ROWS) % 997 == 5).astype(int)
+    with pytest.raises(DataError, match="'note' gives"):
+        ldp.randomize(table(labels, note=WORDS[labels]), classes=2, **FAST)
+
+
+@pytest.mark.parametrize(
+    "sizes", [np.full(700, 4), 2 + (NOISE[0, :700] * 6).astype(int)]
+)
+def test_a_click_that_comes_first_in_each_query_is_an_order(sizes):
+    query = np.arange(700).repeat(sizes)
+    data = pd.DataFrame({"query": query, "label": np.r_[1, np.diff(query)]})
+    with pytest.raises(DataError, match="'index' numbers the rows"):
+        ldp.randomize(data.reset_index(), classes=2, **FAST)
+    assert ldp.randomize(data, classes=2, **FAST).unprotected == ["query"]
+
+
+@pytest.mark.parametrize("form", [np.ndarray.tolist, sparse.csr_matrix])
+def test_a_copy_is_found_in_any_form_of_array(form):
+    with pytest.raises(DataError, match="'1' of the array"):
+        ldp.fit(form(np.c_[NOISE[2], TWO]), TWO, classes=2, **FAST)
+
+
+def test_a_wrapped_estimator_takes_frames_that_our_readers_would_not():
+    x = pd.DataFrame(
+        {"a": NOISE[1], "A": NOISE[2], "b": pd.arrays.SparseArray(NOISE[1])}
+    )
+    model = ldp.LabelDPClassifier(2, epsilon=1, estimator=dummy.DummyClassifier())
+    assert model.fit(x, TWO).n_features_in_ == 3

@@ -80,7 +80,7 @@ def test_no_byte_depends_on_the_labels_or_how_they_were_stored(
         labelled(["4a", "3"], pa.dictionary(pa.int8(), pa.string())),
     ]
     options = {"classes": ["1", "2", "3", "4a"], "epsilon": 1, "keep_order": keep_order}
-    options["allow"] = ["second-release"]
+    options["allow"] = ["second-release", "row-order"]
     published = set()
     for place, table in enumerate(tables):
         (folder := tmp_path / str(place)).mkdir()

@@ -214,3 +214,60 @@ def test_an_older_series_refuses_ids_that_are_all_new(tmp_path):
     }
     with pytest.raises(errors.DataError, match="No id is among"):
         ldp.randomize(table, id="id", ledger=sample / "ledger.json", **options)
+
+
+def test_two_ledgers_cannot_each_draw_for_the_same_new_rows(tmp_path):
+    first, second = ({"id": "id", "ledger": tmp_path / n, "budget": 1} for n in "ab")
+    for ledger in (first, second):
+        export(people()[:300], **ledger)
+    grown = by_id(export(people()[:700], **first))
+    with pytest.raises(errors.BudgetExceededError, match="handed over"):
+        export(people(), **second)
+    assert by_id(export(people()[:700], **second)).equals(grown)
+
+
+def test_a_series_counts_once_in_the_total(tmp_path, capsys):
+    for rows in (300, 700, 1000, 1000):
+        export(people()[:rows], id="id", ledger=tmp_path / "a", budget=1, progress=True)
+    assert capsys.readouterr().err.count("epsilon 1 for each label, in 1 release") == 4
+
+
+def log(month):
+    table = people(seed=month)[["town", "label"]]
+    seconds = np.random.default_rng(month).choice(10**6, len(table), replace=False)
+    return table.assign(
+        time=pd.Timestamp(2024, month, 1) + pd.to_timedelta(seconds, "s")
+    )
+
+
+def test_times_tell_rows_apart(tmp_path):
+    export(log(1))
+    shuffled(log(1).query("town == 'a'")).to_csv(tmp_path / "part.csv", index=False)
+    with pytest.raises(errors.BudgetExceededError):
+        export(tmp_path / "part.csv")
+    assert export(log(2)).reused == 0
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        log(1)[["time", "label"]],
+        people()[["label"]].assign(v=[[x] for x in people().x]),
+    ],
+)
+def test_shifted_row_numbers_are_seen_by_times_and_lists(table, tmp_path):
+    ledger = {"id": "index", "ledger": tmp_path / "a.json", "budget": 1}
+    export(table.reset_index(), **ledger)
+    with pytest.raises(errors.DataError, match="other ids now"):
+        export(table[1:].reset_index(drop=True).reset_index(), **ledger)
+
+
+def test_unrelated_tables_may_share_their_ids_and_their_labels_name():
+    export(people()[["x", "label"]].reset_index())
+    assert export(people(seed=1)[["age", "label"]].reset_index()).reused == 0
+
+
+def test_a_secret_that_went_out_as_a_feature_gets_a_warning():
+    export(people())
+    with pytest.warns(errors.PrivacyWarning, match="went out unprotected"):
+        export(people(), label="town", classes=[*"abc"], drop=["label"])

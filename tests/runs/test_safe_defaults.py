@@ -86,7 +86,7 @@ def test_rows_that_are_alike_are_verified_if_all_are_there_or_vouched_for():
 
 def test_true_rows_among_released_ones_are_refused():
     release = ldp.randomize(people()[:1500], classes=2, epsilon=1, noise_seed=0)
-    mixed = pd.concat([release.table.to_pandas()[:800], people()[1500:1800]])
+    mixed = pd.concat([release.table.to_pandas()[:800], people()[1500:1505]])
     with pytest.raises(errors.DataError, match="cannot be verified"):
         ldp.fit(mixed, manifest=release.manifest)
 
@@ -399,3 +399,13 @@ def test_a_run_resumes_on_the_commit_of_the_encoder_that_it_began_with(monkeypat
     np.testing.assert_allclose(
         resumed.predict_proba(x), first.predict_proba(x), atol=1e-5
     )
+
+
+def test_no_private_folder_lies_in_a_shared_one():
+    ldp.fit(people(), out="run", **FAST)
+    ldp.evaluate("run", people(), epsilon=1, out="run/scores")
+    assert Path("run.scores.private/run.json").exists() and not [
+        *Path("run").rglob("run.json")
+    ]
+    with pytest.raises(errors.StorageError, match="meant to be shared"):
+        ldp.evaluate("run", people(), epsilon=1, private_dir="run/noise")

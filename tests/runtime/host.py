@@ -19,7 +19,7 @@ from labeldp_jax.training import cohort, layout
 PATE = (
     "train --method pate --teachers 8 --teacher-model linear --encoder standardize --model linear "
     "--epochs 2 --epsilon 8 --delta 1e-5 --ledger ledger.json --budget 8 "
-    "--budget-delta 1e-5 --out run --json"
+    "--budget-delta 1e-5 --composition sum --out run --json"
 )
 ALIBI = {
     "method": "alibi",

@@ -6,7 +6,7 @@ depends on that cell alone.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 from scipy import special
 
-from labeldp_jax.data.tables import names
+from labeldp_jax.data.tables import cells, files, names
 
 View = tuple[str, ...]
 """The columns that are hashed together to recognise a row."""
@@ -98,6 +98,41 @@ def of_cells(column: pa.ChunkedArray) -> np.ndarray:
     return np.full(len(column), _OF_BLANK)
 
 
+def _of_values(column: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        column = pc.list_slice(
+            column, 0, _MAX_COLUMNS
+        )  # Enough to tell embeddings apart.
+    texts = (
+        repr(cell).encode() for chunk in column.chunks for cell in chunk.to_pylist()
+    )
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(column))
+
+
+def of_whole_cells(column: pa.ChunkedArray) -> np.ndarray:
+    """Is `of_cells`, but also tells times, lists, records and bytes apart.
+
+    Those change on a trip through another tool, but a partner can join two exports on them.
+    """
+    if not files.holds_text(column.type):
+        return _of_values(column)
+    is_plain = pa.types.is_temporal(column.type) or pa.types.is_dictionary(column.type)
+    column = column.cast(pa.large_string()) if is_plain else column
+    hashes = of_cells(column)
+    is_blank = hashes == _OF_BLANK
+    if cells.is_text(column) and is_blank.any():
+        digits = pc.replace_substring_regex(column.filter(is_blank), r"\D+", "")
+        coded = pc.dictionary_encode(
+            pc.utf8_rtrim(digits, "0").fill_null("").combine_chunks()
+        )
+        of_digits = map(
+            xxhash.xxh3_64_intdigest,
+            coded.dictionary.cast(pa.large_binary()).to_pylist(),
+        )
+        hashes[is_blank] = np.fromiter(of_digits, np.uint64)[coded.indices.to_numpy()]
+    return hashes
+
+
 def views(columns: Sequence[str]) -> list[View]:
     """Returns a view of the whole row, and then of parts, which outlive a change to the others."""
     named = [name for name in columns if names.key(name)]
@@ -110,8 +145,13 @@ def views(columns: Sequence[str]) -> list[View]:
 class RowHasher:
     """Hashes a table's rows under any view, and each of its columns only once."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(
+        self,
+        table: pa.Table,
+        hash_cells: Callable[[pa.ChunkedArray], np.ndarray] = of_whole_cells,
+    ) -> None:
         self._table = table
+        self._hash_cells = hash_cells
         self._places = {names.key(n): p for p, n in enumerate(table.column_names)}
         self._cells: dict[int, np.ndarray] = {}
 
@@ -125,7 +165,7 @@ class RowHasher:
         for name in view:
             place = self._places[names.key(name)]
             if place not in self._cells:
-                self._cells[place] = of_cells(self._table.column(place))
+                self._cells[place] = self._hash_cells(self._table.column(place))
             state = mixed(state + self._cells[place] + 1)
         return state
 

@@ -7,6 +7,7 @@ labels. A strong feature lowers that count, and a copy of the labels all but rem
 Everything here reads true labels. So it only ever refuses, and changes nothing that goes out.
 """
 
+import functools
 import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,76 +15,24 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import special
+from scipy import sparse, special
 
 from labeldp_jax import errors, refusals
+from labeldp_jax.data.dependence import (
+    COPY,
+    MIN_EVIDENCE,
+    has_evidence,
+    has_few_changes,
+    in_order_of,
+    is_function,
+    is_relabelling,
+    is_sorted,
+)
 from labeldp_jax.data.tables import cells, files, fingerprints
 
 _MAX_ROWS, _MIN_ROWS, _MAX_CELLS = 4000, 400, 2**20  # Of the sample that is checked.
-_MIN_EVIDENCE = (
-    10  # Rows outside the commonest value. With fewer, a match may be chance.
-)
 _MIN_GROUPS = 50
 _QUANTILES = 8
-
-# Changes of label between neighbours, as a share of those in a random order.
-_COPY = 0.03  # For two even classes, this is an accuracy above 99%.
-_SORTED = 0.25
-
-_MIN_TIED = 2 / 3  # The share of rows that must repeat a value, for a lookup to matter.
-_LONG_RUN = 0.2  # A share of one label's rows.
-_RUN_BY_CHANCE = 1e-12
-
-
-def _has_evidence(values: np.ndarray) -> bool:
-    return len(values) - np.bincount(values, minlength=1).max() >= _MIN_EVIDENCE
-
-
-def _chance_of_change(values: np.ndarray) -> float:
-    shares = np.bincount(values) / len(values)
-    return float(1 - shares @ shares)
-
-
-def _has_few_changes(values: np.ndarray, share: float) -> bool:
-    """Tells whether neighbours differ under `share` times as often as in a random order."""
-    if not _has_evidence(values):
-        return False
-    unavoidable = np.count_nonzero(np.bincount(values)) - 1
-    changes = np.count_nonzero(np.diff(values)) - unavoidable
-    expected = len(values) * _chance_of_change(values) - unavoidable
-    return bool(expected >= _MIN_EVIDENCE - 1 and changes <= share * expected)
-
-
-def _is_function(values: np.ndarray, keys: np.ndarray) -> bool:
-    """Tells whether most rows share their key with another, and such rows have one value."""
-    order = np.argsort(keys, kind="stable")
-    values, keys = values[order], keys[order]
-    is_tied = np.diff(keys) == 0
-    tied = values[1:][is_tied]
-    if len(tied) < _MIN_TIED * len(values) or not _has_evidence(
-        np.r_[values[:1], tied]
-    ):
-        return False
-    changes = np.count_nonzero(np.diff(values)[is_tied])
-    return bool(changes <= _COPY * len(tied) * _chance_of_change(tied))
-
-
-def _in_order_of(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return values[np.argsort(keys, kind="stable")]
-
-
-def _has_long_run(values: np.ndarray) -> bool:
-    """Tells whether many of one label's rows stand together, as they do when appended."""
-    starts = np.r_[0, np.flatnonzero(np.diff(values)) + 1]
-    lengths = np.diff(np.r_[starts, len(values)])
-    counts = np.bincount(values)[values[starts]]
-    log_chances = lengths * np.log(counts / len(values)) + np.log(len(values))
-    is_long = lengths >= _LONG_RUN * counts
-    return bool((is_long & (log_chances < np.log(_RUN_BY_CHANCE))).any())
-
-
-def _is_sorted(values: np.ndarray) -> bool:
-    return _has_few_changes(values, _SORTED) or _has_long_run(values)
 
 
 def _codes(values: np.ndarray) -> np.ndarray:
@@ -135,19 +84,22 @@ class _Labels(NamedTuple):
         cls, labels: np.ndarray, groups: np.ndarray | None, columns: int
     ) -> "_Labels":
         rows = np.flatnonzero(labels >= 0)
-        if groups is not None:
-            # A person's rows may well have one label, and the guarantee allows for that.
-            firsts = np.unique(groups[rows], return_index=True)[1]
-            rows = rows[np.sort(firsts)] if len(firsts) >= _MIN_GROUPS else rows
         strata = _strata(labels[rows])
+        counts = np.bincount(strata[0])
+        if groups is not None and len(np.unique(groups[rows])) >= _MIN_GROUPS:
+            # A person's rows may well share a label, and the guarantee allows for that.
+            marks = fingerprints.mixed(groups[rows]) + strata[0].astype(np.uint64)
+            firsts = np.sort(np.unique(marks, return_index=True)[1])
+            rows, strata = rows[firsts], [way[firsts] for way in strata]
         size = np.clip(_MAX_CELLS // max(columns, 1), _MIN_ROWS, _MAX_ROWS)
         sample = _sample(strata[0], size)
+        are_sorted = any(map(is_sorted, strata))
         return cls(
             rows[sample],
             labels[rows[sample]],
-            [way[sample] for way in strata],
-            np.bincount(strata[0]),
-            any(map(_is_sorted, strata)),
+            [w[sample] for w in strata],
+            counts,
+            are_sorted,
         )
 
     @property
@@ -224,14 +176,16 @@ def _text_orders(texts: pa.Array) -> Iterator[np.ndarray]:
 def _holds_labels(column: _Column, labels: _Labels, is_published: bool) -> bool:
     """Tells whether the labels follow from the column, or the column from the labels."""
     codes = column.codes
+    if is_relabelling(labels.strata[0], codes):
+        return True
     is_filled = codes > 0
     is_commonest = codes == np.bincount(codes).argmax()
-    if any(_is_function(way, is_commonest.astype(int)) for way in labels.strata):
+    if any(is_function(way, is_commonest.astype(int)) for way in labels.strata):
         return True
     if labels.are_classes:
-        is_derived = _is_function(codes, labels.values)
+        is_derived = is_function(codes, labels.values)
     else:
-        is_derived = _has_few_changes(_in_order_of(labels.values, codes), _COPY)
+        is_derived = has_few_changes(in_order_of(labels.values, codes), COPY)
     if is_derived:
         return True
     # A measurement may part two classes perfectly. A model then learns that, as it should.
@@ -243,11 +197,11 @@ def _holds_labels(column: _Column, labels: _Labels, is_published: bool) -> bool:
     if is_measurement and labels.are_classes and not is_published:
         return False
     for way in labels.strata:
-        if _is_function(way[is_filled], codes[is_filled]):
+        if is_function(way[is_filled], codes[is_filled]):
             return True
         for keys in column.orders:
             has_key = ~np.isnan(keys)
-            if _has_few_changes(_in_order_of(keys[has_key], way[has_key]), _COPY):
+            if has_few_changes(in_order_of(keys[has_key], way[has_key]), COPY):
                 return True
     return False
 
@@ -255,7 +209,7 @@ def _holds_labels(column: _Column, labels: _Labels, is_published: bool) -> bool:
 def _counts_each_label(numbers: np.ndarray, labels: _Labels) -> bool:
     """Tells whether each label's rows are numbered apart, as after `pandas.concat`."""
     strata = labels.strata[0]
-    if len(np.unique(strata)) > 20 or not _has_evidence(strata):
+    if len(np.unique(strata)) > 20 or not has_evidence(strata):
         return False
     for stratum in np.unique(strata):
         own = numbers[strata == stratum]
@@ -268,23 +222,51 @@ def _counts_each_label(numbers: np.ndarray, labels: _Labels) -> bool:
     return True
 
 
-def _undoes_shuffle(column: _Column, labels: _Labels) -> bool:
+def _numbers_by_label(column: _Column, labels: _Labels) -> bool:
     """Tells whether the column numbers the rows in an order that follows their labels."""
-    if (whole := column.whole) is not None:
-        by_number = (_in_order_of(whole, way) for way in labels.strata)
-        if column.is_counter(labels.counts.sum()) and any(map(_is_sorted, by_number)):
-            return True
-        if _counts_each_label(whole, labels):
-            return True
+    if (whole := column.whole) is None:
+        return False
+    by_number = (in_order_of(whole, way) for way in labels.strata)
+    if column.is_counter(labels.counts.sum()) and any(map(is_sorted, by_number)):
+        return True
+    return _counts_each_label(whole, labels)
+
+
+def _holds_order(column: _Column, labels: _Labels) -> bool:
+    """Tells whether sorting by the column restores the table's own order."""
     has_fractions = column.is_numeric and column.whole is None and column.codes.all()
-    if not labels.are_sorted or not column.is_distinct or has_fractions:
+    if not column.is_distinct or has_fractions:
         return False
     for keys in column.orders:
-        in_table = _in_order_of(labels.rows, keys)
+        in_table = in_order_of(labels.rows, keys)
         steps = np.diff(in_table[~np.isnan(in_table)])
         if len(steps) > len(keys) / 2 and ((steps >= 0).all() or (steps <= 0).all()):
             return True
     return False
+
+
+def _is_sorted_in_blocks(features: pa.Table, labels: np.ndarray) -> bool:
+    """Tells whether a label follows from its row being the first or last with some cell."""
+    features, labels = features[:_MAX_ROWS], labels[:_MAX_ROWS]
+    if not (has_label := labels >= 0).any():
+        return False
+    strata = _strata(labels[has_label])[-1]
+    for column in features.columns:
+        starts = np.diff(fingerprints.of_whole_cells(column)) != 0
+        for is_end in (np.r_[True, starts], np.r_[starts, True]):
+            if is_function(strata, is_end[has_label].astype(int)):
+                return True
+    return False
+
+
+def _parts(column: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
+    """Yields the column as text or numbers; or else hashes of its cells, and any fields."""
+    if files.holds_text(column.type):
+        yield column
+        return
+    yield pa.chunked_array([fingerprints.of_whole_cells(column)])
+    for field in column.flatten() if pa.types.is_struct(column.type) else ():
+        yield from _parts(field)
 
 
 def refuse_column(
@@ -324,24 +306,37 @@ def check(
     if not (labels >= 0).any():
         return
     sample = _Labels.of(labels, groups, features.num_columns)
-    if not any(map(_has_evidence, sample.strata)):
+    if np.count_nonzero(sample.counts) < 2:
         return
-    if keeps_order and sample.are_sorted:
+
+    @functools.cache
+    def order_tells() -> bool:
+        return sample.are_sorted or _is_sorted_in_blocks(features, labels)
+
+    def cause(column: _Column) -> str | None:
+        if is_published and (
+            _numbers_by_label(column, sample)
+            or (_holds_order(column, sample) and order_tells())
+        ):
+            return "numbers the rows in an order that follows the labels, and gives them away"
+        if not _holds_labels(column, sample, is_published):
+            return None
+        may_name_people = groups is None and bool(column.codes.max() > MIN_EVIDENCE)
+        hint = " (if it names people, use --group)" * (
+            may_name_people and not column.is_distinct
+        )
+        return f"gives the labels away, and is not protected{hint}"
+
+    if keeps_order and order_tells():
         allowed.refuse(
             "row-order",
             "The order of the rows follows their labels, and would give them away. Leave "
             "out --keep-order.",
         )
-    for name, whole in zip(features.column_names, features.columns, strict=True):
-        if not files.holds_text(whole.type):
-            continue
-        column = _Column.of(_taken(whole, sample.rows))
-        if is_published and _undoes_shuffle(column, sample):
-            cause = "numbers the rows in an order that follows the labels, and gives them away"
-            refuse_column(name, cause, remedy, allowed)
-        elif _holds_labels(column, sample, is_published):
-            cause = "gives the labels away, and is not protected"
-            refuse_column(name, cause, remedy, allowed)
+    for name, column in zip(features.column_names, features.columns, strict=True):
+        parts = map(_Column.of, _parts(_taken(column, sample.rows)))
+        if found := next(filter(None, map(cause, parts)), None):
+            refuse_column(name, found, remedy, allowed)
 
 
 def _taken(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
@@ -351,13 +346,16 @@ def _taken(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
     return column.filter(is_taken).take(np.argsort(np.argsort(rows)))
 
 
-def check_matrix(x: np.ndarray, classes: np.ndarray, allowed: refusals.Allowed) -> None:
+def check_matrix(
+    x: np.ndarray | sparse.csr_array, classes: np.ndarray, allowed: refusals.Allowed
+) -> None:
     """Raises if a column of the array [rows, features] follows from each row's class."""
     rows = np.sort(_sample(classes, _MIN_ROWS))
     x, classes = x[rows], classes[rows]
+    x = x.toarray() if sparse.issparse(x) else x  # type: ignore[union-attr]
     _, firsts, places = np.unique(classes, return_index=True, return_inverse=True)
     for place in np.flatnonzero((x == x[firsts][places]).all(0)):
-        if _is_function(_codes(x[:, place]), classes):
+        if is_function(_codes(x[:, place]), classes):
             cause = "of the array follows from the labels, and is not protected"
             refuse_column(str(place), cause, "", allowed)
 
@@ -377,7 +375,7 @@ def check_repeats(
     codes, preferred = codes[is_telling], preferred[is_telling]
     commoner = counts[codes].argmax(1)
     recurring = np.unique(codes[np.arange(len(codes)), commoner])
-    if len(recurring) < _MIN_EVIDENCE or is_telling.mean() < 0.02:
+    if len(recurring) < MIN_EVIDENCE or is_telling.mean() < 0.02:
         return
     share = np.mean(commoner == preferred)
     if (
