@@ -118,10 +118,7 @@ def main() -> None:
                         "randomize",
                         *common,
                         *flags,
-                        *(
-                            "--allow",
-                            "second-release",
-                        ),  # Time a draw, and not a repeat.
+                        "--allow=second-release",  # Time a draw, and not a repeat.
                         "--out",
                         f"{folder}/{len(flags)}.csv",
                     ]

@@ -5,6 +5,7 @@ while an id stays with its row, so fingerprints of the rows are kept too.
 """
 
 import hashlib
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,11 +56,11 @@ def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
 
 def _fingerprints(cells: pa.Table, views: list[list[str]]) -> np.ndarray:
     """Returns uint64[rows, views]."""
-    hasher = fingerprints.RowHasher(cells)
+    is_present = np.array([fingerprints.has_view(cells, view) for view in views], bool)
     found = np.full((len(cells), len(views)), _UNKNOWN, np.uint64)
-    for place, view in enumerate(views):
-        if hasher.has(view):
-            found[:, place] = hasher(view)
+    found[:, is_present] = fingerprints.of_rows(
+        cells, [*itertools.compress(views, is_present)]
+    ).T
     return found
 
 

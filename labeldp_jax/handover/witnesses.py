@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import errors
-from labeldp_jax.data.tables import fingerprints, writing
+from labeldp_jax.data.tables import fingerprints
 
 MIN_MARKS, _MAX_MARKS = 4096, 2**18
 _CHANGED_MARKS = (
@@ -76,8 +76,8 @@ def _outcomes(release: np.ndarray, has_label: np.ndarray) -> np.ndarray:
 
 def _hashes(table: pa.Table, views: Sequence[Sequence[str]]) -> list[np.ndarray]:
     """Returns a 40-bit hash of each row for each view, which is a list of columns."""
-    hasher = fingerprints.RowHasher(table, fingerprints.of_cells)
-    return [(hasher(view) >> 24).view(np.int64) for view in views]
+    hashes = fingerprints.of_rows(table, views, fingerprints.of_cells)
+    return [*(hashes >> 24).view(np.int64)]
 
 
 def _summed(marks: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -180,9 +180,9 @@ def _verdict(
     witnesses: Witnesses, table: pa.Table, outcomes: np.ndarray, changed: float
 ) -> _Verdict:
     view = witnesses.columns
-    if not fingerprints.RowHasher(table).has(view):
+    if not fingerprints.has_view(table, view):
         return _Verdict.UNKNOWN
-    hashes = np.concatenate([_hashes(b, [view])[0] for b in writing.evenly([table])])
+    hashes = _hashes(table, [view])[0]
     marks, counts = witnesses.counts()
     sampled = np.flatnonzero(hashes < witnesses.below)
     known = sampled[np.isin(hashes[sampled], marks >> 8)]

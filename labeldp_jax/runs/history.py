@@ -96,7 +96,7 @@ def _label_bytes(labels: np.ndarray, space: LabelSpace | None) -> np.ndarray:
         hashes = fingerprints.of_cells(pa.chunked_array([space.spellings]))[labels]
     else:
         hashes = labels.astype(np.uint64)
-    return fingerprints.mixed(hashes) & np.uint64(0xFF)
+    return fingerprints.mixed(hashes).astype(np.uint8)
 
 
 def _beginnings(labels: np.ndarray) -> list[str]:
@@ -154,15 +154,16 @@ class _Rows:
         space: LabelSpace | None,
         label: str | None,
     ) -> None:
-        self._hasher = fingerprints.RowHasher(table)
+        self._table = table
         self._has_label = labels >= 0 if labels.ndim == 1 else slice(None)
         self._outcomes = _label_bytes(labels[self._has_label], space)
-        self._known: dict[fingerprints.View, np.ndarray] = {}
+        self._marks: dict[fingerprints.View, np.ndarray] = {}
         names = sorted(
             name for name in map(files.key, table.column_names) if name != label
         )
         self._views = fingerprints.views(names) or [()]
-        whole = self._marks(self._views[0])
+        self._add(self._views)
+        whole = self._marks[self._views[0]]
         self._about = {
             "views": self._views,
             "rows": storage.digest(whole >> 8),
@@ -170,18 +171,24 @@ class _Rows:
         }
         self.digest = storage.digest(whole, labels)[:32]
 
-    def _marks(self, view: fingerprints.View) -> np.ndarray:
-        if view not in self._known:
-            self._known[view] = (
-                self._hasher(view)[self._has_label] >> 8 << 8 | self._outcomes
-            )
-        return self._known[view]
+    def _add(self, views: Sequence[fingerprints.View]) -> None:
+        """Computes the marks under those views that are new, and whose columns are there."""
+        new = [
+            v
+            for v in views
+            if v not in self._marks and fingerprints.has_view(self._table, v)
+        ]
+        for view, hashes in zip(
+            new, fingerprints.of_rows(self._table, new), strict=True
+        ):
+            hashes &= ~np.uint64(0xFF)
+            self._marks[view] = hashes[self._has_label] | self._outcomes
 
     def sample(self) -> dict[str, np.ndarray]:
         """Returns what is stored to recognise them."""
         sample: dict[str, np.ndarray] = {}
         for place, view in enumerate(self._views):
-            distinct, counts = np.unique(self._marks(view), return_counts=True)
+            distinct, counts = np.unique(self._marks[view], return_counts=True)
             sample[f"marks/{place}"] = distinct[:_MAX_MARKS].copy()
             sample[f"counts/{place}"] = counts[:_MAX_MARKS].copy()
         return sample | {
@@ -193,10 +200,12 @@ class _Rows:
         about = json.loads(sample["about"].tobytes())
         if {*about["beginnings"]} & {*self._about["beginnings"]}:
             return True, True
-        for place, view in enumerate(about["views"]):
-            if not self._hasher.has(view):
+        views = [*map(tuple, about["views"])]
+        self._add(views)
+        for place, view in enumerate(views):
+            if view not in self._marks:
                 continue
-            before, now = sample[f"marks/{place}"], self._marks(tuple(view))
+            before, now = sample[f"marks/{place}"], self._marks[view]
             if len(before) == _MAX_MARKS:
                 now = now[now <= before[-1]]
             before = before.repeat(sample[f"counts/{place}"])

@@ -7,6 +7,7 @@ depends on that cell alone.
 
 import contextlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +32,7 @@ _DROPPED_BITS = 36  # Of a fraction's 52, which leaves about five digits.
 _EXACT_BELOW = 1e15  # A spreadsheet keeps fifteen digits.
 _MAX_COLUMNS = 16  # More would cost time, and seldom tell more rows apart.
 _BY_CHANCE = 1e-4  # How often `overlap` may take other rows for the same.
+_BATCH_ROWS = 2**16
 PARTS = 4
 
 
@@ -142,32 +144,33 @@ def views(columns: Sequence[str]) -> list[View]:
     return [*dict.fromkeys(filter(None, [whole, *parts]))]
 
 
-class RowHasher:
-    """Hashes a table's rows under any view, and each of its columns only once."""
+def has_view(table: pa.Table, view: Sequence[str]) -> bool:
+    """Tells whether the table has all these columns."""
+    return {*map(names.key, view)} <= {*map(names.key, table.column_names)}
 
-    def __init__(
-        self,
-        table: pa.Table,
-        hash_cells: Callable[[pa.ChunkedArray], np.ndarray] = of_whole_cells,
-    ) -> None:
-        self._table = table
-        self._hash_cells = hash_cells
-        self._places = {names.key(n): p for p, n in enumerate(table.column_names)}
-        self._cells: dict[int, np.ndarray] = {}
 
-    def has(self, view: Sequence[str]) -> bool:
-        """Tells whether the table has all these columns."""
-        return all(names.key(name) in self._places for name in view)
+def of_rows(
+    table: pa.Table,
+    views: Sequence[Sequence[str]],
+    hash_cells: Callable[[pa.ChunkedArray], np.ndarray] = of_whole_cells,
+) -> np.ndarray:
+    """Returns uint64[views, rows]."""
+    places = {names.key(name): place for place, name in enumerate(table.column_names)}
+    columns = {
+        name: table.column(places[names.key(name)]) for view in views for name in view
+    }
+    hashes = np.zeros((len(views), len(table)), np.uint64)
 
-    def __call__(self, view: Sequence[str]) -> np.ndarray:
-        """Returns uint64[rows]."""
-        state = np.zeros(len(self._table), np.uint64)
-        for name in view:
-            place = self._places[names.key(name)]
-            if place not in self._cells:
-                self._cells[place] = self._hash_cells(self._table.column(place))
-            state = mixed(state + self._cells[place] + 1)
-        return state
+    def fill(start: int) -> None:
+        rows = slice(start, start + _BATCH_ROWS)
+        hashed = {name: hash_cells(column[rows]) for name, column in columns.items()}
+        for state, view in zip(hashes, views, strict=True):
+            for name in view:
+                state[rows] = mixed(state[rows] + hashed[name] + 1)
+
+    with ThreadPoolExecutor(pa.cpu_count()) as threads:
+        [*threads.map(fill, range(0, len(table), _BATCH_ROWS))]
+    return hashes
 
 
 def overlap(before: np.ndarray, now: np.ndarray) -> bool:
