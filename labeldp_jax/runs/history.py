@@ -102,7 +102,7 @@ def _label_bytes(labels: np.ndarray, space: LabelSpace | None) -> np.ndarray:
 def _beginnings(labels: np.ndarray) -> list[str]:
     """Returns digests of the first labels, which no change to the features or spellings affects."""
     digests = []
-    for count in _FIRST_LABELS:
+    for count in sorted({min(count, len(labels)) for count in _FIRST_LABELS}):
         _, firsts, places = np.unique(
             labels[:count], return_index=True, return_inverse=True
         )
@@ -110,7 +110,7 @@ def _beginnings(labels: np.ndarray) -> list[str]:
         is_pattern = (
             len(zlib.compress(codes.tobytes())) < _MIN_ENTROPY + len(firsts) * 2
         )
-        if len(codes) == count and not is_pattern:
+        if not is_pattern:
             digests.append(storage.digest(codes))
     return digests
 

@@ -271,3 +271,9 @@ def test_a_secret_that_went_out_as_a_feature_gets_a_warning():
     export(people())
     with pytest.warns(errors.PrivacyWarning, match="went out unprotected"):
         export(people(), label="town", classes=[*"abc"], drop=["label"])
+
+
+def test_a_small_table_is_known_by_its_labels_alone():
+    export(people(60))
+    with pytest.raises(errors.BudgetExceededError):
+        export(people(60, 1).assign(label=people(60).label))
