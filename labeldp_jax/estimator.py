@@ -151,8 +151,7 @@ class _Estimator(base.BaseEstimator):
         A table's columns are found by name, and a wrapped estimator makes its own checks.
         """
         is_counted = self.estimator is None and hasattr(self, "n_features_in_")
-        has_one_column = is_counted and self.n_features_in_ == 1
-        X = conventions.features(X, is_checked=is_counted, may_be_column=has_one_column)
+        X = conventions.features(X, is_checked=is_counted)
         is_matrix = not data.is_tabular(X) and len(getattr(X, "shape", ())) == 2
         if is_counted and is_matrix and X.shape[1] != self.n_features_in_:
             raise errors.DataError(

@@ -8,7 +8,7 @@ import pytest
 
 # Collecting a doctest in `methods/pate/` first would hide the function of that name.
 import labeldp_jax.methods  # noqa: F401
-from labeldp_jax.learners import search
+from labeldp_jax.runs import vault
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests are small, so compiling them takes longer than running them.
@@ -54,23 +54,13 @@ def seeded_secret_keys(monkeypatch):
 
 
 @pytest.fixture
-def no_fallback(monkeypatch):
-    """Fits heads as version 0.1 did, so that a stored release must give the stored model.
+def no_new_noise(monkeypatch):
+    """Fails a run that draws a release, where it should find them all in its private folder."""
+    draw = vault.Access.draw
 
-    The samples are so small that a head would now stay near the base rate, take a smaller
-    gain, or find another local minimum from its cold start.
-    """
-    usual = search.search
+    def stored_only(self, name, about, fresh):
+        return draw(
+            self, name, about, lambda key: pytest.fail(f"{name} was drawn again")
+        )
 
-    def from_warm_starts(solve, *arguments, **options):
-        fits = [None]
-
-        def warm(scale, start, columns):
-            fits.append(solve(scale, fits[-1] if columns else start, columns))
-            return fits[-1]
-
-        return usual(warm, *arguments, **options)
-
-    monkeypatch.setattr(search, "search", from_warm_starts)
-    monkeypatch.setattr(search, "_GAIN_FALLS_FROM", float("inf"))
-    monkeypatch.setattr("labeldp_jax.learners.head._TELLING_GAIN", -float("inf"))
+    monkeypatch.setattr(vault.Access, "draw", stored_only)

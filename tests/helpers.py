@@ -49,6 +49,15 @@ def published(folder):
     return files
 
 
+def kept(stored, resumed):
+    """Tells whether a resumed private folder has all that the stored one drew, unchanged."""
+    names = json.loads((stored / "run.json").read_text())["drawn"]
+    files = [f"{name}.safetensors" for name in names]
+    return bool(files) and all(
+        (stored / f).read_bytes() == (resumed / f).read_bytes() for f in files
+    )
+
+
 def hold_releases(monkeypatch):
     """Makes every later run get the releases of the first. Returns them, by name."""
     drawn, draw = {}, vault.Access.draw

@@ -77,17 +77,12 @@ def test_it_has_the_feature_names_of_its_last_fit(table):
 
 def test_an_error_shows_no_features():
     with pytest.raises(ldp.errors.DataError, match="Reshape your data") as caught:
-        conventions.features([7777, 7777], is_checked=True, may_be_column=False)
+        conventions.features([7777, 7777], is_checked=True)
     assert "7777" not in str(caught.value)
 
 
-def test_our_own_methods_take_a_vector_as_one_column():
-    """That excuses them from `check_fit1d`, which expects a refusal."""
-    x = np.arange(200) % 2
-    model = ldp.LabelDPClassifier(2, epsilon=8.0, noise_seed=0).fit(x * 1.0, x)
-    assert model.n_features_in_ == 1
-    for rows in ([0.0, 1.0], pd.Series([0.0, 1.0]), [[0.0], [1.0]]):
-        assert model.predict(rows).tolist() == [0, 1]
+def test_our_own_methods_refuse_a_vector_as_scikit_learn_does():
+    estimator_checks.check_fit1d("ours", ldp.LabelDPClassifier(4, epsilon=8.0))
 
 
 def test_a_wrapped_pipeline_takes_a_list_of_texts():

@@ -1,14 +1,10 @@
 """Programs that were written against a release keep working."""
 
-import io
 import json
-import pickle
 from pathlib import Path
 
 import pytest
 import surface
-
-import labeldp_jax as ldp
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
@@ -52,19 +48,3 @@ def test_no_flag_is_gone():
     assert commands
     for command in commands:
         assert set(RELEASED[command].split()) <= set(now[command]), command
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("result", "Result"),
-        ("alibi_step", "AlibiState"),
-        ("handover.randomizing", "Release"),
-        ("text.generating", "Generation"),
-    ],
-)
-def test_a_users_pickle_finds_a_class_that_has_moved(module, name):
-    found = pickle.Unpickler(io.BytesIO()).find_class(
-        f"labeldp_jax.methods.{module}", name
-    )
-    assert found is getattr(ldp.methods, name)

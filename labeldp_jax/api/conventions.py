@@ -13,12 +13,11 @@ def _has_rows(value: Any) -> bool:
     return hasattr(value, "shape") or hasattr(value, "__len__")
 
 
-def features(x: Any, *, is_checked: bool, may_be_column: bool = True) -> Any:
+def features(x: Any, *, is_checked: bool) -> Any:
     """Returns `x` with rows that can be indexed. Tables and sources stay as they are.
 
     Args:
       is_checked: Whether to refuse a matrix that is not of finite numbers.
-      may_be_column: Whether that check takes a vector as one column, or refuses it.
     """
     from sklearn.utils import check_array
 
@@ -33,8 +32,6 @@ def features(x: Any, *, is_checked: bool, may_be_column: bool = True) -> Any:
     try:
         if isinstance(x, list | tuple):
             x = np.asarray(x)
-        if may_be_column and getattr(x, "ndim", None) == 1:
-            x = x.reshape(-1, 1) if sparse.issparse(x) else np.asarray(x)[:, None]
         # Images, and types such as bfloat16, are for `fit` alone to judge.
         if getattr(x, "ndim", 3) > 2 or getattr(x.dtype, "kind", None) == "V":
             return x

@@ -21,7 +21,7 @@ from labeldp_jax.runtime import devices
 def versions() -> dict[str, str]:
     """Returns the versions of the packages that affect the noise or the model."""
     found = {"labeldp_jax": __version__, "python": platform.python_version()}
-    for name in ("jax", "flax", "optax", "numpy", "jax-privacy", "randomgen"):
+    for name in ("jax", "flax", "optax", "numpy", "dp-accounting"):
         found[name] = importlib.metadata.version(name)
     return found | {"backend": devices.platform()}
 

@@ -59,10 +59,10 @@ class Result:
     report: dict[str, Any] = dataclasses.field(repr=False)
     _input_dtype: str = dataclasses.field(repr=False)
     _network: Mixture = dataclasses.field(repr=False)
-    _schema: Schema | None = dataclasses.field(default=None, repr=False)
-    _private_dir: Path | None = dataclasses.field(default=None, repr=False)
-    _space: labels.LabelSpace | None = dataclasses.field(default=None, repr=False)
-    _embedder: Embedder | None = dataclasses.field(default=None, repr=False)
+    _schema: Schema | None = dataclasses.field(repr=False)
+    _private_dir: Path | None = dataclasses.field(repr=False)
+    _space: labels.LabelSpace = dataclasses.field(repr=False)
+    _embedder: Embedder | None = dataclasses.field(repr=False)
 
     @property
     def space(self) -> labels.LabelSpace:
@@ -70,7 +70,7 @@ class Result:
 
         Its `kind` is "classes", "numbers" or "preferences".
         """
-        return self._space or labels.ClassSpace(self.classes)
+        return self._space
 
     @property
     def _layout(self) -> Layout:

@@ -20,8 +20,6 @@ from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.methods import registry
 from labeldp_jax.methods.base import Facts, Plan
 
-_IN_EVERY_REPORT = ("mechanism", "post_processing")
-
 
 def _described(name: str, value: object) -> object:
     """Returns a setting as JSON, which tells a part of the user's own from others."""
@@ -106,5 +104,5 @@ class Settings(options.Common):
         """Returns the settings as flat JSON, from which `fit` repeats the run."""
         names = (*options.names(options.Common), "max_rows_per_group")
         flat = {name: getattr(self, name) for name in names}
-        flat |= {**dict.fromkeys(_IN_EVERY_REPORT), **self.recipe, **self.own}
+        flat |= {**self.recipe, **self.own}
         return {name: _described(name, value) for name, value in flat.items()}

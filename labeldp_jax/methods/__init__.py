@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-from labeldp_jax._moved import METHODS_NAMES, keep_old_modules
 from labeldp_jax.methods.alibi.step import Alibi, AlibiState, alibi
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
@@ -40,11 +39,19 @@ __all__ = [
     "pd_sgd",
 ]
 
-keep_old_modules()
+# These read files or tables, so they are imported when they are first used.
+_HOMES = {
+    "Comparison": "api.comparison",
+    "FunctionModel": "text.language_models",
+    "Generation": "text.generating",
+    "LlamaModel": "text.llama_model",
+    "Manifest": "handover.manifest",
+    "Prompt": "text.language_models",
+    "Release": "handover.randomizing",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Serves the public names that are defined beside or above this package."""
-    if name not in METHODS_NAMES:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"labeldp_jax.{METHODS_NAMES[name]}"), name)
+    return getattr(importlib.import_module(f"labeldp_jax.{_HOMES[name]}"), name)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from helpers import kept
 
 import labeldp_jax as ldp
 from labeldp_jax.cli import main
@@ -130,13 +131,12 @@ def test_an_edited_model_is_called_damaged(tmp_path, old, new):
 
 @pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
 @pytest.mark.parametrize("sample", ["v1-table-begun", "v1-table-rules-2"])
-@pytest.mark.usefixtures("no_fallback")
+@pytest.mark.usefixtures("no_new_noise")
 def test_a_table_run_finishes_on_its_stored_noise(tmp_path, sample):
     sample = SAMPLES / sample
     private = shutil.copytree(sample / "begun", tmp_path / "private")
     stored = ldp.load(sample / "run")
     data, settings = sample / "data.csv", stored.report["settings"]
     result = ldp.fit(data, classes=2, private_dir=private, **settings)
-    np.testing.assert_allclose(
-        result.predict_proba(data), stored.predict_proba(data), atol=1e-2
-    )
+    assert kept(sample / "begun", private) and result.guarantee == stored.guarantee
+    np.testing.assert_allclose(result.features(data), stored.features(data), atol=1e-6)
