@@ -11,7 +11,7 @@ import numpy as np
 
 from labeldp_jax.errors import StorageError
 from labeldp_jax.runtime import hosts
-from labeldp_jax.storage import files, outputs
+from labeldp_jax.storage import drafts, files, outputs
 
 _RUN, _LOCK, _DRAFTS = "run.json", "lock", ".*.draft"
 
@@ -188,7 +188,7 @@ def _begin(folder: Path, identity: Mapping[str, Any]) -> None:
         run = {"identity": identity, "drawn": []}
         files.write_json(folder / _RUN, "run", run, private=True)
     for draft in folder.glob(_DRAFTS):
-        draft.unlink()
+        drafts.remove(draft)
 
 
 @contextlib.contextmanager

@@ -18,8 +18,6 @@ import os, signal, sys
 from pathlib import Path
 from labeldp_jax import storage
 
-if sys.argv[2] == "hidden":
-    vars(os).pop("O_TMPFILE", None)
 with storage.drafted(Path(sys.argv[1])) as file:
     file.write(b"labels")
     file.flush()
@@ -35,18 +33,16 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def kill_a_writer(path, kind):
-    run = subprocess.run([sys.executable, "-c", KILLED, path, kind], check=False)
+def kill_a_writer(path):
+    run = subprocess.run([sys.executable, "-c", KILLED, path], check=False)
     assert run.returncode == -signal.SIGKILL
 
 
-@pytest.fixture(params=["nameless", "hidden", "nameless, no links", "hidden, no links"])
+@pytest.fixture(params=["links", "no links"])
 def system(request, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    if "hidden" in request.param:
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     if "no links" in request.param:
         monkeypatch.setattr(os, "link", refuse)
 
@@ -59,18 +55,13 @@ def pair(folder, content):
         yield
 
 
-def test_a_killed_writer_leaves_nothing(tmp_path):
-    try:
-        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_RDWR))
-    except (AttributeError, OSError):
-        pytest.skip("This system has no nameless files.")
-    kill_a_writer(tmp_path / "a", "nameless")
-    assert not contents(tmp_path)
-
-
-def test_elsewhere_it_leaves_a_private_draft_until_the_next_write(tmp_path):
-    kill_a_writer(tmp_path / "a[1]", "hidden")
-    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600]
+def test_a_killed_writer_leaves_a_private_draft_until_a_later_write(tmp_path):
+    kill_a_writer(tmp_path / "a[1]")
+    (draft,) = tmp_path.iterdir()
+    assert draft.stat().st_mode & 0o777 == 0o700
+    (older := tmp_path / ".a[1].0123abcd.draft").touch()  # As earlier versions left it.
+    for path in (*draft.iterdir(), draft, older):
+        os.utime(path, (0, 0))
     storage.write_bytes(tmp_path / "a[1]", b"new")
     assert contents(tmp_path) == {"a[1]": b"new"}
 
@@ -113,17 +104,3 @@ def test_a_disk_that_fills_at_any_step_leaves_neither(
     with pytest.raises(StorageError, match="No space"), pair(tmp_path, b"new"):
         pass
     assert not contents(tmp_path)
-
-
-def test_a_stale_sidecar_is_gone_before_the_new_file_appears(tmp_path, monkeypatch):
-    link, seen = os.link, []
-
-    def watched(*args, **options):
-        link(*args, **options)
-        seen.append(contents(tmp_path))
-
-    (tmp_path / "a.about").write_bytes(b"stale")
-    monkeypatch.setattr(os, "link", watched)
-    with pair(tmp_path, b"new"):
-        pass
-    assert seen[0]["a"] == b"new" and "a.about" not in seen[0]
