@@ -14,9 +14,9 @@ from labeldp_jax.mechanisms.protocol import Likelihood
 def project_to_simplex(noisy: jax.Array) -> jax.Array:
     """Returns the probability vector nearest to each row."""
     noisy = noisy - noisy.max(-1, keepdims=True)  # Keeps precision under large noise.
-    ranked = -jnp.sort(-noisy, axis=-1)
-    shifts = (ranked.cumsum(-1) - 1) / jnp.arange(1, noisy.shape[-1] + 1)
-    return jnp.maximum(noisy - shifts.max(-1, keepdims=True), 0)
+    return jnp.vectorize(optax.projections.projection_simplex, signature="(k)->(k)")(
+        noisy
+    )
 
 
 def _min_max(noisy: jax.Array) -> jax.Array:

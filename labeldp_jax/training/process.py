@@ -2,41 +2,15 @@
 
 import contextlib
 import ctypes
-import os
 import platform
-import time
-from pathlib import Path
 
 import jax
 
 from labeldp_jax.storage import cache
 
 _MAX_COMPILED_BYTES = 10**9
-_CLOCK_SLACK_SECONDS = 2  # File systems round their times.
 # glibc's M_ARENA_MAX, M_MMAP_MAX and M_TRIM_THRESHOLD.
 _MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}
-
-
-def _drop_damaged(folder: Path) -> None:
-    """JAX neither writes an entry atomically, nor ever replaces one that it cannot read.
-
-    Only the entries that changed since the last look are read.
-    """
-    try:
-        from jax._src.compilation_cache import decompress_executable
-    except ImportError:  # JAX does not promise this name.
-        return
-    stamp = folder / "checked"
-    since = stamp.stat().st_mtime if stamp.exists() else 0
-    start = time.time() - _CLOCK_SLACK_SECONDS
-    for path in folder.glob("*-cache"):
-        try:
-            if path.stat().st_ctime >= since:
-                decompress_executable(path.read_bytes())
-        except Exception:  # Its type depends on the codec.
-            path.unlink(missing_ok=True)
-    stamp.touch()
-    os.utime(stamp, (start, start))
 
 
 def _keep_compiled() -> None:
@@ -51,7 +25,6 @@ def _keep_compiled() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         # JAX's own limit would read the whole folder at every write.
         cache.trim(folder.glob("*-cache"), _MAX_COMPILED_BYTES)
-        _drop_damaged(folder)
 
 
 def setup() -> None:

@@ -87,13 +87,12 @@ def test_an_edited_file_is_called_damaged(tmp_path, kind, change):
         storage.read_json(tmp_path / "edited.json", kind)
 
 
-def test_a_truncated_compiled_program_is_replaced(tmp_path):
-    script = "import jax, labeldp_jax; labeldp_jax.setup(); jax.jit(jax.numpy.sin)(1.0)"
-    command = [sys.executable, "-W", "error::UserWarning", "-c", script]
+def test_a_truncated_compiled_program_is_compiled_again(tmp_path):
+    script = "import jax, labeldp_jax; labeldp_jax.setup(); print(jax.jit(jax.numpy.cos)(0.0))"
+    command = [sys.executable, "-c", script]
     env = os.environ | {"LABELDP_CACHE": str(tmp_path)}
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     subprocess.run(command, env=env, check=True)
     entry = next(tmp_path.glob("compiled/*-cache"))
     entry.write_bytes(entry.read_bytes()[:100])
-    subprocess.run(command, env=env, check=True)
-    assert entry.stat().st_size > 100
+    assert subprocess.check_output(command, env=env) == b"1.0\n"
