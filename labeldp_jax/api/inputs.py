@@ -270,9 +270,7 @@ def _own_test(dataset: data.Dataset) -> data.Split | None:
     return dataset.test if has_labels else None
 
 
-def _test(
-    test: Any, dataset: data.Dataset, how: reading.Reading, label: str | None
-) -> data.Split | None:
+def _test(test: Any, dataset: data.Dataset, how: reading.Reading) -> data.Split | None:
     """Returns the rows that are declared public: those named, or a published set's own."""
     if test is None:
         return _own_test(dataset) if dataset.is_public else None
@@ -280,8 +278,8 @@ def _test(
     if is_sequence and not (test and all(isinstance(row, Mapping) for row in test)):
         if len(test) != 2:
             raise errors.DataError("test must be a pair of features and labels.")
-        return data.Split(how.read(test[0], label).train.x, test[1])
-    named = how.read(test, label).labelled()
+        return data.Split(how.read(test[0]).train.x, test[1])
+    named = how.read(test).labelled()
     has_classes = dataset.classes is not None
     return (named.with_classes(dataset.classes) if has_classes else named).split()
 
@@ -367,9 +365,8 @@ def check(
         raise errors.DataError(
             f"The {given[0]} would take the place of the labels; give only one."
         )
-    label = column if manifest is None else manifest.label
     how.space(classes, manifest)  # Bad settings are refused before a long file is read.
-    dataset, space = with_space(how.read(x, label), classes, how, manifest)
+    dataset, space = with_space(how.read(x), classes, how, manifest)
     train = dataset.train if y is None else dataset.train._replace(y=y)
     how.check(train.x)
     if isinstance(train.x, pa.Table) and how.is_protected:
@@ -422,7 +419,7 @@ def check(
             "Give an array."
         )
     origin = _origin(x, column or reading.name_of_series(y), dataset, test, public)
-    public = None if public is None else how.read(public, column).train.x
+    public = None if public is None else how.read(public).train.x
     layout = how.layout(train.x, public, secret, space)
     fingerprints: dict[str, np.ndarray] = {}
     if public is not None:
@@ -442,7 +439,7 @@ def check(
     test_manifest = reading.find_manifest(test, test_manifest)
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")
-    if (split := _test(test, dataset, how, named_column or column)) is not None:
+    if (split := _test(test, dataset, how)) is not None:
         split, _ = space.arranged(
             reading.as_released(split, test_manifest), named_column
         )

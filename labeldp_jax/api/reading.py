@@ -136,13 +136,9 @@ class Reading(options.Reading):
             )
         return asked
 
-    def read(self, source: Any, label: str | None) -> data.Dataset:
-        """Reads a source. No warning depends on a label, a side or an ignored column."""
-        pair = () if isinstance(self.pair, bool | None) else self.pair
-        sides = [name for name in (*pair, self.chosen, self.rejected) if name]
-        dataset = data.read(
-            source, encoding=self.encoding, label=label, ignore=[*self.ignore, *sides]
-        )
+    def read(self, source: Any) -> data.Dataset:
+        """Reads a source."""
+        dataset = data.read(source, encoding=self.encoding)
         if isinstance(dataset.train.x, pa.Table):
             files.check_visible(dataset.train.x, self.allowed)
         return dataset

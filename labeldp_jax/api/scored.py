@@ -1,6 +1,5 @@
 """Reads and checks what `evaluate` is given, before anything is spent."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -174,12 +173,7 @@ def read(
     """Returns the labelled rows of a source's test split, or of its only one."""
     wanted, y = (y, None) if isinstance(y, str) else (None, y)
     asked = how.space(classes)
-    runs = [model.space for model in models.values() if isinstance(model, Result)]
-    sides = [
-        n for s in runs if isinstance(s, PairSpace) for n in s.pairing.columns or ()
-    ]
-    how = dataclasses.replace(how, ignore=sides)
-    dataset = how.read(x, manifest.label if manifest else wanted)
+    dataset = how.read(x)
     dataset, space = _space(asked, [*models.values()], dataset, manifest)
     split = dataset.split() if y is None else data.Split(dataset.split().x, y)
     if isinstance(how.group, str):

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from labeldp_jax.data import sources
 from labeldp_jax.data.tables import decoding, files, labels, objects, sheets, spans
-from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
 from labeldp_jax.refusals import NOTHING, Allowed
 
@@ -23,12 +22,12 @@ class Records(NamedTuple):
 
 
 def _lines(path: Path, encoding: str | None) -> list[str]:
-    request = Request(encoding)
     with files.reading(path):
-        codec = request.codec(path, starts_private=True)
-        lines = [*decoding.lines(path, codec)]
-    files.warn(request, None)
-    return lines
+        return [
+            *decoding.lines(
+                path, decoding.codec_of(path, encoding, starts_private=True)
+            )
+        ]
 
 
 def _valid(text: str) -> str:
@@ -81,7 +80,7 @@ def read(
     if path and objects.is_json_lines(path):
         table = _json_table(path, [column or "text", *filter(None, [user])], encoding)
     elif _is_table(path) if path else sources.is_tabular(source):
-        table = files.read(source, encoding=encoding, is_private=True)
+        table = files.read(source, encoding=encoding)
         files.check_certain(table)
         files.check_visible(table, allowed)
         spans.check_any_column(table)

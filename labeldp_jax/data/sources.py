@@ -71,9 +71,7 @@ def read(
       encoding: The encoding of a text file without a byte order mark, such as "cp1251".
       keep_empty_rows: Whether to keep a file's rows of empty cells, as prediction does. A blank
         line counts as such a row only in a table of one column.
-      label: The column of true labels. No warning then depends on its cells, since that could
-        reveal a label. By default, any column that is named label, target, class or y.
-      ignore: Further columns on which no warning may depend. The table still has them.
+      label: Has no effect, and nor has `ignore`: no warning depends on the cells of any column.
     """
     if not is_tabular(source):
         return Dataset(Split(source, None))
@@ -102,7 +100,5 @@ def read(
         source,
         encoding=encoding,
         keep_empty_rows=keep_empty_rows,
-        label=label,
-        ignore=ignore,
     )
     return Dataset(Split(table, None))

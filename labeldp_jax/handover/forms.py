@@ -30,11 +30,6 @@ class InColumn:
     space: labels.LabelSpace
     label: str | None
 
-    @property
-    def secret(self) -> Sequence[str]:
-        """The further columns on whose cells no warning may depend."""
-        return ()
-
     def manifest(
         self, mechanism: str | None, epsilon: float, **others: Any
     ) -> Manifest:
@@ -96,11 +91,6 @@ class InOrder(InColumn):
     source: labels.PairSpace
     source_label: str | None
     drop: Sequence[str]
-
-    @property
-    def secret(self) -> Sequence[str]:
-        given = self.source_label and [self.source_label]
-        return [*(self.source.pairing.columns or ()), *(given or files.LABEL_NAMES)]
 
     def manifest(
         self, mechanism: str | None, epsilon: float, **others: Any

@@ -15,9 +15,8 @@ import pyarrow as pa
 
 from labeldp_jax import accounting, data, errors, randomness, storage, training
 from labeldp_jax import labels as spaces
-from labeldp_jax.data import scratch, sources
+from labeldp_jax.data import sources
 from labeldp_jax.data.tables import files, giveaways, names, objects, writing
-from labeldp_jax.data.tables.request import Request
 from labeldp_jax.handover import drawing, forms, rewriting, series
 from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover.manifest import Manifest
@@ -324,8 +323,7 @@ def randomize(
             "randomize takes a table. For arrays, use a mechanism's own randomize."
         )
 
-    request = Request(encoding)
-    rows = scratch.join_tables(files.batches(table, request))
+    rows = files.read(table, encoding=encoding)
     files.check_visible(rows, allowed)
     rows = form.read(rows, allowed, bool(keep_order))
     found = survey(
@@ -372,7 +370,6 @@ def randomize(
     if book is not None:
         book.check_columns(unprotected, "--drop")
     concerns = _concerns(manifest, book)
-    files.warn(request, found.label, [*drop, *form.secret])
     if is_text:
         _warn_of_formulas(found)
     for concern in concerns:

@@ -41,20 +41,14 @@ def randomize(table, **options):
     return ldp.randomize(table, **{"classes": 2, "epsilon": 1} | options)
 
 
-def test_a_bad_byte_changes_only_its_cell_and_is_named(saved):
-    path = saved("c,y\nZürich,0\n".encode() + "„Spaß“,1\n".encode("cp1252"))
-    with pytest.warns(DataWarning, match=r"'c'.*Windows-1252.*--encoding"):
-        release = randomize(path, keep_order=True)
-    assert release.table["c"].to_pylist() == ["Zürich", "„Spaß“"]
-    with pytest.raises(DataError, match=r"Line 3 .* not UTF-8"):
-        read(path, encoding="utf8")
-
-
-@pytest.mark.parametrize("label", ["oui", "négatif"])
-def test_a_label_sways_neither_a_cell_nor_a_warning(saved, label):
-    path = saved("c,ill\nKöln,oui\nBonn,".encode() + label.encode("cp1252"))
-    assert read(path, label="ill") == {"c": ["Köln", "Bonn"], "ill": ["oui", label]}
-    randomize(path, label="ill", classes=["oui", "négatif"])
+@pytest.mark.parametrize(
+    "text", ["c,y\nSpaß,1\n", "Spaß,y\na,1\n", "c,y\n" + "a,1\n" * 999 + "ß,0"]
+)
+def test_a_file_that_is_not_utf_8_needs_its_encoding_named(saved, text):
+    path = saved(text.encode("cp1252"))
+    with pytest.raises(DataError, match=r"UTF-8.*--encoding cp1252"):
+        read(path)
+    assert read(path, encoding="cp1252") == read(saved(text, "b.csv"))
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-16-be", "utf-8-sig"])
@@ -73,17 +67,17 @@ def test_every_reader_takes_a_named_encoding(saved, encoding):
         records.read(path, encoding="base64")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-def test_utf_16_needs_no_flag_and_is_named(saved, encoding):
-    with pytest.warns(DataWarning, match="UTF-16"):
-        assert read(saved("é,y\nü,1\n".encode(encoding))) == {"é": ["ü"], "y": ["1"]}
+def test_utf_16_needs_its_mark_or_its_name(saved):
+    assert read(saved("é,y\nü,1\n".encode("utf-16"))) == {"é": ["ü"], "y": ["1"]}
+    with pytest.raises(DataError, match="--encoding utf-16-le"):
+        read(saved("é,y\nü,1\n".encode("utf-16-le")))
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.jsonl"])
 def test_private_records_never_fall_back(saved, monkeypatch, name):
     monkeypatch.setattr(quotes, "BLOCK_BYTES", 16)
     path = saved(b'"text"\n' * 9 + b'"caf\xe9"\n', name)
-    with pytest.raises(DataError, match=r"Line 10 .*--encoding"):
+    with pytest.raises(DataError, match=r"UTF-8.*--encoding"):
         records.read(path)
 
 
@@ -101,7 +95,7 @@ def test_empty_rows_are_kept_on_request(saved, monkeypatch, block_bytes, end):
 
 def test_a_ragged_row_is_named_by_its_line(saved):
     with pytest.raises(DataError, match=r"Line 7 .* 3 cells"):
-        read(saved(b'a,y\n"b\nc",1\n\nd,1\ne,1\n\xe9,2,1\n'))
+        read(saved(b'a,y\n"b\nc",1\n\nd,1\ne,1\nf,2,1\n'))
 
 
 def test_quotes_that_do_not_enclose_a_cell_are_part_of_it(saved, tmp_path):

@@ -151,12 +151,5 @@ def test_a_test_split_counts_only_its_own_files(tmp_path):
         ldp.data.read(tmp_path).split()
 
 
-def test_no_warning_reads_a_column_that_is_left_out(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes("v,end,y\n1,décès,1\n".encode("cp1252"))
-    assert said(randomize, path)
-    assert not said(randomize, path, drop="End")
-    assert not said(reading.Reading(ignore=["End"]).read, path, "y")
-
-
 def test_a_name_made_inert_is_the_same_name():
     assert files.find(["-log(p)"], writing.inert("-log(p)")) == "-log(p)"

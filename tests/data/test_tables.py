@@ -43,7 +43,6 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t").encode(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "titles": ("Export,,,,,\nMade on,Monday\n\n" + CLEAN).encode(),
     "sep line": ("sep=;\n" + GERMAN).encode(),
     "blank rows": CLEAN.replace("no\n", "no\n\n,,,,,\n  \n").encode(),

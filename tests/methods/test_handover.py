@@ -81,7 +81,7 @@ def test_other_cells_are_unchanged_and_the_labels_spelling_is_gone(tmp_path):
         ["=1+1", "=MAYBE", " 007 "],
         ["", "", "é"],
     ]
-    with open("in.csv", "w", newline="", encoding="cp1252") as file:  # noqa: PTH123
+    with open("in.csv", "w", newline="", encoding="utf8") as file:  # noqa: PTH123
         csv.writer(file, delimiter=";").writerows(rows)
     with pytest.warns(errors.PrivacyWarning, match="practically unchanged"):
         randomize(

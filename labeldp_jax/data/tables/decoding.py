@@ -1,6 +1,7 @@
-"""Turns bytes into text. No cell has a say in how another is decoded."""
+"""Turns bytes into text: UTF-8, or what a byte order mark or the user names."""
 
 import codecs
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,28 +33,26 @@ def _known(encoding: str) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-def declared(
-    path: Path, encoding: str | None, *, starts_private: bool = False
-) -> str | None:
-    """Returns the encoding by the byte order mark, or else the one that was named.
+def codec_of(path: Path, encoding: str | None, *, starts_private: bool = False) -> str:
+    """Returns the encoding by the byte order mark, or else the one that was named, or UTF-8.
 
-    UTF-16 without a mark shows by the zero bytes in its first line. Where that is a
-    private record, it has no say: nothing is guessed, and it cannot overrule a name.
+    Args:
+      starts_private: Whether the first bytes are a private record's. They could look like a
+        mark, so they then cannot overrule a name.
     """
     named = None if encoding is None else _known(encoding)
     with _open(path) as file:
-        start = (file.read(64).splitlines() or [b""])[0]
-    for mark, codec in _MARKS.items():
-        if not start.startswith(mark):
-            continue
-        if starts_private and named and not named.startswith(codec):
-            raise DataError(
-                f"{path} starts with the byte order mark of {codec.upper()}, but "
-                f"--encoding names {named}. Leave out one of them."
-            )
-        return named if starts_private and named else codec
-    if named is None and not starts_private and start.count(0) > len(start) / 4:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+        start = file.read(4)
+    marked = next(
+        (codec for mark, codec in _MARKS.items() if start.startswith(mark)), None
+    )
+    if not (starts_private and named):
+        return marked or named or "utf-8"
+    if marked and not named.startswith(marked):
+        raise DataError(
+            f"{path} starts with the byte order mark of {marked.upper()}, but "
+            f"--encoding names {named}. Leave out one of them."
+        )
     return named
 
 
@@ -67,46 +66,11 @@ def blocks(path: Path, codec: str, size: int = 2**22) -> Iterator[bytes]:
             block = file.read(size)
 
 
-def lines(path: Path, codec: str | None) -> Iterator[str]:
-    """Yields the lines of a file in `codec` or else UTF-8, and raises at any other."""
-    number = 0
-    waiting: list[bytes] = []
-
-    def decoded() -> Iterator[str]:
-        nonlocal number
-        for line in b"".join(waiting).splitlines():
-            number += 1
-            if b"\0" in line or not is_utf8(line):
-                raise wrong_encoding(path, number, codec)
-            yield line.decode()
-
-    for block in blocks(path, codec or "utf-8"):
-        whole, end, rest = block.rpartition(b"\n")
-        if end:
-            waiting.append(whole + end)
-            yield from decoded()
-            waiting.clear()
-        waiting.append(rest)
-    yield from decoded()
-
-
-def is_utf8(content: bytes) -> bool:
-    """Tells whether all of `content` is valid UTF-8."""
-    try:
-        content.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def cell(content: bytes) -> str:
-    """Decodes one cell of a table that declares no encoding."""
-    return content.decode("utf-8" if is_utf8(content) else "cp1252")
-
-
-def wrong_encoding(path: Path, line: int, codec: str | None) -> DataError:
-    """Returns the error for a line that cannot be decoded."""
-    return DataError(
-        f"Line {line} of {path} is not {(codec or 'utf-8').upper()}. Save it as UTF-8, "
-        "or name its encoding, as in --encoding cp1252 or --encoding utf-16-le."
-    )
+def lines(path: Path, codec: str) -> Iterator[str]:
+    """Yields the lines of a file, without their ends."""
+    with io.TextIOWrapper(_open(path), codec) as file:
+        for number, line in enumerate(file):
+            if "\0" in line:  # As UTF-16 without a mark looks in any other encoding.
+                raise UnicodeError
+            text = line.removesuffix("\n")
+            yield text if number else text.removeprefix("\ufeff")

@@ -43,7 +43,7 @@ def _runs(source: quotes.Text, skipped: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _parsed(
-    source: quotes.Text, offset: int, rows: bytes, width: int, codec: str
+    source: quotes.Text, offset: int, rows: bytes, width: int
 ) -> list[pa.ChunkedArray]:
     """Returns the columns of a run. Only in a table of one column is a blank line a row."""
     places = [str(i) for i in range(width)]
@@ -57,9 +57,10 @@ def _parsed(
 
     # A first line to skip keeps Arrow from taking a cell's start for a byte order mark.
     content = b"\n" + quotes.with_literal_quotes(rows, source.delimiter)
+    content.decode()  # Arrow would take bytes of another encoding for a damaged file.
     try:
         return csv.read_csv(
-            pa.BufferReader(content.decode(codec).encode()),
+            pa.BufferReader(content),
             csv.ReadOptions(
                 use_threads=False,
                 block_size=2 * len(content) + 1,
@@ -77,7 +78,7 @@ def _parsed(
     except pa.ArrowInvalid:
         if not ragged:
             raise
-    whole_row = rb"[\r\n]" + re.escape(ragged[0].text.encode(codec)) + rb"[\r\n]"
+    whole_row = rb"[\r\n]" + re.escape(ragged[0].text.encode()) + rb"[\r\n]"
     found = re.search(whole_row, content)
     above = content[1 : found.start() + 1] if found else b""
     line = source.line_at(offset) + len(_LINE_END.findall(above))
@@ -88,37 +89,12 @@ def _parsed(
     )
 
 
-def _decoded(column: pa.ChunkedArray) -> tuple[pa.Array, bool]:
-    """Decodes a column that was parsed as Latin-1, and tells whether all of it is UTF-8."""
-    cells = column.combine_chunks()
-    is_accented = pc.invert(pc.string_is_ascii(cells))
-    contents = [
-        cell.encode("latin-1") for cell in cells.filter(is_accented).to_pylist()
-    ]
-    texts = pa.array(map(decoding.cell, contents), pa.string())
-    is_utf8 = all(map(decoding.is_utf8, contents))
-    return pc.replace_with_mask(cells, is_accented, texts), is_utf8
-
-
-def _undecodable(source: quotes.Text, offset: int, rows: bytes) -> DataError:
-    above = itertools.takewhile(decoding.is_utf8, rows.splitlines())
-    line = source.line_at(offset) + len([*above])
-    return decoding.wrong_encoding(source.path, line, source.encoding)
-
-
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
-    """Yields the rows. Unless an encoding is declared, each cell is decoded by itself."""
-    codec = request.codec(path)
-    found = dialect.sniff(path, codec or "utf-8")
-    source = quotes.Text(path, codec or "utf-8", found.delimiter)
-    names = []
-    for name in found.names:
-        content = name.encode(errors="surrogateescape")
-        names.append(decoding.cell(content))
-        if not decoding.is_utf8(content):
-            if codec:
-                raise decoding.wrong_encoding(path, found.skipped, codec)
-            request.guessed[names[-1]] = path
+    """Yields the rows."""
+    codec = decoding.codec_of(path, request.encoding)
+    found = dialect.sniff(path, codec)
+    source = quotes.Text(path, codec, found.delimiter)
+    names = found.names
     check_names(names)
     request.note_titles(path, found.titles, found.skipped)
     metadata = {
@@ -129,16 +105,7 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
         "titles": str(found.titles),
     }
     for offset, rows in _runs(source, found.skipped):
-        if decoding.is_utf8(rows):
-            columns = _parsed(source, offset, rows, len(names), "utf-8")
-        elif codec:
-            raise _undecodable(source, offset, rows)
-        else:
-            columns = _parsed(source, offset, rows, len(names), "latin-1")
-            for place, name in enumerate(names):
-                columns[place], is_utf8 = _decoded(columns[place])
-                if not is_utf8:
-                    request.guessed[name] = path
+        columns = _parsed(source, offset, rows, len(names))
         table = pa.table(columns, names, metadata=metadata)
         spans.check_evident(table)
         yield table if request.keep_empty_rows else _without_blank_rows(table)

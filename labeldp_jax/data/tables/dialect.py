@@ -24,7 +24,7 @@ class Dialect(NamedTuple):
     Attributes:
       skipped: The lines before the first row: titles, and the header.
       titles: How many records stand above the header.
-      names: The header's cells, as they are. A byte that is not UTF-8 is a surrogate.
+      names: The header's cells, as they are.
       is_certain: Whether no other choice of header or delimiter has any of these names.
     """
 
@@ -52,7 +52,10 @@ def _first_lines(path: Path, codec: str) -> list[bytes]:
         if len(lines) > SAMPLE_LINES or len(lines[-1]) > 2 * quotes.BLOCK_BYTES:
             break
     if lines and b"\0" in lines[0][:200]:
-        raise DataError(f"{path} is not a text table. Save it as CSV or Parquet.")
+        raise DataError(
+            f"{path} is not a text table. Save it as CSV or Parquet; or if it is UTF-16, give "
+            "--encoding utf-16-le."
+        )
     return lines[:SAMPLE_LINES] or [b""]
 
 
@@ -68,7 +71,7 @@ def _long_cells() -> Iterator[None]:
 def _records(lines: list[bytes], delimiter: str) -> list[Record]:
     """Returns each record that holds anything."""
     content = quotes.with_literal_quotes(b"".join(lines), delimiter)
-    text = io.StringIO(content.decode(errors="surrogateescape"), newline="")
+    text = io.StringIO(content.decode(), newline="")
     reader = csv.reader(text, delimiter=delimiter)
     with _long_cells():
         return [Record(reader.line_num, row) for row in reader if "".join(row).strip()]

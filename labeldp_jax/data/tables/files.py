@@ -40,11 +40,6 @@ def check_certain(table: pa.Table) -> None:
     the header's names, then a record that sways the choice only gets the file refused.
     """
     about = table.schema.metadata or {}
-    if b"guessed" in about:
-        raise DataError(
-            "A file of private records must be valid UTF-8 or UTF-16. Save it as UTF-8, "
-            "or name its encoding, as in --encoding cp1252."
-        )
     if about.get(b"header") == b"uncertain":
         raise DataError(
             "The header of a file of private records can be found in two ways. Remove "
@@ -89,8 +84,8 @@ def reading(path: Path) -> Iterator[None]:
         raise DataError(f"{path} does not exist.") from None
     except UnicodeError:
         raise DataError(
-            f"{path} is not in the encoding that was taken for it. Name the right one, "
-            "as in --encoding cp1251."
+            f"{path} is not in the encoding that was taken for it, which is UTF-8 unless you "
+            "name another. Save it as UTF-8, or give its own, as in --encoding cp1252."
         ) from None
     except (OSError, pa.ArrowException) as error:
         cause = str(error).partition("\n")[0][:200]
@@ -130,28 +125,14 @@ def batches(source: Any, request: Request | None = None) -> Iterator[pa.Table]:
         raise DataError("The table has no rows.")
 
 
-def warn(request: Request, label: str | None, unused: Sequence[str] = ()) -> None:
-    """Tells what a reader noted, apart from anything about the label and `unused`."""
-    for note in request.remarks(label, unused):
-        warnings.warn(note, DataWarning, stacklevel=3)
-
-
 def read(
-    source: Any,
-    *,
-    encoding: str | None = None,
-    keep_empty_rows: bool = False,
-    label: str | None = None,
-    ignore: Sequence[str] = (),
-    is_private: bool = False,
+    source: Any, *, encoding: str | None = None, keep_empty_rows: bool = False
 ) -> pa.Table:
     """Returns all of `batches`; of a large file, from a copy on disk. See `data.read`."""
-    request = Request(encoding, keep_empty_rows, is_private)
+    request = Request(encoding, keep_empty_rows)
     parts = batches(source, request)
     is_file = isinstance(source, str | os.PathLike)
     table = scratch.join_tables(parts) if is_file else pa.concat_tables(parts)
-    warn(request, label, ignore)
-    if request.guessed:
-        about = table.schema.metadata or {}
-        return table.replace_schema_metadata(about | {b"guessed": b"cp1252"})
+    for note in request.notes:
+        warnings.warn(note, DataWarning, stacklevel=2)
     return table

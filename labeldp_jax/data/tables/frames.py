@@ -15,7 +15,6 @@ _METADATA = (
     b"partitions",
     b"delimiter",
     b"encoding",
-    b"guessed",
     b"path",
     b"header",
     b"titles",

@@ -77,7 +77,7 @@ def _json_cell(value: object) -> str | None:
     return text(value if value is None or isinstance(value, str) else _json(value))
 
 
-def _json_rows(path: Path, codec: str | None) -> Iterator[dict[str, object]]:
+def _json_rows(path: Path, codec: str) -> Iterator[dict[str, object]]:
     decoder = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
     for number, line in enumerate(decoding.lines(path, codec), 1):
         if not line.strip():
@@ -96,7 +96,7 @@ def _json_rows(path: Path, codec: str | None) -> Iterator[dict[str, object]]:
 
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     """Yields JSON Lines as text, like CSV, so that no cell's type bears on another."""
-    codec = request.codec(path)
+    codec = decoding.codec_of(path, request.encoding)
     headers: set[tuple[str, ...]] = set()
     with_strings: set[str] = set()
     for row in _json_rows(path, codec):

@@ -155,7 +155,7 @@ class Text:
         wanted = cell.rstrip(" ")
         for offset, rows in self.sound_rows():
             for found in self._quoted_cells(rows):
-                text = decoding.cell(found[0][1:-1].replace(b'""', b'"'))
+                text = found[0][1:-1].replace(b'""', b'"').decode()
                 if text.rstrip(" ") == wanted:
                     return self.line_at(offset + found.start())
         return None
