@@ -20,7 +20,7 @@ from labeldp_jax.accounting.gaussian import calibrate_gaussian, gaussian_epsilon
 # limits overflow and rounding would decide the result, so Renyi DP is used.
 _MAX_PLD_EPSILON = 300.0
 _MIN_PLD_DELTA = 2e-12
-_LEAST_NOISE = 0.1  # The least that the sampler of Gaussian noise is proved for.
+_MIN_NOISE = 0.1  # The least that the sampler of Gaussian noise is proved for.
 _FFT_ERROR = 1e-12  # Kept back from delta; the error itself is near 1e-14.
 _ORDERS = 1 + np.geomspace(1e-3, 1e7, 1000)
 
@@ -142,7 +142,7 @@ def calibrate_sampled(
     enough = calibrate_gaussian(
         epsilon=epsilon, delta=delta, l2_sensitivity=reach, count=steps
     )
-    low = high = math.log(max(enough * rate, least := _LEAST_NOISE * reach))
+    low = high = math.log(max(enough * rate, least := _MIN_NOISE * reach))
     while excess(high) > 0:
         low, high = high, high + 0.4
     while excess(low) <= 0:

@@ -19,7 +19,7 @@ from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.numbers import LARGEST
 from labeldp_jax.runs import folders
 
-MOST_MODELS = 20
+MAX_MODELS = 20
 _ROUNDING = 0.02  # How far a row's rounded probabilities may be from a sum of 1.
 
 
@@ -76,13 +76,13 @@ def named(models: Any) -> dict[str, Any]:
     if not isinstance(models, Mapping):
         is_several = isinstance(models, list) and all(map(_is_model, models[:1]))
         listed = models if is_several else [models]
-        if len(listed) <= MOST_MODELS:
+        if len(listed) <= MAX_MODELS:
             models = {_name(model, place): model for place, model in enumerate(listed)}
             if len(models) < len(listed):
                 raise SettingsError("Two models have one name. Give each model once.")
-    if not 1 <= len(models) <= MOST_MODELS:
+    if not 1 <= len(models) <= MAX_MODELS:
         raise SettingsError(
-            f"Give from 1 to {MOST_MODELS} models: runs, columns of scores, or NumPy "
+            f"Give from 1 to {MAX_MODELS} models: runs, columns of scores, or NumPy "
             f"arrays; got {len(models):,}."
         )
     return {str(name): _resolved(model) for name, model in models.items()}

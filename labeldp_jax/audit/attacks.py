@@ -8,7 +8,7 @@ from scipy import special
 
 from labeldp_jax.audit import roc
 
-_LEAST_SPREAD = 1e-3
+_MIN_SPREAD = 1e-3
 _SHADOW_ROWS = 20_000
 
 
@@ -95,9 +95,7 @@ def _standardized(
 ) -> tuple[np.ndarray, np.ndarray]:
     values = case.side(inside)
     variances = values.var(0, ddof=1)
-    spread = np.maximum(
-        np.sqrt(variances.mean() if fixed else variances), _LEAST_SPREAD
-    )
+    spread = np.maximum(np.sqrt(variances.mean() if fixed else variances), _MIN_SPREAD)
     return (case.targets.odds - values.mean(0)) / spread, spread
 
 

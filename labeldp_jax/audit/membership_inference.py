@@ -12,7 +12,7 @@ from labeldp_jax.audit.subject import Subject, Train
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_USUAL_ROWS, _MOST_UNSEEN = 10_000, 2_500
+_USUAL_ROWS, _MAX_UNSEEN = 10_000, 2_500
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,10 +99,10 @@ def _halves(rng: np.random.Generator, models: int, examples: int) -> np.ndarray:
 def _notes(protects: str | None, is_in: np.ndarray) -> list[str]:
     notes = [
         f"A false positive rate of {rate:.1%} needs "
-        f"{roc.LEAST_FALSE_POSITIVES / rate:,.0f} scores of "
+        f"{roc.MIN_FALSE_POSITIVES / rate:,.0f} scores of "
         f"non-members, and there are {(~is_in).sum():,}; use more rows or references."
         for rate in roc.RATES.values()
-        if rate * (~is_in).sum() < roc.LEAST_FALSE_POSITIVES
+        if rate * (~is_in).sum() < roc.MIN_FALSE_POSITIVES
     ]
     if protects in ("label", "user-labels"):
         notes.append(
@@ -149,7 +149,7 @@ def membership(
         (errors.integer("canaries", canaries, 2, rows) if canaries else rows) // 2 * 2
     )
     order, labels = rng.permutation(len(given.x)), given.y.copy()
-    attacked, unseen = order[:count], order[rows:][:_MOST_UNSEEN]
+    attacked, unseen = order[:count], order[rows:][:_MAX_UNSEEN]
     if canaries:
         labels[attacked] = label_canaries.candidates(
             rng, labels[attacked], given.space.outputs

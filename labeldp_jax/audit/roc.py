@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 RATES = {"tpr_at_1_percent_fpr": 0.01, "tpr_at_0.1_percent_fpr": 0.001}
-LEAST_FALSE_POSITIVES = 10
+MIN_FALSE_POSITIVES = 10
 """A rate is reported only if it allows so many."""
 
 _RESAMPLES = 200
@@ -69,7 +69,7 @@ def measure(
     rates = {
         name: r
         for name, r in RATES.items()
-        if r * (~is_in).sum() >= LEAST_FALSE_POSITIVES
+        if r * (~is_in).sum() >= MIN_FALSE_POSITIVES
     }
 
     def figures(weights: np.ndarray) -> dict[str, float]:

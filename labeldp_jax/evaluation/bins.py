@@ -8,13 +8,13 @@ import numpy as np
 from scipy import sparse
 
 _TAILS = (0.5, 0.25, 0.1, 0.01)
-_LEAST_TAIL = 100  # In rows, at epsilon 1. Each further bin adds noise to every total.
+_MIN_TAIL = 100  # In rows, at epsilon 1. Each further bin adds noise to every total.
 
 
 def tail_cuts(scores: np.ndarray, epsilon: float) -> list[float]:
     """Returns quantiles that crowd toward the end of [0, 1] where scores are rare."""
     rows = len(scores) * min(epsilon, 1)
-    tails = [tail for tail in _TAILS if tail * rows >= _LEAST_TAIL]
+    tails = [tail for tail in _TAILS if tail * rows >= _MIN_TAIL]
     is_high = 2 * np.count_nonzero((scores > 0.5) & (scores <= 1)) > len(scores)
     return tails if is_high else [1 - tail for tail in tails]
 

@@ -9,7 +9,7 @@ from scipy import special
 from labeldp_jax.evaluation import bins as binning
 from labeldp_jax.evaluation import intervals
 from labeldp_jax.evaluation.base import Answer, Json, Question, Rubric
-from labeldp_jax.evaluation.losses import LEAST_CHANCE, Loss
+from labeldp_jax.evaluation.losses import MIN_CHANCE, Loss
 from labeldp_jax.evaluation.two_classes import TwoClasses
 
 
@@ -27,7 +27,7 @@ class ManyClasses:
         self._bins = binning.Bins.at(confidence, binning.tail_cuts(confidence, epsilon))
         self._loss = Loss.log_loss("loss", probabilities)
         # Sorting keeps the order of the rows out of the last digits.
-        self._shares = np.sort(probabilities, 0).mean(0).clip(LEAST_CHANCE, 1)
+        self._shares = np.sort(probabilities, 0).mean(0).clip(MIN_CHANCE, 1)
         self._surprises = -np.log(self._shares)
 
     def questions(self) -> dict[str, Question]:

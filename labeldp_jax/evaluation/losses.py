@@ -10,7 +10,7 @@ from scipy import sparse
 from labeldp_jax.evaluation import intervals
 from labeldp_jax.evaluation.base import Answer, Question, Value
 
-LEAST_CHANCE = 1e-6
+MIN_CHANCE = 1e-6
 """Log loss takes a smaller probability for this one, so that one row's loss is bounded."""
 
 _SHARE_OF_SQUARES = 0.15
@@ -36,7 +36,7 @@ class Loss(NamedTuple):
     @classmethod
     def log_loss(cls, name: str, probabilities: np.ndarray) -> "Loss":
         """Returns that of [rows, classes] of probabilities."""
-        losses = -np.log(probabilities.clip(LEAST_CHANCE, 1))
+        losses = -np.log(probabilities.clip(MIN_CHANCE, 1))
         return cls(
             name, lambda labels: np.take_along_axis(losses, labels, 1), losses.max()
         )

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from labeldp_jax.features.k_means import Room, k_means
 
-_MOST_AT_ONCE = 1024
+_MAX_AT_ONCE = 1024
 
 
 def cluster_means(x: np.ndarray, clusters: np.ndarray, count: int) -> np.ndarray:
@@ -24,7 +24,7 @@ def cluster(rng: np.random.Generator, x: np.ndarray, count: int) -> np.ndarray:
     Many clusters are found in two levels, which takes time sqrt(count) a row.
     """
     x, count = np.ascontiguousarray(x, np.float32), int(min(count, len(x)))
-    groups = count if count <= _MOST_AT_ONCE else math.isqrt(count)
+    groups = count if count <= _MAX_AT_ONCE else math.isqrt(count)
     coarse = k_means(rng, x, groups, Room.of(len(x), groups))
     clusters = coarse * len(x)
     if groups < count:

@@ -15,7 +15,7 @@ import numpy as np
 _ITERATIONS = 10
 _SAMPLE_PER_CENTRE = 20
 _TRIALS = 6  # Candidates for each first centre, of which the best is kept.
-_LEAST_TILE, _MOST_TILE = 256, 4096
+_MIN_TILE, _MAX_TILE = 256, 4096
 
 
 class Room(NamedTuple):
@@ -28,7 +28,7 @@ class Room(NamedTuple):
     @classmethod
     def of(cls, rows: int, centres: int) -> "Room":
         """Returns one that holds so many. Sizes are rounded up, so that few programs occur."""
-        tile = int(np.clip(_rounded_up(rows) // 16, _LEAST_TILE, _MOST_TILE))
+        tile = int(np.clip(_rounded_up(rows) // 16, _MIN_TILE, _MAX_TILE))
         return cls(_rounded_up(math.ceil(rows / tile)), tile, _rounded_up(centres))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 _MAX_VALUES = 2**28  # Of the encoded rows together: 1 GiB.
 _WORTH_COMPILING = 10**10  # Multiplications. Less is done on the host.
-_MOST_SOLVED_WHOLE = 2048
+_MAX_SOLVED_WHOLE = 2048
 _SPARE = 128
 _POWER_STEPS = 3
 
@@ -37,7 +37,7 @@ def _eigen(
     vectors still give uncorrelated columns, whose variances are exactly the values.
     """
     basis = None
-    if len(matrix) > max(_MOST_SOLVED_WHOLE, 2 * (most + _SPARE)):
+    if len(matrix) > max(_MAX_SOLVED_WHOLE, 2 * (most + _SPARE)):
         shape = len(matrix), most + _SPARE
         basis = np.random.default_rng(0).standard_normal(shape, np.float32)
         for _ in range(_POWER_STEPS):

@@ -8,7 +8,9 @@ import numpy as np
 from labeldp_jax import errors
 from labeldp_jax.handover.manifest import Manifest
 
-_LEAST = 1e-4  # A corrected probability of 0 would be surer than the data allow.
+_MIN_PROBABILITY = (
+    1e-4  # A corrected probability of 0 would be surer than the data allow.
+)
 
 
 def correct(
@@ -53,6 +55,6 @@ def correct(
     if not clip:
         return corrected
     if seen.ndim < 2:
-        return corrected.clip(_LEAST / count, 1 - _LEAST / count)
-    corrected = corrected.clip(_LEAST / count)
+        return corrected.clip(_MIN_PROBABILITY / count, 1 - _MIN_PROBABILITY / count)
+    corrected = corrected.clip(_MIN_PROBABILITY / count)
     return corrected / corrected.sum(1, keepdims=True)

@@ -17,7 +17,7 @@ from labeldp_jax.labels import LabelSpace, NumberSpace
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
 
 _DIGITS = 6  # Past the first of the range's width.
-_MOST_ROUNDING = 0.1  # Of a step between released values: what another tool may add.
+_MAX_ROUNDING = 0.1  # Of a step between released values: what another tool may add.
 _TALLIES = 64
 _LITTLE_NOISE = 0.03  # Of the range.
 
@@ -125,7 +125,7 @@ class NumberManifest(Manifest):
         has_label = ~np.isnan(values)
         release = self.space.scaled(values[has_label]).clip(-1e12, 1e12)
         exact = self._exact(release)
-        is_off = np.abs(release - exact) > _MOST_ROUNDING * self.randomizer.lattice.step
+        is_off = np.abs(release - exact) > _MAX_ROUNDING * self.randomizer.lattice.step
         if is_off.any():
             row = np.flatnonzero(has_label)[is_off.argmax()] + 1
             raise errors.DataError(

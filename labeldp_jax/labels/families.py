@@ -11,7 +11,7 @@ import numpy as np
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
-_LEAST_MEAN = 1e-3  # It bounds the Poisson loss of a released number below 0.
+_MIN_MEAN = 1e-3  # It bounds the Poisson loss of a released number below 0.
 
 
 class Spread(NamedTuple):
@@ -86,10 +86,10 @@ class Poisson:
         return means
 
     def unit_variance(self, sums: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return sums + _LEAST_MEAN * rows
+        return sums + _MIN_MEAN * rows
 
     def loss(self, sums: Array, released: Array, spread: Spread) -> Array:
-        shift = spread.noise / spread.dispersion + _LEAST_MEAN * spread.rows
+        shift = spread.noise / spread.dispersion + _MIN_MEAN * spread.rows
         best = released.clip(min=0)
         log_ratio = sums.__array_namespace__().log1p((sums - best) / (best + shift))
         return (sums - best - (released + shift) * log_ratio) / spread.dispersion

@@ -19,7 +19,7 @@ from labeldp_jax.learners.rewards import RewardLearner
 from labeldp_jax.runtime import devices
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
-_MOST_ADDITIVE_CLASSES = 10
+_MAX_ADDITIVE_CLASSES = 10
 _FOR_ANY_SOLVER = ("epochs", "validation_fraction", "bfloat16")
 
 
@@ -151,7 +151,7 @@ class Spec:
             or self.recipe.keys() - {"validation_fraction"}
         ):
             return False
-        if len(problem.shape) > 1 or problem.num_classes > _MOST_ADDITIVE_CLASSES:
+        if len(problem.shape) > 1 or problem.num_classes > _MAX_ADDITIVE_CLASSES:
             return False
         width = problem.shape[0]
         columns = problem.columns or features.ColumnMap.numbered(width)

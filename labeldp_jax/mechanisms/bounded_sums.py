@@ -16,7 +16,7 @@ from labeldp_jax.mechanisms.gaussian import add_to_sums
 UNIT = 2**30
 """The integer that stands for 1."""
 
-_LEAST_EPSILON = 1e-9
+_MIN_EPSILON = 1e-9
 
 
 class Summand(NamedTuple):
@@ -74,9 +74,9 @@ class BoundedSums:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "epsilon", errors.positive("epsilon", self.epsilon))
-        if self.epsilon < _LEAST_EPSILON:
+        if self.epsilon < _MIN_EPSILON:
             raise errors.SettingsError(
-                f"Noisy sums need an epsilon of at least {_LEAST_EPSILON:g} for a row."
+                f"Noisy sums need an epsilon of at least {_MIN_EPSILON:g} for a row."
             )
 
     @property

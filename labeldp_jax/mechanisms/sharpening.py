@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from labeldp_jax import errors
 
-_MOST_CONTRAST = 100.0
+_MAX_CONTRAST = 100.0
 _FLOOR = -1e30  # No weight that is allowed makes a difference of this size overflow.
 _BITS_OF_ONE = int(np.float32(1).view(np.int32))
 
@@ -24,9 +24,9 @@ def _share(name: str, value: float) -> float:
 
 
 def _weight(value: float) -> float:
-    if errors.non_negative("contrast", value) > _MOST_CONTRAST:
+    if errors.non_negative("contrast", value) > _MAX_CONTRAST:
         raise errors.SettingsError(
-            f"contrast must be from 0 to {_MOST_CONTRAST:g}, got {value!r}."
+            f"contrast must be from 0 to {_MAX_CONTRAST:g}, got {value!r}."
         )
     return float(value)
 

@@ -17,7 +17,7 @@ _BY_RELEASE = {
     "counts": "cluster-counts",
     "counts-1": "staged-counts",
 }
-_LEAST_FOR_SINGLE_NUMBERS = 3.5
+_MIN_FOR_SINGLE_NUMBERS = 3.5
 _LITTLE_NOISE_FOR_TREES = 0.15
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
 
@@ -156,7 +156,7 @@ def _for_numbers(
         reason = "you named a mechanism"
     elif _has_plain_encoder(spec):
         reason = "sums need a fitted encoder"
-    elif (epsilon := allowance.pure()) >= _LEAST_FOR_SINGLE_NUMBERS:
+    elif (epsilon := allowance.pure()) >= _MIN_FOR_SINGLE_NUMBERS:
         reason = f"at epsilon {epsilon:g} sums would gain nothing on single labels"
     else:
         reason = (

@@ -7,7 +7,7 @@ from labeldp_jax.learners import search, totals
 from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.common import central, clusters
 
-_MOST_POINTS = 500_000
+_MAX_POINTS = 500_000
 
 
 def _measured(
@@ -26,7 +26,7 @@ def _measured(
     variances = getattr(mechanism, "coupling", 1) * (mechanism.variance + of_labels)
     # Of very many rows a sample from each cluster predicts its counts well enough.
     draws = context.public_rng("points").random(len(rows))
-    sample = np.flatnonzero(draws * len(rows) < _MOST_POINTS)
+    sample = np.flatnonzero(draws * len(rows) < _MAX_POINTS)
     sample = np.union1d(sample, np.unique(cells, return_index=True)[1])
     points, cells = x[rows[sample]], cells[sample]
     design = (sizes / np.bincount(cells))[cells].astype(np.float32)

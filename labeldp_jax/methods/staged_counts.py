@@ -29,9 +29,9 @@ from labeldp_jax.methods.common import clusters, held_out
 RELEASES = ("counts-1", "counts-2")
 
 _FIRST_SHARE = 0.2
-_MOST_FIRST_ROWS = 150_000
+_MAX_FIRST_ROWS = 150_000
 _USUAL_SPREAD = 0.1  # A guess at p (1 - p).
-_LEAST_SPREAD = 1e-3
+_MIN_SPREAD = 1e-3
 
 
 def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
@@ -39,7 +39,7 @@ def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
 
     The constants were tuned on splits of the training rows of seven tables.
     """
-    spreads = spreads.clip(_LEAST_SPREAD)
+    spreads = spreads.clip(_MIN_SPREAD)
     for_detail = 2.5 * variance**0.75 * np.sqrt(_USUAL_SPREAD / spreads)
     # Many cells would drown a rare class's total.
     for_the_rate = 0.25 * variance / spreads
@@ -123,7 +123,7 @@ def plan(
             "stages", lambda: context.public_rng("stages").permutation(used)
         )
         order = additive.as_many_as_fit(order, x)
-        end = min(round(_FIRST_SHARE * len(order)), _MOST_FIRST_ROWS) or 1
+        end = min(round(_FIRST_SHARE * len(order)), _MAX_FIRST_ROWS) or 1
         stages = [np.sort(rows) for rows in np.split(order, [end]) if len(rows)]
         columns = learner.columns or features.ColumnMap.numbered(x.shape[1])
         counted: list[clusters.Counted] = []

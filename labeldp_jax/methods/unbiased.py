@@ -4,14 +4,14 @@ from labeldp_jax import learners, mechanisms, options, runs
 from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.common import numbers
 
-_LEAST_FOR_A_PRIOR = 2.0  # Below this epsilon, the best table hardly depends on one.
+_MIN_FOR_A_PRIOR = 2.0  # Below this epsilon, the best table hardly depends on one.
 
 
 def plan(
     own: options.OfNumbers, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Pays for a prior where that helps, unless the user gave a mechanism."""
-    if own.mechanism is None and allowance.pure() >= _LEAST_FOR_A_PRIOR:
+    if own.mechanism is None and allowance.pure() >= _MIN_FOR_A_PRIOR:
         kind = mechanisms.OptimalUnbiased
         return numbers.plan_with_paid_prior(kind, allowance, facts, spec)
     return numbers.plan(own.mechanism or "unbiased", allowance, facts, spec)

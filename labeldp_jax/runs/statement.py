@@ -11,7 +11,7 @@ from labeldp_jax import accounting, errors, refusals
 _TITLE = "# Privacy statement"
 _SIGNATURE = "Written by labeldp_jax."
 _PRIORS = {"Even odds": 0.5, "A rare outcome": 0.01}
-_LEAST_CAUGHT = 0.01
+_MIN_CAUGHT = 0.01
 _HUGE_EPSILON = 9
 _UNBROKEN = (
     "\0"  # Stands for a space that no line may end at. `listed` lets none through.
@@ -78,7 +78,7 @@ def surest_belief(prior: float, epsilon: float, delta: float) -> float:
     An attack that flags a share f of the false cases flags at most exp(epsilon) f + delta
     of the true ones. With a delta, this is its best precision if it catches 1% of those.
     """
-    room = max(1 - delta / _LEAST_CAUGHT, 0)
+    room = max(1 - delta / _MIN_CAUGHT, 0)
     return prior / (prior + (1 - prior) * math.exp(-epsilon) * room)
 
 

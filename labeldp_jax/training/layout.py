@@ -12,7 +12,7 @@ import numpy as np
 
 _CPU_BYTES = 2**26  # For the values of one device's members. More leaves the cache.
 _SMALL_BYTES = 2**29  # A larger member keeps the cores busy by itself.
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _STRETCH = 25
 _FILLED = 0.8  # Of an accelerator's free memory. Batched kernels need some more.
 _ASSUMED_BYTES = 2**33  # For a device that does not tell its memory.
@@ -154,7 +154,7 @@ def _for_cpu(work: Work, devices: list[Any]) -> Layout:
         if hasattr(os, "sched_getaffinity")
         else os.cpu_count()
     )
-    threads = min(cores or 1, _MOST_THREADS) if len(devices) == 1 and is_small else 1
+    threads = min(cores or 1, _MAX_THREADS) if len(devices) == 1 and is_small else 1
     # XLA's CPU convolution is several times slower under vmap, and in a loop.
     if any(e.primitive.name == "conv_general_dilated" for e in equations):
         return Layout(devices, 1, threads, 1)

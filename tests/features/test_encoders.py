@@ -37,7 +37,7 @@ def test_columns_come_out_uncorrelated_and_ranked(kind):
 
 
 def test_a_wide_pca_finds_the_strong_components_and_their_exact_variances(monkeypatch):
-    monkeypatch.setattr(spectrum, "_MOST_SOLVED_WHOLE", 0)
+    monkeypatch.setattr(spectrum, "_MAX_SOLVED_WHOLE", 0)
     x = np.random.default_rng(0).normal(size=(900, 400)) / np.arange(1, 401)
     _, variances, directions = spectrum.components(x.astype("f"), 20)
     wanted = np.linalg.eigvalsh(np.cov(x.T, bias=True))[::-1][:20]

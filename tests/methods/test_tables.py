@@ -228,7 +228,7 @@ def test_a_ledger_tells_groupings_apart_though_rows_look_alike(tmp_path, items):
 
 @pytest.mark.parametrize("epsilon", [1, 4])
 def test_rows_that_do_not_fit_are_not_left_out_in_silence(monkeypatch, epsilon):
-    monkeypatch.setattr("labeldp_jax.learners.additive.learner._MOST_VALUES", 20 * 300)
+    monkeypatch.setattr("labeldp_jax.learners.additive.learner._MAX_VALUES", 20 * 300)
     x, y, _ = corner(500)
     with pytest.warns(ldp.errors.DataWarning, match="a random 300 of the"):
         fit(x, y, epsilon=epsilon)

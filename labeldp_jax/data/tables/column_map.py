@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,5 +45,5 @@ class ColumnMap:
         """Adds up an amount for each feature and then each term. The largest shares come first."""
         totals = np.bincount(np.append(self.of_features, self.of_terms), amounts)
         shares = (totals / (totals.sum() or 1)).round(3)
-        largest = np.argsort(-shares, stable=True)[:_MOST_NAMED]
+        largest = np.argsort(-shares, stable=True)[:_MAX_NAMED]
         return {self.names[i]: float(shares[i]) for i in largest if shares[i]}

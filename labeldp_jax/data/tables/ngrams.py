@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 _BUCKETS = 2**22
-_MOST_TERMS = 150_000  # Of each of the two kinds.
-_MOST_FITTED_TEXTS = 50_000
-_MOST_CHARACTERS = 30_000_000  # In a column; a longer one gets no character n-grams.
+_MAX_TERMS = 150_000  # Of each of the two kinds.
+_MAX_FITTED_TEXTS = 50_000
+_MAX_CHARACTERS = 30_000_000  # In a column; a longer one gets no character n-grams.
 _CHARACTERS_PER_BATCH = 4_000_000
 _EMBEDDED_TERMS = 12_000
 _EMBEDDED_TEXTS = 20_000
@@ -112,15 +112,15 @@ def fit(distinct: pa.Array) -> dict[str, np.ndarray] | None:
     """Returns the arrays for these texts, in any order; None if no two share an n-gram."""
     from sklearn.utils.extmath import randomized_svd
 
-    is_short = pc.sum(pc.utf8_length(distinct)).as_py() <= _MOST_CHARACTERS
-    texts = _spaced(distinct.sort(), _MOST_FITTED_TEXTS)
+    is_short = pc.sum(pc.utf8_length(distinct)).as_py() <= _MAX_CHARACTERS
+    texts = _spaced(distinct.sort(), _MAX_FITTED_TEXTS)
     arrays = {}
     for kind, count in _COUNTERS.items():
         frequencies = np.zeros(_BUCKETS, np.int32)
         for batch in _batches(texts) if kind == "words" or is_short else ():
             frequencies += np.bincount(count(batch).indices, minlength=_BUCKETS)
         shared = np.flatnonzero(frequencies > 1)
-        buckets = shared[_commonest(frequencies[shared], _MOST_TERMS)]
+        buckets = shared[_commonest(frequencies[shared], _MAX_TERMS)]
         arrays[kind] = buckets.astype(np.int32)
         idf = 1 + np.log((1 + len(texts)) / (1 + frequencies[buckets]))
         arrays[f"{kind}-idf"] = idf.astype(np.float32)

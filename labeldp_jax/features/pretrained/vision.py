@@ -15,8 +15,8 @@ from labeldp_jax.features.pretrained import transformer
 from labeldp_jax.features.pretrained.checkpoint import Checkpoint
 
 FAMILIES = ("vit", "dinov2", "dinov2_with_registers")
-_MOST_SIDE = 1024
-_MOST_RATIO = 20  # Of an image's sides. Past it, scaling the whole would be a waste.
+_MAX_SIDE = 1024
+_MAX_RATIO = 20  # Of an image's sides. Past it, scaling the whole would be a waste.
 
 
 class Weights(NamedTuple):
@@ -144,7 +144,7 @@ class Framing(NamedTuple):
         height, width = self.scaled
         if self.keeps_ratio:
             shorter = min(image.size)
-            image = _centre(image, *(min(s, _MOST_RATIO * shorter) for s in image.size))
+            image = _centre(image, *(min(s, _MAX_RATIO * shorter) for s in image.size))
             width, height = (int(height * side / shorter) for side in image.size)
         image = image.resize((width, height), self.resample)
         return np.asarray(_centre(image, *self.shape[::-1]))
@@ -178,7 +178,7 @@ class Vision:
         if files.config.get("num_channels", 3) != 3:
             raise files.refusal("is not for colour images", "three channels")
         if side is not None:
-            errors.integer("image_size", side, self._patch, _MOST_SIDE)
+            errors.integer("image_size", side, self._patch, _MAX_SIDE)
         self._settings = files.settings("preprocessor_config.json")
         if self._settings is None:
             raise FileNotFoundError("it has no preprocessor_config.json")

@@ -18,7 +18,7 @@ from labeldp_jax.training.trainer import Loss
 _LARGEST_LOGIT = 12.0
 _PROBE = 0.1
 # Past this squared decay times variance, binomial tails underflow.
-_MOST_EXACT_SPREAD = 300
+_MAX_EXACT_SPREAD = 300
 
 
 class Slopes(NamedTuple):
@@ -158,7 +158,7 @@ class Counts:
         spread = size * chance * (1 - chance)
         scores = (size * chance - count) * spread / (spread + self._variance)
         if decay is not None:
-            exact = np.flatnonzero(decay**2 * size[:, 0] / 4 < _MOST_EXACT_SPREAD)
+            exact = np.flatnonzero(decay**2 * size[:, 0] / 4 < _MAX_EXACT_SPREAD)
             edges = np.append(logits, logits[-1] + self._step) - self._step / 2
             found = _laplace_log_likelihood(count[exact], size[exact], edges, decay)
             scores[exact] = -np.diff(found) / self._step

@@ -12,7 +12,7 @@ _FOLDS = 4
 _MANY_ROWS = 200_000  # From here one model with a tenth held out does as well.
 _WEIGHT_PRECISION = 4.0
 _LEVEL_PRECISION = 0.04
-_LEAST_WEIGHT = 0.02  # It keeps the order of the rows, which may still be of use.
+_MIN_WEIGHT = 0.02  # It keeps the order of the rows, which may still be of use.
 
 
 class Folds:
@@ -98,7 +98,7 @@ def blend(
         return loss + prior @ gaps / 2, slopes + prior
 
     start = np.append(np.full(count, 1 / count), np.zeros(evidence.width))
-    bounds = [(_LEAST_WEIGHT, None)] * count + [(None, None)] * evidence.width
+    bounds = [(_MIN_WEIGHT, None)] * count + [(None, None)] * evidence.width
     found = optimize.minimize(
         objective,
         start,

@@ -23,15 +23,15 @@ from labeldp_jax.models import additive
 
 PARTS = ("trees", "sparse-linear")
 
-_MOST_VALUES = 2**28  # Of the features that are held in memory.
+_MAX_VALUES = 2**28  # Of the features that are held in memory.
 _LUCKY_GAIN = 2.0  # In nats: what choosing and blending gain on pure noise.
 _TELLING_GAIN = 12.0
-_LEAST_TRUST = 0.02
+_MIN_TRUST = 0.02
 
 
 def as_many_as_fit(shuffled: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Returns as many of the `shuffled` rows as fit in memory, and warns if any are left out."""
-    most = _MOST_VALUES // x[0].size
+    most = _MAX_VALUES // x[0].size
     if len(shuffled) > most:
         warnings.warn(
             f"This model learns from a random {most:,} of the {len(shuffled):,} rows, which "
@@ -184,7 +184,7 @@ class AdditiveLearner(Encoding):
         unseen -= means
         weights, gain = folding.blend(evidence, folds, base, [*unseen])
         has_signal = gain > _LUCKY_GAIN
-        weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _LEAST_TRUST
+        weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _MIN_TRUST
         blended = np.tensordot(weights, unseen, 1) + base
         shift = folding.level(evidence, blended)
         bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]

@@ -15,8 +15,8 @@ _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # The prior's spread of a row's
 _GAINS = (1.0, 1.4, 2.0)
 _ITERATIONS = 10
 _QUANTILES = 4
-_MOST_RAMPS = 1024
-_MOST_VALUES = 2**26  # Of the ramps of all rows, unless each column has only one.
+_MAX_RAMPS = 1024
+_MAX_VALUES = 2**26  # Of the ramps of all rows, unless each column has only one.
 _SAMPLE_ROWS = 20_000
 _BIAS_PRECISION = 0.25
 
@@ -43,11 +43,11 @@ class Ridge(NamedTuple):
 
 def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
     """Places as many as fit between quantiles, of the rows and of their distinct values."""
-    room = min(_MOST_RAMPS, _MOST_VALUES // len(x)) // max(len(columns), 1)
+    room = min(_MAX_RAMPS, _MAX_VALUES // len(x)) // max(len(columns), 1)
     levels = np.linspace(0, 1, np.clip(room // 2, 1, _QUANTILES) + 1)
     rows = spectrum.sample(x, _SAMPLE_ROWS)
     parts = [Ramps.blank()]
-    for column in columns if len(columns) <= _MOST_RAMPS else ():
+    for column in columns if len(columns) <= _MAX_RAMPS else ():
         values = rows[:, column]
         quantiles = np.quantile(values, levels, method="nearest")
         of_distinct = np.quantile(np.unique(values), levels, method="nearest")
@@ -59,7 +59,7 @@ def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
 
 def _straight_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
     """Gives the leading columns one ramp each, all of one width, so they keep their scales."""
-    columns = columns[: min(_MOST_RAMPS, max(_MOST_VALUES // len(x), 1))]
+    columns = columns[: min(_MAX_RAMPS, max(_MAX_VALUES // len(x), 1))]
     reach = 2 * np.abs(spectrum.sample(x, _SAMPLE_ROWS)).max() + 1e-30
     ends = np.full(len(columns), reach, np.float32)
     return Ramps(columns.astype(np.int32), -ends, 2 * ends)

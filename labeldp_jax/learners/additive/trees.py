@@ -10,8 +10,8 @@ from labeldp_jax.learners.additive.evidence import Evidence
 from labeldp_jax.learners.additive.folds import Folds
 from labeldp_jax.models.additive import Trees
 
-_MOST_ROUNDS = 400
-_LEAST_ROUNDS = 5
+_MAX_ROUNDS = 400
+_MIN_ROUNDS = 5
 _PATIENCE = 20
 _RATE = 0.2
 _ROWS_FOR_THREADS = 200_000
@@ -128,7 +128,7 @@ def boost(
         slopes = evidence(base + outputs)
         loss = folds.held_out_loss(slopes.losses)
         history.append({"trees": rounds, "validation_loss": loss / folds.judged})
-        if loss < best_loss or rounds <= _LEAST_ROUNDS:
+        if loss < best_loss or rounds <= _MIN_ROUNDS:
             best_loss = loss
             best_round = rounds
             best_outputs = outputs
@@ -136,7 +136,7 @@ def boost(
         curvatures = (slopes.curvatures * folds.row_weights).reshape(-1, len(x))
         return gradients.T.reshape(scores.shape), curvatures.T.reshape(scores.shape)
 
-    for rounds in range(_MOST_ROUNDS * effort):
+    for rounds in range(_MAX_ROUNDS * effort):
         found_no_split = booster.update(fobj=objective)
         if found_no_split or rounds - best_round >= _PATIENCE * effort:
             break

@@ -15,7 +15,7 @@ from labeldp_jax.accounting import DpEvent
 UNIT_GRID = tuple(point / 20 for point in range(21))
 """The grid for labels that are scaled to [0, 1]. Released files rely on it."""
 
-MOST_POINTS = 257
+MAX_POINTS = 257
 _ROUNDING_GRAIN = 2**24
 
 
@@ -29,14 +29,14 @@ class Lattice(NamedTuple):
 def checked_grid(grid: Sequence[float]) -> tuple[float, ...]:
     """Returns from 2 to 257 values that rise, also as float32."""
     points = np.asarray(grid, float)
-    is_valid = points.ndim == 1 and 2 <= len(points) <= MOST_POINTS
+    is_valid = points.ndim == 1 and 2 <= len(points) <= MAX_POINTS
     if not (
         is_valid
         and np.abs(points).max() < 1e30
         and np.diff(np.float32(points)).min() > 0
     ):
         raise errors.SettingsError(
-            f"A grid needs from 2 to {MOST_POINTS} finite values that rise, also as float32."
+            f"A grid needs from 2 to {MAX_POINTS} finite values that rise, also as float32."
         )
     return tuple(points.tolist())
 

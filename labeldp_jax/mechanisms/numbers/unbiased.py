@@ -11,9 +11,9 @@ from labeldp_jax import errors
 from labeldp_jax.mechanisms import tables
 from labeldp_jax.mechanisms.numbers.base import Lattice, TableRandomizer
 
-_LEAST_EPSILON = 1e-3
-_MOST_EPSILON = 12.0  # Past it the solver's tolerance exceeds the smallest chances.
-_MOST_POINTS = 65
+_MIN_EPSILON = 1e-3
+_MAX_EPSILON = 12.0  # Past it the solver's tolerance exceeds the smallest chances.
+_MAX_POINTS = 65
 _SLACK = 1e-7  # Of epsilon, which leaves room to mend the solver's errors.
 _UNUSED = 1e-8
 
@@ -34,7 +34,7 @@ def _solved(
 
     A chance is a floor for its output, plus an extra of at most `boost` times that floor.
     """
-    boost = math.expm1(min(epsilon, _MOST_EPSILON) * (1 - _SLACK))
+    boost = math.expm1(min(epsilon, _MAX_EPSILON) * (1 - _SLACK))
     lattice = _lattice(grid, boost, count)
     values = lattice.origin + lattice.step * np.arange(count)
     middle, span = (grid[0] + grid[-1]) / 2, grid[-1] - grid[0]
@@ -86,10 +86,10 @@ class OptimalUnbiased(TableRandomizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         errors.integer("candidates", self.candidates, 2, 1001)
-        if self.epsilon < _LEAST_EPSILON or len(self.grid) > _MOST_POINTS:
+        if self.epsilon < _MIN_EPSILON or len(self.grid) > _MAX_POINTS:
             raise errors.SettingsError(
-                f"The unbiased randomizer needs an epsilon of at least {_LEAST_EPSILON:g} "
-                f"for a row, and at most {_MOST_POINTS} points."
+                f"The unbiased randomizer needs an epsilon of at least {_MIN_EPSILON:g} "
+                f"for a row, and at most {_MAX_POINTS} points."
             )
         _ = self.weights  # It raises now if there is no table.
 

@@ -20,11 +20,11 @@ from labeldp_jax import (
 from labeldp_jax.methods.base import Facts
 
 _SUMS, _RANDOMIZED = "scores", "validation"
-_LEAST_FRACTION, _MOST_FRACTION = 0.03, 0.05
+_MIN_FRACTION, _MAX_FRACTION = 0.03, 0.05
 _WANTED_ROWS = 1000
-_LEAST_ROWS = 30
+_MIN_ROWS = 30
 # The noise on a count, as a share of the rows, past which they would say nothing.
-_MOST_NOISE = 0.1
+_MAX_NOISE = 0.1
 
 
 class Scores(NamedTuple):
@@ -185,10 +185,10 @@ def plan(
     if is_old:
         return _as_version_0_1(asked, epsilon, facts)
     mechanism = _sums(allowance, epsilon, beside_gaussian)
-    usual = min(max(_WANTED_ROWS / facts.rows, _LEAST_FRACTION), _MOST_FRACTION)
+    usual = min(max(_WANTED_ROWS / facts.rows, _MIN_FRACTION), _MAX_FRACTION)
     fraction = asked or usual
     rows = int(fraction * facts.rows)
-    enough = max(_LEAST_ROWS, math.sqrt(mechanism.variance) / _MOST_NOISE)
+    enough = max(_MIN_ROWS, math.sqrt(mechanism.variance) / _MAX_NOISE)
     if not asked and rows < enough:
         return Summed()
     return Summed(fraction, rows, mechanism, space=facts.space)

@@ -15,7 +15,7 @@ from labeldp_jax.mechanisms.numbers import UNIT_GRID
 from labeldp_jax.methods.base import Facts, Outcome, Plan
 from labeldp_jax.methods.common import local, teaching
 
-_MOST_FOR_THE_PRIOR = 0.2
+_MAX_FOR_THE_PRIOR = 0.2
 
 
 def space_of(facts: Facts) -> labels.NumberSpace:
@@ -65,7 +65,7 @@ def plan_with_paid_prior(
     epsilon = allowance.pure()
     enough = math.sqrt(len(UNIT_GRID) / facts.rows)
     counter = mechanisms.GridCounts(
-        epsilon=min(enough, _MOST_FOR_THE_PRIOR * epsilon), grid=UNIT_GRID
+        epsilon=min(enough, _MAX_FOR_THE_PRIOR * epsilon), grid=UNIT_GRID
     )
     rest = what_is_left(epsilon, counter.epsilon)
     promise = allowance.promise(runs.Cost.of(counter, kind(epsilon=rest, grid=(0, 1))))

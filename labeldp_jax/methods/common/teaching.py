@@ -12,9 +12,9 @@ from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.base import refuse
 
-_LEAST_VARIANCE = 1e-8
-_LEAST_MEAN = 0.01
-_LEAST_JUDGED = 30
+_MIN_VARIANCE = 1e-8
+_MIN_MEAN = 0.01
+_MIN_JUDGED = 30
 
 
 class Teaching(Protocol):
@@ -94,7 +94,7 @@ class _NumberJudge(NamedTuple):
         return None
 
     def quality(self, logits: np.ndarray) -> learners.Json | None:
-        if len(self.rows) < _LEAST_JUDGED:
+        if len(self.rows) < _MIN_JUDGED:
             return None
         return self.space.score_release(logits, self.moments, "held-out")[1]
 
@@ -111,9 +111,9 @@ class OfNumbers:
 
     def _spread(self, estimates: np.ndarray) -> Spread:
         """Parts the variance of the release into that of the noise and that of the labels."""
-        whole = max(float(estimates.var()), _LEAST_VARIANCE)
+        whole = max(float(estimates.var()), _MIN_VARIANCE)
         noise = min(self.mechanism.variance, 0.99 * whole)
-        mean = np.array(max(estimates.mean(), _LEAST_MEAN))
+        mean = np.array(max(estimates.mean(), _MIN_MEAN))
         unit = self.space.family.unit_variance(mean, np.array(1))
         return Spread(1, float((whole - noise) / unit), noise)
 
@@ -139,7 +139,7 @@ class OfNumbers:
     def cross_validated(
         self, release: np.ndarray, logits: np.ndarray
     ) -> learners.Json | None:
-        if len(release) < _LEAST_JUDGED:
+        if len(release) < _MIN_JUDGED:
             return None
         moments = self.mechanism.moments(release)
         return self.space.score_release(logits, moments, "cross-validated")[1]

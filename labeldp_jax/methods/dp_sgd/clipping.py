@@ -26,7 +26,7 @@ from labeldp_jax.methods.dp_sgd import exact_sum
 
 _UNIT = 2.0**-24  # The most relative error of one operation in float32.
 _SQUARES_PER_LEVEL = 256
-_LEAST_MARGIN = 1.001
+_MIN_MARGIN = 1.001
 
 _Path = tuple[str, ...]
 
@@ -48,7 +48,7 @@ def margin(params: optax.Params, rounded_rows: int = 0) -> float:
     grid = 4 * math.sqrt(size) * exact_sum.GRID / 2
     # Each of two totals is rounded once, and is a little longer than its rows at most.
     totals = 2 * rounded_rows * _UNIT * (1 + blocks + grid)
-    return max(length * (1 + blocks + totals) / (1 - grid), _LEAST_MARGIN)
+    return max(length * (1 + blocks + totals) / (1 - grid), _MIN_MARGIN)
 
 
 def _sum_in_levels(terms: jax.Array) -> jax.Array:

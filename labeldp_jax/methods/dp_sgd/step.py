@@ -20,7 +20,7 @@ from labeldp_jax.training import forward
 
 _GRADIENT_VALUES = 2**28  # Of one microbatch on an accelerator: 1 GiB.
 _INPUT_VALUES = 2**21  # A network's activations grow with these.
-_MOST_ROWS = 512
+_MAX_ROWS = 512
 
 _Rows = tuple[jax.Array, Any]
 """Features, and a pytree of targets with as many rows."""
@@ -153,7 +153,7 @@ class DpSgd:
             return exact_sum.BLOCK
         values = sum(leaf.size for leaf in jax.tree.leaves(params))
         fitting = min(_GRADIENT_VALUES // values, _INPUT_VALUES * len(x) // x.size)
-        rows = min(fitting, self.batch_size, _MOST_ROWS)
+        rows = min(fitting, self.batch_size, _MAX_ROWS)
         return exact_sum.BLOCK * max(math.ceil(rows / exact_sum.BLOCK), 1)
 
     def _sum(

@@ -25,7 +25,7 @@ from labeldp_jax.methods.pate import design, protocol, stages
 from labeldp_jax.training import members
 
 _WRONG_ANSWERS = 0.1  # The share that the student expects.
-_MOST_NETWORKS = 250
+_MAX_NETWORKS = 250
 _TEACHER_STEPS = 200
 
 
@@ -220,7 +220,7 @@ def plan(
 
         return protocol.Prepared(open_school, others)
 
-    limits = {} if is_solved else {"most_teachers": _MOST_NETWORKS}
+    limits = {} if is_solved else {"most_teachers": _MAX_NETWORKS}
     return protocol.plan(own, allowance, facts, spec, prepare, **limits)
 
 

@@ -25,10 +25,10 @@ _RELEASES = ("total", "sums-1", "error-2", "sums-2", "error-3", "sums-3")
 
 # The constants were tuned on splits of the training rows of two tables.
 _ENDS = (0.2, 0.5)  # Of the first two stages, as shares of the rows.
-_LEAST_FOR_STAGES = 1000  # Rows times epsilon.
+_MIN_FOR_STAGES = 1000  # Rows times epsilon.
 _ROWS_PER_NOISE = 15.0  # A cell's size, over the deviation of its noise.
-_MOST_CELLS = 100_000  # In a stage.
-_MOST_LEVELLED = 50_000
+_MAX_CELLS = 100_000  # In a stage.
+_MAX_LEVELLED = 50_000
 
 
 class _Budget(NamedTuple):
@@ -41,7 +41,7 @@ class _Budget(NamedTuple):
 
     @classmethod
     def of(cls, epsilon: float, rows: int) -> "_Budget":
-        if rows * epsilon < _LEAST_FOR_STAGES or rows < 100:
+        if rows * epsilon < _MIN_FOR_STAGES or rows < 100:
             return cls(mechanisms.BoundedSums(epsilon=epsilon))
         total = float(np.clip(800 / rows, 0.01 * epsilon, 0.1 * epsilon))
         error = float(np.clip(400 / rows, 0.01 * epsilon, 0.04 * epsilon))
@@ -64,7 +64,7 @@ class _Budget(NamedTuple):
 def _sizes(rows: int, band: Band, mechanism: mechanisms.BoundedSums) -> np.ndarray:
     size = _ROWS_PER_NOISE * band.width * mechanism.variance**0.5
     # A few rows still get some cells, and very many get no more than are quick to draw.
-    return np.full(rows, np.clip(size, max(rows / _MOST_CELLS, 1), max(rows / 8, 1)))
+    return np.full(rows, np.clip(size, max(rows / _MAX_CELLS, 1), max(rows / 8, 1)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,7 +143,7 @@ class _Run:
         self, fitted: learners.Fitted, rows: np.ndarray, mean: float
     ) -> learners.Fitted:
         """Moves the bias until the predictions for the shuffled `rows` have this mean."""
-        outputs = self.outputs(fitted, np.sort(rows[:_MOST_LEVELLED]))
+        outputs = self.outputs(fitted, np.sort(rows[:_MAX_LEVELLED]))
         mean = float(np.clip(mean, 1e-6, 1 - 1e-6))
         reach = np.abs(outputs).max() + 20
         shift = optimize.brentq(

@@ -14,8 +14,8 @@ _USUAL_ERROR = 0.16  # A guess at a label's mean distance from its prediction.
 _DEVIATION_PER_ERROR = 1.25  # As for Gaussian errors.
 _WIDTH_PER_ERROR = 2.5
 _FOLLOWED = 0.65  # About the share of labels that lie within their band.
-_MOST_CUT_OFF = 0.3  # A guess at what a band takes from a label, over that distance.
-_MOST_STRETCH = 5.0
+_MAX_CUT_OFF = 0.3  # A guess at what a band takes from a label, over that distance.
+_MAX_STRETCH = 5.0
 
 
 class Band(NamedTuple):
@@ -120,7 +120,7 @@ def best_total(stages: Sequence[Stage], total: Total | None) -> float:
     if total is None:
         return in_cells
     cut_off = sum(
-        _MOST_CUT_OFF * s.band.error * len(s.rows) for s in stages if s.is_banded
+        _MAX_CUT_OFF * s.band.error * len(s.rows) for s in stages if s.is_banded
     )
     doubt = cut_off**2 + sum(len(stage.sums) * stage.variance for stage in stages)
     return in_cells + (total.value - in_cells) * doubt / (doubt + total.variance)
@@ -136,7 +136,7 @@ def unclipped(stages: Sequence[Stage], total: float) -> list[Stage]:
     end = 0.0 if lack > 0 else 1.0
     gaps = [stage.sums - end * np.bincount(stage.cells) for stage in stages]
     whole = sum(gap.sum() for gap, s in zip(gaps, stages, strict=True) if s.is_banded)
-    stretch = float(np.clip(1 + lack / whole, 1, _MOST_STRETCH)) if whole else 1.0
+    stretch = float(np.clip(1 + lack / whole, 1, _MAX_STRETCH)) if whole else 1.0
     return [
         stage._replace(
             sums=stage.sums + (stretch - 1) * gap, variance=stretch**2 * stage.variance
