@@ -238,11 +238,7 @@ def evaluate(
             caps.check_use(given.groups, max_rows_per_group)
             allowance = runs.Allowance(epsilon, 0.0, cap)
             bill = _bill(given, allowance, book, group, noise_seed, progress)
-            if book is not None:
-                book.check_columns(given.columns, "")
-                about["warnings"] = book.exposures(given.label)
-            if not is_resume:
-                bill.check()
+            about["warnings"] = bill.check(given.columns, is_resume=is_resume)
             for concern in about["warnings"]:
                 warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
             settings = {

@@ -219,21 +219,14 @@ def fit(
             caps.check_use(given.groups, max_rows_per_group)
         if plan.promise.guarantee.epsilon is not None:
             given.check_overlaps(allowed)
-        bill, concerns = (
-            None,
-            reporting.concerns(plan.promise.guarantee, settings, given),
-        )
+        concerns = reporting.concerns(plan.promise.guarantee, settings, given)
+        bill = None
         # Labels with a manifest were paid for when they were randomized.
         if given.manifest is None:
             bill = running.bill_of(settings, plan, given, book, group, shown)
-        if bill is not None and book is not None and hosts.is_leader():
-            concerns += book.exposures(given.origin.label)
-            if given.schema and not given.hides_features:
-                book.check_columns(
-                    [field.name for field in given.schema.fields], "--ignore"
-                )
-            if not is_resume:
-                bill.check()
+            concerns += bill.check(
+                given.public_columns, "--ignore", is_resume=is_resume
+            )
         given = given._replace(table=None)
         pa.default_memory_pool().release_unused()  # A large table is no longer needed.
         given.say_columns(shown)

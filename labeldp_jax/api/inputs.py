@@ -82,6 +82,12 @@ class Inputs(NamedTuple):
     embedder: Embedder | None = None
     table: pa.Table | None = None
 
+    @property
+    def public_columns(self) -> list[str]:
+        """The columns that the model reads, unless they are protected too."""
+        fields = self.schema.fields if self.schema and not self.hides_features else ()
+        return [field.name for field in fields]
+
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
         test = None if self.test is None else self.test[0]

@@ -85,7 +85,7 @@ def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
 
 def run(*, data: str, as_json: bool, **options: Any) -> None:
     """Randomizes and prints."""
-    from labeldp_jax.handover.randomizing import statement_path
+    from labeldp_jax.handover.release import statement_path
 
     release = ldp.randomize(data, progress=True, **flags.given(options))
     manifest, out = release.manifest, options["out"]

@@ -6,13 +6,14 @@ only under a ledger that has counted the first.
 
 import dataclasses
 import json
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from labeldp_jax import errors, mechanisms, randomness
-from labeldp_jax.data.tables import labels
+from labeldp_jax.data.tables import files, giveaways, labels
 from labeldp_jax.handover import series
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.handover.survey import Survey
@@ -42,6 +43,29 @@ class Export(NamedTuple):
             name: value for name, value in self.about.items() if name != "unprotected"
         }
         return json.dumps(settings | {"epsilon": self.manifest.epsilon}, sort_keys=True)
+
+
+def _check_earlier_secrets(
+    past: history.History, found: Survey, allowed: Allowed
+) -> None:
+    """Raises if a column that was protected in these rows would now go out as it is."""
+    entries = [one.entry for one in past.earlier if one.entry.guarantee.secret_noise]
+    dates = {entry.label: entry.date for entry in entries}
+    for name in found.unprotected_names:
+        if date := dates.get(files.key(name)):
+            cause = (
+                f"was the secret of a release on {date}, and would now go out as it is"
+            )
+            giveaways.refuse_column(name, cause, "--drop", allowed)
+
+
+def _warn_if_exposed(past: history.History) -> None:
+    """Warns as a ledger would. The history reads true labels, so no statement repeats it."""
+    for one in past.earlier:
+        if past.label in one.entry.unprotected and one.entry.guarantee.secret_noise:
+            warning = ledger_file.EXPOSED.format(one.entry.date)
+            warnings.warn(warning, errors.PrivacyWarning, stacklevel=4)
+            return
 
 
 def _tables(past: history.History) -> list[history.Earlier]:
@@ -148,6 +172,9 @@ def draw(
     making of `past` until then.
     """
     book = export.book
+    _check_earlier_secrets(past, export.found, allowed)
+    if book is None:
+        _warn_if_exposed(past)
     counted = book.exports() if book else set()
     repeated = _to_repeat(export, past, counted, allowed)
     entry = repeated or _new_entry(export, past, counted, allowed)

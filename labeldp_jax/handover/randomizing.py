@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import pyarrow as pa
@@ -16,10 +16,11 @@ import pyarrow as pa
 from labeldp_jax import accounting, data, errors, randomness, storage, training
 from labeldp_jax import labels as spaces
 from labeldp_jax.data import sources
-from labeldp_jax.data.tables import files, giveaways, names, objects, writing
+from labeldp_jax.data.tables import files, names, objects, writing
 from labeldp_jax.handover import drawing, forms, rewriting, series
 from labeldp_jax.handover import manifest as manifests
 from labeldp_jax.handover.manifest import Manifest
+from labeldp_jax.handover.release import Release, statement_path
 from labeldp_jax.handover.survey import Survey, survey
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runs import caps, folders, history, ledger_file, statement
@@ -28,76 +29,6 @@ from labeldp_jax.runtime import hosts
 from labeldp_jax.storage.drafts import drafted_with_sidecar
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
-
-
-class Release(NamedTuple):
-    """Holds what `randomize` made: a table with noisy labels, and the manifest that describes it.
-
-    Attributes:
-      manifest: How the labels were randomized. Hand it over with the table.
-      table: The Arrow table, or None if it was written to `out`.
-      unprotected: The names of the columns that go out as they are.
-      reused: The number of rows that kept the noisy label of an earlier export.
-      balance: What the ledger has spent, in words; None without a ledger.
-      source: The name of the file that was read; None for a table in memory.
-      date: The day on which it was made.
-      allowed: The refusals that were overruled.
-      warnings: What else bears on the guarantee.
-    """
-
-    manifest: Manifest
-    table: pa.Table | None
-    unprotected: list[str]
-    reused: int
-    balance: str | None
-    source: str | None = None
-    date: str | None = None
-    allowed: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def guarantee(self) -> accounting.Guarantee:
-        """The privacy guarantee of the released labels."""
-        return self.manifest.guarantee
-
-    @property
-    def statement(self) -> str:
-        """The privacy statement: a Markdown page for whoever must approve the release."""
-        columns = statement.listed(self.unprotected)
-        gaps = [f"These columns, which go out as they are: {columns}."] * bool(columns)
-        if self.manifest.keeps_order:
-            gaps.append(
-                "The order of the rows, which was kept. If they were sorted by label, it "
-                "gives the labels away."
-            )
-        manifest = self.manifest
-        what, secret = "labels", statement.secret(manifest.label)
-        if manifest.pair:
-            what = "preferences"
-            secret = f"the order of the items in {statement.listed(manifest.pair)}"
-            gaps.insert(0, statement.PAIRS)
-        return statement.page(
-            f"a table of {manifest.rows:,} randomized {what}, its manifest, and all that "
-            f"anyone computes from them. {manifest.effect}",
-            self.guarantee,
-            facts={
-                "Date": self.date,
-                "Data": statement.source(self.source),
-                "Secret": secret,
-                "Method": f"`randomize`, with the mechanism `{manifest.mechanism}`",
-            },
-            allowed=self.allowed,
-            warnings=self.warnings,
-            trusted="Whoever randomized the labels saw the true ones. Whoever receives the "
-            "table need not be trusted with the labels, but sees all its other columns.",
-            unprotected=gaps,
-            balance=self.balance,
-        )
-
-
-def statement_path(out: PathLike) -> Path:
-    """Returns where the statement of a released table lies."""
-    return Path(f"{out}.{folders.STATEMENT}")
 
 
 def _check_out(out: Path) -> None:
@@ -160,29 +91,6 @@ def _concerns(
             f"{weakness}."
         )
     return tuple(concerns)
-
-
-def _check_earlier_secrets(
-    past: history.History, found: Survey, allowed: Allowed
-) -> None:
-    """Raises if a column that was protected in these rows would now go out as it is."""
-    entries = [one.entry for one in past.earlier if one.entry.guarantee.secret_noise]
-    dates = {entry.label: entry.date for entry in entries}
-    for name in found.unprotected_names:
-        if date := dates.get(files.key(name)):
-            cause = (
-                f"was the secret of a release on {date}, and would now go out as it is"
-            )
-            giveaways.refuse_column(name, cause, "--drop", allowed)
-
-
-def _warn_if_exposed(past: history.History) -> None:
-    """Warns as a ledger would. The history reads true labels, so no statement repeats it."""
-    for one in past.earlier:
-        if past.label in one.entry.unprotected and one.entry.guarantee.secret_noise:
-            warning = ledger_file.EXPOSED.format(one.entry.date)
-            warnings.warn(warning, errors.PrivacyWarning, stacklevel=3)
-            return
 
 
 def _drained(held: collections.deque[pa.Table]) -> Iterator[pa.Table]:
@@ -377,9 +285,6 @@ def randomize(
 
     with history.locked():
         past = history.History.of(rows, found.true_labels, form.space, found.label)
-        _check_earlier_secrets(past, found, allowed)
-        if book is None:
-            _warn_if_exposed(past)
         export = drawing.Export(found, manifest, randomizer, about, book, known)
         drawn, entry, balance = drawing.draw(export, past, key, allowed)
     past.say_total(entry, training.Progress(progress))
@@ -415,8 +320,7 @@ def randomize(
     )
     if path is not None:
         storage.write_bytes(statement_path(path), release.statement.encode())
-    with contextlib.suppress(
-        errors.StorageError
-    ):  # Then the next export repeats this one.
+    # If this fails, the next export of the table repeats this one, which is safe.
+    with contextlib.suppress(errors.StorageError):
         past.record(dataclasses.replace(entry, is_finished=True))
     return release

@@ -47,7 +47,7 @@ _HOMES = {
     "LlamaModel": "text.llama_model",
     "Manifest": "handover.manifest",
     "Prompt": "text.language_models",
-    "Release": "handover.randomizing",
+    "Release": "handover.release",
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import secrets
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,10 +47,22 @@ class Bill(NamedTuple):
     def _details(self) -> dict[str, Any]:
         return self.about | {"label": self.past.label}
 
-    def check(self) -> None:
-        """Raises if the ledger would refuse it, and writes nothing."""
-        if self.book is not None:
+    def check(
+        self, columns: Sequence[str] = (), remedy: str = "", *, is_resume: bool = False
+    ) -> list[str]:
+        """Raises if the ledger would refuse it, and returns its warnings. It writes nothing.
+
+        Args:
+          columns: Those that the run reads without protection.
+          remedy: The flag that leaves one of them out, if there is one.
+          is_resume: Whether the run may have been charged already.
+        """
+        if self.book is None or not hosts.is_leader():
+            return []
+        self.book.check_columns(columns, remedy)
+        if not is_resume:
             self.book.priced("this run", self.cost, self._details)
+        return self.book.exposures(self.past.label)
 
     def pay(
         self, workspace: storage.Workspace, progress: training.Progress

@@ -8,31 +8,22 @@ nothing that is published depends on it, but for whether a table repeats its noi
 import contextlib
 import dataclasses
 import datetime
-import json
 import math
 import os
 import secrets
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import filelock
 import numpy as np
 import platformdirs
-import pyarrow as pa
 
 from labeldp_jax import accounting, errors, storage, training
-from labeldp_jax.data.order import row_hashes
-from labeldp_jax.data.tables import files, fingerprints, sides
-from labeldp_jax.labels import LabelSpace, NumberSpace, PairSpace
+from labeldp_jax.data.tables import files
+from labeldp_jax.labels import LabelSpace
+from labeldp_jax.runs.row_samples import LabelledRows
 
 _SAMPLE = "sample.safetensors"
-_MAX_MARKS = 4096
-_FIRST_LABELS = 64, 256, 1024
-_MIN_ENTROPY = (
-    24  # Bytes of compressed labels. Fewer may be a pattern, such as a sorted file.
-)
 
 
 def folder() -> Path:
@@ -86,141 +77,6 @@ class Earlier(NamedTuple):
     is_same_table: bool
 
 
-def _label_bytes(labels: np.ndarray, space: LabelSpace | None) -> np.ndarray:
-    """Returns a byte for each label's value, whatever the order of the classes or the range."""
-    if labels.ndim > 1:
-        hashes = row_hashes(labels)
-    elif isinstance(space, NumberSpace):
-        hashes = fingerprints.of_cells(pa.chunked_array([space.unscaled(labels)]))
-    elif space is not None and space.spellings is not None:
-        hashes = fingerprints.of_cells(pa.chunked_array([space.spellings]))[labels]
-    else:
-        hashes = labels.astype(np.uint64)
-    return fingerprints.mixed(hashes).astype(np.uint8)
-
-
-def _beginnings(labels: np.ndarray) -> list[str]:
-    """Returns digests of the first labels, which no change to the features or spellings affects."""
-    digests = []
-    for count in sorted({min(count, len(labels)) for count in _FIRST_LABELS}):
-        _, firsts, places = np.unique(
-            labels[:count], return_index=True, return_inverse=True
-        )
-        codes = np.argsort(np.argsort(firsts))[places].astype(np.uint8)
-        is_pattern = (
-            len(zlib.compress(codes.tobytes())) < _MIN_ENTROPY + len(firsts) * 2
-        )
-        if not is_pattern:
-            digests.append(storage.digest(codes))
-    return digests
-
-
-def _as_table(features: object, rows: int, space: LabelSpace | None) -> pa.Table:
-    """Returns a table whose cells tell the rows apart. An array's rows become one column."""
-    if not isinstance(features, pa.Table):
-        if (
-            isinstance(features, np.ndarray | storage.Rows)
-            and not features.dtype.hasobject
-        ):
-            return pa.table({"row": row_hashes(cast(np.ndarray, features)) >> 16})
-        return pa.table({"": pa.nulls(rows)})
-    if isinstance(space, PairSpace) and (pair := space.pairing.columns):
-        items = sides.contents(features, pair) >> 16
-        others = features.drop_columns(
-            [files.find(features.column_names, n) for n in pair]
-        )
-        return others.append_column("items", pa.array(items[:, 0] ^ items[:, 1]))
-    return features
-
-
-def _agree(before: np.ndarray, now: np.ndarray) -> bool:
-    """Tells whether the rows that two lists of marks share have the same labels in both."""
-    _, first, second = np.intersect1d(before >> 8, now >> 8, return_indices=True)
-    first, second = before[first] & 0xFF, now[second] & 0xFF
-    shares = [
-        np.bincount(own.astype(int), minlength=256) / len(own)
-        for own in (first, second)
-    ]
-    return bool(np.mean(first != second) <= (1 - shares[0] @ shares[1]) / 3)
-
-
-class _Rows:
-    """The labelled rows, each as its hash under a view, with its label in the last byte."""
-
-    def __init__(
-        self,
-        table: pa.Table,
-        labels: np.ndarray,
-        space: LabelSpace | None,
-        label: str | None,
-    ) -> None:
-        self._table = table
-        self._has_label = labels >= 0 if labels.ndim == 1 else slice(None)
-        self._outcomes = _label_bytes(labels[self._has_label], space)
-        self._marks: dict[fingerprints.View, np.ndarray] = {}
-        names = sorted(
-            name for name in map(files.key, table.column_names) if name != label
-        )
-        self._views = fingerprints.views(names) or [()]
-        self._add(self._views)
-        whole = self._marks[self._views[0]]
-        self._about = {
-            "views": self._views,
-            "rows": storage.digest(whole >> 8),
-            "beginnings": _beginnings(self._outcomes),
-        }
-        self.digest = storage.digest(whole, labels)[:32]
-
-    def _add(self, views: Sequence[fingerprints.View]) -> None:
-        """Computes the marks under those views that are new, and whose columns are there."""
-        new = [
-            v
-            for v in views
-            if v not in self._marks and fingerprints.has_view(self._table, v)
-        ]
-        for view, hashes in zip(
-            new, fingerprints.of_rows(self._table, new), strict=True
-        ):
-            hashes &= ~np.uint64(0xFF)
-            self._marks[view] = hashes[self._has_label] | self._outcomes
-
-    def sample(self) -> dict[str, np.ndarray]:
-        """Returns what is stored to recognise them."""
-        sample: dict[str, np.ndarray] = {}
-        for place, view in enumerate(self._views):
-            distinct, counts = np.unique(self._marks[view], return_counts=True)
-            sample[f"marks/{place}"] = distinct[:_MAX_MARKS].copy()
-            sample[f"counts/{place}"] = counts[:_MAX_MARKS].copy()
-        return sample | {
-            "about": np.frombuffer(json.dumps(self._about).encode(), np.uint8)
-        }
-
-    def compared(self, sample: dict[str, np.ndarray]) -> tuple[bool, bool]:
-        """Tells whether a stored sample is of some of these rows, and whether of these labels."""
-        about = json.loads(sample["about"].tobytes())
-        if {*about["beginnings"]} & {*self._about["beginnings"]}:
-            return True, True
-        views = [*map(tuple, about["views"])]
-        self._add(views)
-        for place, view in enumerate(views):
-            if view not in self._marks:
-                continue
-            before, now = sample[f"marks/{place}"], self._marks[view]
-            if len(before) == _MAX_MARKS:
-                now = now[now <= before[-1]]
-            before = before.repeat(sample[f"counts/{place}"])
-            is_whole = place == 0
-            # Unrelated tables may share a part, such as ids from 1 up, but not with its labels.
-            if fingerprints.overlap(before >> 8, now >> 8):
-                if (agree := _agree(before, now)) or is_whole:
-                    return True, agree
-            elif is_whole and (
-                fingerprints.covered(before, now) or fingerprints.is_part(before, now)
-            ):
-                return True, True
-        return about["rows"] == self._about["rows"], False
-
-
 @dataclasses.dataclass(frozen=True)
 class History:
     """What this machine has released of some labels, and the place to record more."""
@@ -250,7 +106,7 @@ class History:
           looks_back: Whether to find the earlier releases, and not only prepare to record one.
         """
         label = label and files.key(label)
-        rows = _Rows(_as_table(features, len(labels), space), labels, space, label)
+        rows = LabelledRows(features, labels, space, label)
         earlier = []
         for path in sorted(folder().glob(f"*/{_SAMPLE}")) if looks_back else ():
             is_same_table = path.parent.name == rows.digest
@@ -314,33 +170,20 @@ def _entries(place: Path) -> Iterator[Entry]:
         yield Entry(**fields, guarantee=guarantee)
 
 
-def _unusable(error: OSError) -> errors.StorageError:
-    return errors.StorageError(
-        f"Cannot keep the history of releases in {folder()}: {error.strerror}. Set "
-        "LABELDP_STATE to a folder that lasts."
-    )
-
-
 def _private(path: Path) -> Path:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise _unusable(error) from error
+        raise errors.StorageError(
+            f"Cannot keep the history of releases in {path}: {error.strerror}. Set "
+            "LABELDP_STATE to a folder that lasts."
+        ) from error
     return path
 
 
-@contextlib.contextmanager
-def locked() -> Iterator[None]:
+def locked() -> contextlib.AbstractContextManager[None]:
     """Keeps another export from looking back before this one is recorded."""
-    lock = filelock.FileLock(_private(folder()) / "lock", mode=0o600)
-    try:
-        lock.acquire()
-    except OSError as error:
-        raise _unusable(error) from error
-    try:
-        yield
-    finally:
-        lock.release()
+    return storage.locked(_private(folder()) / "lock", private=True)
 
 
 def _total(guarantees: Iterable[accounting.Guarantee]) -> str:

@@ -4,11 +4,9 @@ import contextlib
 import dataclasses
 import datetime
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from labeldp_jax import accounting, errors, storage
 from labeldp_jax.accounting import composition
@@ -139,20 +137,9 @@ class LedgerFile:
             if label is not None and files.key(label) in entry.get("unprotected", ())
         ][:1]
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Waits for any other writer. A killed one holds nothing."""
-        lock = filelock.FileLock(f"{self.path}.lock")
-        try:
-            lock.acquire()
-        except OSError as error:
-            raise errors.StorageError(
-                f"Cannot lock {self.path}: {error.strerror}."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Waits for any other writer."""
+        return storage.locked(Path(f"{self.path}.lock"))
 
     def _read(self, guarantee: accounting.Guarantee) -> dict[str, Any]:
         if not self.path.exists():

@@ -14,7 +14,7 @@ from labeldp_jax.storage.files import (
     write_figure,
     write_json,
 )
-from labeldp_jax.storage.outputs import check_lock, check_replaceable
+from labeldp_jax.storage.outputs import check_lock, check_replaceable, locked
 from labeldp_jax.storage.rows import (
     Rows,
     chunks,

@@ -1,8 +1,11 @@
-"""Guards the files that a command did not write."""
+"""Guards the files that a command did not write, and those that another is writing."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+import filelock
 
 from labeldp_jax.errors import StorageError
 
@@ -54,6 +57,20 @@ def check_lock(path: Path) -> None:
         raise StorageError(
             f"{path} is in the way of a lock. Choose another folder, or remove it."
         )
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, private: bool = False) -> Iterator[None]:
+    """Waits for any other holder of the lock `path`. A killed one holds nothing."""
+    lock = filelock.FileLock(path, mode=0o600) if private else filelock.FileLock(path)
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise StorageError(f"Cannot lock {path}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _size(path: Path) -> int:
