@@ -31,6 +31,7 @@ def check_out(out: Path, *, may_resume: bool, inputs: Iterable[object] = ()) -> 
                 "labels again spends epsilon again."
             )
         storage.check_replaceable(out / name, inputs, is_ours or (lambda _: False))
+    folders.check_no_private(out)
     folders.check_writable(out)
 
 

@@ -130,6 +130,9 @@ def _facts(report: dict[str, Any]) -> dict[str, str | None]:
     """Returns what identifies the run. The reports of earlier versions lack some of it."""
     chosen = report.get("chosen", {})
     methods = dict.fromkeys(filter(None, [report.get("method"), chosen.get("method")]))
+    method = ", which chose ".join(statement.listed([name]) for name in methods)
+    if "guarantee_from" in chosen:
+        method += f", on labels randomized by {statement.listed([chosen['mechanism']['name']])}"
     secret = statement.secret(report["label"]) if "label" in report else None
     if columns := (report.get("pair") or {}).get("columns"):
         secret = f"which of the items in {statement.listed(columns)} was preferred"
@@ -144,7 +147,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str | None]:
         "Date": report.get("date"),
         "Data": statement.source(report["data"]) if "data" in report else None,
         "Secret": secret,
-        "Method": ", which chose ".join(statement.listed([name]) for name in methods),
+        "Method": method,
         "Model": model[0]
         and statement.listed(model) + on_encoder * (encoder != "none"),
     }

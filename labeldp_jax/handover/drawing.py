@@ -36,6 +36,16 @@ class Export(NamedTuple):
     book: ledger_file.LedgerFile | None
     series: tuple[str, series.Rows] | None
 
+    def counted(self) -> set[str]:
+        """Returns the names of the exports that the ledger has paid for."""
+        return set().union(*self.book.exports().values()) if self.book else set()
+
+    def in_series(self) -> set[str]:
+        """Returns those of them whose labels this export's series keeps."""
+        if self.book is None or self.series is None:
+            return set()
+        return {*self.book.exports().get(self.series[0], ())}
+
     @property
     def noise(self) -> str:
         """The settings that decide what a noisy label means."""
@@ -78,13 +88,9 @@ def _tables(past: history.History) -> list[history.Earlier]:
 
 
 def _to_repeat(
-    export: Export, past: history.History, counted: set[str], allowed: Allowed
+    export: Export, past: history.History, allowed: Allowed
 ) -> history.Entry | None:
-    """Returns the earlier export whose noisy labels this one must have, if there is one.
-
-    Args:
-      counted: The names of the exports that the ledger has paid for.
-    """
+    """Returns the earlier export whose noisy labels this one must have, if there is one."""
     if not export.manifest.secret_noise or "second-release" in allowed:
         return None
     tables = _tables(past)
@@ -93,15 +99,15 @@ def _to_repeat(
         for one in tables
         if one.is_same_table and one.entry.noise == export.noise
     ]
+    in_series = export.in_series()
+    if in_series:  # Its rows have labels already, so it cannot take another export's.
+        same = [entry for entry in same if entry.name in in_series]
+    counted = export.counted()
     uncounted = [one.entry for one in tables if one.entry.name not in counted]
-    # A ledger pays for a new draw, unless this one was lost or belongs to its series.
-    series_name = export.series and export.series[0]
-    for entry in same:
-        is_own = entry.name in counted and series_name and entry.series == series_name
-        if is_own or not entry.is_finished:
+    # A ledger pays for a new draw, unless the last one was lost.
+    for entry in sorted(same, key=lambda entry: entry.is_finished):
+        if in_series or uncounted or not entry.is_finished:
             return entry
-    if uncounted and same:
-        return same[0]
     if uncounted:
         first = min(uncounted, key=lambda entry: entry.date)
         allowed.refuse(
@@ -116,13 +122,12 @@ def _to_repeat(
 
 
 def _new_entry(
-    export: Export, past: history.History, counted: set[str], allowed: Allowed
+    export: Export, past: history.History, allowed: Allowed
 ) -> history.Entry:
     """Describes an export with new noise. If that is for new rows alone, it costs no more."""
+    in_series = export.in_series()
     earlier = [
-        entry.charge or entry.name
-        for entry in past.entries
-        if export.series and entry.series == export.series[0] and entry.name in counted
+        entry.charge or entry.name for entry in past.entries if entry.name in in_series
     ]
     is_checked = "second-release" not in allowed and "new-ids" not in allowed
     charge = earlier[0] if earlier and is_checked else None
@@ -175,18 +180,17 @@ def draw(
     _check_earlier_secrets(past, export.found, allowed)
     if book is None:
         _warn_if_exposed(past)
-    counted = book.exports() if book else set()
-    repeated = _to_repeat(export, past, counted, allowed)
-    entry = repeated or _new_entry(export, past, counted, allowed)
+    repeated = _to_repeat(export, past, allowed)
+    entry = repeated or _new_entry(export, past, allowed)
     randomized = _randomized(export, key, past.release(repeated) if repeated else None)
     if book is not None and export.series is not None:
         name, rows = export.series
-        entry = dataclasses.replace(entry, series=name)
+        rows = rows._replace(are_known=bool(_tables(past)))
         drawn = series.extend(
             book, name, entry.name, export.about, export.manifest, rows, randomized
         )
     else:
-        if book is not None and entry.name not in counted:
+        if book is not None and entry.name not in export.counted():
             book.charge(entry.name, entry.guarantee, export.about)
         count = len(export.found.true_labels)
         drawn = series.spread(

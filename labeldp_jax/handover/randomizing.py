@@ -273,6 +273,7 @@ def randomize(
                 found.groups,
                 form.contents(rows),
                 files.without(rows, [id, found.label]),
+                series.are_consecutive(rows[files.find(rows.column_names, id)]),
             ),
         )
     if book is not None:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import errors, storage
-from labeldp_jax.data.tables import fingerprints
+from labeldp_jax.data.tables import cells, fingerprints
 from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.runs import ledger_file
 
@@ -22,6 +22,9 @@ Draw = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 rows that it labelled and their release."""
 
 _UNKNOWN = 0  # In place of a fingerprint that was never taken.
+_MAX_CHANGED = (
+    0.25  # The share of numbered rows whose cells may change for the most part.
+)
 
 
 class Drawn(NamedTuple):
@@ -36,13 +39,17 @@ class Rows(NamedTuple):
     """Hashes of each row's id, of any group, and of any items that its label refers to.
 
     Attributes:
-      cells: The table without its ids and its labels.
+      table: The table without its ids and its labels.
+      are_numbered: Whether the ids are consecutive numbers, as row numbers are.
+      are_known: Whether the history has seen some of these labels handed over.
     """
 
     ids: np.ndarray
     groups: np.ndarray | None
     contents: np.ndarray | None
-    cells: pa.Table
+    table: pa.Table
+    are_numbered: bool
+    are_known: bool = False
 
 
 def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
@@ -54,59 +61,69 @@ def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
     return drawn
 
 
-def _fingerprints(cells: pa.Table, views: list[list[str]]) -> np.ndarray:
+def _fingerprints(table: pa.Table, views: list[list[str]]) -> np.ndarray:
     """Returns uint64[rows, views]."""
-    is_present = np.array([fingerprints.has_view(cells, view) for view in views], bool)
-    found = np.full((len(cells), len(views)), _UNKNOWN, np.uint64)
+    is_present = np.array([fingerprints.has_view(table, view) for view in views], bool)
+    found = np.full((len(table), len(views)), _UNKNOWN, np.uint64)
     found[:, is_present] = fingerprints.of_rows(
-        cells, [*itertools.compress(views, is_present)]
+        table, [*itertools.compress(views, is_present)]
     ).T
     return found
 
 
-def _have_moved(
-    before: np.ndarray, now: np.ndarray, is_old: np.ndarray, places: np.ndarray
-) -> bool:
-    """Tells whether rows that have left their ids turn up under others.
+def are_consecutive(ids: pa.ChunkedArray) -> bool:
+    """Tells whether ids that all differ are numbers without a gap."""
+    numbers = cells.numbers(cells.tidy(ids.combine_chunks()), ".")
+    return bool(np.ptp(numbers) == len(numbers) - 1)
 
-    Args:
-      before: The stored fingerprints, of which `places` are those of the rows `now[is_old]`.
-    """
-    is_known = (before[places] != _UNKNOWN) & (now[is_old] != _UNKNOWN)
-    differences = ((before[places] != now[is_old]) & is_known).sum(1)
-    has_stayed = 2 * differences <= is_known.sum(
-        1
-    )  # A row's cells may change a little.
-    left = np.delete(before, places[has_stayed], axis=0)
-    arrived = np.delete(now, np.flatnonzero(is_old)[has_stayed], axis=0)
-    for view in range(now.shape[1]):
+
+def _have_stayed(before: np.ndarray, now: np.ndarray) -> np.ndarray:
+    """Tells which rows kept at least half their fingerprints. A row's cells may change a little."""
+    is_known = (before != _UNKNOWN) & (now != _UNKNOWN)
+    return 2 * ((before != now) & is_known).sum(1) <= is_known.sum(1)
+
+
+def _have_moved(left: np.ndarray, arrived: np.ndarray) -> bool:
+    """Tells whether the rows that have left their ids are those that turn up under others."""
+    for view in range(left.shape[1]):
         lists = [own[own != _UNKNOWN] for own in (left[:, view], arrived[:, view])]
         if fingerprints.overlap(*lists) or (view == 0 and fingerprints.covered(*lists)):
             return True
     return False
 
 
-def _check_ids(
-    ledger: ledger_file.LedgerFile,
+def _can_compare(before: np.ndarray, now: np.ndarray) -> bool:
+    """Tells whether some view is known for both, and tells most of the stored rows apart."""
+    return any(
+        (theirs != _UNKNOWN).any() and 2 * len(np.unique(ours)) > len(ours)
+        for ours, theirs in zip(before.T, now.T, strict=True)
+    )
+
+
+def _doubt(
+    rows: Rows,
     before: np.ndarray,
     now: np.ndarray,
     is_old: np.ndarray,
     places: np.ndarray,
-) -> None:
-    can_compare = ((before != _UNKNOWN).any(0) & (now != _UNKNOWN).any(0)).any()
-    if _have_moved(before, now, is_old, places):
-        ledger.allowed.refuse(
-            "new-ids",
-            "Rows that were released before have other ids now, as happens to row numbers. They "
-            "would be randomized again, or get another row's label. Give ids that stay with "
-            "their rows.",
-        )
-    elif len(before) and not is_old.any() and not can_compare:
-        ledger.allowed.refuse(
-            "new-ids",
-            "No id is among those released before, and nothing shows that the rows are new. "
-            "Export them together with the earlier rows, under the earlier ids.",
-        )
+) -> str | None:
+    """Returns why the ids cannot be trusted to have stayed with their rows, if they cannot.
+
+    Args:
+      before: The stored fingerprints, of which `places` are those of the rows `now[is_old]`.
+    """
+    if not len(before):
+        return None
+    has_stayed = _have_stayed(before[places], now[is_old])
+    left = np.delete(before, places[has_stayed], axis=0)
+    arrived = np.delete(now, np.flatnonzero(is_old)[has_stayed], axis=0)
+    if _have_moved(left, arrived):
+        return "Rows that were released before have other ids now, as happens to row numbers."
+    if rows.are_numbered and np.sum(~has_stayed) > _MAX_CHANGED * len(has_stayed):
+        return "The ids look like row numbers, and many of their rows are not what they were."
+    if not is_old.any() and (rows.are_known or not _can_compare(before, now)):
+        return "No id is among those released before, and nothing shows that the rows are new."
+    return None
 
 
 def extend(
@@ -127,7 +144,7 @@ def extend(
     path = ledger.path.with_name(
         f"{ledger.path.name}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.safetensors"
     )
-    ids, groups, contents, cells = known
+    ids, groups, contents, table, *_ = known
     owners = np.zeros_like(ids) if groups is None else groups
     with ledger.locked():
         book = ledger.priced(name, manifest.guarantee, about)
@@ -159,11 +176,16 @@ def extend(
                 "The items of a pair that was released have changed, so its noisy preference "
                 "no longer applies. Restore them, or leave that row out."
             )
-        views = entry.setdefault("views", fingerprints.views(cells.column_names))
-        hashes = _fingerprints(cells, views)
+        views = entry.setdefault("views", fingerprints.views(table.column_names))
+        hashes = _fingerprints(table, views)
         blank = np.full((len(before["ids"]), len(views)), _UNKNOWN, np.uint64)
         before["fingerprints"] = before.get("fingerprints", blank).copy()
-        _check_ids(ledger, before["fingerprints"], hashes, is_old, places)
+        if doubt := _doubt(known, before["fingerprints"], hashes, is_old, places):
+            ledger.allowed.refuse(
+                "new-ids",
+                f"{doubt} A row could be randomized again, or get another's label. Give ids that "
+                "stay with their rows, and export new rows together with the earlier ones.",
+            )
         before["fingerprints"][places] = hashes[is_old]
         ledger.write(book)
 

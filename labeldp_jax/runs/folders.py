@@ -17,6 +17,7 @@ WEIGHTS, MODEL, CURVES = "model.safetensors", "model.json", "curves.png"
 REPORT = "report.json"  # Written last, so it marks a finished run.
 STATEMENT = "privacy-statement.md"
 _LOCK = ".lock"
+_PRIVATE_MARKERS, _DEPTH = ("order.safetensors", "name.safetensors"), 4
 _RESULTS = (REPORT, MODEL, WEIGHTS), ("evaluation.json", STATEMENT)
 
 
@@ -35,6 +36,14 @@ def _check_names(out: Path, inputs: Iterable[object], *, may_resume: bool) -> No
         storage.check_replaceable(out / name, inputs, is_ours)
 
 
+def check_no_private(out: Path) -> None:
+    """Raises if the private folder of some other run lies in `out`, or is it."""
+    for depth in range(_DEPTH):
+        for marker in _PRIVATE_MARKERS:
+            for path in out.glob("*/" * depth + marker):
+                check_apart(out, path.parent)
+
+
 def check_out(out: Path, *, may_resume: bool, inputs: Iterable[object] = ()) -> None:
     """Raises if a result cannot be written to `out`, or would replace another file."""
     names = [REPORT] if may_resume else [REPORT, MODEL, WEIGHTS]
@@ -43,9 +52,7 @@ def check_out(out: Path, *, may_resume: bool, inputs: Iterable[object] = ()) -> 
             f"{out} already holds a run. Choose another folder; training on the same "
             "labels again spends epsilon again."
         )
-    for marker in ("order.safetensors", "*/order.safetensors"):
-        for path in out.glob(marker):  # The private folder of some other run.
-            check_apart(out, path.parent)
+    check_no_private(out)
     check_writable(out)
     _check_names(out, inputs, may_resume=may_resume)
 
@@ -122,12 +129,23 @@ def private_path(out: PathLike | None, private_dir: PathLike | None) -> Path | N
     if private_dir is None and out is None:
         return None
     private = Path(private_dir or f"{Path(str(out)).resolve()}.private")
-    shared = None if storage.has_run(private) else _shared_around(private)
-    if shared is None:
-        return private
+    shared = _shared_around(private)
     if private_dir is not None:
-        check_apart(shared, private)
-    return shared.with_name(".".join([shared.name, *private.relative_to(shared).parts]))
+        if shared is not None and not storage.has_run(private):
+            check_apart(shared, private)
+        return private
+    # A run resumes where it began, even if a result around it has come or gone since.
+    places = [
+        private,
+        *(_beside(parent, private) for parent in private.parents if parent.name),
+    ]
+    begun = next(filter(storage.has_run, places), None)
+    return begun or (private if shared is None else _beside(shared, private))
+
+
+def _beside(folder: Path, inner: Path) -> Path:
+    """Returns a place next to `folder` for what would lie inside it."""
+    return folder.with_name(".".join([folder.name, *inner.relative_to(folder).parts]))
 
 
 def private_folder(

@@ -46,7 +46,6 @@ class Entry:
       name: Tells the release from others. Exports that repeat its noisy labels share it.
       label: The column of the labels, if they had one.
       charge: The name of an earlier export, if this one only added rows to its series.
-      series: For `randomize --id`, the name under which a ledger keeps the rows' labels.
       unprotected: For `randomize`, the columns that went out as they were.
       noise: For `randomize`, the settings that a repeat must have.
       is_finished: For `randomize`, whether the table was written.
@@ -57,7 +56,6 @@ class Entry:
     guarantee: accounting.Guarantee
     label: str | None = None
     charge: str | None = None
-    series: str | None = None
     unprotected: Sequence[str] = ()
     noise: str | None = None
     is_finished: bool = True

@@ -110,12 +110,10 @@ class LedgerFile:
         """Returns the file's content, or nothing if the ledger is new."""
         return storage.read_json(self.path, "ledger") if self.path.exists() else {}
 
-    def exports(self) -> set[str]:
-        """Returns the names of the releases that it has counted, with each export of a series."""
+    def exports(self) -> dict[str, list[str]]:
+        """Returns the name of each release, with the names of the exports that it paid for."""
         releases = self.stored().get("releases", {})
-        return {*releases}.union(
-            *(entry.get("exports", ()) for entry in releases.values())
-        )
+        return {name: entry.get("exports", [name]) for name, entry in releases.items()}
 
     def check_columns(self, columns: Iterable[str], remedy: str) -> None:
         """Raises if one of these unprotected columns was the secret of an earlier release."""

@@ -223,7 +223,7 @@ def test_two_ledgers_cannot_each_draw_for_the_same_new_rows(tmp_path):
     grown = by_id(export(people()[:700], **first))
     with pytest.raises(errors.BudgetExceededError, match="handed over"):
         export(people(), **second)
-    assert by_id(export(people()[:700], **second)).equals(grown)
+    assert by_id(export(people()[:700])).equals(grown)
 
 
 def test_a_series_counts_once_in_the_total(tmp_path, capsys):
@@ -277,3 +277,47 @@ def test_a_small_table_is_known_by_its_labels_alone():
     export(people(60))
     with pytest.raises(errors.BudgetExceededError):
         export(people(60, 1).assign(label=people(60).label))
+
+
+def alike(rows, seed=0):
+    return people(2000, seed).assign(x=lambda t: t.x > 0, age=lambda t: t.age % 4)[
+        :rows
+    ]
+
+
+def renumbered(table):
+    return table.assign(id=range(len(table)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (people(), people().assign(id=lambda t: t.id + 5000, x=0.0, age=1)),
+        (alike(800), alike(2000).assign(id=lambda t: t.id + 5000)),
+        (people(), renumbered(people(seed=1))),
+        (renumbered(alike(1000)), renumbered(alike(1000)[150:])),
+    ],
+    ids=["new ids and cells", "new ids of rows alike", "other people", "a long shift"],
+)
+def test_ids_that_cannot_be_checked_are_refused(first, second, tmp_path):
+    ledger = {"id": "id", "ledger": tmp_path / "a.json", "budget": 1}
+    export(first, **ledger)
+    with pytest.raises(errors.DataError, match="--allow new-ids"):
+        export(second, **ledger)
+
+
+def test_a_series_does_not_count_an_export_with_other_noise(tmp_path):
+    first, second = ({"ledger": tmp_path / name, "budget": 2} for name in "ab")
+    export(people()[:800], id="id", **first)
+    export(people(), **first)
+    export(people()[:800], id="id", **second)
+    with pytest.raises(errors.BudgetExceededError, match="handed over"):
+        export(people(), id="id", **second)
+
+
+def test_a_series_that_draws_again_adds_to_the_total(tmp_path, capsys):
+    first, second = ({"ledger": tmp_path / name, "budget": 2} for name in "ab")
+    export(people()[:800], id="id", **first)
+    export(people()[:800], **second)
+    assert "2 of 2" in export(people(), id="id", progress=True, **second).balance
+    assert "epsilon 2 for each label, in 2 releases" in capsys.readouterr().err

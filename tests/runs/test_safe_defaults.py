@@ -409,3 +409,21 @@ def test_no_private_folder_lies_in_a_shared_one():
     ]
     with pytest.raises(errors.StorageError, match="meant to be shared"):
         ldp.evaluate("run", people(), epsilon=1, private_dir="run/noise")
+
+
+def test_no_shared_folder_is_made_around_a_private_one():
+    ldp.evaluate("x", people(), classes=2, epsilon=1, out="run/a/scores")
+    with pytest.raises(errors.StorageError, match="meant to be shared"):
+        ldp.fit(people(), out="run", **FAST)
+    with pytest.raises(errors.StorageError, match="meant to be shared"):
+        ldp.evaluate("x", people(), classes=2, epsilon=1, out="run")
+
+
+def test_a_nested_run_finds_its_private_folder_once_the_outer_one_is_gone():
+    ldp.fit(people(), out="run", **FAST)
+    first = ldp.evaluate("x", people(), classes=2, epsilon=1, out="run/scores")
+    shutil.rmtree("run")
+    assert (
+        ldp.evaluate("x", people(), classes=2, epsilon=1, out="run/scores").report
+        == first.report
+    )

@@ -54,7 +54,7 @@ def _first_lines(path: Path, codec: str) -> list[bytes]:
     if lines and b"\0" in lines[0][:200]:
         raise DataError(
             f"{path} is not a text table. Save it as CSV or Parquet; or if it is UTF-16, give "
-            "--encoding utf-16-le."
+            "--encoding utf-16-le or utf-16-be."
         )
     return lines[:SAMPLE_LINES] or [b""]
 

@@ -65,7 +65,9 @@ def _has_hidden_rows(path: Path, sheet: str) -> bool:
                     is_wanted = _attributes(element).get("name") == sheet
                 elif event == "end" and element.tag.endswith(("}row", "}table-row")):
                     about = _attributes(element)
-                    is_hidden = about.get("hidden") in ("1", "true")
+                    is_hidden = (
+                        about.get("hidden") in ("1", "true") or about.get("ht") == "0"
+                    )
                     is_hidden |= about.get("visibility") in ("filter", "collapse")
                     if is_wanted and is_hidden and "".join(element.itertext()).strip():
                         return True
