@@ -227,10 +227,12 @@ def evaluate(
         "allowed": [*allowed.names],
         "warnings": [],
     }
+    shown = training.Progress(progress)
     with contextlib.ExitStack() as held:
         if out is not None:
             held.enter_context(folders.reserved(Path(out), check))
         if manifest is not None:
+            shown.say(manifest.paid)
             measures = given.measures_of_release()
             about |= {"labels": "randomized", "ledger": None}
             result = _result(given, measures, manifest.guarantee, **about)
@@ -248,7 +250,6 @@ def evaluate(
             }
             opened = storage.open_workspace(private, _identity(given, settings))
             workspace = held.enter_context(opened) if private else storage.Workspace()
-            shown = training.Progress(progress)
             result = _of_secret_labels(
                 given, allowance, bill, noise_seed, workspace, shown, **about
             )

@@ -85,6 +85,7 @@ def run(
         pool = blank if given.public is None else given.public
     key = jax.random.key(settings.seed)
     if given.manifest is not None:
+        progress.say(given.manifest.paid)
         context = learners.Context(
             pool, len(x), key, workspace, progress, handed_over=y, terms=terms
         )

@@ -146,6 +146,11 @@ class Manifest:
         return self.expected_changed
 
     @property
+    def paid(self) -> str:
+        """What a command says in place of a total, since it draws nothing for these labels."""
+        return f"spent: nothing more; these labels were released at epsilon {self.epsilon:g}"
+
+    @property
     def effect(self) -> str:
         """What the noise did, in a sentence."""
         changed = "pairs were swapped" if self.pair else "labels were changed"

@@ -151,6 +151,11 @@ def test_every_command_says_the_total(tmp_path, monkeypatch, capsys):
     for command, total in commands.items():
         assert main([*command.split(), "--classes", "2"]) == 0
         assert f"on this machine: epsilon {total} release" in capsys.readouterr().err
+    assert main(["evaluate", "run", "--data", "r.csv"]) == 0
+    assert (
+        "nothing more; these labels were released at epsilon 2"
+        in capsys.readouterr().err
+    )
 
 
 def test_a_total_counts_a_replaced_record_as_two_changes():

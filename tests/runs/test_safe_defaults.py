@@ -427,3 +427,17 @@ def test_a_nested_run_finds_its_private_folder_once_the_outer_one_is_gone():
         ldp.evaluate("x", people(), classes=2, epsilon=1, out="run/scores").report
         == first.report
     )
+
+
+def test_a_ledger_without_a_trace_of_its_groups_needs_the_users_word():
+    options = {"group": np.arange(2000) // 2, "ledger": "a.json", "budget": 5, **FAST}
+    ldp.fit(people(), **options)
+    book = json.loads(Path("a.json").read_text())
+    for entry in book["releases"].values():
+        del entry["people"]  # As in version 1.
+    Path("a.json").write_text(json.dumps(book))
+    with pytest.raises(errors.SettingsError, match="kept no trace"):
+        ldp.fit(people(), **options)
+    assert (
+        "`same-people`" in ldp.fit(people(), allow="same-people", **options).statement
+    )
