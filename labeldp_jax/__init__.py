@@ -23,38 +23,38 @@ if TYPE_CHECKING:
         training,
     )
     from labeldp_jax.accounting import Guarantee
-    from labeldp_jax.api.comparison import compare
-    from labeldp_jax.api.evaluating import evaluate
-    from labeldp_jax.api.evaluation import Evaluation
-    from labeldp_jax.api.fitting import fit
-    from labeldp_jax.api.result import Result, load
-    from labeldp_jax.estimator import LabelDPClassifier, LabelDPRegressor
-    from labeldp_jax.handover.correcting import correct
-    from labeldp_jax.handover.randomizing import randomize
+    from labeldp_jax.app.comparison import compare
+    from labeldp_jax.app.estimator import LabelDPClassifier, LabelDPRegressor
+    from labeldp_jax.app.evaluating import evaluate
+    from labeldp_jax.app.evaluation import Evaluation
+    from labeldp_jax.app.fitting import fit
+    from labeldp_jax.app.generating import generate
+    from labeldp_jax.app.handover.correcting import correct
+    from labeldp_jax.app.handover.randomizing import randomize
+    from labeldp_jax.app.process import setup
+    from labeldp_jax.app.result import Result, load
     from labeldp_jax.mechanisms import posterior, posterior_loss
     from labeldp_jax.methods import account
     from labeldp_jax.randomness import secret_key
-    from labeldp_jax.text.generating import generate
-    from labeldp_jax.training.process import setup
 
 _HOMES = {
-    "Evaluation": "api.evaluation",
+    "Evaluation": "app.evaluation",
     "Guarantee": "accounting",
-    "LabelDPClassifier": "estimator",
-    "LabelDPRegressor": "estimator",
-    "randomize": "handover.randomizing",
-    "Result": "api.result",
+    "LabelDPClassifier": "app.estimator",
+    "LabelDPRegressor": "app.estimator",
+    "randomize": "app.handover.randomizing",
+    "Result": "app.result",
     "account": "methods",
-    "compare": "api.comparison",
-    "correct": "handover.correcting",
-    "evaluate": "api.evaluating",
-    "fit": "api.fitting",
-    "generate": "text.generating",
-    "load": "api.result",
+    "compare": "app.comparison",
+    "correct": "app.handover.correcting",
+    "evaluate": "app.evaluating",
+    "fit": "app.fitting",
+    "generate": "app.generating",
+    "load": "app.result",
     "posterior": "mechanisms",
     "posterior_loss": "mechanisms",
     "secret_key": "randomness",
-    "setup": "training.process",
+    "setup": "app.process",
 }
 
 __all__ = [

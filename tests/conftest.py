@@ -8,7 +8,7 @@ import pytest
 
 # Collecting a doctest in `methods/pate/` first would hide the function of that name.
 import labeldp_jax.methods  # noqa: F401
-from labeldp_jax.runs import vault
+from labeldp_jax.app.run import vault
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests are small, so compiling them takes longer than running them.

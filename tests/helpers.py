@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 import labeldp_jax as ldp
-from labeldp_jax.runs import vault
+from labeldp_jax.app.run import vault
 
 
 def chacha_key(seed):

@@ -1,6 +1,7 @@
 import pytest
 
-from labeldp_jax import cli, storage
+from labeldp_jax import cli
+from labeldp_jax.app.run.store import open_store
 from labeldp_jax.cli import flags
 from labeldp_jax.errors import StorageError
 
@@ -35,8 +36,8 @@ def test_a_release_spells_the_classes_as_given(tmp_path, classes):
 
 def test_a_run_begun_with_respelt_classes_resumes(tmp_path):
     for classes in ([1, 2], ["01", "02"]):
-        with storage.open_workspace(tmp_path, {"classes": classes}):
+        with open_store(tmp_path, {"classes": classes}):
             pass
-    swapped = storage.open_workspace(tmp_path, {"classes": ["02", "01"]})
+    swapped = open_store(tmp_path, {"classes": ["02", "01"]})
     with pytest.raises(StorageError, match="other classes"), swapped:
         pass

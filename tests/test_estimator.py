@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils import estimator_checks
 
 import labeldp_jax as ldp
-from labeldp_jax.api import conventions
+from labeldp_jax.app import conventions
 
 RULED_OUT = {
     "check_classifiers_classes": "It expects classes_ to follow y, for three sets of labels.",

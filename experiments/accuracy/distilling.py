@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 import labeldp_jax as ldp
+from labeldp_jax import array_ops, storage
 
 
 def student(
@@ -38,11 +39,11 @@ def main() -> None:
     x, y = ldp.data.read("fashion_mnist").train
     (x, x_new), (y, y_new) = np.split(x, [50_000]), np.split(y, [50_000])
     # In the order that `fit` gives them, the images hit its cache of features.
-    order = ldp.data.canonical_order(jax.random.key(0), x)
+    order = array_ops.canonical_order(jax.random.key(0), x)
     x, y = x[order], y[order]
     pixels, pixels_new = map(ldp.features.fit_encoder("standardize", x), (x, x_new))
     encoder = ldp.features.fit_encoder("patches", x, cache=True)
-    z, z_new = encoder(x, cache=True), encoder(x_new, cache=True)
+    z, z_new = encoder(x, cache=storage.cached), encoder(x_new, cache=storage.cached)
 
     for epsilon in parser.parse_args().epsilons:
         result = ldp.fit(x, y, classes=10, epsilon=epsilon)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import labeldp_jax as ldp
-from labeldp_jax import storage
+from labeldp_jax import array_ops, storage
 
 DELTA = 1e-5
 NETWORKS = {10: "wrn-28-4", 100: "wrn-28-8"}
@@ -108,7 +108,7 @@ class Table:
         text = np.frombuffer(
             json.dumps([settings, draw], sort_keys=True).encode(), np.uint8
         )
-        out = self.options.runs / storage.digest(text, x, labels.astype(int))[:16]
+        out = self.options.runs / array_ops.digest(text, x, labels.astype(int))[:16]
         if (out / "report.json").exists():
             return ldp.load(out)
         shared = {"classes": self.classes, "test": self.data.test, "progress": True}

@@ -21,8 +21,9 @@ import numpy as np
 from scipy import special
 
 import labeldp_jax as ldp
+from labeldp_jax.app import generating
 from labeldp_jax.data.records import Records
-from labeldp_jax.text import design, generating
+from labeldp_jax.methods.hot_pate import design
 
 TEACHERS, ATTEMPTS, DRAWS = 256, 256, 200
 COLUMNS = (

@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import labeldp_jax as ldp
-from labeldp_jax.text import design
+from labeldp_jax.methods.hot_pate import design
 
 TEACHERS, ATTEMPTS, TOP_K = 256, 256, 3
 SHARED = 2 ** np.arange(9)

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from labeldp_jax import randomness, storage, training
-from labeldp_jax.api import fitting
-from labeldp_jax.api.inputs import Inputs
-from labeldp_jax.api.settings import Settings
+from labeldp_jax import randomness, training
+from labeldp_jax.app import fitting
+from labeldp_jax.app.inputs import Inputs
+from labeldp_jax.app.run.store import RunStore
+from labeldp_jax.app.settings import Settings
+from labeldp_jax.base import Progress
 from labeldp_jax.methods.base import Plan
 
 
@@ -24,8 +26,8 @@ def fit_many(
     rows: np.ndarray,
     x: np.ndarray,
     options: dict[str, Any],
-    workspace: storage.Workspace,
-    progress: training.Progress,
+    workspace: RunStore,
+    progress: Progress,
     *,
     together: bool,
 ) -> np.ndarray:

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from labeldp_jax import accounting, errors, storage, training
-from labeldp_jax.api import inputs, own_training, reading
-from labeldp_jax.api.own_training import Train
-from labeldp_jax.api.settings import Settings
+from labeldp_jax import accounting, errors, storage
+from labeldp_jax.app import inputs, own_training, reading
+from labeldp_jax.app.own_training import Train
+from labeldp_jax.app.progress import ConsoleProgress
+from labeldp_jax.app.run import folders
+from labeldp_jax.app.run.store import RunStore, open_store
+from labeldp_jax.app.settings import Settings
 from labeldp_jax.audit import references
-from labeldp_jax.runs import folders
+from labeldp_jax.base import Progress
 from labeldp_jax.runtime import hosts
 
 PRIVATE = (
@@ -43,7 +46,7 @@ class Subject:
     options: dict[str, Any]
     out: Path | None
     private: Path | None
-    progress: training.Progress
+    progress: Progress
 
     @classmethod
     def of(
@@ -70,7 +73,7 @@ class Subject:
         asked = Settings.of({name: options.get(name) for name in ("method", "protect")})
         is_hidden = train is None and asked.hides_features
         how = dataclasses.replace(how, private_features=is_hidden)
-        progress = training.Progress(options.pop("progress", False))
+        progress = ConsoleProgress(options.pop("progress", False))
         how = how.with_encoder(
             options.get("encoder"), options.get("bfloat16"), progress
         )
@@ -118,12 +121,12 @@ class Subject:
         )
 
     @contextlib.contextmanager
-    def workspace(self, **about: Any) -> Iterator[storage.Workspace]:
+    def workspace(self, **about: Any) -> Iterator[RunStore]:
         """Opens the cache of models' outputs. It is off for a user's code, which may change."""
         identity = about | self.given.digests()
         if self.train is None:
             identity |= Settings.of(self.options).describe()
-        with storage.open_workspace(self.private, identity) as workspace:
+        with open_store(self.private, identity) as workspace:
             parts = (
                 self.options.get(name)
                 for name in (
@@ -137,14 +140,14 @@ class Subject:
             is_ours = self.train is None and all(
                 isinstance(part, str | None) for part in parts
             )
-            yield workspace if is_ours else storage.Workspace()
+            yield workspace if is_ours else RunStore()
 
     def log_probabilities(
         self,
         labels: np.ndarray,
         rows: np.ndarray,
         x: np.ndarray,
-        workspace: storage.Workspace,
+        workspace: RunStore,
         *,
         together: bool,
     ) -> np.ndarray:

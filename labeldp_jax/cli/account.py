@@ -103,7 +103,7 @@ def run(
         raise SettingsError("--beta and --sigma-ss go with --release-order.")
     if plot is not None:
         _check_plot(plot, [votes, answered, student])
-    counts = ldp.data.check_votes(votes)
+    counts = ldp.data.read_votes(votes)
     analysis = ldp.account(
         counts,
         ldp.mechanisms.build_aggregator(**rule, teachers=int(counts[0].sum())),

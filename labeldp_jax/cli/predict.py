@@ -39,7 +39,7 @@ def run(
     out: Path,
 ) -> None:
     """Loads, predicts and writes."""
-    from labeldp_jax.api import predictions
+    from labeldp_jax.app import predictions
 
     inputs = [data, *Path(folder).glob("model.*"), Path(folder, "report.json")]
     result = ldp.load(folder, encoder=encoder, progress=True)

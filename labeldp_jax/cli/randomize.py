@@ -8,7 +8,7 @@ import labeldp_jax as ldp
 from labeldp_jax.cli import flags
 
 if TYPE_CHECKING:
-    from labeldp_jax.handover.manifest import Manifest
+    from labeldp_jax.app.handover.manifest import Manifest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
     """Returns what the noise did, and lines on how another tool should allow for it."""
-    from labeldp_jax.handover.number_manifest import NumberManifest
+    from labeldp_jax.app.handover.number_manifest import NumberManifest
 
     if isinstance(manifest, NumberManifest):
         return f"with noise of standard deviation {manifest.noise_stddev:,.3g}", [
@@ -85,7 +85,7 @@ def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
 
 def run(*, data: str, as_json: bool, **options: Any) -> None:
     """Randomizes and prints."""
-    from labeldp_jax.handover.release import statement_path
+    from labeldp_jax.app.handover.release import statement_path
 
     release = ldp.randomize(data, progress=True, **flags.given(options))
     manifest, out = release.manifest, options["out"]

@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
 
 
 def _measures(quality: dict[str, Any]) -> list[str]:
-    from labeldp_jax.evaluation import in_words
+    from labeldp_jax.metrics import in_words
 
     return [f"{'':12}{line}" for line in in_words(quality, is_brief=True)]
 
@@ -89,7 +89,7 @@ def _test_scores(report: dict[str, Any]) -> list[str]:
 
 
 def _summary(result: "ldp.Result") -> list[str]:
-    from labeldp_jax.runs.ledger_file import balance
+    from labeldp_jax.app.run.ledger_file import balance
 
     report = result.report
     method = report["method"]

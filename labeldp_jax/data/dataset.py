@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from labeldp_jax.data.classes import Classes, class_values, encode_labels
 from labeldp_jax.errors import DataError
+from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
 
 
 class Split(NamedTuple):

@@ -10,10 +10,10 @@ from PIL import Image
 
 from labeldp_jax import errors
 from labeldp_jax.data import pictures, scratch
-from labeldp_jax.data.classes import Classes
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.data.tables.parquet import FOLDER_MARKER
 from labeldp_jax.errors import DataError
+from labeldp_jax.labels.class_values import Classes
 
 MAX_SIDE = 512
 _USUAL_SIDE, _LARGEST_KEPT = 32, 64

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 from labeldp_jax.data import scratch
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.errors import DataError, StorageError
@@ -50,7 +50,7 @@ def _large(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.n
 def _array(path: Path, archive: Any, name: str) -> np.ndarray:
     entry = archive.zip.NameToInfo.get(f"{name}.npy")
     is_features = entry is not None and name.lower().startswith("x")
-    if is_features and entry.file_size > max(storage.most_bytes(), 2**10):
+    if is_features and entry.file_size > max(array_ops.most_bytes(), 2**10):
         return _large(path, archive.zip, entry)
     return archive[name]
 

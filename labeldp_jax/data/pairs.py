@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax.data.checks import check_features
-from labeldp_jax.data.classes import Classes, class_values, encode_labels
+from labeldp_jax.array_ops.checks import check_features
+from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.data.dataset import Split
-from labeldp_jax.data.order import row_hashes
 from labeldp_jax.data.tables import files, labels, sides, spans
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
 
 
 def _arranged_arrays(x: Any, y: np.ndarray) -> Split:

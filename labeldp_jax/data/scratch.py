@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from labeldp_jax.array_ops import rows
 from labeldp_jax.errors import StorageError
-from labeldp_jax.storage import rows
 
 
 def _first(parts: Iterator[Any]) -> tuple[list[Any], bool]:

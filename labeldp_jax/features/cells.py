@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 from labeldp_jax.features import spectrum
 
 _SAMPLE_ROWS = 10_000
@@ -68,7 +68,7 @@ class Space:
         scales = np.sqrt(shares / (shares.sum() + 1e-30) / (variances + 1e-12))
         scales = np.where(variances > 0, scales, 0).astype(np.float32)
         mean, _, directions = spectrum.components(self.sample * scales, axes)
-        parts = (self._points(rows) * scales - mean for rows in storage.chunks(x))
+        parts = (self._points(rows) * scales - mean for rows in array_ops.chunks(x))
         return np.concatenate([part @ directions for part in parts])
 
     def guided(

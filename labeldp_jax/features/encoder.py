@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 from labeldp_jax._version import __version__
+from labeldp_jax.base import Arrays, Cache
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.features import patches, scattering, standardize, vectors
 from labeldp_jax.runtime import devices
@@ -59,15 +60,15 @@ class ArrayFeaturizer(NamedTuple):
         dtype = dtype if self.name == "none" else "float32"
         return jax.ShapeDtypeStruct((2, 64) if self.flat else (2, *shape), dtype)
 
-    def fit(self, x: np.ndarray, *, effort: int = 1, cache: bool = False) -> "Encoder":
+    def fit(
+        self, x: np.ndarray, *, effort: int = 1, cache: Cache | None = None
+    ) -> "Encoder":
         """Returns the encoder for the public rows `x`."""
         self.check(x.shape[1:])
         if self.learn is None:
             return Encoder(self.name)
         learn = functools.partial(self.learn, x, effort)
-        arrays = (
-            _cached(self.name, x, lambda: f"fit{effort}", learn) if cache else learn()
-        )
+        arrays = _cached(cache, self.name, x, lambda: f"fit{effort}", learn)
         return Encoder(self.name, arrays)
 
 
@@ -100,13 +101,15 @@ def _apply(kind: str, arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
 
 
 def _cached(
-    kind: str, x: np.ndarray, name: Callable[[], str], compute: Callable[[], Any]
+    cache: Cache | None,
+    kind: str,
+    x: np.ndarray,
+    name: Callable[[], str],
+    compute: Callable[[], Arrays],
 ) -> dict[str, np.ndarray]:
-    if not FEATURIZERS[kind].costly or x.size < _WORTH_CACHING:
+    if cache is None or not FEATURIZERS[kind].costly or x.size < _WORTH_CACHING:
         return compute()
-    return storage.cached(
-        f"{__version__}-{kind}-{name()}-{storage.digest(x)[:32]}", compute
-    )
+    return cache(f"{__version__}-{kind}-{name()}-{array_ops.digest(x)[:32]}", compute)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,17 +124,18 @@ class Encoder:
         """What fitted it."""
         return FEATURIZERS[self.kind]
 
-    def __call__(self, x: np.ndarray, *, cache: bool = False) -> np.ndarray:
-        """Encodes `x`; with `cache`, through the disk cache. A mere scaling of `Rows` is lazy."""
+    def __call__(self, x: np.ndarray, *, cache: Cache | None = None) -> np.ndarray:
+        """Encodes `x`, through any `cache`. A mere scaling of `Rows` is lazy."""
         if self.kind == "none":
             return x
-        if isinstance(x, storage.Rows) and not self.featurizer.flat:
+        if isinstance(x, array_ops.Rows) and not self.featurizer.flat:
             return x.map(self)
         if cache:
             return _cached(
+                cache,
                 self.kind,
                 x,
-                lambda: storage.checksum(self.arrays)[:32],
+                lambda: array_ops.checksum(self.arrays)[:32],
                 lambda: {"x": self(x)},
             )["x"]
         arrays = jax.device_put(self.arrays)
@@ -140,7 +144,7 @@ class Encoder:
         size = 16 * min(most, -(-len(x) // 16))
         like = self.output(x)
         encoded = np.empty((len(x), *like.shape[1:]), like.dtype)
-        batches = storage.padded_batches(x, size)
+        batches = array_ops.padded_batches(x, size)
         parts = devices.fetched(_apply(self.kind, arrays, batch) for batch in batches)
         for start, part in zip(range(0, len(x), size), parts, strict=True):
             encoded[start : start + size] = part[: len(x) - start]
@@ -163,14 +167,3 @@ def featurizer(name: str) -> ArrayFeaturizer:
     if name not in FEATURIZERS:
         raise SettingsError(f"Unknown encoder {name!r}; use {', '.join(FEATURIZERS)}.")
     return FEATURIZERS[name]
-
-
-def fit_encoder(
-    kind: str, x: np.ndarray, *, effort: int = 1, cache: bool = False
-) -> Encoder:
-    """Fits a built-in encoder to the public features `x`, and returns it.
-
-    `kind` is a name that `fit(encoder=...)` takes, and `effort` multiplies the
-    encoder's size. The result depends on no random key.
-    """
-    return featurizer(kind).fit(x, effort=effort, cache=cache)

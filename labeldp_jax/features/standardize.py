@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 
 
 def fit(x: np.ndarray) -> dict[str, np.ndarray]:
@@ -15,7 +15,7 @@ def fit(x: np.ndarray) -> dict[str, np.ndarray]:
     def mean_of(values: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         sums = (
             values(c.reshape(-1, width)).sum(0, dtype=np.float64)
-            for c in storage.chunks(x)
+            for c in array_ops.chunks(x)
         )
         return sum(sums) / (x.size // width)  # type: ignore[return-value]
 

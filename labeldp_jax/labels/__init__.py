@@ -1,7 +1,5 @@
 """Defines the kinds of label: classes, numbers in a range, and preferences between two items."""
 
 from labeldp_jax.labels.base import SCORES, LabelSpace
-from labeldp_jax.labels.choosing import chosen, restored
-from labeldp_jax.labels.classes import ClassSpace
+from labeldp_jax.labels.classes import ClassSpace, PairSpace
 from labeldp_jax.labels.numbers import NumberSpace
-from labeldp_jax.labels.pairs import PairSpace

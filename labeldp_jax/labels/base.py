@@ -4,9 +4,8 @@ from typing import Any, ClassVar, Protocol
 
 import jax
 import numpy as np
-import pyarrow as pa
 
-from labeldp_jax import data, evaluation
+from labeldp_jax import metrics
 
 SCORES = (
     *("test_auc", "test_log_loss", "test_accuracy", "test_majority_baseline"),
@@ -18,7 +17,7 @@ Scores = dict[str, float | None]
 
 
 class LabelSpace(Protocol):
-    """The public set of values that a label may take, with its encoding, loss and metrics.
+    """The public set of values that a label may take, with its loss and metrics.
 
     Labels are **encoded** as numbers from 0 up, so that one below 0 can stand for none.
     """
@@ -30,31 +29,8 @@ class LabelSpace(Protocol):
     def outputs(self) -> int:
         """The numbers that a model gives for one row."""
 
-    @property
-    def spellings(self) -> np.ndarray | None:
-        """What stands for each class in `arranged` rows, if there are classes."""
-
     def describe(self) -> dict[str, Any]:
         """Returns the fields of a model's file from which `restored` rebuilds it."""
-
-    def arranged(
-        self, split: data.Split, label: str | None
-    ) -> tuple[data.Split, str | None]:
-        """Returns the rows in a form whose layout tells no label, and their label's column."""
-
-    def find(self, table: pa.Table, wanted: str | None) -> str:
-        """Returns the table's own name for the column of its labels."""
-
-    def check_cells(self, table: pa.Table, label: str) -> None:
-        """Raises if a cell that was cut short may hold another row's label."""
-
-    def encode(self, column: np.ndarray | pa.ChunkedArray, *, name: str) -> np.ndarray:
-        """Returns the labels as mechanisms and losses take them."""
-
-    def encode_cells(
-        self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
-    ) -> np.ndarray:
-        """The same for a table's column. An empty cell, if allowed, is below 0."""
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns each row's loss on an encoded label without noise."""
@@ -66,11 +42,11 @@ class LabelSpace(Protocol):
         """Returns its `SCORES` on encoded labels that were declared public."""
 
     def quality(
-        self, source: evaluation.Source, outputs: np.ndarray, basis: str, epsilon: float
-    ) -> evaluation.Json:
+        self, source: metrics.Source, outputs: np.ndarray, basis: str, epsilon: float
+    ) -> metrics.Json:
         """Returns the main measures with intervals; see `evaluation.quality`."""
 
     def score_release(
         self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
-    ) -> tuple[Scores, evaluation.Json]:
+    ) -> tuple[Scores, metrics.Json]:
         """Returns `score` and `quality` from a randomizer's one-hot rows or moments."""

@@ -6,12 +6,9 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 import optax
-import pyarrow as pa
 from scipy import special
 
-from labeldp_jax import data, evaluation
-from labeldp_jax.data.tables import labels as label_cells
-from labeldp_jax.data.tables import spans
+from labeldp_jax import metrics
 from labeldp_jax.labels.base import Scores
 
 
@@ -33,36 +30,8 @@ class ClassSpace:
     def outputs(self) -> int:
         return len(self.values)
 
-    @property
-    def spellings(self) -> np.ndarray:
-        return self.values
-
     def describe(self) -> dict[str, Any]:
         return {"classes": self.values.tolist()}
-
-    def arranged(
-        self, split: data.Split, label: str | None
-    ) -> tuple[data.Split, str | None]:
-        return split, label
-
-    def find(self, table: pa.Table, wanted: str | None) -> str:
-        return label_cells.find(table, wanted, self.spellings)
-
-    def check_cells(self, table: pa.Table, label: str) -> None:
-        spans.check_labels(table, label, self.spellings)
-
-    def encode(
-        self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
-    ) -> np.ndarray:
-        """Matches by value. In an array, numbers beside named classes are positions."""
-        return data.encode_labels(column, self.spellings, name=name)
-
-    def encode_cells(
-        self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
-    ) -> np.ndarray:
-        return label_cells.positions(
-            table[label], self.spellings, allow_empty=allow_empty, first_row=first_row
-        )
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(outputs, labels)
@@ -83,18 +52,25 @@ class ClassSpace:
         }
 
     def quality(
-        self, source: evaluation.Source, outputs: np.ndarray, basis: str, epsilon: float
-    ) -> evaluation.Json:
-        return evaluation.quality(source, outputs, basis, epsilon)
+        self, source: metrics.Source, outputs: np.ndarray, basis: str, epsilon: float
+    ) -> metrics.Json:
+        return metrics.quality(source, outputs, basis, epsilon)
 
     def score_release(
         self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
-    ) -> tuple[Scores, evaluation.Json]:
-        quality = evaluation.quality(evaluation.Randomized(unbiased), outputs, basis)
+    ) -> tuple[Scores, metrics.Json]:
+        quality = metrics.quality(metrics.Randomized(unbiased), outputs, basis)
         scores = {
-            "test_auc": evaluation.mean_auc(unbiased, outputs),
+            "test_auc": metrics.mean_auc(unbiased, outputs),
             "test_log_loss": quality["log_loss"]["value"],
             "test_accuracy": quality["accuracy"]["value"],
             "test_majority_baseline": float(min(unbiased.mean(0).max(), 1)),
         }
         return scores, quality
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PairSpace(ClassSpace):
+    """A `LabelSpace` of two classes, the sides of a pair. Their logits are their rewards."""
+
+    kind: ClassVar[str] = "preferences"

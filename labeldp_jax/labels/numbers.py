@@ -3,16 +3,13 @@
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
-import pyarrow as pa
 
-from labeldp_jax import data, evaluation
-from labeldp_jax.data.tables import files, spans
-from labeldp_jax.data.tables import labels as label_cells
-from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax import metrics
+from labeldp_jax.errors import SettingsError
 from labeldp_jax.labels.base import Scores
 from labeldp_jax.labels.families import FAMILIES, Array, Family, Spread
 
@@ -31,14 +28,13 @@ class NumberSpace:
 
     kind: ClassVar[str] = "numbers"
     outputs: ClassVar[int] = 1
-    spellings: ClassVar[None] = None
 
     low: float
     high: float
     loss_name: str = "squared"
 
     @classmethod
-    def of(cls, ends: Sequence[float], loss: str | None = None) -> "NumberSpace":
+    def of(cls, ends: Sequence[float], loss: str | None = None) -> Self:
         """Checks the user's range and loss."""
         is_pair = np.shape(ends) == (2,) and all(
             isinstance(end, numbers.Real) for end in ends
@@ -81,43 +77,6 @@ class NumberSpace:
         of_squares = low**2 + 2 * low * span * values + span**2 * squares
         return np.column_stack([self.unscaled(values), of_squares, span**2 * biases])
 
-    def arranged(
-        self, split: data.Split, label: str | None
-    ) -> tuple[data.Split, str | None]:
-        return split, label
-
-    def find(self, table: pa.Table, wanted: str | None) -> str:
-        return label_cells.find(table, wanted, None)
-
-    def check_cells(self, table: pa.Table, label: str) -> None:
-        spans.check_any_column(table)
-
-    def encode(
-        self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
-    ) -> np.ndarray:
-        if isinstance(column, jax.Array):
-            column = np.asarray(column)
-        if isinstance(column, np.ndarray) and column.dtype.kind in "fV":
-            column = column.astype(float)  # Arrow lacks some kinds of float.
-        if np.shape(column)[1:] == (1,):
-            column = np.asarray(column)[:, 0]
-        if np.ndim(column) != 1:
-            raise DataError(f"Expected one {name} a row, got shape {np.shape(column)}.")
-        return self.encode_cells(files.read({name: column}), name, allow_empty=False)
-
-    def encode_cells(
-        self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
-    ) -> np.ndarray:
-        found = label_cells.numbers(
-            table[label],
-            files.delimiter(table.schema),
-            allow_empty=allow_empty,
-            first_row=first_row,
-        )
-        # Adding 0.0 drops the sign of a zero, which is only a spelling.
-        scaled = self.scaled(found.clip(self.low, self.high)) + 0.0
-        return np.nan_to_num(scaled, nan=label_cells.UNLABELLED)
-
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         family = self.family
         spread = Spread(1, family.clipped_dispersion)
@@ -141,8 +100,8 @@ class NumberSpace:
         }
 
     def _in_own_units(
-        self, measures: evaluation.Json, basis: str, rows: int
-    ) -> evaluation.Json:
+        self, measures: metrics.Json, basis: str, rows: int
+    ) -> metrics.Json:
         return {
             "basis": basis,
             "rows": rows,
@@ -152,17 +111,17 @@ class NumberSpace:
         }
 
     def quality(
-        self, source: evaluation.Source, outputs: np.ndarray, basis: str, epsilon: float
-    ) -> evaluation.Json:
-        rubric = evaluation.Numbers(self.means(outputs.astype(float)), 0, 1)
-        (measures,) = evaluation.judge(source, [rubric])
+        self, source: metrics.Source, outputs: np.ndarray, basis: str, epsilon: float
+    ) -> metrics.Json:
+        rubric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
+        (measures,) = metrics.judge(source, [rubric])
         return self._in_own_units(measures, basis, len(outputs))
 
     def score_release(
         self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
-    ) -> tuple[Scores, evaluation.Json]:
+    ) -> tuple[Scores, metrics.Json]:
         """No estimate of the absolute error is unbiased, so there is none."""
-        rubric = evaluation.Numbers(self.means(outputs.astype(float)), 0, 1)
+        rubric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
         quality = self._in_own_units(rubric.of_moments(unbiased), basis, len(outputs))
         scores = {f"test_{name}": quality[name]["value"] for name in ("r2", "rmse")}
         return scores, quality

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from labeldp_jax import evaluation, features, labels, mechanisms, storage, training
+from labeldp_jax import features, labels, mechanisms, metrics, training
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.learners.predictor import Network
 from labeldp_jax.randomness import named_key
 from labeldp_jax.training.trainer import Loss
@@ -67,8 +68,8 @@ class Context:
     pool: np.ndarray
     rows: int
     key: jax.Array
-    workspace: storage.Workspace
-    progress: training.Progress
+    workspace: Store
+    progress: Progress
     handed_over: np.ndarray | None = None
     terms: sparse.csr_array | None = None
 
@@ -140,17 +141,17 @@ class Validation(NamedTuple):
         return {**estimate, "rows": len(self.rows), "loss": scores["validation_loss"]}
 
     @property
-    def source(self) -> evaluation.Randomized | None:
+    def source(self) -> metrics.Randomized | None:
         """What it says of the true labels, if it has rows and the mechanism allows."""
         if not (len(self.rows) and hasattr(self.mechanism, "unbiased_one_hot")):
             return None
         one_hot = self.mechanism.unbiased_one_hot(self.release)
-        return evaluation.Randomized(np.asarray(one_hot, float))
+        return metrics.Randomized(np.asarray(one_hot, float))
 
     def quality(self, logits: np.ndarray) -> Json | None:
         """Returns the report's `quality`, if it has a `source`."""
         source = self.source
-        return source and evaluation.quality(source, logits, "held-out")
+        return source and metrics.quality(source, logits, "held-out")
 
 
 class Task(NamedTuple):

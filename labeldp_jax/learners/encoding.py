@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from labeldp_jax import features
+from labeldp_jax import features, storage
 from labeldp_jax.learners.base import Context
 from labeldp_jax.runtime import hosts
 
@@ -24,8 +24,10 @@ class Encoding:
         context.progress.say(f"encoding the features ({self.featurizer.name})")
         # Another machine may find other eigenvectors, which no resume or other host may use.
         if (arrays := context.workspace.get("encoder")) is None:
-            own = self.featurizer.fit(context.pool, effort=self.effort, cache=True)
+            own = self.featurizer.fit(
+                context.pool, effort=self.effort, cache=storage.cached
+            )
             arrays = hosts.by_leader(lambda: own.arrays) or {}
             context.workspace.put("encoder", arrays)
         encoder = features.Encoder(self.featurizer.name, arrays)
-        return encoder, encoder(context.pool, cache=True)
+        return encoder, encoder(context.pool, cache=storage.cached)

@@ -5,7 +5,7 @@ import dataclasses
 import flax.linen as nn
 import numpy as np
 
-from labeldp_jax import models, storage, training
+from labeldp_jax import array_ops, models, training
 from labeldp_jax.learners.base import Context, Fitted, Json, Task
 from labeldp_jax.learners.encoding import Encoding
 
@@ -33,7 +33,7 @@ class NetworkLearner(Encoding):
         def held_out_logits(variables: training.Variables) -> np.ndarray:
             if judge is None:
                 return np.empty((0, self.num_classes))
-            held_out = storage.take(task.x, judge.rows)
+            held_out = array_ops.take(task.x, judge.rows)
             return training.predict_logits(self.model, variables, held_out)
 
         trained = training.train(

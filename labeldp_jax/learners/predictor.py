@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse, special
 
-from labeldp_jax import features, models, storage, training
+from labeldp_jax import array_ops, features, models, training
+from labeldp_jax.base import Cache
 from labeldp_jax.models.additive import Additive
 
 Terms: TypeAlias = sparse.csr_array | None
@@ -54,7 +55,7 @@ class Network:
         return x[:, : -self.joined_width], x[:, -self.joined_width :]
 
     def logits(
-        self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
+        self, x: np.ndarray, terms: Terms = None, *, cache: Cache | None = None
     ) -> np.ndarray:
         """Returns [rows, classes]. Without `terms`, the rows must be `joined` already."""
         size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
@@ -81,7 +82,7 @@ class Network:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the array half of the stored form."""
-        return storage.flatten(
+        return array_ops.flatten(
             {
                 "encoder": self.encoder.arrays,
                 "model": self.variables,
@@ -99,15 +100,15 @@ class Network:
     ) -> "Network":
         """Rebuilds a network from both halves and one row of input."""
         encoder = features.Encoder(
-            description["encoder"], storage.under(arrays, "encoder")
+            description["encoder"], array_ops.under(arrays, "encoder")
         )
         model = models.restore(description["model"], own)
-        stored = storage.under(arrays, "model")
+        stored = array_ops.under(arrays, "model")
         batch = encoder.output(example)
         if isinstance(model, Additive):
             return cls(encoder, model, model.unpack(stored, batch), arrays.get("terms"))
         like = training.abstract_variables(model, batch)[0]
-        return cls(encoder, model, storage.unflatten(like, stored))
+        return cls(encoder, model, array_ops.unflatten(like, stored))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,7 +131,7 @@ class PairNetwork(Network):
         return joined.reshape(len(x), 2, -1)
 
     def logits(
-        self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
+        self, x: np.ndarray, terms: Terms = None, *, cache: Cache | None = None
     ) -> np.ndarray:
         x = self.joined(np.asarray(x), terms)
         return np.hstack([self.of_items.logits(x[:, i], cache=cache) for i in (0, 1)])
@@ -177,7 +178,7 @@ class Mixture:
         return self.networks[0].joined(x, terms)
 
     def logits(
-        self, x: np.ndarray, terms: Terms = None, *, cache: bool = False
+        self, x: np.ndarray, terms: Terms = None, *, cache: Cache | None = None
     ) -> np.ndarray:
         """Returns [rows, classes] of log-probabilities, or [rows, 1] of outputs."""
         return mix(
@@ -209,7 +210,7 @@ class Mixture:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the array half of the stored form."""
-        return storage.flatten([network.arrays() for network in self.networks])
+        return array_ops.flatten([network.arrays() for network in self.networks])
 
     @classmethod
     def restore(
@@ -222,7 +223,7 @@ class Mixture:
         """Rebuilds a mixture from both halves and one row of input."""
         networks = (
             (PairNetwork if description.get("paired") else Network).restore(
-                description, storage.under(arrays, str(index)), example, own
+                description, array_ops.under(arrays, str(index)), example, own
             )
             for index, description in enumerate(descriptions)
         )

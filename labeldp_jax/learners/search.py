@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import training
+from labeldp_jax.base import Progress
 
 PASSES = 15
 """L-BFGS iterations at each scale, unless the user gives `epochs`."""
@@ -91,7 +92,7 @@ def search(
     solve: Solve,
     validate: Validate,
     x: np.ndarray,
-    progress: training.Progress,
+    progress: Progress,
     *,
     cautious: bool = False,
     flat: bool = False,

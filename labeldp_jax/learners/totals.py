@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import training
+from labeldp_jax.base import Progress
 from labeldp_jax.learners import search
 from labeldp_jax.runtime import sums
 
@@ -83,7 +84,7 @@ def fit(
     *,
     precision: Any,
     passes: int,
-    progress: training.Progress,
+    progress: Progress,
 ) -> search.Choice:
     """Returns the head, whose `weights` are final.
 

@@ -1,8 +1,6 @@
 """Private training methods, each as an `init` and pure steps for a training loop of your own."""
 
-import importlib
-from typing import Any
-
+from labeldp_jax._exports import lazy
 from labeldp_jax.methods.alibi.step import Alibi, AlibiState, alibi
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
@@ -41,17 +39,13 @@ __all__ = [
 
 # These read files or tables, so they are imported when they are first used.
 _HOMES = {
-    "Comparison": "api.comparison",
-    "FunctionModel": "text.language_models",
-    "Generation": "text.generating",
-    "LlamaModel": "text.llama_model",
-    "Manifest": "handover.manifest",
-    "Prompt": "text.language_models",
-    "Release": "handover.release",
+    "Comparison": "app.comparison",
+    "FunctionModel": "methods.hot_pate.language_models",
+    "Generation": "app.generating",
+    "LlamaModel": "pretrained.llama_model",
+    "Manifest": "app.handover.manifest",
+    "Prompt": "methods.hot_pate.language_models",
+    "Release": "app.handover.release",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"labeldp_jax.{_HOMES[name]}"), name)
+__getattr__ = lazy(__name__, _HOMES)

@@ -1,6 +1,8 @@
 """`auto`: picks a method from the rows, kind of label, shape, epsilon and delta alone."""
 
-from labeldp_jax import features, learners, mechanisms, options, runs
+from labeldp_jax import features, learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
 from labeldp_jax.methods import cluster_counts, label_sums, staged_counts, unbiased
@@ -54,7 +56,7 @@ def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | N
     return None
 
 
-def choose(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
+def choose(allowance: Allowance, facts: Facts) -> tuple[str, str]:
     """Returns the method with the least noise, and the reason for it."""
     epsilon = allowance.gaussian() if allowance.delta else allowance.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
@@ -86,7 +88,7 @@ def choose(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
     )
 
 
-def _choose_for_table(allowance: runs.Allowance, facts: Facts) -> tuple[str, str]:
+def _choose_for_table(allowance: Allowance, facts: Facts) -> tuple[str, str]:
     """The same for the additive learner, which gains nothing from a delta."""
     epsilon = allowance.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
@@ -102,7 +104,7 @@ def _choose_for_table(allowance: runs.Allowance, facts: Facts) -> tuple[str, str
 
 
 def _as_begun(
-    allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> tuple[str, str]:
     """Returns the choice, unless another version began the run and chose otherwise."""
     is_table = spec.names_additive or spec.leans_additive(facts)
@@ -121,7 +123,7 @@ _Choice = tuple[str, str, Plan]
 def _randomized(
     usual: str,
     own: options.Alibi,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     spec: learners.Spec,
 ) -> Plan:
@@ -132,7 +134,7 @@ def _randomized(
 
 
 def _for_classes(
-    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> _Choice:
     name, reason = _by_settings(own, spec) or _as_begun(allowance, facts, spec)
     if name == "staged-counts":
@@ -149,7 +151,7 @@ def _for_classes(
 
 
 def _for_numbers(
-    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> _Choice:
     refuse("For numbers", post_processing=own.post_processing)
     if own.mechanism is not None:
@@ -170,7 +172,7 @@ def _for_numbers(
 
 
 def _for_preferences(
-    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> _Choice:
     chosen = _randomized("rr", own, allowance, facts, spec)
     if own.mechanism is not None:
@@ -186,12 +188,12 @@ _BY_KIND = {
 
 
 def plan(
-    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Plans the chosen method, and records the choice."""
     name, reason, chosen = _BY_KIND[facts.space.kind](own, allowance, facts, spec)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         context.progress.say(f"auto chose {name}: {reason}")
         outcome = chosen.run(context, vault)
         return outcome._replace(

@@ -15,10 +15,11 @@ from labeldp_jax import (
     learners,
     mechanisms,
     options,
-    runs,
-    storage,
     training,
 )
+from labeldp_jax.app.run.allowance import Allowance, Promise
+from labeldp_jax.app.run.store import Begun
+from labeldp_jax.app.run.vault import Vault
 
 BUDGET = ("epsilon", "delta", "group")
 STEPS = (
@@ -53,7 +54,7 @@ class Facts(learners.Problem):
     public_rows: int | None = None
     teachers: int | None = None
     handed_over: HandedOver | None = None
-    begun: storage.Begun = dataclasses.field(default_factory=storage.Begun)
+    begun: Begun = dataclasses.field(default_factory=Begun)
 
 
 class Outcome(NamedTuple):
@@ -92,9 +93,9 @@ class Plan(NamedTuple):
       reads_terms: Whether its model reads a table's sparse features.
     """
 
-    promise: runs.Promise
+    promise: Promise
     releases: tuple[str, ...]
-    run: Callable[[learners.Context, runs.Vault], Outcome]
+    run: Callable[[learners.Context, Vault], Outcome]
     lineup: LineUp | None = None
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
     reads_terms: bool = False
@@ -113,7 +114,7 @@ class Method(NamedTuple):
       kinds: The kinds of `LabelSpace` that it learns.
     """
 
-    plan: Callable[[Any, runs.Allowance, Facts, learners.Spec], Plan]
+    plan: Callable[[Any, Allowance, Facts, learners.Spec], Plan]
     options: type = options.Nothing
     takes: tuple[str, ...] = (*BUDGET, *EPOCHS)
     hides_features: Callable[[Any], bool] = lambda _: False

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from labeldp_jax import features, learners, mechanisms, options, runs
+from labeldp_jax import features, learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.learners import search, totals
 from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.common import central, clusters
@@ -43,13 +45,13 @@ def _measured(
 
 
 def plan(
-    own: options.Central, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Central, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Sizes the clusters by the noise, which is the user's own or integer Laplace."""
     given = central.own_totals(own, "clusters", facts)
 
     def measure(
-        context: learners.Context, vault: runs.Vault, x: np.ndarray, rows: np.ndarray
+        context: learners.Context, vault: Vault, x: np.ndarray, rows: np.ndarray
     ) -> central.Measured:
         if given is None:
             count = clusters.how_many(len(rows), facts.num_classes, allowance.pure())

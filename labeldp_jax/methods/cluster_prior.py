@@ -5,7 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from labeldp_jax import learners, mechanisms, options, runs
+from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
 from labeldp_jax.methods.common import central, clusters, held_out
 
@@ -21,7 +23,7 @@ def _split_epsilon(epsilon: float) -> tuple[float, float]:
 
 
 def plan(
-    _: options.Nothing, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    _: options.Nothing, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Each training row pays for both releases, and each held-out row for one of its own."""
     first, rest = _split_epsilon(allowance.pure())
@@ -31,9 +33,9 @@ def plan(
     holding = held_out.randomized(
         learner.recipe.validation_fraction, allowance.pure(), facts
     )
-    both = runs.Cost.of(clusters.counter(first, facts), with_prior)
+    both = Cost.of(clusters.counter(first, facts), with_prior)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         encoder, x = learner.encode(context)
         rows, kept = context.split(holding.fraction)
         count = clusters.how_many(len(rows), facts.num_classes, first / 2)

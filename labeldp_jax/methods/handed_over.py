@@ -2,7 +2,9 @@
 
 import functools
 
-from labeldp_jax import learners, mechanisms, options, runs
+from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance, Promise
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.methods.base import ALL_KINDS, Facts, Method, Outcome, Plan
 from labeldp_jax.methods.common import local, teaching
@@ -11,7 +13,7 @@ from labeldp_jax.methods.common import local, teaching
 def _plan(
     name: str,
     own: options.Local,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     spec: learners.Spec,
 ) -> Plan:
@@ -36,12 +38,12 @@ def _plan(
         "guarantee_from": "the manifest",
     }
 
-    def run(context: learners.Context, _: runs.Vault) -> Outcome:
+    def run(context: learners.Context, _: Vault) -> Outcome:
         assert context.handed_over is not None
         outcome = course.learn(context, context.handed_over)
         return outcome._replace(chosen=outcome.chosen | about)
 
-    return Plan(runs.Promise(guarantee), (), run, reads_terms=chosen[0].reads_terms)
+    return Plan(Promise(guarantee), (), run, reads_terms=chosen[0].reads_terms)
 
 
 def method(name: str) -> Method:

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
-from labeldp_jax import features, learners, mechanisms, options, runs
+from labeldp_jax import features, learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.learners import search, totals
 from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.common import central, clusters
@@ -25,7 +27,7 @@ def _summands(x: np.ndarray, columns: int) -> np.ndarray:
     return np.column_stack([rows, np.full(len(x), 0.24, np.float32)])
 
 
-def _gaussian_sums(allowance: runs.Allowance, facts: Facts) -> mechanisms.LabelSums:
+def _gaussian_sums(allowance: Allowance, facts: Facts) -> mechanisms.LabelSums:
     noise = mechanisms.Gaussian.calibrated(
         epsilon=allowance.gaussian(),
         delta=allowance.delta,
@@ -35,7 +37,7 @@ def _gaussian_sums(allowance: runs.Allowance, facts: Facts) -> mechanisms.LabelS
 
 
 def plan(
-    own: options.Central, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Central, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Sums as many columns as the noise allows."""
     mechanism = central.own_totals(own, "features", facts) or _gaussian_sums(
@@ -44,7 +46,7 @@ def plan(
     classes = facts.num_classes
 
     def measure(
-        context: learners.Context, vault: runs.Vault, x: np.ndarray, rows: np.ndarray
+        context: learners.Context, vault: Vault, x: np.ndarray, rows: np.ndarray
     ) -> central.Measured:
         x = x[rows]
         design = _summands(x, _num_columns(len(x), classes, mechanism.variance))

@@ -8,21 +8,22 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import (
+    array_ops,
     errors,
     features,
     learners,
     mechanisms,
     options,
-    runs,
-    storage,
 )
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
 
 _FIRST_SHARE = 0.4
 
 
 def plan(
-    own: options.LpMst, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.LpMst, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Begins with subset selection, which says more than RRWithPrior under a uniform prior."""
     epsilon = allowance.pure()
@@ -36,7 +37,7 @@ def plan(
         )
     releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         encoder, x = learner.encode(context)
         rows, judges = context.split(fraction)
         rows = context.public_rng("stages").permutation(rows)
@@ -56,7 +57,7 @@ def plan(
                 part = rows[ends[stage - 1] : end]
                 best = fits[int(np.argmin(losses))]
                 network = best.network(features.Encoder(), learner.model)
-                logits = network.logits(storage.take(x, part), context.terms_of(part))
+                logits = network.logits(array_ops.take(x, part), context.terms_of(part))
                 prior = special.softmax(logits, axis=-1)
                 release = vault.release(releases[stage], with_prior, part, prior)
                 likelihood[part] = with_prior.log_likelihood(release)
@@ -86,7 +87,7 @@ def plan(
             validation.quality(best.held_out_logits),
         )
 
-    promise = allowance.promise(runs.Cost.of(subset), runs.Cost.of(with_prior))
+    promise = allowance.promise(Cost.of(subset), Cost.of(with_prior))
     return Plan(promise, releases, run, reads_terms=learner.reads_terms)
 
 

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import learners, options, runs
+from labeldp_jax import learners, options
+from labeldp_jax.app.run.allowance import Allowance, Promise
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.methods.base import ALL_KINDS, EPOCHS, Facts, Method, Outcome, Plan
 from labeldp_jax.methods.common import local, teaching
 
@@ -28,18 +30,16 @@ class _Exact:
         return jax.nn.one_hot(release, self.num_classes)
 
 
-def plan(
-    _: options.Nothing, __: runs.Allowance, facts: Facts, spec: learners.Spec
-) -> Plan:
+def plan(_: options.Nothing, __: Allowance, facts: Facts, spec: learners.Spec) -> Plan:
     """Takes the labels themselves as the release."""
     learner = spec.any_kind(facts, prefer_head=False)
     course = local.Course(teaching.of(_Exact(facts.num_classes), facts.space), learner)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         return course.learn(context, vault.open(None).labels())
 
     lineup = course.lineup(lambda _, labels: labels)
-    return Plan(runs.Promise(), (), run, lineup, reads_terms=learner.reads_terms)
+    return Plan(Promise(), (), run, lineup, reads_terms=learner.reads_terms)
 
 
 METHOD = Method(plan, takes=EPOCHS, kinds=ALL_KINDS)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from labeldp_jax import learners, options, runs
+from labeldp_jax import learners, options
+from labeldp_jax.app.run.allowance import Allowance
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.methods import (
     auto,
@@ -80,7 +81,7 @@ def hides_features(name: str, given: Mapping[str, object]) -> bool:
 def plan(
     name: str,
     given: Mapping[str, object],
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     spec: learners.Spec,
 ) -> Plan:

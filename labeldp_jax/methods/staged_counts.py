@@ -13,14 +13,15 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import (
-    evaluation,
+    array_ops,
     features,
     learners,
     mechanisms,
+    metrics,
     options,
-    runs,
-    storage,
 )
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.features import cells as cutting
 from labeldp_jax.learners import additive
 from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
@@ -92,18 +93,18 @@ def _cross_validated(
     logits = learnt.fitted.unseen.logits
     noise = counted[0].mechanism
     sizes, counts = clusters.joined(counted)
-    source = evaluation.Counted(
-        evaluation.probabilities(logits),
+    source = metrics.Counted(
+        metrics.probabilities(logits),
         sizes[learnt.is_judged],
         counts[learnt.is_judged],
         noise.variance * noise.coupling,
     )
-    quality = evaluation.cross_validated(source, logits, is_calibrated=True)
+    quality = metrics.cross_validated(source, logits, is_calibrated=True)
     return held_out.Scores.of(quality)
 
 
 def plan(
-    _: options.Nothing, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    _: options.Nothing, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """The learner cross-validates over cells, which scores it too, so no row need be held out."""
     learner = spec.additive_learner(facts)
@@ -112,9 +113,9 @@ def plan(
     holding = held_out.plan(
         spec, allowance, facts, beside_gaussian=False, by_default=False
     )
-    promise = allowance.promise(runs.Cost.of(priced_as), *holding.costs)
+    promise = allowance.promise(Cost.of(priced_as), *holding.costs)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         encoder, x = learner.encode(context)
         x = x.reshape(len(x), -1)
         used, kept = context.split(holding.fraction)
@@ -136,7 +137,7 @@ def plan(
 
         def find_cells(rows: np.ndarray) -> np.ndarray:
             rng = context.public_rng("cells")
-            own = storage.take(x, rows)
+            own = array_ops.take(x, rows)
             space = cutting.Space.fit(own, columns.is_direction)
             if not counted:
                 return _blind_cells(rng, space, own, priced_as.variance, _USUAL_SPREAD)

@@ -1,6 +1,7 @@
 """`unbiased`: replaces each numeric label by an unbiased noisy one, of the least variance."""
 
-from labeldp_jax import learners, mechanisms, options, runs
+from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance
 from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.common import numbers
 
@@ -8,7 +9,7 @@ _MIN_FOR_A_PRIOR = 2.0  # Below this epsilon, the best table hardly depends on o
 
 
 def plan(
-    own: options.OfNumbers, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.OfNumbers, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Pays for a prior where that helps, unless the user gave a mechanism."""
     if own.mechanism is None and allowance.pure() >= _MIN_FOR_A_PRIOR:

@@ -9,6 +9,7 @@ import numpy as np
 import platformdirs
 import safetensors
 
+from labeldp_jax import array_ops
 from labeldp_jax.errors import StorageError
 from labeldp_jax.storage import files
 
@@ -61,7 +62,9 @@ def cached(name: str, compute: Callable[[], files.Arrays]) -> files.Arrays:
 def keep_rows(name: str, marks: np.ndarray, rows: np.ndarray) -> None:
     """Caches rows, each of which `name` and its own mark must determine."""
     as_bytes = marks.view(np.uint8)
-    _keep(f"{name}-{files.digest(as_bytes)[:16]}", {"marks": as_bytes, "rows": rows})
+    _keep(
+        f"{name}-{array_ops.digest(as_bytes)[:16]}", {"marks": as_bytes, "rows": rows}
+    )
 
 
 def find_rows(name: str, marks: np.ndarray, out: np.ndarray) -> np.ndarray:

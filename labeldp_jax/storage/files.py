@@ -1,6 +1,5 @@
 """Reads and writes single files, each of which names its format and version."""
 
-import hashlib
 import io
 import json
 import math
@@ -12,10 +11,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from labeldp_jax.array_ops import checksum
 from labeldp_jax.errors import StorageError
 from labeldp_jax.storage import fields
 from labeldp_jax.storage.drafts import drafted
-from labeldp_jax.storage.rows import chunks
 
 VERSIONS = {
     "model": 1,
@@ -33,16 +32,6 @@ VERSIONS = {
 """The version that is written of each format. Older ones must stay readable."""
 
 Arrays = dict[str, np.ndarray]
-
-
-def digest(*arrays: np.ndarray) -> str:
-    """Returns the SHA-256 of the arrays' types, shapes and contents."""
-    state = hashlib.sha256()
-    for array in arrays:
-        state.update(f"{array.dtype.str}{array.shape}".encode())
-        for chunk in chunks(array) if array.ndim else [array]:
-            state.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
-    return state.hexdigest()
 
 
 def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:
@@ -142,11 +131,6 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
     if wrong := fields.first_wrong(kind, document):
         raise _unreadable(path, ValueError(f"wrong {wrong}"))
     return document
-
-
-def checksum(arrays: Arrays) -> str:
-    """Returns the digest of named arrays, taken in the order of their names."""
-    return digest(*(arrays[name] for name in sorted(arrays)))
 
 
 def write_arrays(

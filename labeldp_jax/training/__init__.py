@@ -13,8 +13,6 @@ from labeldp_jax.training.forward import (
 )
 from labeldp_jax.training.linear import LinearSolver, linear_logits, linear_variables
 from labeldp_jax.training.loop import History, train
-from labeldp_jax.training.plot import plot_history
-from labeldp_jax.training.progress import Progress
 from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.shapes import check_rows
 from labeldp_jax.training.steps import run_steps

@@ -11,7 +11,7 @@ import chex
 import jax
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 from labeldp_jax.runtime import devices
 from labeldp_jax.training.layout import Layout
 
@@ -100,14 +100,14 @@ class Program:
 
     def outputs(self, cohort: Cohort, x: np.ndarray, size: int) -> np.ndarray:
         """Returns [members, rows, ...] of outputs on `x`, in batches of `size`."""
-        batches = map(self._laid.copied, storage.padded_batches(x, size))
+        batches = map(self._laid.copied, array_ops.padded_batches(x, size))
         parts = devices.fetched(self._output(cohort.state, batch) for batch in batches)
         joined = np.concatenate([*parts], len(self._laid.shape))
         return self._by_member(joined)[:, : len(x)]
 
     def saved(self, cohort: Cohort) -> dict[str, np.ndarray]:
         """Returns the states as named arrays with a row for each member, in any layout."""
-        arrays = storage.flatten(jax.tree.map(plain, cohort.state))
+        arrays = array_ops.flatten(jax.tree.map(plain, cohort.state))
         return {name: self._by_member(array) for name, array in arrays.items()}
 
     def restored(self, cohort: Cohort, arrays: dict[str, np.ndarray]) -> Cohort:
@@ -116,7 +116,7 @@ class Program:
             name: array.reshape(self._laid.shape + array.shape[1:])
             for name, array in arrays.items()
         }
-        words = storage.unflatten(jax.tree.map(plain, cohort.state), shaped)
+        words = array_ops.unflatten(jax.tree.map(plain, cohort.state), shaped)
 
         def typed(like: jax.Array, leaf: jax.Array) -> jax.Array:
             if not devices.is_key(like):

@@ -14,12 +14,12 @@ import chex
 import jax
 import numpy as np
 
-from labeldp_jax import errors, randomness, storage
+from labeldp_jax import array_ops, errors, randomness
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import forward, layout, shapes
 from labeldp_jax.training.cohort import Cohort, Member, Program, plain
-from labeldp_jax.training.progress import Progress
 
 _ROUND = 100  # Steps between two looks at the clock. A multiple of every stretch.
 _CHECKPOINT_SECONDS = 300
@@ -52,7 +52,7 @@ class _Checkpoint(NamedTuple):
 class _Store:
     """What an ensemble keeps in a workspace."""
 
-    workspace: storage.Workspace
+    workspace: Store
     name: str
     own: chex.ArrayTree
 
@@ -60,7 +60,7 @@ class _Store:
     def _mark(self) -> np.ndarray:
         """A digest of the members' data, which a caller may have randomized afresh."""
         arrays = [np.asarray(plain(leaf)) for leaf in jax.tree.leaves(self.own)]
-        return np.frombuffer(storage.digest(*arrays).encode(), np.uint8)
+        return np.frombuffer(array_ops.digest(*arrays).encode(), np.uint8)
 
     def finished(self, count: int) -> list[np.ndarray]:
         """Returns the outputs of the chunks that were trained before."""
@@ -81,7 +81,7 @@ class _Store:
         if hosts.poll(not np.array_equal(stored["mark"], self._mark)).any():
             return None
         first, step = stored["place"].tolist()
-        found = _Checkpoint(first, step, storage.under(stored, "state"))
+        found = _Checkpoint(first, step, array_ops.under(stored, "state"))
         return found if found.first <= member < found.end else None
 
     def keep(self, checkpoint: _Checkpoint) -> None:
@@ -227,7 +227,7 @@ def train_ensemble(
     shared: Any = None,
     devices: Sequence[Any] | None = None,
     width: int | None = None,
-    workspace: storage.Workspace | None = None,
+    workspace: Store | None = None,
     name: str = "teachers",
     progress: Progress | None = None,
 ) -> np.ndarray:
@@ -254,7 +254,7 @@ def train_ensemble(
     shapes.common_length("x", x)
     if width:
         errors.integer("width", width, 1)
-    store = _Store(workspace or storage.Workspace(), name, own)
+    store = _Store(workspace or Store(), name, own)
     progress = progress or Progress()
     parts = store.finished(count)
     if (done := sum(map(len, parts))) == count:
@@ -270,7 +270,7 @@ def train_ensemble(
     size = math.ceil(len(x) / math.ceil(len(x) / size))
     laid = _lay_out(member, own, shared, x[:size], devices)
     laid = laid._replace(width=width or laid.width)
-    has_folder = bool(hosts.poll(store.workspace.folder is not None)[0])
+    has_folder = bool(hosts.poll(store.workspace.is_lasting)[0])
     may_checkpoint = has_folder and not randomness.is_secret(key)
 
     def train_the_rest(laid: layout.Layout, done: int) -> None:

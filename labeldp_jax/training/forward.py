@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import modes
@@ -112,7 +112,7 @@ def predict_logits(model: Model, variables: Variables, x: np.ndarray) -> np.ndar
     variables = jax.device_put(variables)
     size = rows_per_batch(x, accelerated=not devices.on_cpu())
     size = min(size, 1 << (len(x) - 1).bit_length())
-    batches = storage.padded_batches(x, size)
+    batches = array_ops.padded_batches(x, size)
     parts = [*devices.fetched(apply(variables, batch) for batch in batches)]
     if parts[0].shape[:1] != (size,):
         raise SettingsError(

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.runtime import devices, hosts
 from labeldp_jax.training import shapes
 from labeldp_jax.training.adapters import Variables
-from labeldp_jax.training.progress import Progress
 from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.trainer import Trainer, TrainState
 
@@ -33,10 +33,8 @@ def _best_epoch(history: History) -> int:
     return min(reversed(history), key=lambda e: e.get("validation_loss", 0))["epoch"]
 
 
-def _save(
-    workspace: storage.Workspace, name: str, state: TrainState, so_far: Trained
-) -> None:
-    arrays = storage.flatten({"state": state, "best": so_far.variables})
+def _save(workspace: Store, name: str, state: TrainState, so_far: Trained) -> None:
+    arrays = array_ops.flatten({"state": state, "best": so_far.variables})
     history = np.frombuffer(json.dumps(so_far.history).encode(), np.uint8)
     workspace.put(name, {**arrays, "history": history})
 
@@ -45,7 +43,7 @@ def _restore(
     arrays: dict[str, np.ndarray], like: TrainState
 ) -> tuple[TrainState, Trained]:
     history = json.loads(arrays.pop("history").tobytes())
-    tree: Any = storage.unflatten({"state": like, "best": like.average}, arrays)
+    tree: Any = array_ops.unflatten({"state": like, "best": like.average}, arrays)
     best = Trained(tree["best"], _best_epoch(history), history)
     return tree["state"], best
 
@@ -70,7 +68,7 @@ def train(
     *,
     rows: np.ndarray,
     validate: Callable[[Variables], dict[str, float]] | None = None,
-    workspace: storage.Workspace | None = None,
+    workspace: Store | None = None,
     name: str = "checkpoint",
     progress: Progress | None = None,
 ) -> Trained:
@@ -94,7 +92,7 @@ def train(
       progress: Where to report.
     """
     rows = shapes.row_numbers(rows, shapes.common_length("x and targets", (x, targets)))
-    workspace = workspace or storage.Workspace()
+    workspace = workspace or Store()
     progress = progress or Progress()
     init_key, order_key = jax.random.split(key)
     order_seed = np.asarray(jax.random.bits(order_key, (2,))).tolist()
@@ -110,7 +108,7 @@ def train(
     team = devices.Team.of_all()
     step = team.jit(trainer.step, donate_argnums=0)
     state = team.copy(hosts.leaders(state))
-    loaded: Any = storage.prefetched if isinstance(x, storage.Rows) else map
+    loaded: Any = array_ops.prefetched if isinstance(x, array_ops.Rows) else map
     steps = recipe.steps_per_epoch(len(rows))
     done = len(so_far.history)
     with progress.bar("training", recipe.epochs * steps, done * steps) as advance:

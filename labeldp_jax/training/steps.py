@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.runtime import devices, hosts
-from labeldp_jax.training.progress import Progress
 
 _State = TypeVar("_State")
 _STRETCHES = 20
@@ -22,7 +22,7 @@ def run_steps(
     steps: int,
     *,
     team: devices.Team,
-    workspace: storage.Workspace | None = None,
+    workspace: Store | None = None,
     name: str = "checkpoint",
     progress: Progress | None = None,
 ) -> tuple[_State, dict[int, float]]:
@@ -34,12 +34,12 @@ def run_steps(
       The last state; and for each checkpoint's step, the mean of what `step` has
       returned beside the state since the checkpoint before.
     """
-    workspace, progress = workspace or storage.Workspace(), progress or Progress()
+    workspace, progress = workspace or Store(), progress or Progress()
     ends = sorted({math.ceil(steps * (i + 1) / _STRETCHES) for i in range(_STRETCHES)})
     means: list[float] = []
     if (arrays := workspace.get(name)) is not None:
         means = arrays["means"].tolist()
-        state = storage.unflatten(state, storage.under(arrays, "state"))
+        state = array_ops.unflatten(state, array_ops.under(arrays, "state"))
         progress.say(f"resuming after step {ends[len(means) - 1]}")
     state = team.copy(hosts.leaders(state))
     bounds = [0, *ends][len(means) :]
@@ -52,7 +52,7 @@ def run_steps(
                 advance()
             means.append(float(np.mean(jax.device_get(values))))
             workspace.put(
-                name, storage.flatten({"state": state, "means": np.array(means)})
+                name, array_ops.flatten({"state": state, "means": np.array(means)})
             )
             if len(means) % 4 == 0:
                 progress.say(f"step {end}/{steps}")

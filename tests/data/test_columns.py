@@ -8,13 +8,13 @@ import pyarrow as pa
 import pytest
 
 from labeldp_jax import features
-from labeldp_jax.api import inputs
-from labeldp_jax.api.reading import Reading
+from labeldp_jax.app import inputs
+from labeldp_jax.app.progress import ConsoleProgress
+from labeldp_jax.app.reading import Reading
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.columns import FIRST_RULES
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, DataWarning
-from labeldp_jax.training import Progress
 
 pytestmark = pytest.mark.filterwarnings("error::labeldp_jax.errors.DataWarning")
 ROWS = np.arange(40)
@@ -158,6 +158,6 @@ def test_nothing_that_is_said_depends_on_a_private_record(capsys):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             given = inputs.check(private, "y", 2, Reading(), public=public, **others)
-        given.say_columns(Progress(True))
+        given.say_columns(ConsoleProgress(True))
         said.append(([str(w.message) for w in caught], capsys.readouterr().err))
     assert said[0] == said[1] and len(said[0][0]) == 1 and "number: a" in said[0][1]

@@ -14,10 +14,10 @@ import pytest
 from pyarrow import parquet
 
 import labeldp_jax as ldp
+from labeldp_jax.app.handover.manifest import Manifest
 from labeldp_jax.data import records
 from labeldp_jax.data.tables import files, quotes, writing
 from labeldp_jax.errors import DataError, DataWarning, SettingsError, StorageError
-from labeldp_jax.handover.manifest import Manifest
 from labeldp_jax.refusals import NOTHING
 
 pytestmark = pytest.mark.filterwarnings("error::labeldp_jax.errors.DataWarning")

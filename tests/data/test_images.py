@@ -9,7 +9,7 @@ from helpers import published
 from PIL import Image
 
 import labeldp_jax as ldp
-from labeldp_jax.api import inputs, reading
+from labeldp_jax.app import inputs, reading
 from labeldp_jax.errors import DataError, DataWarning
 
 

@@ -10,13 +10,13 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from labeldp_jax.api.reading import Reading
+from labeldp_jax.app.reading import Reading
 from labeldp_jax.data import records
+from labeldp_jax.data.label_readers import ClassReader
 from labeldp_jax.data.tables import dialect, files, labels
 from labeldp_jax.data.tables.fields import Field
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError
-from labeldp_jax.labels import ClassSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
 
@@ -31,7 +31,7 @@ def private_features(table, public, categorical):
         t.append_column("row", pa.array(range(len(t)))) for t in (table, public)
     )
     layout = Reading(categorical=categorical).layout(
-        table, public, [], ClassSpace(np.arange(2))
+        table, public, [], ClassReader(np.arange(2))
     )
     return layout.rows(table, row_by_row=True)
 

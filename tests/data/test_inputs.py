@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from helpers import chacha_key, p_value
 
-from labeldp_jax import data
+from labeldp_jax import array_ops
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels.class_values import class_values, encode_labels
 
 
 @pytest.mark.parametrize(
@@ -24,18 +25,18 @@ from labeldp_jax.errors import DataError, SettingsError
     ],
 )
 def test_labels_match_their_classes(labels, classes, expected):
-    assert data.encode_labels(labels, classes).tolist() == expected
+    assert encode_labels(labels, classes).tolist() == expected
 
 
 @pytest.mark.parametrize("bad", [3, -1, 0.5, np.nan, "x", None])
 def test_a_label_outside_the_classes_names_its_row(bad):
     with pytest.raises(DataError, match="row 1"):
-        data.encode_labels([0, bad, 2], 3)
+        encode_labels([0, bad, 2], 3)
 
 
 def test_numbers_among_mixed_classes_are_ambiguous():
     with pytest.raises(DataError, match="mix names and numbers"):
-        data.encode_labels([1, 2], ["1", "2", "more"])
+        encode_labels([1, 2], ["1", "2", "more"])
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_numbers_among_mixed_classes_are_ambiguous():
 )
 def test_bad_class_sets(classes):
     with pytest.raises(SettingsError):
-        data.class_values(classes)
+        class_values(classes)
 
 
 @pytest.mark.parametrize(
@@ -59,33 +60,34 @@ def test_bad_class_sets(classes):
 )
 def test_bad_features(x, message):
     with pytest.raises(DataError, match=message):
-        data.check_features(x)
+        array_ops.check_features(x)
 
 
 def test_large_integers_do_not_wrap():
-    assert data.check_features([[2**40]])[0, 0] == 2.0**40
+    assert array_ops.check_features([[2**40]])[0, 0] == 2.0**40
 
 
 def test_rows_are_reshaped_only_where_that_is_unambiguous():
     for shape in [(12,), (3, 4, 1)]:
-        assert data.check_features(np.zeros((2, *shape)), shape=(3, 4)).shape == (
+        assert array_ops.check_features(np.zeros((2, *shape)), shape=(3, 4)).shape == (
             2,
             3,
             4,
         )
     with pytest.raises(DataError, match="shape"):
-        data.check_features(np.zeros((2, 4, 3)), shape=(3, 4))
+        array_ops.check_features(np.zeros((2, 4, 3)), shape=(3, 4))
 
 
 def test_canonical_order_forgets_the_order_of_the_file():
     x = np.random.default_rng(0).normal(size=(50, 3))
     first, second = (
-        a[data.canonical_order(chacha_key(i), a)] for i, a in enumerate([x, x[::-1]])
+        a[array_ops.canonical_order(chacha_key(i), a)]
+        for i, a in enumerate([x, x[::-1]])
     )
     np.testing.assert_array_equal(first, second)
 
 
 def test_equal_rows_are_shuffled_uniformly():
     x = np.repeat(np.arange(4000), 4)[:, None]
-    leaders = data.canonical_order(chacha_key(0), x)[::4] % 4
+    leaders = array_ops.canonical_order(chacha_key(0), x)[::4] % 4
     assert p_value(leaders, [1, 1, 1, 1]) > 1e-4 > p_value(leaders, [1.3, 1, 1, 1])

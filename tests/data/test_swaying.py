@@ -12,11 +12,11 @@ from PIL import Image
 from pyarrow import parquet
 
 import labeldp_jax as ldp
-from labeldp_jax.api import reading
+from labeldp_jax.app import reading
 from labeldp_jax.data import records
+from labeldp_jax.data.label_readers import ClassReader
 from labeldp_jax.data.tables import files, writing
 from labeldp_jax.errors import DataError, DataWarning
-from labeldp_jax.labels import ClassSpace
 
 
 def randomize(table, **options):
@@ -58,7 +58,7 @@ def test_the_label_is_not_guessed_under_a_skipped_line(tmp_path, name):
     with pytest.raises(DataError, match="not guessed"):
         randomize(path)
     with pytest.raises(DataError, match="not guessed"):
-        ClassSpace(np.arange(2)).find(files.read(path), None)
+        ClassReader(np.arange(2)).find(files.read(path), None)
 
 
 def test_training_refuses_a_header_that_is_a_class(tmp_path):
@@ -67,7 +67,7 @@ def test_training_refuses_a_header_that_is_a_class(tmp_path):
         ldp.fit(path, "yes", classes=["no", "yes"], epsilon=1)
     path.write_text("age,y\n47,n\n58,y\n")
     split = ldp.data.read(path).train
-    space = ClassSpace(np.array(["n", "y"]))
+    space = ClassReader(np.array(["n", "y"]))
     assert reading.Reading().labels(split, "y", space).y.tolist() == [0, 1]
     with pytest.raises(DataError, match="is a class"):
         reading.Reading().labels(split, None, space)

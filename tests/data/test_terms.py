@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from labeldp_jax.api import inputs
-from labeldp_jax.api.reading import Reading
+from labeldp_jax.app import inputs
+from labeldp_jax.app.reading import Reading
 from labeldp_jax.data.tables import ngrams
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError

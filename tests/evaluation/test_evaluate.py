@@ -10,8 +10,8 @@ from sklearn import linear_model, metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
-from labeldp_jax.api import reporting
-from labeldp_jax.runs import statement
+from labeldp_jax.app import reporting
+from labeldp_jax.app.run import statement
 
 CLASSES = ["no", "yes"]
 ILL = {"y": "ill", "classes": CLASSES}

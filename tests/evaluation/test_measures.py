@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from helpers import chacha_key
 from scipy import special, stats
-from sklearn import metrics
+from sklearn import metrics as sk
 
-from labeldp_jax import evaluation, mechanisms
-from labeldp_jax.evaluation import intervals
+from labeldp_jax import mechanisms, metrics
 from labeldp_jax.mechanisms.bounded_sums import UNIT, exact_sums
+from labeldp_jax.metrics import intervals
 
 
 def binary(rows, seed=0):
@@ -33,37 +33,37 @@ def numbers(rows, seed=0):
 
 def true_figures(scores, y):
     if y.dtype.kind == "f":
-        rmse = metrics.root_mean_squared_error(y, scores)
-        return {"rmse": rmse, "r2": metrics.r2_score(y, scores)}
+        rmse = sk.root_mean_squared_error(y, scores)
+        return {"rmse": rmse, "r2": sk.r2_score(y, scores)}
     if scores.ndim == 2:
-        accuracy = metrics.accuracy_score(y, scores.argmax(1))
-        return {"accuracy": accuracy, "log_loss": metrics.log_loss(y, scores)}
+        accuracy = sk.accuracy_score(y, scores.argmax(1))
+        return {"accuracy": accuracy, "log_loss": sk.log_loss(y, scores)}
     return {
-        "auc": metrics.roc_auc_score(y, scores),
-        "accuracy": metrics.accuracy_score(y, scores > 0.5),
-        "log_loss": metrics.log_loss(y, scores),
+        "auc": sk.roc_auc_score(y, scores),
+        "accuracy": sk.accuracy_score(y, scores > 0.5),
+        "log_loss": sk.log_loss(y, scores),
         "rate": y.mean(),
     }
 
 
 def rubric(scores, y):
     if y.dtype.kind == "f":
-        return evaluation.Numbers(scores, 0, 10)
+        return metrics.Numbers(scores, 0, 10)
     if scores.ndim == 2:
-        return evaluation.for_classes(scores)
-    return evaluation.TwoClasses(scores)
+        return metrics.for_classes(scores)
+    return metrics.TwoClasses(scores)
 
 
 def summed(y, seed, epsilon=1.0):
     noise = mechanisms.BoundedSums(epsilon=epsilon)
     key = chacha_key(seed)
-    return evaluation.Summed(noise, lambda summands: noise.release(key, summands(y)))
+    return metrics.Summed(noise, lambda summands: noise.release(key, summands(y)))
 
 
 def randomized(y, seed):
     rr = mechanisms.RandomizedResponse(epsilon=1, num_classes=int(y.max()) + 1)
     release = mechanisms.randomize_rows(rr, chacha_key(seed), y)
-    return evaluation.Randomized(np.asarray(rr.unbiased_one_hot(release), float))
+    return metrics.Randomized(np.asarray(rr.unbiased_one_hot(release), float))
 
 
 @pytest.mark.parametrize("digits", [1, 8])
@@ -72,15 +72,15 @@ def test_without_noise_the_measures_are_scikit_learns(make, digits):
     scores, y = make(3000)
     if scores.ndim == 1:  # One digit makes many ties.
         scores = scores.round(digits).clip(0.01, 0.99 if make is binary else None)
-    for source in (evaluation.Exact(y), summed(y, 0, 1e8)):
-        (found,) = evaluation.judge(source, [rubric(scores, y)])
+    for source in (metrics.Exact(y), summed(y, 0, 1e8)):
+        (found,) = metrics.judge(source, [rubric(scores, y)])
         for name, figure in true_figures(scores, y).items():
             assert found[name]["value"] == pytest.approx(figure, abs=2e-5), name
 
 
 def test_calibration_lift_and_the_constant_are_those_of_the_rows():
     scores, y = binary(2000)
-    (found,) = evaluation.judge(evaluation.Exact(y), [rubric(scores, y)])
+    (found,) = metrics.judge(metrics.Exact(y), [rubric(scores, y)])
     ends = [1000, 1500, 1800]
     parts = np.split(np.argsort(scores), ends)
     for own, rows in zip(found["calibration"], parts, strict=True):
@@ -115,7 +115,7 @@ def test_intervals_cover_and_half_as_wide_ones_would_not(make, source):
     reaches = {name: [] for name in truth}
     for seed in range(150):
         scores, y = make(1500, seed)
-        (found,) = evaluation.judge(source(y, seed), [rubric(scores, y)])
+        (found,) = metrics.judge(source(y, seed), [rubric(scores, y)])
         for name, figure in truth.items():
             value, low, high = found[name].values()
             reaches[name].append(
@@ -134,9 +134,9 @@ def test_counts_in_cells_expose_a_model_that_overrates_itself():
     noise = mechanisms.BinaryCounts(epsilon=1, num_clusters=2000, max_rows=10)
     counts = np.asarray(noise.release(chacha_key(0), y, np.arange(20_000) // 10))
     logits = np.column_stack([0 * logits, logits])
-    chances = evaluation.probabilities(logits)
-    source = evaluation.Counted(chances, np.full(2000, 10), counts, 2 * noise.variance)
-    found = evaluation.cross_validated(source, logits, is_calibrated=True)
+    chances = metrics.probabilities(logits)
+    source = metrics.Counted(chances, np.full(2000, 10), counts, 2 * noise.variance)
+    found = metrics.cross_validated(source, logits, is_calibrated=True)
     for name, figure in true_figures(chances[:, 1], y).items():
         if name != "rate":
             assert found[name]["low"] < figure < found[name]["high"] < figure + 0.05
@@ -154,8 +154,8 @@ def test_one_label_moves_all_the_sums_of_two_models_by_one_at_most(make):
             found.append(exact_sums(summands(labels)))
             return found[0] / UNIT
 
-        source = evaluation.Summed(mechanisms.BoundedSums(epsilon=1), release)
-        evaluation.judge(source, rubrics)
+        source = metrics.Summed(mechanisms.BoundedSums(epsilon=1), release)
+        metrics.judge(source, rubrics)
         return found[0]
 
     moves = []

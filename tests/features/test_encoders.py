@@ -4,7 +4,7 @@ from helpers import blobs
 from scipy import ndimage
 from sklearn.linear_model import RidgeClassifier
 
-from labeldp_jax import features
+from labeldp_jax import features, storage
 from labeldp_jax.features import spectrum
 
 
@@ -93,7 +93,9 @@ def test_the_cache_is_keyed_by_the_features(tmp_path, monkeypatch):
     x = np.random.default_rng(0).normal(size=(30_000, 10)).astype("f")
     encoder = features.fit_encoder("whiten", x, cache=True)
     for rows in (x, x, x + 1):
-        np.testing.assert_array_equal(encoder(rows, cache=True), encoder(rows))
+        np.testing.assert_array_equal(
+            encoder(rows, cache=storage.cached), encoder(rows)
+        )
     assert len(list(tmp_path.glob("features/*"))) == 3
 
 

@@ -9,9 +9,9 @@ from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax import storage
+from labeldp_jax.app.run import vault
 from labeldp_jax.learners import choosing
 from labeldp_jax.learners import search as head
-from labeldp_jax.runs import vault
 
 X, Y = wedges()
 TEST = wedges(500, seed=1)

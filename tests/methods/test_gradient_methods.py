@@ -14,6 +14,7 @@ from helpers import blobs, chacha_key
 from scipy import stats
 
 import labeldp_jax as ldp
+from labeldp_jax import array_ops
 from labeldp_jax.accounting import Budget, Ledger, SampledGaussianEvent
 from labeldp_jax.methods.dp_sgd import clipping, exact_sum
 
@@ -123,7 +124,7 @@ def test_a_checkpoint_holds_no_key_and_goes_on_with_the_templates(method):
         run(method, restored, 2).train, run(method, state, 2).train
     )
     keyless = state.replace(noise_key=None)
-    keyless = ldp.storage.unflatten(keyless, ldp.storage.flatten(keyless))
+    keyless = array_ops.unflatten(keyless, array_ops.flatten(keyless))
     with pytest.raises(ValueError, match="no noise key"):
         method.step(keyless, X, Y)
     assert run(method, keyless.replace(noise_key=chacha_key(1)), 1).taken == 3

@@ -12,8 +12,8 @@ from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax import errors, randomness, storage
+from labeldp_jax.app.run import ledger_file as spending
 from labeldp_jax.data.tables import writing
-from labeldp_jax.runs import ledger_file as spending
 
 CLASSES = ["no", "yes", "=maybe"]
 

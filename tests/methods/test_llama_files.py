@@ -15,7 +15,7 @@ from safetensors import numpy as tensors
 import labeldp_jax as ldp
 from labeldp_jax.errors import SettingsError, StorageError
 from labeldp_jax.methods import LlamaModel, Prompt
-from labeldp_jax.text import llama_model
+from labeldp_jax.pretrained import llama_model
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 CASES = json.loads((REFERENCE / "llama.json").read_text())

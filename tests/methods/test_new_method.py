@@ -9,7 +9,9 @@ import pytest
 from helpers import chacha_key, wedges
 
 import labeldp_jax as ldp
-from labeldp_jax import learners, mechanisms, randomness, runs
+from labeldp_jax import learners, mechanisms, randomness
+from labeldp_jax.app.run.allowance import Cost
+from labeldp_jax.app.run.vault import Access, Vault
 from labeldp_jax.methods import registry
 from labeldp_jax.methods.base import Method, Outcome, Plan
 
@@ -42,7 +44,7 @@ def plan(own, allowance, facts, spec):
         network = learners.Network(encoder, learner.model, fitted.variables)
         return Outcome(learners.Mixture((network,)), fitted.chosen)
 
-    return Plan(allowance.promise(runs.Cost.of(*[mechanism] * own.planned)), names, run)
+    return Plan(allowance.promise(Cost.of(*[mechanism] * own.planned)), names, run)
 
 
 @pytest.fixture
@@ -96,7 +98,7 @@ def reachable(*roots):
 
 def holds_labels(*roots):
     return any(
-        isinstance(value, runs.Vault | runs.Access)
+        isinstance(value, Vault | Access)
         or (
             isinstance(value, np.ndarray)
             and value.shape == Y.shape

@@ -12,9 +12,10 @@ from sklearn import linear_model, metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
-from labeldp_jax.labels import NumberSpace, families
+from labeldp_jax.app.run import vault
+from labeldp_jax.data.label_readers import NumberReader
+from labeldp_jax.labels import families
 from labeldp_jax.learners import additive
-from labeldp_jax.runs import vault
 
 RANGE = (-20, 100)
 SPEND = {"y": "spend", "range": RANGE, "noise_seed": 0}
@@ -263,5 +264,5 @@ def test_true_ratings_do_not_pass_for_their_release(mechanism):
     [jax.numpy.asarray, jax.numpy.bfloat16, np.longdouble, lambda y: y.astype(">f4")],
 )
 def test_any_array_of_floats_is_labels(convert):
-    encoded = NumberSpace(0, 4).encode(convert(np.array([1.0, 2.0, 9.0])))
+    encoded = NumberReader(0, 4).encode(convert(np.array([1.0, 2.0, 9.0])))
     assert encoded.tolist() == [0.25, 0.5, 1]

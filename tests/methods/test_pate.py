@@ -11,7 +11,7 @@ from helpers import blobs, hold_releases, published
 
 import labeldp_jax as ldp
 from labeldp_jax import labels, learners, randomness, storage
-from labeldp_jax.api.settings import Settings
+from labeldp_jax.app.settings import Settings
 from labeldp_jax.mechanisms import Answers, ConfidentGNMax, LNMax
 from labeldp_jax.methods.base import Facts
 

@@ -10,8 +10,8 @@ from sklearn import metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, randomness, storage
+from labeldp_jax.app.run import vault
 from labeldp_jax.learners.additive import trees
-from labeldp_jax.runs import vault
 
 
 def fit(x, y, **options):

@@ -10,11 +10,12 @@ from helpers import chacha_key, p_value
 from scipy import special, stats
 
 import labeldp_jax as ldp
+from labeldp_jax.app import generating
 from labeldp_jax.cli import main
 from labeldp_jax.data import records as reading
+from labeldp_jax.methods.hot_pate import design
+from labeldp_jax.methods.hot_pate.language_models import Prompt
 from labeldp_jax.storage import hub
-from labeldp_jax.text import design, generating
-from labeldp_jax.text.language_models import Prompt
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 WORDS = [*"abcdefgh", "S", "."]

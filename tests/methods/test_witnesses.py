@@ -11,8 +11,8 @@ import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax import errors
+from labeldp_jax.app.handover import witnesses
 from labeldp_jax.data.tables import files, fingerprints
-from labeldp_jax.handover import witnesses
 from labeldp_jax.methods import Manifest
 from labeldp_jax.refusals import Allowed
 

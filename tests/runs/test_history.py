@@ -10,8 +10,8 @@ import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax import errors, storage
+from labeldp_jax.app.run import history
 from labeldp_jax.cli import main
-from labeldp_jax.runs import history
 
 pytestmark = pytest.mark.usefixtures("seeded_secret_keys")
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -19,9 +19,9 @@ from sklearn.linear_model import LogisticRegression
 import labeldp_jax as ldp
 from labeldp_jax import errors, storage
 from labeldp_jax.accounting import Budget, DpEvent, GaussianEvent, Ledger
-from labeldp_jax.api import evaluating
+from labeldp_jax.app import evaluating
+from labeldp_jax.app.run import folders
 from labeldp_jax.cli import main
-from labeldp_jax.runs import folders
 from labeldp_jax.runtime import hosts
 
 TESTS = Path(__file__).parents[1]

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import labeldp_jax as ldp
-from labeldp_jax import cli, storage
+from labeldp_jax import cli
+from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.features import spectrum
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import cohort, layout
@@ -39,7 +40,7 @@ def refusal(x, y, **options):
 
 
 def main(port, index, phase):
-    trained, start, put = [], cohort.Program.start, storage.Workspace.put
+    trained, start, put = [], cohort.Program.start, RunStore.put
 
     def noting(program, indices):
         trained.extend(indices.tolist())
@@ -56,7 +57,7 @@ def main(port, index, phase):
 
     if index == "1":  # As another machine's eigenvectors may be.
         components, spectrum.components = spectrum.components, other_axes
-    cohort.Program.start, storage.Workspace.put = noting, put_and_die
+    cohort.Program.start, RunStore.put = noting, put_and_die
     layout.choose = lambda *arguments: layout.Layout(arguments[-1], 1, 1, 25)
     assert not cli.main(
         f"{PATE} --coordinator 127.0.0.1:{port} --hosts 2 --host {index}".split()

@@ -12,7 +12,7 @@ import pytest
 from helpers import blobs
 
 import labeldp_jax as ldp
-from labeldp_jax import features, models, storage, training
+from labeldp_jax import array_ops, features, models, training
 from labeldp_jax.features import encoder, spectrum
 from labeldp_jax.learners import totals
 from labeldp_jax.methods.dp_sgd import exact_sum
@@ -92,7 +92,7 @@ def test_threads_keep_the_callers_default_device():
         return threading.get_ident(), devices.local()
 
     with jax.default_device(chosen := jax.devices("cpu")[2]):
-        ((thread, found),) = storage.prefetched(place, [0])
+        ((thread, found),) = array_ops.prefetched(place, [0])
     assert thread != threading.get_ident() and found == [chosen]
 
 

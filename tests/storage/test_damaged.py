@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from labeldp_jax import accounting, storage
+from labeldp_jax.app.handover.manifest import Manifest
+from labeldp_jax.app.run import store
+from labeldp_jax.app.run.ledger_file import LedgerFile
+from labeldp_jax.app.run.store import open_store
 from labeldp_jax.errors import LabelDPError, StorageError
-from labeldp_jax.handover.manifest import Manifest
-from labeldp_jax.runs.ledger_file import LedgerFile
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 ODD = (None, "x", -1, 10**400, float("nan"), [], [[]], {}, {"x": []}, True)
@@ -31,8 +33,8 @@ def resume(path):
     identity = json.loads((SAMPLES / "v1-pate/private/run.json").read_text())[
         "identity"
     ]
-    storage.begun(path.parent)
-    with storage.open_workspace(path.parent, identity) as workspace:
+    store.begun(path.parent)
+    with open_store(path.parent, identity) as workspace:
         workspace.once("order", lambda: 0)
 
 

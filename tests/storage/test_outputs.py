@@ -5,8 +5,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from labeldp_jax import cli, storage
+from labeldp_jax.app.run import folders
+from labeldp_jax.app.run.store import open_store
 from labeldp_jax.errors import StorageError
-from labeldp_jax.runs import folders
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
@@ -49,7 +50,7 @@ def test_a_run_may_replace_its_own_curves_but_not_a_ledger_to_come(tmp_path):
 def test_a_folder_of_the_users_does_not_become_private(tmp_path, name):
     (tmp_path / name).write_text("{}")
     tmp_path.chmod(0o755)
-    with pytest.raises(StorageError), storage.open_workspace(tmp_path, {}):
+    with pytest.raises(StorageError), open_store(tmp_path, {}):
         pass
     assert (tmp_path / name).read_text() == "{}"
     assert tmp_path.stat().st_mode & 0o777 == 0o755

@@ -4,7 +4,8 @@ import os
 import numpy as np
 import pytest
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops, storage
+from labeldp_jax.app.run.store import open_store
 from labeldp_jax.errors import StorageError
 
 
@@ -47,16 +48,16 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
 
 def test_a_tree_of_other_shapes_is_refused():
     with pytest.raises(StorageError, match="a/b"):
-        storage.unflatten({"a": {"b": np.zeros(2)}}, {"a/b": np.zeros(3)})
+        array_ops.unflatten({"a": {"b": np.zeros(2)}}, {"a/b": np.zeros(3)})
 
 
 def test_once_draws_once_and_notices_a_loss(tmp_path):
     for value in (1, 2):
-        with storage.open_workspace(tmp_path, {}) as workspace:
+        with open_store(tmp_path, {}) as workspace:
             assert workspace.once("noise", lambda value=value: value) == 1
     (tmp_path / "noise.safetensors").unlink()
     with (
-        storage.open_workspace(tmp_path, {}) as workspace,
+        open_store(tmp_path, {}) as workspace,
         pytest.raises(StorageError, match="lost"),
     ):
         workspace.once("noise", lambda: 3)
@@ -64,9 +65,9 @@ def test_once_draws_once_and_notices_a_loss(tmp_path):
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with (
-        storage.open_workspace(tmp_path, {}),
+        open_store(tmp_path, {}),
         pytest.raises(StorageError, match="Another run"),
-        storage.open_workspace(tmp_path, {}),
+        open_store(tmp_path, {}),
     ):
         pass
 
@@ -76,7 +77,7 @@ def test_somebody_elses_folder_is_left_alone(tmp_path):
     tmp_path.chmod(0o755)
     with (
         pytest.raises(StorageError, match="other files"),
-        storage.open_workspace(tmp_path, {}),
+        open_store(tmp_path, {}),
     ):
         pass
     assert tmp_path.stat().st_mode & 0o777 == 0o755

@@ -12,7 +12,7 @@ import optax
 import pytest
 from flax import nnx
 
-from labeldp_jax import models, storage, training
+from labeldp_jax import array_ops, models, training
 from labeldp_jax.errors import SettingsError
 
 LOSS = optax.softmax_cross_entropy_with_integer_labels
@@ -93,7 +93,7 @@ KINDS = {
 
 
 def named(variables, name):
-    (found,) = [a for n, a in storage.flatten(variables).items() if n.endswith(name)]
+    (found,) = [a for n, a in array_ops.flatten(variables).items() if n.endswith(name)]
     return found
 
 
@@ -149,7 +149,7 @@ class Projected(nnx.Module):
 
 def test_only_what_training_changes_is_a_variable():
     plain = training.Trainer(Projected(0), optax.sgd(0.1), LOSS).init(KEY, X)
-    assert storage.flatten(plain.variables).keys() == {
+    assert array_ops.flatten(plain.variables).keys() == {
         f"params/head/{name}" for name in ("kernel", "lora/lora_a", "lora/lora_b")
     }
     trainer = training.Trainer(Projected(0, counts=True), optax.sgd(0.1), LOSS)
@@ -180,7 +180,7 @@ def apply(params, x):
 def test_a_pair_trains_and_gets_its_own_pytree_back():
     trainer = training.Trainer((init, apply), optax.sgd(0.5), LOSS)
     state, _ = jax.jit(trainer.step)(trainer.init(KEY, X), X, Y)
-    assert storage.flatten(state.variables).keys() == {"params/0/weights"}
+    assert array_ops.flatten(state.variables).keys() == {"params/0/weights"}
     wanted = [Layer(0.5 * X.T @ (np.eye(3)[Y] - 1 / 3) / len(X), None), ()]
     found = training.own_form((init, apply), state.variables, X)
     chex.assert_trees_all_close(found, wanted, atol=1e-5)

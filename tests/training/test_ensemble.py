@@ -10,7 +10,8 @@ from helpers import blobs
 from scipy import special
 from sklearn.linear_model import Ridge
 
-from labeldp_jax import augment, models, secret_key, storage, training
+from labeldp_jax import augment, models, secret_key, training
+from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.training import cohort, ensemble, fixmatch, members
 
 X, Y = blobs(7 * 12)
@@ -64,8 +65,8 @@ def test_ridge_members_match_scikit_learn(rows):
 
 def test_finished_members_survive_a_kill_and_a_change_of_devices(tmp_path, monkeypatch):
     workspace, put, member = (
-        storage.Workspace(tmp_path),
-        storage.Workspace.put,
+        RunStore(tmp_path),
+        RunStore.put,
         members.ridge(3),
     )
 
@@ -74,7 +75,7 @@ def test_finished_members_survive_a_kill_and_a_change_of_devices(tmp_path, monke
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(storage.Workspace, "put", put_and_die)
+        patch.setattr(RunStore, "put", put_and_die)
         training.train_ensemble(
             member, KEY, OWN, X, workspace=workspace, devices=CPUS[:3], width=1
         )
@@ -123,7 +124,7 @@ def test_members_in_training_resume_from_their_step_on_other_devices(
 ):
     run = functools.partial(training.train_ensemble, walk(230), KEY, x=ZERO)
     wanted = run(slopes, devices=CPUS[:1], width=4)
-    workspace, put = storage.Workspace(tmp_path), storage.Workspace.put
+    workspace, put = RunStore(tmp_path), RunStore.put
 
     def put_and_die(workspace, name, arrays):
         put(workspace, name, arrays)
@@ -131,7 +132,7 @@ def test_members_in_training_resume_from_their_step_on_other_devices(
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(storage.Workspace, "put", put_and_die)
+        patch.setattr(RunStore, "put", put_and_die)
         run(SLOPES, workspace=workspace, devices=CPUS[:3], width=1)
     trained_steps.clear()
     found = run(slopes, workspace=workspace, devices=CPUS[:2], width=2)
@@ -145,12 +146,12 @@ def test_a_secret_key_is_in_no_checkpoint(
     tmp_path, monkeypatch, trained_steps, is_shared
 ):
     names = []
-    monkeypatch.setattr(storage.Workspace, "put", lambda _, n, __: names.append(n))
+    monkeypatch.setattr(RunStore, "put", lambda _, n, __: names.append(n))
     member = training.Member(
         lambda key, _, shared: (key, shared), lambda _, x: x, lambda s, *_: (s, 0), 1
     )
     key, shared = (KEY, secret_key()) if is_shared else (secret_key(), None)
-    workspace = storage.Workspace(tmp_path)
+    workspace = RunStore(tmp_path)
     training.train_ensemble(
         member, key, SLOPES, ZERO, shared=shared, workspace=workspace
     )

@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import pytest
 
-from labeldp_jax import models, storage, training
+from labeldp_jax import models, training
+from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.errors import SettingsError
 
 LOSS = optax.softmax_cross_entropy_with_integer_labels
@@ -67,8 +68,8 @@ def test_any_optimizers_state_survives_a_checkpoint(optimizer, tmp_path):
             trainer, recipe, KEY, X, Y, rows=rows, workspace=workspace
         )
 
-    run(1, storage.Workspace(tmp_path))
-    resumed = run(3, storage.Workspace(tmp_path))
+    run(1, RunStore(tmp_path))
+    resumed = run(3, RunStore(tmp_path))
     chex.assert_trees_all_equal(resumed.variables, run(3).variables)
 
 

@@ -7,7 +7,8 @@ import optax
 import pytest
 from helpers import blobs
 
-from labeldp_jax import models, storage, training
+from labeldp_jax import models, training
+from labeldp_jax.app.run.store import open_store
 from labeldp_jax.errors import SettingsError
 
 LOSS = optax.softmax_cross_entropy_with_integer_labels
@@ -91,7 +92,7 @@ def test_early_stopping_returns_the_best_epoch():
 
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     recipe, losses = training.Recipe(epochs=4), iter([1.0, 1.0])
-    with storage.open_workspace(tmp_path, {}) as workspace:
+    with open_store(tmp_path, {}) as workspace:
         with pytest.raises(StopIteration):
             run(
                 recipe,

@@ -6,9 +6,9 @@ import pyarrow.compute as pc
 import xxhash
 
 from labeldp_jax import errors
-from labeldp_jax.data.classes import Classes, match_labels, unknown_label
 from labeldp_jax.data.tables import cells, files, names
 from labeldp_jax.errors import DataError
+from labeldp_jax.labels.class_values import Classes, match_labels, unknown_label
 
 UNLABELLED = -1
 

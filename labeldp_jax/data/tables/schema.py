@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from labeldp_jax import storage
+from labeldp_jax import array_ops
+from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.data import scratch
-from labeldp_jax.data.order import row_hashes
 from labeldp_jax.data.tables import files
-from labeldp_jax.data.tables.column_map import ColumnMap
 from labeldp_jax.data.tables.columns import FIRST_RULES, RULES, AmbiguousError, Column
 from labeldp_jax.data.tables.fields import (
     KINDS,
@@ -30,6 +29,7 @@ from labeldp_jax.data.tables.fields import (
     share,
 )
 from labeldp_jax.errors import DataError, DataWarning
+from labeldp_jax.features.column_map import ColumnMap
 
 _VALUES_PER_BATCH = 2**23
 
@@ -245,7 +245,7 @@ class Schema:
                 lost[place] += KINDS[field.kind].write(field, column, out)
             return x
 
-        if 4 * len(table) * ends[-1] <= storage.most_bytes():
+        if 4 * len(table) * ends[-1] <= array_ops.most_bytes():
             x = written(len(table), columns)
         else:
             size = max(1, _VALUES_PER_BATCH // ends[-1])
@@ -282,7 +282,7 @@ class Schema:
         coded = (column.categories() for column in _columns_of(table, fields))
         is_plain = np.array([not field.arrays for field in self.fields])
         is_kept = is_plain[self.column_map().of_features]
-        rest = [row_hashes(rows[:, is_kept]) for rows in storage.chunks(x)]
+        rest = [row_hashes(rows[:, is_kept]) for rows in array_ops.chunks(x)]
         cells = (hashed(texts)[places] for texts, places in coded)
         return np.column_stack([np.concatenate(rest), *cells])
 
@@ -314,7 +314,7 @@ class Schema:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the array half of the stored form."""
-        return storage.flatten({"table": [field.arrays for field in self.fields]})
+        return array_ops.flatten({"table": [field.arrays for field in self.fields]})
 
     @classmethod
     def restore(
@@ -327,7 +327,7 @@ class Schema:
         fields = (
             Field(
                 **field,
-                arrays=storage.under(arrays or {}, f"table/{place}") or None,
+                arrays=array_ops.under(arrays or {}, f"table/{place}") or None,
                 encoder=embedder,
             )
             for place, field in enumerate(description)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labeldp_jax.data.classes import Classes, match_labels
 from labeldp_jax.data.tables import quotes
 from labeldp_jax.errors import DataError
+from labeldp_jax.labels.class_values import Classes, match_labels
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 

@@ -10,7 +10,7 @@ import numpy as np
 import threadpoolctl
 from scipy import sparse, special
 
-from labeldp_jax import features, storage, training
+from labeldp_jax import array_ops, features, training
 from labeldp_jax.errors import DataWarning
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
@@ -133,7 +133,7 @@ class AdditiveLearner(Encoding):
         context.progress.say(
             f"fitting {' and '.join(self.parts)} to {len(rows):,} rows"
         )
-        x = np.asarray(storage.take(x, rows), np.float32).reshape(len(rows), -1)
+        x = np.asarray(array_ops.take(x, rows), np.float32).reshape(len(rows), -1)
         columns = self.columns or features.ColumnMap.numbered(x.shape[1])
         if terms is None or not self.reads_terms:
             columns = columns.without_terms()

@@ -2,14 +2,15 @@
 
 import dataclasses
 
-from labeldp_jax import learners, mechanisms, options, runs
+from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.methods.base import Facts, Method, Plan
 from labeldp_jax.methods.common import local
 
 
 def randomizer(
-    asked: options.Part, allowance: runs.Allowance, facts: Facts
+    asked: options.Part, allowance: Allowance, facts: Facts
 ) -> mechanisms.Randomizer:
     """Returns the user's randomizer, or the named one at the user's epsilon."""
     if not isinstance(asked, str):
@@ -32,7 +33,7 @@ def randomizer(
 
 
 def plan(
-    own: options.Alibi, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Trains a network on one release of every label."""
     asked = "laplace" if own.mechanism is None else own.mechanism

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from labeldp_jax import accounting, data, mechanisms, randomness, training
+from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
 from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training.trainer import Augment, Mix
 
@@ -62,8 +63,8 @@ class Alibi:
                 "count many releases as one. Pass it a concrete noise key and data."
             )
         hosts.check_alone("init")
-        data.check_features(x)
-        y = data.encode_labels(y, num_classes)
+        array_ops.check_features(x)
+        y = encode_labels(y, num_classes)
         training.check_logits(self.trainer.model, x[:2], num_classes)
         ledger = ledger or accounting.Ledger("label", "replace-one")
         if ledger.protects != "label":

@@ -8,15 +8,9 @@ import numpy as np
 import optax
 from scipy import special
 
-from labeldp_jax import (
-    accounting,
-    features,
-    learners,
-    mechanisms,
-    options,
-    runs,
-    training,
-)
+from labeldp_jax import accounting, features, learners, mechanisms, options, training
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import search, totals
 from labeldp_jax.methods.base import Facts, Outcome, Plan
@@ -33,7 +27,7 @@ class Measured(NamedTuple):
     about: learners.Json
 
 
-Measure = Callable[[learners.Context, runs.Vault, np.ndarray, np.ndarray], Measured]
+Measure = Callable[[learners.Context, Vault, np.ndarray, np.ndarray], Measured]
 """Releases totals, given the encoded features of all rows and the rows to add up."""
 
 
@@ -79,7 +73,7 @@ def distil(
 
 
 def plan(
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     spec: learners.Spec,
     *,
@@ -94,9 +88,9 @@ def plan(
     passes = search.PASSES if pupil else spec.recipe.get("epochs", search.PASSES)
     is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
     holding = held_out.plan(spec, allowance, facts, beside_gaussian=is_gaussian)
-    promise = allowance.promise(runs.Cost.of(priced_as), *holding.costs)
+    promise = allowance.promise(Cost.of(priced_as), *holding.costs)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         encoder, x = head.encode(context)
         rows, kept = context.split(holding.fraction)
         measured = measure(context, vault, x, rows)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labeldp_jax import features, learners, mechanisms, runs, storage
+from labeldp_jax import array_ops, features, learners, mechanisms
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.counts import noise_variance
 from labeldp_jax.methods.base import Facts
@@ -72,14 +73,14 @@ def find(
 
 
 def release(
-    vault: runs.Vault,
+    vault: Vault,
     mechanism: mechanisms.Totals,
     rows: np.ndarray,
     clusters: np.ndarray,
     name: str = "counts",
 ) -> np.ndarray:
     """Returns the noisy counts of `rows`, each of which lies in one of `clusters`."""
-    about = {"rows": storage.digest(rows, clusters)}
+    about = {"rows": array_ops.digest(rows, clusters)}
     return vault.release(name, mechanism, rows, clusters, about=about)
 
 

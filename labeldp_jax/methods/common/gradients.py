@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import features, learners, runs, training
+from labeldp_jax import features, learners, training
+from labeldp_jax.app.run.vault import Access
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import choosing
 from labeldp_jax.methods.base import STEPS, Facts, Outcome, refuse
@@ -88,7 +89,7 @@ class Start(NamedTuple):
     def of(
         cls,
         context: learners.Context,
-        access: runs.Access,
+        access: Access,
         learner: learners.NetworkLearner,
         trainer: training.Trainer,
     ) -> "Start":

@@ -10,13 +10,15 @@ import numpy as np
 
 from labeldp_jax import (
     accounting,
-    evaluation,
+    array_ops,
     labels,
     learners,
     mechanisms,
-    runs,
+    metrics,
     storage,
 )
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.methods.base import Facts
 
 _SUMS, _RANDOMIZED = "scores", "validation"
@@ -58,14 +60,14 @@ class Summed(NamedTuple):
     space: labels.LabelSpace | None = None
 
     @property
-    def costs(self) -> list[runs.Cost]:
+    def costs(self) -> list[Cost]:
         """What these rows pay, if there are any."""
-        return [runs.Cost.of(self.mechanism)] if self.mechanism and self.rows else []
+        return [Cost.of(self.mechanism)] if self.mechanism and self.rows else []
 
     def score(
         self,
         context: learners.Context,
-        vault: runs.Vault,
+        vault: Vault,
         rows: np.ndarray,
         network: learners.Network,
     ) -> Scores:
@@ -77,7 +79,7 @@ class Summed(NamedTuple):
         logits = context.workspace.once(
             f"{self.name}-logits", lambda: _logits(context, rows, network)
         )
-        source = evaluation.Summed(
+        source = metrics.Summed(
             mechanism,
             lambda summands: vault.release_sums(self.name, mechanism, rows, summands),
         )
@@ -94,13 +96,11 @@ class Randomized(NamedTuple):
     name: str = _RANDOMIZED
 
     @property
-    def costs(self) -> list[runs.Cost]:
+    def costs(self) -> list[Cost]:
         """What these rows pay, if there are any."""
-        return [runs.Cost.of(self.mechanism)] if self.mechanism and self.rows else []
+        return [Cost.of(self.mechanism)] if self.mechanism and self.rows else []
 
-    def release(
-        self, vault: runs.Vault, rows: np.ndarray
-    ) -> learners.Validation | None:
+    def release(self, vault: Vault, rows: np.ndarray) -> learners.Validation | None:
         """Randomizes the labels of `rows`."""
         if self.mechanism is None or not len(rows):
             return None
@@ -110,7 +110,7 @@ class Randomized(NamedTuple):
     def score(
         self,
         context: learners.Context,
-        vault: runs.Vault,
+        vault: Vault,
         rows: np.ndarray,
         network: learners.Network,
     ) -> Scores:
@@ -127,8 +127,8 @@ HeldOut = Summed | Randomized
 def _logits(
     context: learners.Context, rows: np.ndarray, network: learners.Network
 ) -> np.ndarray:
-    x = storage.take(context.pool, rows)
-    return network.logits(x, context.terms_of(rows), cache=True)
+    x = array_ops.take(context.pool, rows)
+    return network.logits(x, context.terms_of(rows), cache=storage.cached)
 
 
 def randomized(fraction: float, epsilon: float, facts: Facts) -> Randomized:
@@ -148,9 +148,7 @@ def _as_version_0_1(fraction: float | None, epsilon: float, facts: Facts) -> Ran
     return usual if margin <= 0.1 and usual.rows >= 100 else Randomized()
 
 
-def _sums(
-    allowance: runs.Allowance, epsilon: float, is_gaussian: bool
-) -> mechanisms.Sums:
+def _sums(allowance: Allowance, epsilon: float, is_gaussian: bool) -> mechanisms.Sums:
     """Gaussian noise keeps a Gaussian run one, which a ledger adds up for less."""
     if not (is_gaussian and allowance.delta):
         return mechanisms.BoundedSums(epsilon=epsilon)
@@ -162,7 +160,7 @@ def _sums(
 
 def plan(
     spec: learners.Spec,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     *,
     beside_gaussian: bool,

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 import optax
 
-from labeldp_jax import data, randomness, training
+from labeldp_jax import array_ops, randomness, training
 from labeldp_jax.accounting import traces
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.methods.dp_sgd.clipping import check_precision
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training.forward import Variables
@@ -100,11 +101,11 @@ def first_train_state(
         )
     randomness.check_public(key)
     hosts.check_alone("init")
-    data.check_features(x)
+    array_ops.check_features(x)
     check_targets(x, y)
     blank = np.zeros_like(x[:2])
     variables, logits = training.abstract_variables(trainer.model, blank)
     check_variables(variables)
     if trainer.loss is LOSS:
-        data.encode_labels(y, logits.shape[-1])
+        encode_labels(y, logits.shape[-1])
     return jax.jit(trainer.init)(key, blank)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from labeldp_jax import learners, mechanisms, options, runs, training
+from labeldp_jax import learners, mechanisms, options, training
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.learners import choosing, predictor
 from labeldp_jax.methods.base import Facts, LineUp, Lineup, Method, Outcome, Plan
 from labeldp_jax.methods.common import teaching
@@ -113,17 +115,17 @@ def best_learners(spec: learners.Spec, facts: Facts) -> list[learners.Learner]:
 
 def plan(
     own: options.Local,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
     *chosen: learners.Learner,
 ) -> Plan:
     """Releases every label through `mechanism`, for one or two learners."""
-    promise = allowance.promise(runs.Cost.of(mechanism))
+    promise = allowance.promise(Cost.of(mechanism))
     course = Course(teaching.of(mechanism, facts.space, own.post_processing), *chosen)
     about = {"mechanism": mechanisms.describe(mechanism)}
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         outcome = course.learn(context, vault.release("release", mechanism))
         return outcome._replace(chosen=outcome.chosen | about)
 
@@ -135,7 +137,7 @@ def method_of(kind: Callable[..., mechanisms.Randomizer]) -> Method:
     """Returns the method that trains a network on the release of a pure randomizer."""
 
     def plan_it(
-        own: options.Local, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+        own: options.Local, allowance: Allowance, facts: Facts, spec: learners.Spec
     ) -> Plan:
         mechanism = kind(epsilon=allowance.pure(), num_classes=facts.num_classes)
         learner = spec.any_kind(facts, prefer_head=False)

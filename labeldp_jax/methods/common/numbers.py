@@ -9,7 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from labeldp_jax import labels, learners, mechanisms, options, runs
+from labeldp_jax import labels, learners, mechanisms, options
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
 from labeldp_jax.methods.base import Facts, Outcome, Plan
@@ -30,7 +32,7 @@ def what_is_left(epsilon: float, *spent: float) -> float:
 
 
 def randomizer(
-    asked: options.Part, allowance: runs.Allowance, facts: Facts
+    asked: options.Part, allowance: Allowance, facts: Facts
 ) -> mechanisms.NumberRandomizer:
     """Returns the user's randomizer for scaled labels, or the named one at their epsilon."""
     if isinstance(asked, str) and asked in mechanisms.OF_NUMBERS:
@@ -47,7 +49,7 @@ def randomizer(
 
 
 def plan(
-    asked: options.Part, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    asked: options.Part, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Releases every label through the mechanism as it is, with any prior that it has."""
     mechanism = randomizer(asked, allowance, facts)
@@ -57,7 +59,7 @@ def plan(
 
 def plan_with_paid_prior(
     kind: Callable[..., mechanisms.NumberRandomizer],
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     spec: learners.Spec,
 ) -> Plan:
@@ -68,10 +70,10 @@ def plan_with_paid_prior(
         epsilon=min(enough, _MAX_FOR_THE_PRIOR * epsilon), grid=UNIT_GRID
     )
     rest = what_is_left(epsilon, counter.epsilon)
-    promise = allowance.promise(runs.Cost.of(counter, kind(epsilon=rest, grid=(0, 1))))
+    promise = allowance.promise(Cost.of(counter, kind(epsilon=rest, grid=(0, 1))))
     chosen = local.best_learners(spec, facts)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         prior = counter.prior(vault.release("prior", counter))
         mechanism = kind(epsilon=rest, grid=UNIT_GRID, prior=prior)
         course = local.Course(teaching.of(mechanism, facts.space), *chosen)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, cast
 import jax
 import numpy as np
 
-from labeldp_jax import evaluation, labels, learners, mechanisms
+from labeldp_jax import labels, learners, mechanisms, metrics
 from labeldp_jax.labels.families import Spread
 from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.post_processing import check_post_processing
@@ -64,7 +64,7 @@ class OfClasses:
     ) -> learners.Json | None:
         rows = np.arange(len(release))
         source = learners.Validation(rows, release, self.mechanism).source
-        return source and evaluation.cross_validated(
+        return source and metrics.cross_validated(
             source, logits, is_calibrated=self.post_processing == "posterior"
         )
 

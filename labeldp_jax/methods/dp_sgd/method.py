@@ -6,7 +6,9 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import accounting, errors, learners, options, runs, training
+from labeldp_jax import accounting, errors, learners, options, training
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
 from labeldp_jax.methods.common import gradients
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
@@ -18,7 +20,7 @@ def calibrated(
     facts: Facts,
     rows: int,
     own: options.DpSgd,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     *,
     replaces: bool,
 ) -> DpSgdMethod:
@@ -97,7 +99,7 @@ def _train(
 
 
 def plan(
-    own: options.DpSgd, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.DpSgd, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Nothing is held out, and no loss is reported: either would read the records."""
     for_records = _hides_features(own)
@@ -118,7 +120,7 @@ def plan(
     )
     ledger = method.empty_ledger()
     event = method.event(facts.rows, ledger.neighbours)
-    cost = runs.Cost(((event, method.steps),))
+    cost = Cost(((event, method.steps),))
     promise = allowance.promise(
         cost, protects=ledger.protects, neighbours=ledger.neighbours
     )
@@ -127,7 +129,7 @@ def plan(
         "clip_norm": own.clip_norm,
     }
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         access = vault.open(cost)
         start = gradients.Start.of(context, access, learner, method.trainer)
 

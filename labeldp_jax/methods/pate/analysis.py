@@ -10,7 +10,14 @@ import jax
 import numpy as np
 from scipy import special
 
-from labeldp_jax import accounting, data, errors, mechanisms, randomness, storage
+from labeldp_jax import (
+    accounting,
+    array_ops,
+    errors,
+    mechanisms,
+    randomness,
+    storage,
+)
 from labeldp_jax.accounting import composition, smooth, vote_costs
 from labeldp_jax.accounting.events import Priced, charges_of
 from labeldp_jax.accounting.gaussian import check_delta
@@ -306,7 +313,7 @@ def account(
         raise errors.SettingsError(
             "Interactive-GNMax needs the student's probabilities, and no other takes them."
         )
-    votes = data.check_votes(votes)
+    votes = array_ops.check_votes(votes)
     delta = errors.positive("delta", errors.fraction("delta", delta))
     check_delta(delta)
     queries = cap = len(votes)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from labeldp_jax import accounting, errors, mechanisms, runs
+from labeldp_jax import accounting, errors, mechanisms
 from labeldp_jax.accounting.events import Charges, charges_of
+from labeldp_jax.app.run.allowance import Allowance, Cost
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import check_name, is_analysed
 from labeldp_jax.methods.base import refuse
@@ -55,7 +56,7 @@ def is_gaussian(options: Teachers, delta: float) -> bool:
     if not is_given(options.aggregator):
         return _kind_of(options, delta) != "lnmax"
     charges = charges_of(cast(mechanisms.Aggregator, options.aggregator), 1, 1)
-    return not runs.Cost(tuple(charges)).is_only(accounting.DpEvent)
+    return not Cost(tuple(charges)).is_only(accounting.DpEvent)
 
 
 def _kind_of(options: Teachers, delta: float) -> str:
@@ -125,7 +126,7 @@ def _size(
 
 def choose(
     options: Teachers,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     *,
     rows: int,
     pool: int,
@@ -193,7 +194,7 @@ def _tally(charges: Charges) -> collections.Counter[accounting.Event]:
 
 def _around(
     options: Teachers,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     rows: int,
     pool: int,
     classes: int,
@@ -231,7 +232,7 @@ def _around(
 
     def is_too_dear(answers: int) -> bool:
         try:
-            allowance.promise(runs.Cost(tuple(with_answers(answers).charges)))
+            allowance.promise(Cost(tuple(with_answers(answers).charges)))
         except errors.BudgetExceededError:
             return True
         return False

@@ -15,9 +15,10 @@ from labeldp_jax import (
     learners,
     mechanisms,
     options,
-    runs,
     training,
 )
+from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.vault import Access
 from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
 from labeldp_jax.methods.common import gradients
 from labeldp_jax.methods.dp_sgd.method import calibrated
@@ -82,7 +83,7 @@ def _private_teacher(
     )
     teacher = dataclasses.replace(teacher, recipe=recipe)
     epsilon = errors.positive("teacher_epsilon", own.teacher_epsilon or 0)
-    allowance = runs.Allowance(epsilon, delta)
+    allowance = Allowance(epsilon, delta)
     method = calibrated(
         teacher, facts, shard, options.DpSgd(), allowance, replaces=True
     )
@@ -143,7 +144,7 @@ def _student(
 
 
 def plan(
-    own: options.Pate, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Pate, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Protects labels; or with a public pool, whole records."""
     protocol.check_teachers_are_ours(own, facts, teacher_epsilon=own.teacher_epsilon)
@@ -185,7 +186,7 @@ def plan(
             )
 
             def vote(
-                access: runs.Access, shards: np.ndarray, queries: np.ndarray
+                access: Access, shards: np.ndarray, queries: np.ndarray
             ) -> np.ndarray:
                 x = access.encoded(their_encoder, their_pool, shards.ravel())
                 x = x.reshape(*shards.shape, *x.shape[1:])

@@ -10,14 +10,15 @@ from scipy import special
 
 from labeldp_jax import (
     accounting,
+    array_ops,
     learners,
     mechanisms,
     options,
-    runs,
-    storage,
     training,
 )
 from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Access, Vault
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Network
 from labeldp_jax.methods.base import Facts, Outcome, Plan, refuse
@@ -48,7 +49,7 @@ class School(NamedTuple):
     """
 
     encoded: np.ndarray | None
-    vote: Callable[[runs.Access, np.ndarray, np.ndarray], np.ndarray]
+    vote: Callable[[Access, np.ndarray, np.ndarray], np.ndarray]
     teach: Callable[[np.ndarray, np.ndarray, str], Taught]
 
 
@@ -64,14 +65,14 @@ def protects(facts: Facts) -> Unit:
     return "label" if facts.public_rows is None else "record"
 
 
-def _shards(access: runs.Access, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
-    about = chosen.describe() | {"rows": storage.digest(rows)}
+def _shards(access: Access, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
+    about = chosen.describe() | {"rows": array_ops.digest(rows)}
     order = access.draw("shards", about, functools.partial(stages.shuffle, rows))
     return stages.cut(order, chosen.teachers)
 
 
 def _held_out(
-    own: options.Teachers, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.Teachers, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> held_out.HeldOut:
     has_labels_alone = facts.public_rows is None and facts.teachers is None
     if spec.recipe.get("validation_fraction") and not (
@@ -93,7 +94,7 @@ def _held_out(
 
 def plan(
     own: options.Teachers,
-    allowance: runs.Allowance,
+    allowance: Allowance,
     facts: Facts,
     spec: learners.Spec,
     prepare: Callable[[design.Design], Prepared],
@@ -113,10 +114,10 @@ def plan(
         own, allowance, rows=rows, pool=pool, classes=facts.num_classes, **limits
     )
     open_school, other_guarantees = prepare(chosen)
-    cost = runs.Cost(tuple(chosen.charges))
+    cost = Cost(tuple(chosen.charges))
     promise = allowance.promise(cost, *holding.costs, protects=protects(facts))
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         school = open_school(context)
         queries = querying.choose_queries(context, school.encoded, chosen.max_queries)
         used, kept = context.split(holding.fraction)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from labeldp_jax import features, learners, mechanisms, runs, storage
+from labeldp_jax import features, learners, mechanisms, storage
+from labeldp_jax.app.run.store import RunStore
+from labeldp_jax.app.run.vault import Access
 from labeldp_jax.mechanisms.aggregators import StudentView, is_analysed
 from labeldp_jax.methods.pate import analysis, stages
 from labeldp_jax.methods.pate.design import Design
@@ -65,7 +67,7 @@ def _draw(
 
 def ask(
     context: learners.Context,
-    access: runs.Access,
+    access: Access,
     design: Design,
     votes: np.ndarray,
     guess: Callable[[np.ndarray, int], np.ndarray],
@@ -112,7 +114,7 @@ def ask(
 
 
 def _file(
-    workspace: storage.Workspace,
+    workspace: RunStore,
     design: Design,
     votes: np.ndarray,
     answered: np.ndarray,

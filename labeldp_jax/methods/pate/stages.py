@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import errors, mechanisms, randomness, storage, training
+from labeldp_jax import errors, mechanisms, randomness, training
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.mechanisms.aggregators import StudentView
 
 
@@ -42,8 +43,8 @@ def vote(
     asked: np.ndarray,
     num_classes: int,
     shared: chex.ArrayTree = None,
-    workspace: storage.Workspace | None = None,
-    progress: training.Progress | None = None,
+    workspace: Store | None = None,
+    progress: Progress | None = None,
 ) -> np.ndarray:
     """Trains a teacher on each shard of `own`, and counts their votes on `asked`."""
 

@@ -14,16 +14,16 @@ from numpy.typing import ArrayLike
 
 from labeldp_jax import (
     accounting,
-    data,
+    array_ops,
     errors,
     mechanisms,
     randomness,
-    storage,
     training,
 )
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
+from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.mechanisms.aggregators import StudentView
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.runtime import hosts
@@ -112,7 +112,7 @@ def _check_concrete(*arguments: object) -> None:
 
 def _rows(x: ArrayLike, name: str) -> np.ndarray:
     """Checks features but keeps their type, which one record must not decide for the rest."""
-    data.check_features(x, name=name)
+    array_ops.check_features(x, name=name)
     return np.asarray(x)
 
 
@@ -194,7 +194,7 @@ class PateMethod:
         if for_records:
             _check_records(x, pool)
         x = _rows(x, "features")
-        y = data.encode_labels(y, self.num_classes)
+        y = encode_labels(y, self.num_classes)
         if len(x) != len(y):
             raise errors.DataError(
                 f"Got {len(x)} rows of features and {len(y)} labels."
@@ -207,14 +207,16 @@ class PateMethod:
         if queries is None:
             # A public shuffle of positions would tell where each of the student's
             # examples stood, and rows are often sorted by label.
-            order = data.canonical_order(randomness.named_key(noise_key, "pool"), pool)
+            order = array_ops.canonical_order(
+                randomness.named_key(noise_key, "pool"), pool
+            )
             shuffle_key = randomness.named_key(key, "queries")
             queries = order[np.asarray(jax.random.permutation(shuffle_key, len(pool)))]
         queries = shapes.row_numbers(np.asarray(queries), len(pool))
         shards = self.shard(noise_key, len(x))
         votes = self.vote(key, x[shards], y[shards], pool[queries], pool=pool)
         state = self.begin(noise_key, votes, queries, account=account)
-        mark = storage.digest(pool) if for_records else None
+        mark = array_ops.digest(pool) if for_records else None
         return dataclasses.replace(state, pool_mark=mark)
 
     def shard(self, noise_key: jax.Array, rows: int) -> np.ndarray:
@@ -271,7 +273,7 @@ class PateMethod:
         """
         _check_concrete(noise_key, votes, queries, account)
         hosts.check_alone("begin")
-        votes = data.check_votes(votes)
+        votes = array_ops.check_votes(votes)
         queries = np.arange(len(votes)) if queries is None else np.asarray(queries)
         if (
             votes.shape != (*queries.shape, self.num_classes)
@@ -288,7 +290,7 @@ class PateMethod:
         )
         # If a key is used again, two noises that differ only in scale would cancel.
         charges = charges_of(self.aggregator, 1, 1)
-        use = f"pate {charges} {account.left.tolist()} {storage.digest(queries)}"
+        use = f"pate {charges} {account.left.tolist()} {array_ops.digest(queries)}"
         return PateState(
             account=account,
             accountant=self.accountant,
@@ -353,7 +355,7 @@ class PateMethod:
         _check_concrete(state, pool)
         randomness.check_public(key)
         pool = _rows(pool, "pool's rows")
-        if state.pool_mark is not None and state.pool_mark != storage.digest(pool):
+        if state.pool_mark is not None and state.pool_mark != array_ops.digest(pool):
             raise errors.SettingsError(
                 "The student is public, so give it the pool that init got, and never x."
             )

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import errors, learners, models, options, runs, training
+from labeldp_jax import errors, learners, models, options, training
+from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.vault import Access
 from labeldp_jax.augment.views import check_images
 from labeldp_jax.learners import Network
 from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
@@ -68,7 +70,7 @@ PRESETS = {
 
 
 def _with_preset(
-    own: options.PateFm, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.PateFm, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> tuple[options.PateFm, Preset]:
     """Fills in the preset's values, but for those that the user's settings replace."""
     if (preset := PRESETS.get(own.preset or "small")) is None:
@@ -150,7 +152,7 @@ def _teach(
 
 
 def plan(
-    own: options.PateFm, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    own: options.PateFm, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
     protocol.check_teachers_are_ours(own, facts, teacher_steps=own.teacher_steps)
@@ -202,9 +204,7 @@ def plan(
         fitted = {kind: who.encode(context) for kind, who in encoded.items()}
         source_of = functools.cache(lambda kind: viewer.source(context, *fitted[kind]))
 
-        def vote(
-            access: runs.Access, shards: np.ndarray, queries: np.ndarray
-        ) -> np.ndarray:
+        def vote(access: Access, shards: np.ndarray, queries: np.ndarray) -> np.ndarray:
             (encoder, their_pool), source = (
                 fitted[teacher.featurizer.name],
                 source_of(teacher.featurizer.name),

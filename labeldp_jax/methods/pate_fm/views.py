@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import augment, features, learners
+from labeldp_jax import augment, features, learners, storage
 from labeldp_jax.training.members import View
 
 _BANK_ROWS = 16_384
@@ -112,7 +112,7 @@ class Views:
                             images[start : start + _ROWS_PER_CHUNK],
                         )
                     ),
-                    cache=is_public,
+                    cache=storage.cached if is_public else None,
                 )
                 for start in range(0, len(images), _ROWS_PER_CHUNK)
             ]

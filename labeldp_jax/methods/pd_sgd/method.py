@@ -5,7 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import errors, learners, options, runs, storage, training
+from labeldp_jax import errors, learners, options, storage, training
+from labeldp_jax.app.run.allowance import Allowance, Promise
+from labeldp_jax.app.run.store import RunStore
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
 from labeldp_jax.methods.common import gradients
@@ -16,7 +19,7 @@ from labeldp_jax.runtime import devices, hosts
 
 
 def _file(
-    workspace: storage.Workspace,
+    workspace: RunStore,
     test: PrivacyTest,
     rejected: float,
     updates: np.ndarray,
@@ -65,9 +68,7 @@ def _train(
     return last, np.asarray(updates)
 
 
-def plan(
-    own: options.PdSgd, _: runs.Allowance, facts: Facts, spec: learners.Spec
-) -> Plan:
+def plan(own: options.PdSgd, _: Allowance, facts: Facts, spec: learners.Spec) -> Plan:
     """Only the final weights are published: no tuned value, rejection or time."""
     batch_size = int(np.clip(facts.rows // 16, 2, 256))
     usual = training.Recipe(
@@ -92,7 +93,7 @@ def plan(
     )
     steps = recipe.epochs * recipe.steps_per_epoch(facts.rows)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         access = vault.open(None)
         start = gradients.Start.of(context, access, learner, stepper.trainer)
 
@@ -132,7 +133,7 @@ def plan(
 
         return start.outcome(access.draw("weights", {}, train))
 
-    return Plan(runs.Promise(), ("test", "weights"), run)
+    return Plan(Promise(), ("test", "weights"), run)
 
 
 METHOD = Method(plan, options.PdSgd, gradients.TAKES, hides_features=lambda _: True)

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize, stats
 
 from labeldp_jax import training
+from labeldp_jax.base import Progress
 from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 
@@ -56,7 +57,7 @@ def tune(
     *,
     tolerance: float,
     rejection: float,
-    progress: training.Progress,
+    progress: Progress,
 ) -> PrivacyTest:
     """Fills in the fields of `given` that are None.
 

@@ -13,7 +13,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from labeldp_jax import features, labels, learners, mechanisms, options, runs, storage
+from labeldp_jax import (
+    array_ops,
+    features,
+    labels,
+    learners,
+    mechanisms,
+    options,
+)
+from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.features import cells as cutting
 from labeldp_jax.learners import additive
 from labeldp_jax.methods.base import Facts, Method, Outcome, Plan, refuse
@@ -51,13 +60,13 @@ class _Budget(NamedTuple):
         return cls(*(mechanisms.BoundedSums(epsilon=part) for part in parts))
 
     @property
-    def costs(self) -> list[runs.Cost]:
+    def costs(self) -> list[Cost]:
         """What a row of the first stage pays, and what a later one does."""
         if not (self.total and self.error and self.later):
-            return [runs.Cost.of(self.first)]
+            return [Cost.of(self.first)]
         return [
-            runs.Cost.of(self.total, self.first),
-            runs.Cost.of(self.total, self.error, self.later),
+            Cost.of(self.total, self.first),
+            Cost.of(self.total, self.error, self.later),
         ]
 
 
@@ -86,16 +95,16 @@ class _Run:
     def outputs(self, fitted: learners.Fitted, rows: np.ndarray) -> np.ndarray:
         network = fitted.network(features.Encoder(), self.learner.model)
         terms = self.context.terms_of(rows)
-        return network.logits(storage.take(self.x, rows), terms).astype(float)
+        return network.logits(array_ops.take(self.x, rows), terms).astype(float)
 
     def _points(self, rows: np.ndarray) -> tuple[cutting.Space, np.ndarray]:
         columns = self.learner.columns or features.ColumnMap.numbered(self.x.shape[1])
-        own = storage.take(self.x, rows)
+        own = array_ops.take(self.x, rows)
         is_embedding = columns.is_direction | self.learner.is_straight
         return cutting.Space.fit(own, is_embedding), own
 
     def first(
-        self, vault: runs.Vault, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+        self, vault: Vault, mechanism: mechanisms.BoundedSums, rows: np.ndarray
     ) -> Stage:
         """Releases cells that are cut by all columns alike."""
         band = Band(np.zeros(len(rows)))
@@ -110,7 +119,7 @@ class _Run:
         return Stage.release(vault, "sums-1", mechanism, rows, cells, band)
 
     def later(
-        self, vault: runs.Vault, budget: _Budget, before: list[Stage], rows: np.ndarray
+        self, vault: Vault, budget: _Budget, before: list[Stage], rows: np.ndarray
     ) -> Stage:
         """Releases cells and bands that follow a model of the stages `before`."""
         assert budget.error and budget.later
@@ -168,7 +177,7 @@ def _learners(
 
 
 def plan(
-    _: options.Nothing, allowance: runs.Allowance, facts: Facts, spec: learners.Spec
+    _: options.Nothing, allowance: Allowance, facts: Facts, spec: learners.Spec
 ) -> Plan:
     """Each row is in one stage and in the total, or is held out to score the model."""
     space = numbers.space_of(facts)
@@ -177,7 +186,7 @@ def plan(
     holding = held_out.plan(spec, allowance, facts, beside_gaussian=False)
     promise = allowance.promise(*budget.costs, *holding.costs)
 
-    def run(context: learners.Context, vault: runs.Vault) -> Outcome:
+    def run(context: learners.Context, vault: Vault) -> Outcome:
         encoder, x = learner.encode(context)
         own = _Run(context, learner, space, x.reshape(len(x), -1))
         used, kept = context.split(holding.fraction)

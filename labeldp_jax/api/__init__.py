@@ -1,1 +1,0 @@
-"""Implements `fit`, `load`, `compare` and `evaluate`, which read, plan, run and save."""

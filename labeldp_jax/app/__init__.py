@@ -1,0 +1,1 @@
+"""The one-call interface: fit, evaluate, randomize, generate, compare and the estimators."""

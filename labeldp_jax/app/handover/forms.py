@@ -1,0 +1,193 @@
+"""Defines where a randomized table holds its label: in a column, or in the order of a pair."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import errors
+from labeldp_jax.app.handover.manifest import Manifest
+from labeldp_jax.app.handover.number_manifest import NumberManifest
+from labeldp_jax.app.handover.survey import Survey
+from labeldp_jax.app.run import caps
+from labeldp_jax.data import Split, scratch
+from labeldp_jax.data.label_readers import (
+    LabelReader,
+    NumberReader,
+    PairReader,
+)
+from labeldp_jax.data.pairs import Pairing
+from labeldp_jax.data.tables import files, giveaways, objects, sides, writing
+from labeldp_jax.data.tables.labels import UNLABELLED
+from labeldp_jax.refusals import Allowed
+
+_FOR_TRAINERS = ("chosen", "rejected")
+
+
+@dataclasses.dataclass(frozen=True)
+class InColumn:
+    """The release takes the place of the column `label`."""
+
+    space: LabelReader
+    label: str | None
+
+    def manifest(
+        self, mechanism: str | None, epsilon: float, **others: Any
+    ) -> Manifest:
+        """Returns the manifest, as far as it is known before any row is read."""
+        space = self.space
+        if isinstance(space, NumberReader):
+            ends = space.low, space.high
+            return NumberManifest(
+                mechanism or "unbiased", epsilon, (), "", range=ends, **others
+            )
+        assert space.spellings is not None
+        classes = tuple(space.spellings.tolist())
+        return Manifest(mechanism or "rr", epsilon, classes, "", **others)
+
+    def read(self, table: pa.Table, allowed: Allowed, keeps_order: bool) -> pa.Table:
+        """Returns the table with its labels in the column `label`."""
+        return table
+
+    def check(
+        self, table: pa.Table, found: Survey, manifest: Manifest, allowed: Allowed
+    ) -> None:
+        """Raises if what goes out beside the noisy labels would give the true ones away."""
+        giveaways.check(
+            table.select(found.unprotected),
+            found.true_labels,
+            allowed,
+            remedy="--drop",
+            groups=found.groups,
+            is_published=True,
+            keeps_order=bool(manifest.keeps_order),
+        )
+
+    def question(self, found: Survey) -> str:
+        """Returns what a ledger calls these labels."""
+        return files.key(found.label)
+
+    def contents(self, table: pa.Table) -> np.ndarray | None:
+        """Returns hashes of what each row's release refers to, if that can change."""
+        return None
+
+    def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
+        """Returns the release as a reader of the written table will find it."""
+        return release
+
+    def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        """Undoes `read`."""
+        return batches
+
+
+@dataclasses.dataclass(frozen=True)
+class InOrder(InColumn):
+    """The release says which item goes into which of the columns `names`.
+
+    Attributes:
+      source: The preferences as they came, with their labels under `source_label`.
+    """
+
+    names: sides.Names
+    source: PairReader
+    source_label: str | None
+    drop: Sequence[str]
+
+    def manifest(
+        self, mechanism: str | None, epsilon: float, **others: Any
+    ) -> Manifest:
+        if mechanism not in (None, "rr"):
+            raise errors.SettingsError("Preferences are released by rr alone.")
+        return super().manifest("rr", epsilon, pair=self.names, **others)
+
+    def read(self, table: pa.Table, allowed: Allowed, keeps_order: bool) -> pa.Table:
+        pairing = self.source.pairing
+        assert pairing.columns is not None
+        for name in self.drop:
+            if files.key(name) in map(files.key, pairing.columns):
+                raise errors.DataError("A side of the pair cannot be dropped.")
+            if files.key(name) in map(files.key, self.names):
+                raise errors.DataError(
+                    f"The release gets a column {name!r} of its own, so rename or remove "
+                    "the table's."
+                )
+        self.source.check_side(
+            Split(table, None),
+            self.source_label,
+            self.drop,
+            allowed,
+            remedy="--drop",
+            is_published=True,
+            keeps_order=keeps_order,
+        )
+        return scratch.join_tables(self._arranged(table, allowed))
+
+    def _arranged(self, whole: pa.Table, allowed: Allowed) -> Iterator[pa.Table]:
+        pairing = self.source.pairing
+        assert pairing.columns is not None
+        renamed = dict(zip(pairing.columns, self.names, strict=True))
+        done = 0
+        for batch in writing.evenly([whole]):
+            table = pairing.arranged_table(batch, self.source_label, first_row=done + 1)
+            self.source.check_others(files.without(table, self.drop), "--drop", allowed)
+            done += len(batch)
+            raw = [renamed.get(n, n) for n in objects.raw_columns(table.schema)]
+            about = table.schema.metadata
+            table = table.rename_columns(renamed | {pairing.label: self.label})
+            yield objects.with_raw_columns(table.replace_schema_metadata(about), raw)
+
+    def check(
+        self, table: pa.Table, found: Survey, manifest: Manifest, allowed: Allowed
+    ) -> None:
+        rows = np.flatnonzero(found.true_labels != UNLABELLED)
+        if not len(rows):
+            raise errors.DataError("No pair has a label.")
+        if (
+            found.groups is not None
+        ):  # Only so many pairs go out. Any such choice will do here.
+            cap = manifest.max_rows_per_group or 1
+            rows = rows[caps.capped(jax.random.key(0), found.groups[rows], cap)]
+        items = sides.contents(table, self.names)
+        giveaways.check_repeats(items[rows], found.true_labels[rows], allowed)
+
+    def question(self, found: Survey) -> str:
+        return files.key(f"{self.source_label or ''} {self.source.pairing.label}")
+
+    def contents(self, table: pa.Table) -> np.ndarray | None:
+        return sides.contents(table, self.names)
+
+    def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
+        return sides.settled(batch, self.names, release)
+
+    def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        left_out = 0
+
+        def laid_out(batch: pa.Table) -> pa.Table:
+            nonlocal left_out
+            left_out += batch[self.label].null_count
+            return sides.laid_out(batch, self.names, str(self.label))
+
+        yield from writing.evenly(map(laid_out, batches))
+        if left_out:
+            warnings.warn(
+                f"{left_out:,} pairs have no label or are past their person's cap, so they "
+                "are not in the release.",
+                errors.DataWarning,
+                stacklevel=2,
+            )
+
+
+def of(space: LabelReader, label: str | None, drop: Sequence[str]) -> InColumn:
+    """Returns the form for such labels. Preferences go out as a DPO trainer takes them."""
+    if not isinstance(space, PairReader):
+        return InColumn(space, label)
+    pairing = space.pairing
+    if pairing.columns is None:
+        raise errors.SettingsError("Name the pair's two columns, as in --pair a,b.")
+    names = pairing.columns if pairing.spellings is None else _FOR_TRAINERS
+    released = Pairing(names, None)
+    return InOrder(PairReader.of(released), released.label, names, space, label, drop)

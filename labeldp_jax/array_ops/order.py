@@ -1,0 +1,42 @@
+"""Sorts rows by a hash of their features, so that their order in the input reveals no label."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xxhash
+from scipy import sparse
+
+from labeldp_jax.array_ops.rows import chunks
+
+
+def row_hashes(x: np.ndarray) -> np.ndarray:
+    """Returns a uint64 for each row, which equal rows share."""
+    rows: Any = (
+        row
+        for chunk in chunks(x)
+        for row in np.ascontiguousarray(chunk).reshape(len(chunk), chunk[0].size)
+    )
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(x))
+
+
+def share_copied(test: np.ndarray, train: np.ndarray) -> float:
+    """Returns the share of `test` rows that equal exactly one row of `train`."""
+    hashes, counts = np.unique(row_hashes(train), return_counts=True)
+    return float(np.isin(row_hashes(test), hashes[counts == 1]).mean())
+
+
+def canonical_order(
+    key: jax.Array, x: np.ndarray, terms: sparse.csr_array | None = None
+) -> np.ndarray:
+    """Returns the indices that sort the rows by a hash of their features and any `terms`.
+
+    Files are often sorted by class, so a position can reveal a label. Rows with
+    equal hashes, as equal rows have, would keep that order; `key` shuffles them,
+    and must be secret. So the hash need not resist collisions.
+    """
+    hashes = row_hashes(x)
+    ties = np.asarray(jax.random.bits(key, (len(x), 4), jnp.uint32)).view(np.uint64)
+    of_terms = () if terms is None else (terms @ np.sin(np.arange(terms.shape[1]) + 1),)
+    return np.lexsort((ties[:, 0], ties[:, 1], *of_terms, hashes))

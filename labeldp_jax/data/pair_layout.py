@@ -1,0 +1,99 @@
+"""Reads both items of a preference by one schema, so that one reward model takes either."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from labeldp_jax import array_ops
+from labeldp_jax.data.featurizers import Columns, Layout
+from labeldp_jax.data.tables import files, sides
+from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.data.tables.fields import kind_of
+from labeldp_jax.errors import DataError
+
+
+def _item_name(columns: sides.Names) -> str:
+    return " or ".join(columns)
+
+
+def _length_name(columns: sides.Names) -> str:
+    return f"length of {_item_name(columns)}"
+
+
+def _items(table: pa.Table, columns: sides.Names, present: Sequence[str]) -> pa.Table:
+    """Adds each item's length, which the n-grams of a text are scaled to hide."""
+    items = sides.items(table, present, _item_name(columns))
+    texts = pc.utf8_trim_whitespace(items[_item_name(columns)])
+    lengths = pc.utf8_length(texts).to_numpy()
+    return items.append_column(_length_name(columns), pa.array(np.log1p(lengths)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairLayout(Layout):
+    """A `Layout` of a table whose `columns` hold two items. Its schema is that of one."""
+
+    columns: sides.Names
+
+    @classmethod
+    def fit(
+        cls, featurizer: Columns, table: pa.Table, columns: sides.Names
+    ) -> "PairLayout":
+        """Fits `featurizer` to all items. What it says of one side holds for both."""
+        name = _item_name(columns)
+        keys = {*map(files.key, columns)}
+
+        def renamed(names: Sequence[str]) -> list[str]:
+            return [name if files.key(own) in keys else own for own in names]
+
+        ignore = renamed(featurizer.ignore)
+        text, categorical = renamed(featurizer.text), renamed(featurizer.categorical)
+        if name in ignore:
+            raise DataError("A side of the pair cannot be ignored, an id or a group.")
+        items = _items(table, columns, columns)
+        looks_so = kind_of(Column(name, items[name]).under(featurizer.rules)) == "text"
+        if not (name in text or (looks_so and name not in categorical)):
+            ignore.append(_length_name(columns))
+        own = dataclasses.replace(
+            featurizer, ignore=ignore, text=text, categorical=categorical
+        )
+        return cls(own.fit(items).schema, columns=columns)
+
+    def rows(
+        self, x: Any, name: str = "features", *, row_by_row: bool = False
+    ) -> np.ndarray:
+        """Returns [rows, 2, features]."""
+        if not isinstance(x, pa.Table):
+            return array_ops.check_features(x, shape=self.shape, name=name)
+        items = _items(x, self.columns, self.columns)
+        rows = Layout(self.schema).rows(items, name, row_by_row=row_by_row)
+        return np.asarray(rows).reshape(len(x), 2, -1)
+
+    def terms(self, x: Any) -> sparse.csr_array | None:
+        """Returns the terms of the first item, and then those of the second."""
+        if not isinstance(x, pa.Table):
+            return None
+        terms = super().terms(_items(x, self.columns, self.columns))
+        return None if terms is None else terms.reshape((len(x), -1)).tocsr()
+
+    def fingerprints(self, table: Any, x: np.ndarray) -> np.ndarray | None:
+        if not isinstance(table, pa.Table):
+            return None
+        items = _items(table, self.columns, self.columns)
+        found = super().fingerprints(items, x.reshape(len(items), -1))
+        return None if found is None else found.reshape(len(table), -1)
+
+    def single(self, table: pa.Table) -> pa.Table:
+        """Returns the rows for the schema, from a table that has one of the two columns."""
+        keys = {*map(files.key, table.column_names)}
+        present = [name for name in self.columns if files.key(name) in keys]
+        if len(present) != 1:
+            raise DataError(
+                f"Give the items to score in one column, {self.columns[0]!r} or "
+                f"{self.columns[1]!r}."
+            )
+        return _items(table, self.columns, present)

@@ -1,0 +1,86 @@
+"""Measures the accuracy, log loss and calibration of probabilities over several classes."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import special
+
+from labeldp_jax.metrics import bins as binning
+from labeldp_jax.metrics import intervals
+from labeldp_jax.metrics.base import Answer, Json, Question, Rubric
+from labeldp_jax.metrics.losses import MIN_CHANCE, Loss
+from labeldp_jax.metrics.two_classes import TwoClasses
+
+
+class ManyClasses:
+    """A `Rubric` of accuracy by confidence, and of log loss.
+
+    A count of each class would take most of the budget. So the constant to beat is the
+    model's own mean prediction.
+    """
+
+    def __init__(self, probabilities: np.ndarray, epsilon: float = math.inf) -> None:
+        self._rows = len(probabilities)
+        self._likeliest = probabilities.argmax(1)[:, None]
+        confidence = probabilities.max(1)
+        self._bins = binning.Bins.at(confidence, binning.tail_cuts(confidence, epsilon))
+        self._loss = Loss.log_loss("loss", probabilities)
+        # Sorting keeps the order of the rows out of the last digits.
+        self._shares = np.sort(probabilities, 0).mean(0).clip(MIN_CHANCE, 1)
+        self._surprises = -np.log(self._shares)
+
+    def questions(self) -> dict[str, Question]:
+        plain = binning.in_one(self._rows)
+        scaled = self._surprises / self._surprises.max()
+        commonest = self._shares.argmax()
+        return {
+            "hits": Question(self._likeliest.__eq__, self._bins.flat_weights(), 0.55),
+            **self._loss.questions(plain, 0.35),
+            "constant's hits": Question(
+                lambda labels: labels == commonest, plain, 0.05
+            ),
+            "constant's loss": Question(scaled.take, plain, 0.05),
+        }
+
+    def _constant(self, answers: Mapping[str, Answer]) -> Json:
+        """Takes the mean prediction for the classes' shares, as far as the labels agree."""
+        rows = self._rows
+        hits = answers["constant's hits"].toward(rows * self._shares.max(), intervals.Z)
+        bound = self._surprises.max()
+        entropy = special.entr(self._shares).sum()
+        loss = answers["constant's loss"].toward(rows * entropy / bound, intervals.Z)
+        return {
+            "accuracy": float(np.clip(hits / rows, 0, 1)),
+            "log_loss": float(bound * np.clip(loss / rows, 0, 1)),
+        }
+
+    def measures(self, answers: Mapping[str, Answer]) -> Json:
+        hits = answers["hits"]
+        accuracy = intervals.share_of_rows(
+            hits.sums.sum(), self._rows, hits.noise.sum()
+        )
+        by_bin = zip(
+            hits.sums,
+            self._bins.sizes,
+            hits.noise.diagonal(),
+            self._bins.means,
+            strict=True,
+        )
+        return {
+            "accuracy": accuracy._asdict(),
+            "log_loss": self._loss.estimate(answers, self._rows)._asdict(),
+            "constant": self._constant(answers),
+            "calibration": [
+                {"rows": int(rows), "predicted": float(confidence)}
+                | intervals.share_of_rows(count, rows, noise)._asdict()
+                for count, rows, noise, confidence in by_bin
+            ],
+        }
+
+
+def for_classes(probabilities: np.ndarray, epsilon: float = math.inf) -> Rubric:
+    """Returns the rubric of [rows, classes] of probabilities."""
+    if probabilities.shape[1] == 2:
+        return TwoClasses(probabilities[:, 1], epsilon)
+    return ManyClasses(probabilities, epsilon)

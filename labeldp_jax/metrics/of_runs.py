@@ -1,0 +1,61 @@
+"""Estimates the quality of a run's model, for its report."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from labeldp_jax.metrics.base import Json, Source, judge
+from labeldp_jax.metrics.bins import Bins
+from labeldp_jax.metrics.classes import for_classes
+from labeldp_jax.metrics.sources import Randomized
+
+_MEASURES = ("auc", "accuracy", "log_loss")
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    """Returns the softmax, in float64 so that sure rows stay apart."""
+    return special.softmax(np.nan_to_num(np.float32(logits)).astype(float), axis=-1)
+
+
+def quality(
+    source: Source, logits: np.ndarray, basis: str, epsilon: float = math.inf
+) -> Json:
+    """Returns the report's main measures of [rows, classes] of logits.
+
+    Args:
+      basis: Which rows these are, in words.
+      epsilon: What the source spends on a row, if anything.
+    """
+    (found,) = judge(source, [for_classes(probabilities(logits), epsilon)])
+    kept = {name: found[name] for name in (*_MEASURES, "constant") if name in found}
+    return {"basis": basis, "rows": len(logits), **kept}
+
+
+def cross_validated(source: Source, logits: np.ndarray, *, is_calibrated: bool) -> Json:
+    """Returns the `quality` of out-of-fold logits.
+
+    Where positives are few, noise can push an unbiased estimate to an AUC of 1. A calibrated
+    model knows roughly how good it is, so each value moves toward what the model expects of
+    itself, by at most half the way to an end of its interval. The intervals do not move.
+    """
+    found = quality(source, logits, "cross-validated")
+    if not is_calibrated:
+        return found
+    expected = quality(Randomized(probabilities(logits)), logits, "expected")
+    for name in found.keys() & _MEASURES:
+        value, low, high = found[name].values()
+        halfway = (low + value) / 2, (value + high) / 2
+        found[name]["value"] = float(np.clip(expected[name]["value"], *halfway))
+    return found | {"constant": expected["constant"]}
+
+
+def mean_auc(one_hot: np.ndarray, logits: np.ndarray) -> float | None:
+    """Returns the mean over classes of one against the rest, from unbiased one-hot labels."""
+    aucs = []
+    for scores, is_class in zip(probabilities(logits).T, one_hot.T, strict=True):
+        if 0 < (rate := is_class.mean()) < 1:
+            bins = Bins.at(scores, ())
+            gain = np.mean(is_class * (bins.ranks[bins.of_rows] - 0.5))
+            aucs.append(0.5 + gain / (rate * (1 - rate)))
+    return float(np.clip(np.mean(aucs), 0, 1)) if aucs else None

@@ -1,0 +1,88 @@
+"""Builds the `Embedder` that the argument `encoder`, or a saved model, asks for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from labeldp_jax import errors
+from labeldp_jax.pretrained.embedding import Pretrained
+from labeldp_jax.pretrained.items import Embedder
+from labeldp_jax.pretrained.own import OwnEncoder
+
+_PREFIX = "pretrained:"
+
+
+def is_embedder(encoder: object) -> bool:
+    """Tells whether `encoder` is a pretrained one or a function, and not one of our own."""
+    return callable(encoder) or (
+        isinstance(encoder, str) and encoder.startswith(_PREFIX)
+    )
+
+
+def _name(encoder: object) -> str:
+    is_named = isinstance(encoder, str) and encoder.startswith(_PREFIX)
+    if not (is_named and (name := str(encoder).removeprefix(_PREFIX))):
+        raise errors.SettingsError(
+            f"Give the encoder as {_PREFIX}NAME, with a Hugging Face name or a folder."
+        )
+    return name
+
+
+def embedder(
+    encoder: object, image_size: int | None, bfloat16: bool, revision: str | None = None
+) -> Embedder | None:
+    """Returns what these arguments of `fit` ask for; None for any other encoder.
+
+    Args:
+      revision: The commit of a hub's model that a resumed run was begun with.
+    """
+    if not is_embedder(encoder):
+        return None
+    if not callable(encoder):
+        return Pretrained(
+            _name(encoder), image_size=image_size, bfloat16=bfloat16, revision=revision
+        )
+    if bfloat16:
+        raise errors.SettingsError("An encoder that you pass sets its own precision.")
+    if not isinstance(encoder, Pretrained):
+        return OwnEncoder(encoder, image_size)
+    if image_size is not None:
+        raise errors.SettingsError("Give image_size to Pretrained itself.")
+    described = encoder.describe()
+    if None in (revision, described["revision"]) or revision == described["revision"]:
+        return encoder
+    raise errors.SettingsError(
+        f"This run was begun with another commit of {encoder.name}. To resume it, give "
+        f"Pretrained the argument revision={revision!r}."
+    )
+
+
+def restored(described: Mapping[str, Any] | None, encoder: object) -> Embedder | None:
+    """Returns that of a saved model. `encoder` is the user's, and None if they gave none."""
+    if described is None:
+        if encoder is not None:
+            raise errors.SettingsError("This model holds its encoder; leave yours out.")
+        return None
+    found = _restored(described, encoder)
+    # It may be asked about the private records again, and must not cache them then either.
+    return found.for_private_items() if described["private"] else found
+
+
+def _restored(described: Mapping[str, Any], encoder: object) -> Embedder:
+    if described["name"] is None:
+        if not (encoder is None or callable(encoder)):
+            raise errors.SettingsError(
+                "This model needs the function that it was trained on."
+            )
+        return OwnEncoder(encoder, described["image_size"])
+    if encoder is None:
+        return Pretrained.saved(described)
+    if not isinstance(encoder, Pretrained):
+        name = _name(encoder)
+        encoder = Pretrained(
+            name,
+            image_size=described["image_size"],
+            bfloat16=described["bfloat16"],
+            revision=described["revision"] if name == described["name"] else None,
+        )
+    encoder.check_is(described)
+    return encoder

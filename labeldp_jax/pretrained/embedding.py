@@ -1,0 +1,307 @@
+"""Runs a published network over many items, in batches, through the cache."""
+
+import collections
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+
+from labeldp_jax import array_ops, data, errors
+from labeldp_jax._version import __version__
+from labeldp_jax.data.images import Images
+from labeldp_jax.features.encoder import is_planar
+from labeldp_jax.pretrained import sentences, vision
+from labeldp_jax.pretrained.checkpoint import Checkpoint
+from labeldp_jax.pretrained.items import Bar, Distinct, Items, no_bar
+from labeldp_jax.runtime import devices
+from labeldp_jax.storage import cache, hub
+
+_FILES = (
+    "config.json, model.safetensors, and preprocessor_config.json or tokenizer.json"
+)
+_IDENTITY = ("sha256", "image_size", "bfloat16")
+_WORTH_CACHING = 16  # Items.
+_TOKENS_ON_A_CPU = 640  # In a batch. More fall out of the processor's cache.
+_TOKENS_ON_AN_ACCELERATOR = 16_384
+
+
+class Backbone(Protocol):
+    """One architecture, with the settings of one model."""
+
+    takes: ClassVar[str]
+    chunk: ClassVar[int]
+    """So many items share an entry of the cache, and are the most that a kill loses."""
+
+    width: int
+    reads: str
+    """How much of an item it sees, in words."""
+
+    @property
+    def embed(self) -> Callable[[Any, jax.Array], jax.Array]:
+        """Maps the weights and a batch of prepared items to vectors. Pure."""
+
+    def weights(self) -> Any:
+        """Reads them."""
+
+    def prepared(self, item: Any) -> np.ndarray:
+        """Returns pixels or tokens, in one of a few shapes that the item alone decides."""
+
+    def count_tokens(self, prepared: np.ndarray) -> int:
+        """Returns the length of the sequence that the network sees."""
+
+
+class _Engine:
+    """A backbone on this host's devices. It reads the weights when they are first needed."""
+
+    def __init__(self, name: str, backbone: Backbone) -> None:
+        self._name = name
+        self.backbone = backbone
+        self._team = devices.Team(devices.local())
+        self._embed = self._team.jit(backbone.embed)
+
+    @functools.cached_property
+    def _weights(self) -> Any:
+        with hub.reading(self._name, _FILES):
+            return self._team.copy(self.backbone.weights())
+
+    def _rows(self, prepared: np.ndarray, singly: bool) -> int:
+        is_cpu = self._team.devices[0].platform == "cpu"
+        tokens = _TOKENS_ON_A_CPU if is_cpu else _TOKENS_ON_AN_ACCELERATOR
+        each = 1 if singly else max(1, tokens // self.backbone.count_tokens(prepared))
+        return each * len(self._team.devices)
+
+    def _batches(
+        self, items: Iterable[Any], singly: bool
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yields the places of items of one shape, and those items padded to a whole batch."""
+        waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = collections.defaultdict(
+            dict
+        )
+        for place, prepared in enumerate(map(self.backbone.prepared, items)):
+            alike = waiting[prepared.shape]
+            alike[place] = prepared
+            if len(alike) == self._rows(prepared, singly):
+                yield [*alike], np.stack([*waiting.pop(prepared.shape).values()])
+        for alike in waiting.values():
+            rows = [*alike.values()]
+            rows += rows[:1] * (self._rows(rows[0], singly) - len(rows))
+            yield [*alike], np.stack(rows)
+
+    def run(
+        self,
+        items: Items,
+        rows: np.ndarray,
+        advance: Callable[[], None],
+        *,
+        singly: bool,
+    ) -> np.ndarray:
+        """Encodes `rows` of the items. Several batches are under way while more are read."""
+        weights = self._weights
+
+        def encoded(
+            batch: tuple[list[int], np.ndarray],
+        ) -> tuple[list[int], np.ndarray]:
+            places, prepared = batch
+            return places, np.asarray(self._embed(weights, self._team.deal(prepared)))
+
+        vectors = np.empty((len(rows), self.backbone.width), np.float32)
+        batches = self._batches((items[row] for row in rows), singly)
+        for places, found in array_ops.prefetched(encoded, batches):
+            vectors[places] = found[: len(places)]
+            for _ in places:
+                advance()
+        return vectors
+
+
+class Pretrained:
+    """A frozen pretrained network that embeds images or texts as vectors. It is a `Featurizer`.
+
+    Call it on a list of texts, an array of images, or a folder of images. It runs on all
+    of this host's devices, and caches its vectors.
+
+    Args:
+      name: A model on the Hugging Face hub, which is downloaded; or a folder with its files.
+      image_size: The side to which images are scaled, in place of the model's own.
+      bfloat16: Whether to multiply in that precision, which is faster where hardware has it.
+      revision: A commit of the hub's model; by default, the latest.
+      may_download: If not, the hub's model must have been downloaded before.
+    """
+
+    reads_data = False
+    _is_private = False
+    _bar: Bar = staticmethod(no_bar)
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        image_size: int | None = None,
+        bfloat16: bool = False,
+        revision: str | None = None,
+        may_download: bool = True,
+    ) -> None:
+        is_folder = Path(name).is_dir()
+        self.name = str(Path(name).resolve() if is_folder else name)
+        with hub.reading(name, _FILES):
+            if not is_folder:
+                hub.require("Models from the hub", "pretrained", "huggingface_hub")
+            files = Checkpoint(
+                self.name,
+                (*vision.FAMILIES, *sentences.FAMILIES),
+                revision=revision,
+                may_download=may_download,
+                bfloat16=bfloat16,
+            )
+            is_vision = files.family in vision.FAMILIES
+            if image_size is not None and not is_vision:
+                raise errors.SettingsError(f"{name} reads texts; leave image_size out.")
+            backbone = (
+                vision.Vision(files, image_size)
+                if is_vision
+                else sentences.Sentences(files)
+            )
+            self._identity: dict[str, Any] = {
+                "sha256": array_ops.digest,
+                "image_size": image_size,
+                "bfloat16": bool(bfloat16),
+            }
+        self._revision = None if is_folder else files.folder.name
+        self._engine = _Engine(self.name, backbone)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns what a saved model keeps to identify this encoder."""
+        source = {"name": self.name, "revision": self._revision}
+        return source | self._identity | {"private": self._is_private}
+
+    @property
+    def about(self) -> str:
+        """The encoder's name and how much of an item it reads, for messages."""
+        return f"{self.name}, {self._engine.backbone.reads}"
+
+    @classmethod
+    def saved(cls, described: Mapping[str, Any]) -> "Pretrained":
+        """Undoes `describe`. It looks for the weights when they are first needed."""
+        found = cls.__new__(cls)
+        found.name, found._revision = described["name"], described["revision"]
+        found._identity = {name: described[name] for name in _IDENTITY}
+        found._is_private = described["private"]
+        if not isinstance(found.name, str) or not isinstance(
+            found._revision, str | None
+        ):
+            raise TypeError("the encoder's name is not text")
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.saved, (self.describe(),)
+
+    @functools.cached_property
+    def _engine(self) -> _Engine:
+        """Loads the network of an encoder that `saved` made.
+
+        A model's file may name anything, so nothing is downloaded.
+        """
+        try:
+            found = Pretrained(
+                self.name,
+                image_size=self._identity["image_size"],
+                bfloat16=self._identity["bfloat16"],
+                revision=self._revision,
+                may_download=False,
+            )
+        except errors.StorageError as error:
+            download = f", or download them with --encoder pretrained:{self.name}"
+            raise errors.StorageError(
+                f"The model needs the weights of {self.name}, which are not on this machine. "
+                "Give predict or load their folder as --encoder pretrained:FOLDER"
+                f"{download if self._revision else ''}."
+            ) from error
+        found.check_is(self.describe())
+        return found._engine
+
+    def check_is(self, described: Mapping[str, Any]) -> None:
+        """Raises unless it computes what a saved model was trained on."""
+        if any(described[name] != own for name, own in self._identity.items()):
+            raise errors.StorageError(
+                f"{self.name} is not the encoder that the model was trained on: its files or "
+                f"settings differ. That was {json.dumps(described)}."
+            )
+
+    def _with(self, **fields: object) -> "Pretrained":
+        other = self.saved(self.describe())
+        vars(other).update(vars(self), **fields)
+        return other
+
+    def showing(self, bar: Bar) -> "Pretrained":
+        """Returns a copy that reports its progress to `bar`."""
+        return self._with(_bar=bar)
+
+    def for_private_items(self) -> "Pretrained":
+        """Returns a copy for private features, which encodes each item alone and caches nothing."""
+        return self._with(_is_private=True)
+
+    def fit(self, x: Any) -> "Pretrained":
+        """Returns the encoder itself, since it learns nothing from `x`."""
+        return self
+
+    def __call__(self, x: Any) -> np.ndarray:
+        """Returns float32[items, width]."""
+        if isinstance(x, str | os.PathLike):
+            x = data.read(x).split().x
+        if isinstance(x, Images):
+            return self.vectors(x.paths)
+        is_text = len(x) and all(isinstance(item, str) for item in x)
+        return self.vectors([*x] if is_text else array_ops.check_features(x))
+
+    def _check(self, items: Items) -> None:
+        if not len(items):
+            raise errors.DataError("There are no rows to encode.")
+        takes = self._engine.backbone.takes
+        given = "texts" if isinstance(items[0], str) else "images"
+        shape = getattr(items[0], "shape", None)
+        if shape is not None and not is_planar(shape):
+            given = f"rows of the shape {shape}"
+        if given != takes:
+            form = ", with their channels last" * (takes == "images")
+            raise errors.SettingsError(
+                f"The encoder {self.name} takes {takes}{form}, and was given {given}."
+            )
+
+    def vectors(self, items: Items) -> np.ndarray:
+        """Returns float32[items, width] for texts, image files or the rows of an array."""
+        self._check(items)
+        backbone = self._engine.backbone
+        title = f"encoding {backbone.takes} with {self.name}"
+        if self._is_private:
+            # In a batch, a record's place could change how another's vector is rounded.
+            with self._bar(title, len(items)) as advance:
+                return self._engine.run(
+                    items, np.arange(len(items)), advance, singly=True
+                )
+        # The items' order may tell their labels, so their content alone arranges the work.
+        marks, first, places = Distinct.of(items)
+        name = self._cache_name(items)
+        is_worth_caching = len(marks) >= _WORTH_CACHING
+        vectors = np.empty((len(marks), backbone.width), np.float32)
+        missing = np.arange(len(marks))
+        if is_worth_caching:
+            missing = missing[~cache.find_rows(name, marks, vectors)]
+        with self._bar(title, len(missing)) as advance:
+            for start in range(0, len(missing), backbone.chunk):
+                own = missing[start : start + backbone.chunk]
+                vectors[own] = self._engine.run(
+                    items, first[own], advance, singly=False
+                )
+                if is_worth_caching:
+                    cache.keep_rows(name, marks[own], vectors[own])
+        return vectors[places]
+
+    def _cache_name(self, items: Items) -> str:
+        """An array's rows are hashed as bytes, so their shape and type count too."""
+        form = getattr(items, "shape", (0,))[1:], str(getattr(items, "dtype", ""))
+        about = np.frombuffer(json.dumps([self._identity, form]).encode(), np.uint8)
+        return f"{__version__}-pretrained-{array_ops.digest(about)[:32]}"

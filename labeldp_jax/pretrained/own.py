@@ -1,0 +1,82 @@
+"""The user's own function as an encoder."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from labeldp_jax import array_ops, errors
+from labeldp_jax.data import pictures
+from labeldp_jax.data.images import MAX_SIDE
+from labeldp_jax.pretrained.items import Bar, Distinct, Items, no_bar
+
+_ROWS = 64
+_USUAL_SIDE = 224
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnEncoder:
+    """An `Embedder` that calls `function` on a list of texts, or on a batch of an array.
+
+    Attributes:
+      function: None if a saved model was loaded without it.
+      image_size: The side to which image files are scaled.
+    """
+
+    function: Callable[[Any], Any] | None
+    image_size: int | None = None
+    is_private: bool = False
+    bar: Bar = dataclasses.field(default=no_bar, compare=False)
+
+    about = "your own encoder"
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None:
+            errors.integer("image_size", self.image_size, 8, MAX_SIDE)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": None, "image_size": self.image_size, "private": self.is_private}
+
+    def showing(self, bar: Bar) -> "OwnEncoder":
+        return dataclasses.replace(self, bar=bar)
+
+    def for_private_items(self) -> "OwnEncoder":
+        return dataclasses.replace(self, is_private=True)
+
+    def _batch(self, items: Items, rows: np.ndarray) -> Any:
+        if not isinstance(items, Sequence):
+            return items[rows]
+        shape = (*(self.image_size or _USUAL_SIDE,) * 2, 3)
+        batch = [items[row] for row in rows]
+        paths = [item for item in batch if isinstance(item, Path)]
+        return np.stack([pictures.read(p, shape) for p in paths]) if paths else batch
+
+    def vectors(self, items: Items) -> np.ndarray:
+        if self.function is None:
+            raise errors.SettingsError(
+                "The model was trained on an encoder of your own. Pass that function, as in "
+                "labeldp_jax.load(path, encoder=function)."
+            )
+        if self.is_private:  # In a batch, one record could change another's vector.
+            rows = places = np.arange(len(items))
+        else:  # The items' order may tell their labels, so the function never sees it.
+            _, rows, places = Distinct.of(items)
+        size = 1 if self.is_private else _ROWS
+        parts: list[np.ndarray] = []
+        with self.bar("encoding with your own function", len(rows)) as advance:
+            for own in np.split(rows, range(size, len(rows), size)):
+                found = np.array(self.function(self._batch(items, own)), np.float32)
+                width = (parts[0] if parts else found).shape[-1:]
+                if found.ndim != 2 or found.shape != (len(own), *width):
+                    raise errors.SettingsError(
+                        "An encoder must return a vector of one length for each row. For "
+                        f"{len(own)} rows, yours gave the shape {found.shape}."
+                    )
+                parts.append(found)
+                for _ in own:
+                    advance()
+        return array_ops.check_features(
+            np.concatenate(parts)[places], name="encoder's vectors"
+        )
