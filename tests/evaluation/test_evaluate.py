@@ -330,7 +330,7 @@ def test_true_labels_under_a_manifest_are_refused():
         wrapper.set_params(manifest=bare.manifest).fit(
             table[["age"]][:500], table.ill[:500]
         )
-    whole = ldp.randomize(table, **options)
+    whole = ldp.randomize(table, **options, allow=["second-release"])
     with pytest.raises(errors.DataError, match="features hold labels"):
         wrapper.set_params(manifest=whole.manifest).fit(
             table, np.array(whole.table["ill"])
@@ -359,7 +359,6 @@ def test_the_statement_follows_the_kind_of_run():
     assert "Adding or removing one" in text and "epsilon = 1.64" in text
     assert "Changing" not in text and "Changing one" in page(label)
     assert "one teacher alone" in page(label, chosen={"votes_given": True})
-    assert "spent nothing more" in page(
-        label, chosen={"guarantee_from": "the manifest"}
-    )
+    handed_over = {"guarantee_from": "the manifest", "mechanism": {"name": "Laplace"}}
+    assert "spent nothing more" in page(label, chosen=handed_over)
     assert "epsilon = 1.64" in page(label, test_quality={"guarantee": replaced})
