@@ -8,7 +8,7 @@ import pytest
 
 # Collecting a doctest in `methods/pate/` first would hide the function of that name.
 import labeldp_jax.methods  # noqa: F401
-from labeldp_jax.app.run import vault
+from labeldp_jax.app.run.labels import RunLabels
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests are small, so compiling them takes longer than running them.
@@ -56,11 +56,9 @@ def seeded_secret_keys(monkeypatch):
 @pytest.fixture
 def no_new_noise(monkeypatch):
     """Fails a run that draws a release, where it should find them all in its private folder."""
-    draw = vault.Access.draw
+    draw = RunLabels._draw
 
     def stored_only(self, name, about, fresh):
-        return draw(
-            self, name, about, lambda key: pytest.fail(f"{name} was drawn again")
-        )
+        return draw(self, name, about, lambda: pytest.fail(f"{name} was drawn again"))
 
-    monkeypatch.setattr(vault.Access, "draw", stored_only)
+    monkeypatch.setattr(RunLabels, "_draw", stored_only)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 import labeldp_jax as ldp
-from labeldp_jax.app.run import vault
+from labeldp_jax.app.run.labels import RunLabels
 
 
 def chacha_key(seed):
@@ -60,26 +60,26 @@ def kept(stored, resumed):
 
 def hold_releases(monkeypatch):
     """Makes every later run get the releases of the first. Returns them, by name."""
-    drawn, draw = {}, vault.Access.draw
+    drawn, draw = {}, RunLabels._draw
 
     def replay(self, name, about, fresh):
         if name not in drawn:
             drawn[name] = draw(self, name, about, fresh)
         return drawn[name]
 
-    monkeypatch.setattr(vault.Access, "draw", replay)
+    monkeypatch.setattr(RunLabels, "_draw", replay)
     return drawn
 
 
 def watch_features(monkeypatch):
     """Returns a list that gets each run's private features, in the order of its input."""
-    seen, init = [], vault.Vault.__init__
+    seen, init = [], RunLabels.__init__
 
     def watch(self, records, *arguments):
         init(self, records, *arguments)
         seen.append(np.asarray(records.features)[np.argsort(records.places)])
 
-    monkeypatch.setattr(vault.Vault, "__init__", watch)
+    monkeypatch.setattr(RunLabels, "__init__", watch)
     return seen
 
 

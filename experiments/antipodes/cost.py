@@ -15,7 +15,7 @@ import optax
 from table import ALIBI_RECIPE, DELTA, NETWORKS
 
 import labeldp_jax as ldp
-from labeldp_jax.methods.pate_fm.method import PRESETS
+from labeldp_jax.app.plans.pate.fixmatch import PRESETS
 
 ROWS = 50_000
 VIEWS = 1 + 2 * 7  # FixMatch's images for each labelled one.

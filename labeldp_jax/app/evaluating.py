@@ -22,18 +22,19 @@ from labeldp_jax.app import candidates, reading, scored
 from labeldp_jax.app.evaluation import Evaluation, check_out, write
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import bills, caps, folders, history
-from labeldp_jax.app.run.allowance import Allowance, Cost, Promise
+from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
+from labeldp_jax.app.run.labels import Records, RunLabels
 from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.store import (
     RunStore,
     has_run,
     open_store,
 )
-from labeldp_jax.app.run.vault import Records, Vault
 from labeldp_jax.base import Progress
 from labeldp_jax.data.sources import name_of
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.metrics.sources import Summands
+from labeldp_jax.private_labels import Events
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
@@ -79,7 +80,7 @@ def _identity(given: scored.Scored, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _of_secret_labels(
     given: scored.Scored,
-    allowance: Allowance,
+    run_budget: RunBudget,
     bill: bills.Bill,
     noise_seed: int | None,
     workspace: RunStore,
@@ -87,11 +88,11 @@ def _of_secret_labels(
     **about: Any,
 ) -> Evaluation:
     """Scores all the models from one release of noisy sums over the labels."""
-    mechanism = mechanisms.BoundedSums(epsilon=allowance.pure())
+    mechanism = mechanisms.BoundedSums(epsilon=run_budget.pure())
     key = randomness.noise_key(noise_seed)
     if (groups := given.groups) is not None:
         cap_key = randomness.named_key(key, "cap")
-        cap = allowance.rows_per_person or 1
+        cap = run_budget.rows_per_person or 1
         given = given.of_rows(
             workspace.once("cap", lambda: caps.capped(cap_key, groups, cap))
         )
@@ -102,20 +103,22 @@ def _of_secret_labels(
         nonlocal spent
         claim, spent = bill.pay(workspace, progress)
         records = Records(given.labels)
-        vault = Vault(records, _promise(allowance), [_RELEASE], key, workspace, claim)
+        vault = RunLabels(
+            records, _planned(run_budget), [_RELEASE], key, workspace, claim
+        )
         return vault.release_sums(_RELEASE, mechanism, None, summands)
 
     measures = metrics.judge(metrics.Summed(mechanism, release), rubrics)
     return _result(given, measures, bill.cost, labels="secret", ledger=spent, **about)
 
 
-def _promise(allowance: Allowance) -> Promise:
-    return allowance.promise(Cost.of(mechanisms.BoundedSums(epsilon=allowance.pure())))
+def _planned(run_budget: RunBudget) -> PlannedGuarantee:
+    return run_budget.plan(Events.of(mechanisms.BoundedSums(epsilon=run_budget.pure())))
 
 
 def _bill(
     given: scored.Scored,
-    allowance: Allowance,
+    run_budget: RunBudget,
     book: LedgerFile | None,
     group: object,
     noise_seed: int | None,
@@ -130,7 +133,7 @@ def _bill(
         given.features, given.y, given.space, given.label, looks_back=progress
     )
     cost = dataclasses.replace(
-        _promise(allowance).guarantee, secret_noise=noise_seed is None
+        _planned(run_budget).guarantee, secret_noise=noise_seed is None
     )
     return bills.Bill(cost, about, past, book)
 
@@ -242,8 +245,8 @@ def evaluate(
             result = _result(given, measures, manifest.guarantee, **about)
         else:
             caps.check_use(given.groups, max_rows_per_group)
-            allowance = Allowance(epsilon, 0.0, cap)
-            bill = _bill(given, allowance, book, group, noise_seed, progress)
+            run_budget = RunBudget(epsilon, 0.0, cap)
+            bill = _bill(given, run_budget, book, group, noise_seed, progress)
             about["warnings"] = bill.check(given.columns, is_resume=is_resume)
             for concern in about["warnings"]:
                 warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
@@ -255,7 +258,7 @@ def evaluate(
             opened = open_store(private, _identity(given, settings))
             workspace = held.enter_context(opened) if private else RunStore()
             result = _of_secret_labels(
-                given, allowance, bill, noise_seed, workspace, shown, **about
+                given, run_budget, bill, noise_seed, workspace, shown, **about
             )
         if out is not None:
             write(result, Path(out))

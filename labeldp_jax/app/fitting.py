@@ -214,15 +214,15 @@ def fit(
             manifest=manifest,
             test_manifest=test_manifest,
         )
-        facts = given.facts(settings.max_rows_per_group)
-        plan = settings.plan(dataclasses.replace(facts, begun=begun))
+        info = given.info(settings.max_rows_per_group)
+        plan = settings.plan(dataclasses.replace(info, begun=begun))
         private = folders.private_folder(out, private_dir, [ledger])
         is_resume = has_run(private)
         if not is_resume:
             caps.check_use(given.groups, max_rows_per_group)
-        if plan.promise.guarantee.epsilon is not None:
+        if plan.planned.guarantee.epsilon is not None:
             given.check_overlaps(allowed)
-        concerns = reporting.concerns(plan.promise.guarantee, settings, given)
+        concerns = reporting.concerns(plan.planned.guarantee, settings, given)
         bill = None
         # Labels with a manifest were paid for when they were randomized.
         if given.manifest is None:
@@ -235,7 +235,7 @@ def fit(
         given.say_columns(shown)
         if settings.method == "auto" and encoder is None:
             given.suggest_encoder(shown)
-        if not plan.reads_terms:
+        if not plan.reads_sparse:
             given.warn_of_dense_use()
         given.warn_of_unnamed_test()
         for concern in concerns:
@@ -250,7 +250,7 @@ def fit(
             "ledger": book is None,
             "out": out is None,
             "versions": reporting.versions(),
-            "guarantee": dataclasses.asdict(plan.promise.guarantee),
+            "guarantee": dataclasses.asdict(plan.planned.guarantee),
         }
     )
     with contextlib.ExitStack() as held:

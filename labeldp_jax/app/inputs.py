@@ -27,7 +27,8 @@ from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema, is_unnamed
 from labeldp_jax.features import ColumnMap, Embedder, Layout
 from labeldp_jax.labels.class_values import class_values, match_labels
-from labeldp_jax.methods.base import Facts, HandedOver
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import HandedOver
 from labeldp_jax.refusals import Allowed
 
 _OVERLAPS = {
@@ -80,8 +81,8 @@ class Inputs(NamedTuple):
     teachers: int | None
     hides_features: bool
     origin: Origin
-    terms: sparse.csr_array | None = None
-    test_terms: sparse.csr_array | None = None
+    sparse_x: sparse.csr_array | None = None
+    test_sparse_x: sparse.csr_array | None = None
     fingerprints: Mapping[str, np.ndarray] = {}
     test_manifest: Manifest | None = None
     embedder: Embedder | None = None
@@ -107,14 +108,14 @@ class Inputs(NamedTuple):
             return ColumnMap.numbered(self.x.shape[-1], is_embedding=True)
         return None
 
-    def facts(self, cap: int | None = None) -> Facts:
+    def info(self, cap: int | None = None) -> DataInfo:
         """Returns what a method may know, once each group is cut to `cap` rows."""
         rows = len(self.x)
         if self.groups is not None:
             sizes = np.unique(self.groups, return_counts=True)[1]
             rows = int(sizes.clip(max=cap or 1).sum())
         manifest = self.manifest
-        return Facts(
+        return DataInfo(
             rows,
             self.space,
             self.x.shape[1:],
@@ -168,7 +169,7 @@ class Inputs(NamedTuple):
         fields = self.schema.fields if self.schema else ()
         if any(field.kind == "text" for field in fields):
             what, name = "text", "sentence-transformers/all-MiniLM-L6-v2"
-        elif self.facts().is_image and not fields:
+        elif self.info().is_image and not fields:
             what, name = "photographs", "facebook/dinov2-small"
         else:
             return
@@ -447,8 +448,8 @@ def check(
         _check_labels_apart(features, column, labelled, groups, space, how)
     layout = dataclasses.replace(layout, shape=x.shape[1:])
     fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
-    terms = None if hides_features else labelled.of_terms(layout.terms(train.x))
-    test_terms = None
+    sparse_x = None if hides_features else labelled.of_sparse(layout.sparse_x(train.x))
+    test_sparse_x = None
     test_manifest = reading.find_manifest(test, test_manifest)
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")
@@ -464,7 +465,7 @@ def check(
             scored = reading.released_labels(split, test_manifest, space, how.allowed)
         test = _paired(rows, scored, "test ")
         fingerprints |= _fingerprints("test", layout, split.x, rows, scored)
-        test_terms = scored.of_terms(layout.terms(split.x))
+        test_sparse_x = scored.of_sparse(layout.sparse_x(split.x))
     if public is not None:
         x = _as_public_type(x, public)
     elif (
@@ -491,8 +492,8 @@ def check(
         teachers,
         hides_features,
         origin,
-        terms,
-        test_terms,
+        sparse_x,
+        test_sparse_x,
         fingerprints,
         test_manifest,
         how.embedder,

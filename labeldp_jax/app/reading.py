@@ -66,9 +66,9 @@ class Labelled(NamedTuple):
             return None
         return x if self.rows is None or self.rows.all() else x.filter(self.rows)
 
-    def of_terms(self, terms: sparse.csr_array | None) -> sparse.csr_array | None:
+    def of_sparse(self, sparse_x: sparse.csr_array | None) -> sparse.csr_array | None:
         """The same for any sparse features."""
-        return None if terms is None else self.of(terms)
+        return None if sparse_x is None else self.of(sparse_x)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,8 @@ from labeldp_jax._version import __version__
 from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.run import history, ledger_file, statement
 from labeldp_jax.app.settings import Settings
-from labeldp_jax.methods.base import Outcome, Plan
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.runtime import devices
 
 
@@ -67,7 +68,7 @@ def build(
     scores = dict.fromkeys([*labels.SCORES, "test_quality"])
     if given.test is not None:
         logits = outcome.predictor.logits(
-            given.test[0], given.test_terms, cache=storage.cached
+            given.test[0], given.test_sparse_x, cache=storage.cached
         )
         scores = test_scores(given, logits)
     seconds = round(time.perf_counter() - start, 2)
@@ -86,7 +87,7 @@ def build(
         **scores,
         # A private record can take any time to read or to train on.
         "seconds": None if given.hides_features else seconds,
-        "rows": given.facts(settings.max_rows_per_group).rows,
+        "rows": given.info(settings.max_rows_per_group).rows,
         **given.space.describe(),
         "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
         "pretrained": given.embedder and given.embedder.describe(),

@@ -124,9 +124,9 @@ class Result:
             is_paired = isinstance(self.space, PairReader)
             return self._of_arrays(is_paired=is_paired, shape=self.input_shape).rows(x)
         layout = self._layout
-        reads_terms = self.input_shape[-1] != self._schema.width
-        terms = layout.terms(x) if reads_terms else None
-        return self._network.joined(layout.rows(x), terms)
+        reads_sparse = self.input_shape[-1] != self._schema.width
+        sparse_x = layout.sparse_x(x) if reads_sparse else None
+        return self._network.joined(layout.rows(x), sparse_x)
 
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
         """Runs the model's forward pass on a batch from `features`, as a pure JAX function.
@@ -187,8 +187,8 @@ class Result:
         if not data.is_tabular(items):
             items = {layout.columns[0]: [*items]}
         table, own = layout.single(_features_of(items, encoding)), Layout(self._schema)
-        terms = None if network.term_weights is None else own.terms(table)
-        return network.of_items.logits(own.rows(table), terms)[:, 0].astype(float)
+        sparse_x = None if network.sparse_weights is None else own.sparse_x(table)
+        return network.of_items.logits(own.rows(table), sparse_x)[:, 0].astype(float)
 
     def write_predictions(
         self,
@@ -296,9 +296,9 @@ def _restored(
         raise ValueError("the columns do not fit the input's shape")
     if not network.weights or not all(0 < w < math.inf for w in network.weights):
         raise ValueError("a network's weight must be above 0")
-    weights = network.networks[0].term_weights
-    terms = len(schema.column_map().of_terms) if schema else 0
-    if weights is not None and len(weights) != terms:
+    weights = network.networks[0].sparse_weights
+    sparse_x = len(schema.column_map().of_sparse) if schema else 0
+    if weights is not None and len(weights) != sparse_x:
         raise ValueError("the ids and n-grams do not fit the network")
     shape = network.input_shape(shape)
     batch = jax.ShapeDtypeStruct((1, *shape), example.dtype)

@@ -15,13 +15,14 @@ from labeldp_jax import (
 from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import bills, caps, history
-from labeldp_jax.app.run.allowance import Promise
+from labeldp_jax.app.run.budget import PlannedGuarantee
+from labeldp_jax.app.run.labels import Records, RunLabels
 from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.app.run.vault import Records, Vault
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.base import Progress
-from labeldp_jax.methods.base import Outcome, Plan
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.runtime import hosts
 
 
@@ -34,7 +35,7 @@ def bill_of(
     progress: ConsoleProgress,
 ) -> bills.Bill:
     """Describes the run's cost. `group` is the user's argument."""
-    about = {"command": "train", "method": settings.method, "mu": plan.promise.mu}
+    about = {"command": "train", "method": settings.method, "mu": plan.planned.mu}
     if book is not None:
         about |= bills.about_people(group, given.groups, given.comparable()["features"])
     past = history.History.of(
@@ -44,7 +45,7 @@ def bill_of(
         given.origin.label,
         looks_back=progress.enabled and hosts.is_leader(),
     )
-    guarantee = plan.promise.guarantee
+    guarantee = plan.planned.guarantee
     is_secret = guarantee.secret_noise and settings.noise_seed is None
     return bills.Bill(
         dataclasses.replace(guarantee, secret_noise=is_secret), about, past, book
@@ -54,7 +55,7 @@ def bill_of(
 def _order(key: jax.Array, given: Inputs, cap: int | None) -> np.ndarray:
     """Returns the rows to use, in an order that says nothing of the input's."""
     order = array_ops.canonical_order(
-        randomness.named_key(key, "order"), given.x, given.terms
+        randomness.named_key(key, "order"), given.x, given.sparse_x
     )
     if given.groups is None:
         return order
@@ -87,7 +88,7 @@ def run(
         )
     x = array_ops.take(given.x, order)
     y = given.y[order]
-    terms = None if given.terms is None else given.terms[order]
+    sparse_x = None if given.sparse_x is None else given.sparse_x[order]
 
     pool = x
     if given.hides_features:
@@ -97,11 +98,13 @@ def run(
     if given.manifest is not None:
         progress.say(given.manifest.paid)
         context = learners.Context(
-            pool, len(x), key, workspace, progress, handed_over=y, terms=terms
+            pool, len(x), key, workspace, progress, handed_over=y, sparse_x=sparse_x
         )
-        empty = Vault(Records(y[:0]), Promise(), (), noise_key)
+        empty = RunLabels(Records(y[:0]), PlannedGuarantee(), (), noise_key)
         return plan.run(context, empty), given.manifest.guarantee, spent
-    context = learners.Context(pool, len(x), key, workspace, progress, terms=terms)
+    context = learners.Context(
+        pool, len(x), key, workspace, progress, sparse_x=sparse_x
+    )
     records = Records(y, x if given.hides_features else None, order)
-    vault = Vault(records, plan.promise, plan.releases, noise_key, workspace, claim)
-    return plan.run(context, vault), vault.guarantee, spent
+    vault = RunLabels(records, plan.planned, plan.releases, noise_key, workspace, claim)
+    return plan.run(context, vault), vault.guarantee(), spent

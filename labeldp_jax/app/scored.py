@@ -55,11 +55,11 @@ class Scored(NamedTuple):
         groups = None if self.groups is None else self.groups[is_kept]
         return self._replace(scores=scores, y=self.y[is_kept], groups=groups)
 
-    def rubrics(self, epsilon: float = math.inf) -> list[metrics.Rubric]:
+    def rubrics(self, epsilon: float = math.inf) -> list[metrics.Metric]:
         """Returns a rubric for each model. Together they may spend `epsilon` on a row."""
         share = epsilon / len(self.scores)
 
-        def rubric(scores: np.ndarray) -> metrics.Rubric:
+        def rubric(scores: np.ndarray) -> metrics.Metric:
             if isinstance(self.space, NumberReader):
                 return metrics.Numbers(scores[:, 0], self.space.low, self.space.high)
             if scores.shape[1] == 1:

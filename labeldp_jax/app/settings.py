@@ -15,9 +15,10 @@ from labeldp_jax import (
     training,
 )
 from labeldp_jax.accounting.gaussian import check_delta
-from labeldp_jax.app.run.allowance import Allowance
-from labeldp_jax.methods import registry
-from labeldp_jax.methods.base import Facts, Plan
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.plans import registry
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.pretrained.choosing import is_embedder
 from labeldp_jax.pretrained.embedding import Pretrained
 
@@ -75,9 +76,9 @@ class Settings(options.Common):
         """Whether the features are private even without a public pool."""
         return registry.hides_features(self.method, self.own)
 
-    def plan(self, facts: Facts) -> Plan:
+    def plan(self, info: DataInfo) -> Plan:
         """Returns what the method commits to for such data."""
-        allowance = Allowance(self.epsilon, self.delta or 0.0, self.max_rows_per_group)
+        budget = RunBudget(self.epsilon, self.delta or 0.0, self.max_rows_per_group)
         effort = 2 if self.effort == "high" else 1
         encoder, recipe = self.encoder, dict(self.recipe)
         # An embedder ran while the data were read, and `bfloat16` was meant for it.
@@ -89,14 +90,14 @@ class Settings(options.Common):
                 f"encoder is a name or a function, got {encoder!r}."
             )
         spec = learners.Spec.of(self.model, encoder, effort).with_recipe(**recipe)
-        budget = {"epsilon": self.epsilon, "delta": self.delta}
-        given = {name: value for name, value in budget.items() if value is not None}
-        if facts.handed_over is not None and self.noise_seed is not None:
+        asked = {"epsilon": self.epsilon, "delta": self.delta}
+        given = {name: value for name, value in asked.items() if value is not None}
+        if info.handed_over is not None and self.noise_seed is not None:
             raise errors.SettingsError(
                 "Training on a release takes no noise_seed; leave it out."
             )
         return registry.plan(
-            self.method, {**given, **recipe, **self.own}, allowance, facts, spec
+            self.method, {**given, **recipe, **self.own}, budget, info, spec
         )
 
     def describe(self) -> dict[str, Any]:

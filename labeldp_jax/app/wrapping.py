@@ -15,14 +15,15 @@ from labeldp_jax.app import reading
 from labeldp_jax.app.handover.correcting import correct
 from labeldp_jax.app.handover.manifest import Manifest
 from labeldp_jax.app.run import bills, history
-from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import Records, RunLabels
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.app.run.vault import Records, Vault
 from labeldp_jax.base import Progress
 from labeldp_jax.data.label_checks import check_features
 from labeldp_jax.data.label_readers import LabelReader, NumberReader
 from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
+from labeldp_jax.private_labels import Events
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
@@ -156,13 +157,13 @@ def fit(
     key = randomness.noise_key(noise_seed)
     order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
     x = _safe_indexing(x, order)
-    promise = Allowance(mechanism.epsilon).promise(Cost.of(mechanism))
-    vault = Vault(Records(labels[order]), promise, ["release"], key)
+    planned = RunBudget(mechanism.epsilon).plan(Events.of(mechanism))
+    vault = RunLabels(Records(labels[order]), planned, ["release"], key)
     past = history.History.of(
         features, labels, space, reading.name_of_series(y), looks_back=False
     )
-    bill = bills.Bill(vault.guarantee, {"command": "train"}, past)
+    bill = bills.Bill(vault.guarantee(), {"command": "train"}, past)
     bill.pay(RunStore(), Progress())
     release = vault.release("release", mechanism)
     x = x.reset_index(drop=True) if hasattr(x, "iloc") else x
-    return _fitted(estimator, x, release, space, mechanism, vault.guarantee)
+    return _fitted(estimator, x, release, space, mechanism, vault.guarantee())

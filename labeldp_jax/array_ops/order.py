@@ -28,7 +28,7 @@ def share_copied(test: np.ndarray, train: np.ndarray) -> float:
 
 
 def canonical_order(
-    key: jax.Array, x: np.ndarray, terms: sparse.csr_array | None = None
+    key: jax.Array, x: np.ndarray, sparse_x: sparse.csr_array | None = None
 ) -> np.ndarray:
     """Returns the indices that sort the rows by a hash of their features and any `terms`.
 
@@ -38,5 +38,9 @@ def canonical_order(
     """
     hashes = row_hashes(x)
     ties = np.asarray(jax.random.bits(key, (len(x), 4), jnp.uint32)).view(np.uint64)
-    of_terms = () if terms is None else (terms @ np.sin(np.arange(terms.shape[1]) + 1),)
-    return np.lexsort((ties[:, 0], ties[:, 1], *of_terms, hashes))
+    of_sparse = (
+        ()
+        if sparse_x is None
+        else (sparse_x @ np.sin(np.arange(sparse_x.shape[1]) + 1),)
+    )
+    return np.lexsort((ties[:, 0], ties[:, 1], *of_sparse, hashes))

@@ -13,12 +13,12 @@ from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.base import Progress
-from labeldp_jax.methods.base import Plan
+from labeldp_jax.app.plans.base import Plan
 
 
 def plan(given: Inputs, rows: int, options: dict[str, Any]) -> Plan:
     """Returns the plan of `fit(**options)` on so many of the rows."""
-    return Settings.of(options).plan(dataclasses.replace(given.facts(), rows=rows))
+    return Settings.of(options).plan(dataclasses.replace(given.info(), rows=rows))
 
 
 def fit_many(

@@ -94,7 +94,7 @@ class Subject:
             raise errors.DataError(
                 "These labels are randomized already; an audit needs true ones."
             )
-        if train is None and given.facts().is_embedded:
+        if train is None and given.info().is_embedded:
             # An encoder that changes nothing tells each fit that the rows are embeddings.
             options["encoder"] = np.asarray
         out = options.pop("out", None)
@@ -113,7 +113,7 @@ class Subject:
         """Checks the settings, and returns the best claim of training on so many rows."""
         if self.train is None:
             plan = references.plan(self.given, rows, self.options)
-            held = (plan.promise.guarantee, *plan.other_guarantees)
+            held = (plan.planned.guarantee, *plan.other_guarantees)
             replacing = [one for one in held if one.neighbours == "replace-one"]
             return min(replacing, key=lambda one: one.epsilon or 0, default=held[0])
         return own_training.claim(

@@ -64,9 +64,11 @@ class Layout:
         items = np.asarray(x).reshape(-1, *x.shape[2:])
         return embedder.vectors(items).reshape(*x.shape[:2], -1)
 
-    def terms(self, x: Any) -> sparse.csr_array | None:
+    def sparse_x(self, x: Any) -> sparse.csr_array | None:
         """Returns the sparse features of a `Split`'s features, if it has ids or text."""
-        return self.schema.terms(x) if self.schema and isinstance(x, pa.Table) else None
+        return (
+            self.schema.sparse_x(x) if self.schema and isinstance(x, pa.Table) else None
+        )
 
     def fingerprints(self, table: Any, x: np.ndarray) -> np.ndarray | None:
         """Returns what tells a table's rows apart, if their features `x` may not."""

@@ -73,12 +73,12 @@ class PairLayout(Layout):
         rows = Layout(self.schema).rows(items, name, row_by_row=row_by_row)
         return np.asarray(rows).reshape(len(x), 2, -1)
 
-    def terms(self, x: Any) -> sparse.csr_array | None:
+    def sparse_x(self, x: Any) -> sparse.csr_array | None:
         """Returns the terms of the first item, and then those of the second."""
         if not isinstance(x, pa.Table):
             return None
-        terms = super().terms(_items(x, self.columns, self.columns))
-        return None if terms is None else terms.reshape((len(x), -1)).tocsr()
+        sparse_x = super().sparse_x(_items(x, self.columns, self.columns))
+        return None if sparse_x is None else sparse_x.reshape((len(x), -1)).tocsr()
 
     def fingerprints(self, table: Any, x: np.ndarray) -> np.ndarray | None:
         if not isinstance(table, pa.Table):

@@ -20,7 +20,7 @@ class ColumnMap:
 
     names: tuple[str, ...]
     of_features: np.ndarray
-    of_terms: np.ndarray
+    of_sparse: np.ndarray
     is_summary: np.ndarray
     is_embedding: np.ndarray
 
@@ -36,14 +36,16 @@ class ColumnMap:
         """Which dense features are parts of a vector, whose scales must be kept."""
         return self.is_summary | self.is_embedding
 
-    def without_terms(self) -> "ColumnMap":
+    def without_sparse(self) -> "ColumnMap":
         """Returns it for a learner that gets the dense features alone."""
         nothing = np.zeros_like(self.is_summary)
-        return dataclasses.replace(self, of_terms=self.of_terms[:0], is_summary=nothing)
+        return dataclasses.replace(
+            self, of_sparse=self.of_sparse[:0], is_summary=nothing
+        )
 
     def shares(self, amounts: np.ndarray) -> dict[str, float]:
         """Adds up an amount for each feature and then each term. The largest shares come first."""
-        totals = np.bincount(np.append(self.of_features, self.of_terms), amounts)
+        totals = np.bincount(np.append(self.of_features, self.of_sparse), amounts)
         shares = (totals / (totals.sum() or 1)).round(3)
         largest = np.argsort(-shares, stable=True)[:_MAX_NAMED]
         return {self.names[i]: float(shares[i]) for i in largest if shares[i]}

@@ -71,11 +71,11 @@ class Context:
     workspace: Store
     progress: Progress
     handed_over: np.ndarray | None = None
-    terms: sparse.csr_array | None = None
+    sparse_x: sparse.csr_array | None = None
 
-    def terms_of(self, rows: np.ndarray) -> sparse.csr_array | None:
+    def sparse_of(self, rows: np.ndarray) -> sparse.csr_array | None:
         """Returns the sparse features of these rows of the pool, if there are any."""
-        return None if self.terms is None else self.terms[rows]
+        return None if self.sparse_x is None else self.sparse_x[rows]
 
     def public_key(self, name: str) -> jax.Array:
         """Returns the public key for the use `name`."""
@@ -98,7 +98,7 @@ class Context:
         return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
-class Judge(Protocol):
+class Validator(Protocol):
     """Scores a model's outputs on held-out rows, using only those rows' noisy labels."""
 
     @property
@@ -115,7 +115,7 @@ class Judge(Protocol):
 
 
 class Validation(NamedTuple):
-    """A `Judge` of classes: held-out rows, their release, and what released it."""
+    """A `Validator` of classes: held-out rows, their release, and what released it."""
 
     rows: np.ndarray
     release: np.ndarray
@@ -168,13 +168,13 @@ class Task(NamedTuple):
     loss: Loss
     targets: chex.ArrayTree
     rows: np.ndarray
-    validation: Judge | None = None
+    validation: Validator | None = None
     flat: bool = False
-    terms: sparse.csr_array | None = None
+    sparse_x: sparse.csr_array | None = None
     evidence: "Callable[[Any], Evidence] | None" = None
 
     @property
-    def judge(self) -> Judge | None:
+    def judge(self) -> Validator | None:
         """The validation, if it has any rows."""
         return (
             self.validation if self.validation and len(self.validation.rows) else None
@@ -195,13 +195,13 @@ class Fitted(NamedTuple):
     held_out_logits: np.ndarray
     chosen: Json
     history: training.History
-    term_weights: np.ndarray | None = None
+    sparse_weights: np.ndarray | None = None
     unseen: Unseen | None = None
     predictor: type[Network] = Network
 
     def network(self, encoder: features.Encoder, model: nn.Module) -> Network:
         """Returns it as a predictor."""
-        return self.predictor(encoder, model, self.variables, self.term_weights)
+        return self.predictor(encoder, model, self.variables, self.sparse_weights)
 
 
 class Learner(Protocol):
@@ -217,7 +217,7 @@ class Learner(Protocol):
     def recipe(self) -> training.Recipe: ...
 
     @property
-    def reads_terms(self) -> bool: ...
+    def reads_sparse(self) -> bool: ...
 
     def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
         """Fits the encoder to the public features, and encodes them."""

@@ -155,7 +155,7 @@ class Spec:
             return False
         width = problem.shape[0]
         columns = problem.columns or features.ColumnMap.numbered(width)
-        is_plain = len(columns.names) == width and not len(columns.of_terms)
+        is_plain = len(columns.names) == width and not len(columns.of_sparse)
         return not is_plain or width < (256 if problem.num_classes <= 2 else 32)
 
     def additive_learner(self, problem: Problem) -> additive.AdditiveLearner:

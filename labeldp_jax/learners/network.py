@@ -19,7 +19,7 @@ class NetworkLearner(Encoding):
     num_classes: int
 
     @property
-    def reads_terms(self) -> bool:
+    def reads_sparse(self) -> bool:
         return False
 
     def describe(self) -> Json:

@@ -17,7 +17,7 @@ from labeldp_jax import array_ops, features, models, training
 from labeldp_jax.base import Cache
 from labeldp_jax.models.additive import Additive
 
-Terms: TypeAlias = sparse.csr_array | None
+SparseRows: TypeAlias = sparse.csr_array | None
 Rows = TypeVar("Rows", np.ndarray, jax.Array)
 
 _ROWS_PER_CHUNK = 16_384
@@ -35,18 +35,18 @@ class Network:
     encoder: features.Encoder
     model: nn.Module
     variables: dict[str, Any] = dataclasses.field(repr=False)
-    term_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    sparse_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     @property
     def joined_width(self) -> int:
         """The number of columns that `joined` adds."""
-        return 0 if self.term_weights is None else self.term_weights.shape[1]
+        return 0 if self.sparse_weights is None else self.sparse_weights.shape[1]
 
-    def joined(self, x: np.ndarray, terms: Terms) -> np.ndarray:
+    def joined(self, x: np.ndarray, sparse_x: SparseRows) -> np.ndarray:
         """Returns `x`, followed by what `terms` add to each logit if the model reads them."""
-        if self.term_weights is None or terms is None:
+        if self.sparse_weights is None or sparse_x is None:
             return x
-        return np.hstack([x, terms @ self.term_weights], dtype=np.float32)
+        return np.hstack([x, sparse_x @ self.sparse_weights], dtype=np.float32)
 
     def _parted(self, x: Rows) -> tuple[Rows, Rows | float]:
         """Undoes `joined`."""
@@ -55,14 +55,14 @@ class Network:
         return x[:, : -self.joined_width], x[:, -self.joined_width :]
 
     def logits(
-        self, x: np.ndarray, terms: Terms = None, *, cache: Cache | None = None
+        self, x: np.ndarray, sparse_x: SparseRows = None, *, cache: Cache | None = None
     ) -> np.ndarray:
         """Returns [rows, classes]. Without `terms`, the rows must be `joined` already."""
         size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
         parts = []
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
-            chunk = self.joined(x[rows], None if terms is None else terms[rows])
+            chunk = self.joined(x[rows], None if sparse_x is None else sparse_x[rows])
             dense, added = self._parted(chunk)
             encoded = self.encoder(dense, cache=cache)
             logits = training.predict_logits(self.model, self.variables, encoded)
@@ -86,7 +86,7 @@ class Network:
             {
                 "encoder": self.encoder.arrays,
                 "model": self.variables,
-                "terms": self.term_weights,
+                "terms": self.sparse_weights,
             }
         )
 
@@ -121,19 +121,19 @@ class PairNetwork(Network):
     @property
     def of_items(self) -> Network:
         """The network that gives one item its reward."""
-        return Network(self.encoder, self.model, self.variables, self.term_weights)
+        return Network(self.encoder, self.model, self.variables, self.sparse_weights)
 
-    def joined(self, x: np.ndarray, terms: Terms) -> np.ndarray:
-        if self.term_weights is None or terms is None:
+    def joined(self, x: np.ndarray, sparse_x: SparseRows) -> np.ndarray:
+        if self.sparse_weights is None or sparse_x is None:
             return x
         items = x.reshape(2 * len(x), -1)
-        joined = self.of_items.joined(items, terms.reshape((len(items), -1)).tocsr())
+        joined = self.of_items.joined(items, sparse_x.reshape((len(items), -1)).tocsr())
         return joined.reshape(len(x), 2, -1)
 
     def logits(
-        self, x: np.ndarray, terms: Terms = None, *, cache: Cache | None = None
+        self, x: np.ndarray, sparse_x: SparseRows = None, *, cache: Cache | None = None
     ) -> np.ndarray:
-        x = self.joined(np.asarray(x), terms)
+        x = self.joined(np.asarray(x), sparse_x)
         return np.hstack([self.of_items.logits(x[:, i], cache=cache) for i in (0, 1)])
 
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
@@ -173,16 +173,16 @@ class Mixture:
         """Returns the shape of a `joined` row, for dense features of the shape `dense`."""
         return (*dense[:-1], dense[-1] + self.networks[0].joined_width)
 
-    def joined(self, x: np.ndarray, terms: Terms) -> np.ndarray:
+    def joined(self, x: np.ndarray, sparse_x: SparseRows) -> np.ndarray:
         """Returns rows that hold all that the model reads, as `Network.joined` does."""
-        return self.networks[0].joined(x, terms)
+        return self.networks[0].joined(x, sparse_x)
 
     def logits(
-        self, x: np.ndarray, terms: Terms = None, *, cache: Cache | None = None
+        self, x: np.ndarray, sparse_x: SparseRows = None, *, cache: Cache | None = None
     ) -> np.ndarray:
         """Returns [rows, classes] of log-probabilities, or [rows, 1] of outputs."""
         return mix(
-            [n.logits(x, terms, cache=cache) for n in self.networks], self.weights
+            [n.logits(x, sparse_x, cache=cache) for n in self.networks], self.weights
         )
 
     @property
@@ -234,9 +234,9 @@ def mix(logits: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
     """Returns the log of the weighted mean of the softmaxes; of one output, that mean."""
     if logits[0].shape[1] == 1:
         return np.tensordot(weights, logits, 1)
-    terms = [
+    parts = [
         special.log_softmax(part, axis=-1) + math.log(weight)
         for part, weight in zip(logits, weights, strict=True)
         if weight > 0
     ]
-    return functools.reduce(np.logaddexp, terms)
+    return functools.reduce(np.logaddexp, parts)

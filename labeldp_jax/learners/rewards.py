@@ -12,7 +12,7 @@ from labeldp_jax import features, training
 from labeldp_jax.learners import additive
 from labeldp_jax.learners.additive.evidence import Slopes
 from labeldp_jax.learners.additive.learner import evidence_of, rows_to_learn
-from labeldp_jax.learners.base import Context, Fitted, Json, Judge, Task, Unseen
+from labeldp_jax.learners.base import Context, Fitted, Json, Task, Unseen, Validator
 from labeldp_jax.learners.head import HeadLearner
 from labeldp_jax.learners.network import NetworkLearner
 from labeldp_jax.learners.predictor import PairNetwork
@@ -46,11 +46,15 @@ def _by_trees(
 ) -> Fitted:
     rows, judged = rows_to_learn(context, task, name)
     items = _items(task.x)
-    terms = None if task.terms is None else task.terms.reshape((len(items), -1)).tocsr()
+    sparse_x = (
+        None
+        if task.sparse_x is None
+        else task.sparse_x.reshape((len(items), -1)).tocsr()
+    )
     item_rows = (2 * rows[:, None] + np.arange(2)).ravel()
     evidence = _Margins(evidence_of(task, rows, 2))
     fitted = learner.learn(
-        context, items, terms, item_rows, evidence, judged=judged
+        context, items, sparse_x, item_rows, evidence, judged=judged
     ).fitted
     assert fitted.unseen is not None
     return fitted._replace(
@@ -66,9 +70,9 @@ def _from_leads(leads: np.ndarray) -> np.ndarray:
 
 
 class _OfLeads(NamedTuple):
-    """A `Judge` of the difference between two rewards, made from one that takes both."""
+    """A `Validator` of the difference between two rewards, made from one that takes both."""
 
-    judge: Judge
+    judge: Validator
 
     @property
     def rows(self) -> np.ndarray:
@@ -135,8 +139,8 @@ class RewardLearner:
         return self.of_items.recipe
 
     @property
-    def reads_terms(self) -> bool:
-        return self.of_items.reads_terms
+    def reads_sparse(self) -> bool:
+        return self.of_items.reads_sparse
 
     def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
         """Fits one encoder to the items of both sides."""

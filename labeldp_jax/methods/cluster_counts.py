@@ -3,11 +3,14 @@
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, options
-from labeldp_jax.app.run.allowance import Allowance
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import search, totals
-from labeldp_jax.methods.base import Facts, Method, Plan
-from labeldp_jax.methods.common import central, clusters
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import central
+from labeldp_jax.methods.common import clusters
 
 _MAX_POINTS = 500_000
 
@@ -45,29 +48,27 @@ def _measured(
 
 
 def plan(
-    own: options.Central, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Central, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Sizes the clusters by the noise, which is the user's own or integer Laplace."""
-    given = central.own_totals(own, "clusters", facts)
+    given = central.own_totals(own, "clusters", info)
 
     def measure(
-        context: learners.Context, vault: Vault, x: np.ndarray, rows: np.ndarray
+        context: learners.Context, vault: RunLabels, x: np.ndarray, rows: np.ndarray
     ) -> central.Measured:
         if given is None:
-            count = clusters.how_many(len(rows), facts.num_classes, allowance.pure())
+            count = clusters.how_many(len(rows), info.num_classes, budget.pure())
         else:
-            usual = clusters.how_many_under(
-                len(rows), facts.num_classes, given.variance
-            )
+            usual = clusters.how_many_under(len(rows), info.num_classes, given.variance)
             count = getattr(given, "num_clusters", usual)
-        cells = clusters.find(context, x, rows, count, facts.num_classes)
-        mechanism = given or clusters.counter(allowance.pure(), facts, cells)
+        cells = clusters.find(context, x, rows, count, info.num_classes)
+        mechanism = given or clusters.counter(budget.pure(), info, cells)
         counts = clusters.release(vault, mechanism, rows, cells)
         return _measured(context, mechanism, counts, x, rows, cells)
 
-    priced_as = given or clusters.counter(allowance.pure(), facts)
+    priced_as = given or clusters.counter(budget.pure(), info)
     return central.plan(
-        allowance, facts, spec, release="counts", priced_as=priced_as, measure=measure
+        budget, info, spec, release="counts", priced_as=priced_as, measure=measure
     )
 
 

@@ -6,10 +6,16 @@ from fractions import Fraction
 import numpy as np
 
 from labeldp_jax import learners, mechanisms, options
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import central, clusters, held_out
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import central
+from labeldp_jax.methods.common import clusters
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.private_labels import Events
 
 _PRIOR_SHARE = 0.2
 
@@ -23,32 +29,32 @@ def _split_epsilon(epsilon: float) -> tuple[float, float]:
 
 
 def plan(
-    _: options.Nothing, allowance: Allowance, facts: Facts, spec: learners.Spec
+    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Each training row pays for both releases, and each held-out row for one of its own."""
-    first, rest = _split_epsilon(allowance.pure())
-    with_prior = mechanisms.RRWithPrior(epsilon=rest, num_classes=facts.num_classes)
-    learner = spec.choose(facts, prefer_head=True)
+    first, rest = _split_epsilon(budget.pure())
+    with_prior = mechanisms.RRWithPrior(epsilon=rest, num_classes=info.num_classes)
+    learner = spec.choose(info, prefer_head=True)
     central.check_ranked(learner.featurizer.name)
     holding = held_out.randomized(
-        learner.recipe.validation_fraction, allowance.pure(), facts
+        learner.recipe.validation_fraction, budget.pure(), info
     )
-    both = Cost.of(clusters.counter(first, facts), with_prior)
+    both = Events.of(clusters.counter(first, info), with_prior)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         encoder, x = learner.encode(context)
         rows, kept = context.split(holding.fraction)
-        count = clusters.how_many(len(rows), facts.num_classes, first / 2)
-        cells = clusters.find(context, x, rows, count, facts.num_classes)
-        counter = clusters.counter(first, facts, cells)
+        count = clusters.how_many(len(rows), info.num_classes, first / 2)
+        cells = clusters.find(context, x, rows, count, info.num_classes)
+        counter = clusters.counter(first, info, cells)
         counts = clusters.release(vault, counter, rows, cells)
         prior = np.asarray(counter.prior(counts))[cells]
         release = vault.release("release", with_prior, rows, prior)
-        likelihood = np.zeros((len(x), facts.num_classes), np.float32)
+        likelihood = np.zeros((len(x), info.num_classes), np.float32)
         likelihood[rows] = with_prior.log_likelihood(release)
         # Where the prior is sure RRWithPrior reveals nothing, so the counts must teach
         # the model themselves.
-        likelihood[rows] += np.log(0.99 * prior + 0.01 / facts.num_classes)
+        likelihood[rows] += np.log(0.99 * prior + 0.01 / info.num_classes)
         if (validation := holding.release(vault, kept)) is not None:
             likelihood[kept] = validation.mechanism.log_likelihood(validation.release)
         task = learners.Task(x, mechanisms.marginal_loss, likelihood, rows, validation)
@@ -67,8 +73,8 @@ def plan(
             validation.quality(fitted.held_out_logits) if validation else None,
         )
 
-    promise = allowance.promise(both, *holding.costs)
-    return Plan(promise, ("counts", "release", holding.name), run)
+    planned = budget.plan(both, *holding.costs)
+    return Plan(planned, ("counts", "release", holding.name), run)
 
 
 METHOD = Method(plan)

@@ -5,11 +5,14 @@ import math
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, options
-from labeldp_jax.app.run.allowance import Allowance
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import search, totals
-from labeldp_jax.methods.base import Facts, Method, Plan
-from labeldp_jax.methods.common import central, clusters
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import central
+from labeldp_jax.methods.common import clusters
 
 
 def _num_columns(rows: int, num_classes: int, variance: float) -> int:
@@ -27,26 +30,26 @@ def _summands(x: np.ndarray, columns: int) -> np.ndarray:
     return np.column_stack([rows, np.full(len(x), 0.24, np.float32)])
 
 
-def _gaussian_sums(allowance: Allowance, facts: Facts) -> mechanisms.LabelSums:
+def _gaussian_sums(budget: RunBudget, info: DataInfo) -> mechanisms.LabelSums:
     noise = mechanisms.Gaussian.calibrated(
-        epsilon=allowance.gaussian(),
-        delta=allowance.delta,
-        num_classes=facts.num_classes,
+        epsilon=budget.gaussian(),
+        delta=budget.delta,
+        num_classes=info.num_classes,
     )
     return mechanisms.LabelSums(noise)
 
 
 def plan(
-    own: options.Central, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Central, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Sums as many columns as the noise allows."""
-    mechanism = central.own_totals(own, "features", facts) or _gaussian_sums(
-        allowance, facts
+    mechanism = central.own_totals(own, "features", info) or _gaussian_sums(
+        budget, info
     )
-    classes = facts.num_classes
+    classes = info.num_classes
 
     def measure(
-        context: learners.Context, vault: Vault, x: np.ndarray, rows: np.ndarray
+        context: learners.Context, vault: RunLabels, x: np.ndarray, rows: np.ndarray
     ) -> central.Measured:
         x = x[rows]
         design = _summands(x, _num_columns(len(x), classes, mechanism.variance))
@@ -70,7 +73,7 @@ def plan(
         )
 
     return central.plan(
-        allowance, facts, spec, release="sums", priced_as=mechanism, measure=measure
+        budget, info, spec, release="sums", priced_as=mechanism, measure=measure
     )
 
 

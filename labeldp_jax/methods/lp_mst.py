@@ -15,29 +15,33 @@ from labeldp_jax import (
     mechanisms,
     options,
 )
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.private_labels import Events
 
 _FIRST_SHARE = 0.4
 
 
 def plan(
-    own: options.LpMst, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.LpMst, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Begins with subset selection, which says more than RRWithPrior under a uniform prior."""
-    epsilon = allowance.pure()
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
-    with_prior = mechanisms.RRWithPrior(epsilon=epsilon, num_classes=facts.num_classes)
-    learner = spec.any_kind(facts, prefer_head=True)
+    epsilon = budget.pure()
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
+    with_prior = mechanisms.RRWithPrior(epsilon=epsilon, num_classes=info.num_classes)
+    learner = spec.any_kind(info, prefer_head=True)
     fraction = learner.recipe.validation_fraction
-    if facts.rows * (1 - fraction) < 5 * own.stages or facts.rows * fraction < 1:
+    if info.rows * (1 - fraction) < 5 * own.stages or info.rows * fraction < 1:
         raise errors.DataError(
-            f"lp-mst needs five rows a stage and one to hold out; got {facts.rows} rows."
+            f"lp-mst needs five rows a stage and one to hold out; got {info.rows} rows."
         )
     releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         encoder, x = learner.encode(context)
         rows, judges = context.split(fraction)
         rows = context.public_rng("stages").permutation(rows)
@@ -45,7 +49,7 @@ def plan(
 
         first = np.concatenate([judges, rows[: ends[0]]])
         release = vault.release(releases[0], subset, first)
-        likelihood = np.zeros((len(x), facts.num_classes), np.float32)
+        likelihood = np.zeros((len(x), info.num_classes), np.float32)
         likelihood[first] = subset.log_likelihood(release)
         validation = learners.Validation(judges, release[: len(judges)], subset)
 
@@ -57,7 +61,9 @@ def plan(
                 part = rows[ends[stage - 1] : end]
                 best = fits[int(np.argmin(losses))]
                 network = best.network(features.Encoder(), learner.model)
-                logits = network.logits(array_ops.take(x, part), context.terms_of(part))
+                logits = network.logits(
+                    array_ops.take(x, part), context.sparse_of(part)
+                )
                 prior = special.softmax(logits, axis=-1)
                 release = vault.release(releases[stage], with_prior, part, prior)
                 likelihood[part] = with_prior.log_likelihood(release)
@@ -67,7 +73,7 @@ def plan(
                 likelihood,
                 rows[:end],
                 validation,
-                terms=context.terms,
+                sparse_x=context.sparse_x,
             )
             fits.append(learner.fit(context, task, name=f"checkpoint-{stage + 1}"))
             losses.append(validation.score(fits[-1].held_out_logits)["validation_loss"])
@@ -87,8 +93,8 @@ def plan(
             validation.quality(best.held_out_logits),
         )
 
-    promise = allowance.promise(Cost.of(subset), Cost.of(with_prior))
-    return Plan(promise, releases, run, reads_terms=learner.reads_terms)
+    planned = budget.plan(Events.of(subset), Events.of(with_prior))
+    return Plan(planned, releases, run, reads_sparse=learner.reads_sparse)
 
 
 METHOD = Method(plan, options.LpMst)

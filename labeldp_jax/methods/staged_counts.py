@@ -20,12 +20,18 @@ from labeldp_jax import (
     metrics,
     options,
 )
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.features import cells as cutting
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.features import bags as cutting
 from labeldp_jax.learners import additive
-from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import clusters, held_out
+from labeldp_jax.app.plans.base import BUDGET
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.methods.common import clusters
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.private_labels import Events
 
 RELEASES = ("counts-1", "counts-2")
 
@@ -104,18 +110,16 @@ def _cross_validated(
 
 
 def plan(
-    _: options.Nothing, allowance: Allowance, facts: Facts, spec: learners.Spec
+    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """The learner cross-validates over cells, which scores it too, so no row need be held out."""
-    learner = spec.additive_learner(facts)
-    epsilon = allowance.pure()
-    priced_as = clusters.counter(epsilon, facts)
-    holding = held_out.plan(
-        spec, allowance, facts, beside_gaussian=False, by_default=False
-    )
-    promise = allowance.promise(Cost.of(priced_as), *holding.costs)
+    learner = spec.additive_learner(info)
+    epsilon = budget.pure()
+    priced_as = clusters.counter(epsilon, info)
+    holding = held_out.plan(spec, budget, info, beside_gaussian=False, by_default=False)
+    planned = budget.plan(Events.of(priced_as), *holding.costs)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         encoder, x = learner.encode(context)
         x = x.reshape(len(x), -1)
         used, kept = context.split(holding.fraction)
@@ -132,7 +136,7 @@ def plan(
         def learn(is_final: bool) -> additive.Learnt:
             rows, evidence = clusters.evidence(counted)
             return learner.learn(
-                context, x, context.terms, rows, evidence, is_final=is_final
+                context, x, context.sparse_x, rows, evidence, is_final=is_final
             )
 
         def find_cells(rows: np.ndarray) -> np.ndarray:
@@ -146,7 +150,7 @@ def plan(
                 spread = _spread_at_most(counted[0])
                 return _blind_cells(rng, space, own, priced_as.variance, spread)
             network = learnt.fitted.network(features.Encoder(), learner.model)
-            logits = network.logits(own, context.terms_of(rows))
+            logits = network.logits(own, context.sparse_of(rows))
             return _guided_cells(
                 rng, space, own, priced_as.variance, logits, learnt.importance
             )
@@ -155,7 +159,7 @@ def plan(
             cells = context.workspace.once(
                 f"{name}-cells", functools.partial(find_cells, rows)
             )
-            mechanism = clusters.counter(epsilon, facts, cells)
+            mechanism = clusters.counter(epsilon, info, cells)
             count = mechanism.num_clusters
             context.progress.say(f"counting {len(rows):,} rows in {count:,} cells")
             # Empty cells round the shape up, so that another run finds the sampler compiled.
@@ -186,7 +190,7 @@ def plan(
         )
 
     return Plan(
-        promise, (*RELEASES, holding.name), run, reads_terms=learner.reads_terms
+        planned, (*RELEASES, holding.name), run, reads_sparse=learner.reads_sparse
     )
 
 

@@ -1,10 +1,10 @@
 """Estimates how good predictions are, with intervals, from noisy sums over their rows.
 
-A `Rubric` turns public predictions into questions about the labels, and the answers into
+A `Metric` turns public predictions into questions about the labels, and the answers into
 measures. A `Source` answers them: from true labels, from a release, or with fresh noise.
 """
 
-from labeldp_jax.metrics.base import Json, Rubric, Source, judge
+from labeldp_jax.metrics.base import Json, Metric, Source, judge
 from labeldp_jax.metrics.classes import for_classes
 from labeldp_jax.metrics.intervals import Estimate
 from labeldp_jax.metrics.numbers import Numbers

@@ -1,6 +1,6 @@
 """Defines the protocols of private evaluation.
 
-A `Question` is a weighted sum over the labels. A `Rubric` lists the questions that its metrics
+A `Question` is a weighted sum over the labels. A `Metric` lists the questions that its metrics
 need, and a `Source` answers them, exactly or with noise.
 """
 
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
         return float(np.clip(guess, total - margin, total + margin))
 
 
-class Rubric(Protocol):
+class Metric(Protocol):
     """How one model's predictions are judged."""
 
     def questions(self) -> Mapping[str, Question]:
@@ -60,7 +60,7 @@ class Source(Protocol):
         """Answers them all at once."""
 
 
-def judge(source: Source, rubrics: Sequence[Rubric]) -> list[Json]:
+def judge(source: Source, rubrics: Sequence[Metric]) -> list[Json]:
     """Returns each rubric's measures. They share whatever the source spends."""
     asked = [rubric.questions() for rubric in rubrics]
     questions = itertools.chain.from_iterable(own.values() for own in asked)

@@ -8,13 +8,13 @@ from scipy import special
 
 from labeldp_jax.metrics import bins as binning
 from labeldp_jax.metrics import intervals
-from labeldp_jax.metrics.base import Answer, Json, Question, Rubric
+from labeldp_jax.metrics.base import Answer, Json, Metric, Question
 from labeldp_jax.metrics.losses import MIN_CHANCE, Loss
 from labeldp_jax.metrics.two_classes import TwoClasses
 
 
 class ManyClasses:
-    """A `Rubric` of accuracy by confidence, and of log loss.
+    """A `Metric` of accuracy by confidence, and of log loss.
 
     A count of each class would take most of the budget. So the constant to beat is the
     model's own mean prediction.
@@ -79,7 +79,7 @@ class ManyClasses:
         }
 
 
-def for_classes(probabilities: np.ndarray, epsilon: float = math.inf) -> Rubric:
+def for_classes(probabilities: np.ndarray, epsilon: float = math.inf) -> Metric:
     """Returns the rubric of [rows, classes] of probabilities."""
     if probabilities.shape[1] == 2:
         return TwoClasses(probabilities[:, 1], epsilon)

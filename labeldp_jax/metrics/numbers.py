@@ -44,7 +44,7 @@ def _r2(error: Mean, spread: Mean) -> intervals.Estimate:
 
 
 class Numbers:
-    """A `Rubric` of squared error, for labels that have been clipped to [low, high]."""
+    """A `Metric` of squared error, for labels that have been clipped to [low, high]."""
 
     def __init__(self, predictions: np.ndarray, low: float, high: float) -> None:
         self._rows, self._predictions = len(predictions), predictions

@@ -17,7 +17,7 @@ _STEPS = 64  # In each bin, for the variance of the AUC.
 
 
 class TwoClasses:
-    """A `Rubric`. Scores that are no probabilities are judged by their order alone.
+    """A `Metric`. Scores that are no probabilities are judged by their order alone.
 
     Args:
       scores: float[rows].

@@ -2,7 +2,6 @@
 
 from labeldp_jax.training import members
 from labeldp_jax.training.adapters import Model, Variables, as_module, own_form
-from labeldp_jax.training.cohort import Member
 from labeldp_jax.training.ensemble import train_ensemble
 from labeldp_jax.training.fixmatch import FixMatch
 from labeldp_jax.training.forward import (
@@ -17,6 +16,7 @@ from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.shapes import check_rows
 from labeldp_jax.training.steps import run_steps
 from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
+from labeldp_jax.training.vectorized import Member
 
 __all__ = [
     "FixMatch",

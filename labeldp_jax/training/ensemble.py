@@ -19,7 +19,7 @@ from labeldp_jax.base import Progress, Store
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import forward, layout, shapes
-from labeldp_jax.training.cohort import Cohort, Member, Program, plain
+from labeldp_jax.training.vectorized import Cohort, Member, Program, plain
 
 _ROUND = 100  # Steps between two looks at the clock. A multiple of every stretch.
 _CHECKPOINT_SECONDS = 300

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from labeldp_jax import augment, errors
 from labeldp_jax.training import shapes
 from labeldp_jax.training.adapters import Model
-from labeldp_jax.training.cohort import Member
 from labeldp_jax.training.fixmatch import FixMatch, Views
 from labeldp_jax.training.forward import eval_logits
 from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.trainer import Augment, Loss, Trainer, TrainState
+from labeldp_jax.training.vectorized import Member
 
 __all__ = ["fixmatch", "ridge", "supervised"]
 

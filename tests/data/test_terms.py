@@ -22,13 +22,13 @@ IDS = [f"u{n}" for n in RNG.integers(250, size=600)]
 
 def test_terms_have_the_inner_products_of_scikit_learns_tf_idf():
     distinct = sorted({*TEXTS})
-    terms = ngrams.terms(ngrams.fit(pa.array(distinct)), pa.array(distinct))
+    sparse_x = ngrams.sparse_x(ngrams.fit(pa.array(distinct)), pa.array(distinct))
     usual = {"min_df": 2, "sublinear_tf": True}
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", **usual)
     characters = TfidfVectorizer(ngram_range=(2, 4), analyzer="char_wb", **usual)
     parts = [kind.fit_transform(distinct).toarray() for kind in (words, characters)]
     expected = 4.5 * sum(part @ part.T for part in parts)
-    np.testing.assert_allclose((terms @ terms.T).toarray(), expected, atol=1e-4)
+    np.testing.assert_allclose((sparse_x @ sparse_x.T).toarray(), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,10 @@ def test_text_is_found_or_named(cells, options, kind):
 def test_every_id_has_a_term_and_a_new_row_counts_itself():
     table = pa.table({"a": IDS})
     schema = Schema.fit(table, ignore=[])
-    terms = schema.terms(table)
-    np.testing.assert_array_equal((terms @ terms.T).toarray(), np.equal.outer(IDS, IDS))
+    sparse_x = schema.sparse_x(table)
+    np.testing.assert_array_equal(
+        (sparse_x @ sparse_x.T).toarray(), np.equal.outer(IDS, IDS)
+    )
     counts = np.array([IDS.count(one) for one in IDS])
     own = schema.features(table, row_by_row=True)
     np.testing.assert_allclose(own[:, -1], np.log(counts), rtol=1e-6)
@@ -58,13 +60,13 @@ def test_every_id_has_a_term_and_a_new_row_counts_itself():
     with pytest.warns(UserWarning, match="1 of the 2 cells"):
         found = schema.features(new)
     np.testing.assert_allclose(found[:, -1], [np.log(counts[0] + 1), 0], rtol=1e-6)
-    assert schema.terms(new).sum(1).tolist() == [1, 0]
+    assert schema.sparse_x(new).sum(1).tolist() == [1, 0]
 
 
 def test_many_rare_ids_take_one_dense_feature():
     table = pa.table({"a": np.arange(200_000) // 2})
     schema = Schema.fit(table, ignore=[], categorical=["a"])
-    assert (schema.width, schema.terms(table).shape[1]) == (1, 100_000)
+    assert (schema.width, schema.sparse_x(table).shape[1]) == (1, 100_000)
 
 
 def test_neither_the_order_of_the_rows_nor_another_row_changes_a_text():

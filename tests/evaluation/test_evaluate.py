@@ -289,7 +289,7 @@ def test_a_delta_weakens_the_stated_belief_and_no_guarantee_states_none():
     page = statement.page(
         "this",
         ldp.Guarantee(),
-        facts={},
+        info={},
         allowed=[],
         warnings=[],
         trusted="",

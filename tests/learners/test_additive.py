@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 import labeldp_jax as ldp
-from labeldp_jax.features import cells
+from labeldp_jax.features import bags
 from labeldp_jax.learners import signal
 from labeldp_jax.learners.additive import evidence, trees
 
@@ -83,7 +83,7 @@ def test_cells_have_about_the_wanted_size_and_keep_far_groups_apart():
     groups = RNG.integers(2, size=4000)
     points = RNG.normal(size=(4000, 3)).astype(np.float32)
     points[:, 0] += 50 * groups
-    found = cells.cut(np.random.default_rng(0), points, np.where(groups, 40.0, 5.0))
+    found = bags.cut(np.random.default_rng(0), points, np.where(groups, 40.0, 5.0))
     sizes = np.bincount(found)
     shares = np.bincount(found, groups) / sizes
     assert set(shares) == {0, 1}
@@ -91,7 +91,7 @@ def test_cells_have_about_the_wanted_size_and_keep_far_groups_apart():
 
 
 def test_equal_rows_are_cut_too():
-    found = cells.cut(RNG, np.zeros((1000, 2), np.float32), np.full(1000, 10.0))
+    found = bags.cut(RNG, np.zeros((1000, 2), np.float32), np.full(1000, 10.0))
     assert np.bincount(found).max() < 15
 
 

@@ -9,7 +9,7 @@ from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax import storage
-from labeldp_jax.app.run import vault
+from labeldp_jax.app.run import labels as vault
 from labeldp_jax.learners import choosing
 from labeldp_jax.learners import search as head
 
@@ -72,7 +72,7 @@ def test_auto_chooses_explains_learns_and_is_saved_whole(
 def test_no_label_is_released_for_more_than_epsilon(monkeypatch, options):
     """Adds up, row by row, what each release that read the row costs."""
     spent, touched = collections.Counter(), []
-    draw_once, post_init = vault.Access.draw, vault.Vault.__init__
+    draw_once, post_init = vault.PaidRecords.draw, vault.RunLabels.__init__
 
     class Watched(np.ndarray):
         def __getitem__(self, rows):
@@ -97,8 +97,8 @@ def test_no_label_is_released_for_more_than_epsilon(monkeypatch, options):
             spent[touched.pop()] += epsilon
         return release
 
-    monkeypatch.setattr(vault.Vault, "__init__", watch)
-    monkeypatch.setattr(vault.Access, "draw", draw_and_count)
+    monkeypatch.setattr(vault.RunLabels, "__init__", watch)
+    monkeypatch.setattr(vault.PaidRecords, "draw", draw_and_count)
     result = fit(epsilon=2.3, **options)
     assert not touched and len(spent) == len(X)
     np.testing.assert_allclose(list(spent.values()), 2.3)
@@ -132,7 +132,7 @@ def test_the_ways_for_large_data_learn_too(monkeypatch, options):
 
 def test_a_network_is_averaged_in_where_the_head_falls_short(tmp_path, monkeypatch):
     monkeypatch.setattr(choosing, "FEW_ROWS", 100)
-    monkeypatch.setattr(choosing, "default_encoder", lambda facts: "whiten")
+    monkeypatch.setattr(choosing, "default_encoder", lambda info: "whiten")
     x = np.random.default_rng(0).normal(size=(800, 2))
     y = x[:, 0] * x[:, 1] > 0
     fit(x, y, classes=2, epsilon=8, test=None, encoder=None, out=tmp_path / "run")

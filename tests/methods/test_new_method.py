@@ -10,10 +10,12 @@ from helpers import chacha_key, wedges
 
 import labeldp_jax as ldp
 from labeldp_jax import learners, mechanisms, randomness
-from labeldp_jax.app.run.allowance import Cost
-from labeldp_jax.app.run.vault import Access, Vault
-from labeldp_jax.methods import registry
-from labeldp_jax.methods.base import Method, Outcome, Plan
+from labeldp_jax.app.run.labels import PaidRecords, RunLabels
+from labeldp_jax.app.plans import registry
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.private_labels import Events
 
 X, Y = wedges(1000)
 
@@ -28,11 +30,11 @@ class Repeats:
     same_name: bool = False
 
 
-def plan(own, allowance, facts, spec):
+def plan(own, budget, info, spec):
     mechanism = mechanisms.RandomizedResponse(
-        epsilon=own.each, num_classes=facts.num_classes
+        epsilon=own.each, num_classes=info.num_classes
     )
-    learner = spec.choose(facts, prefer_head=True)
+    learner = spec.choose(info, prefer_head=True)
     names = tuple(f"ask-{0 if own.same_name else n}" for n in range(own.asks))
 
     def run(context, vault):
@@ -44,7 +46,7 @@ def plan(own, allowance, facts, spec):
         network = learners.Network(encoder, learner.model, fitted.variables)
         return Outcome(learners.Mixture((network,)), fitted.chosen)
 
-    return Plan(allowance.promise(Cost.of(*[mechanism] * own.planned)), names, run)
+    return Plan(budget.plan(Events.of(*[mechanism] * own.planned)), names, run)
 
 
 @pytest.fixture
@@ -98,7 +100,7 @@ def reachable(*roots):
 
 def holds_labels(*roots):
     return any(
-        isinstance(value, Vault | Access)
+        isinstance(value, RunLabels | PaidRecords)
         or (
             isinstance(value, np.ndarray)
             and value.shape == Y.shape

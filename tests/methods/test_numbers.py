@@ -12,7 +12,7 @@ from sklearn import linear_model, metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
-from labeldp_jax.app.run import vault
+from labeldp_jax.app.run import labels
 from labeldp_jax.data.label_readers import NumberReader
 from labeldp_jax.labels import families
 from labeldp_jax.learners import additive
@@ -92,9 +92,9 @@ def test_bands_do_not_bias_a_label_that_is_mostly_zero(loss):
 
 
 def test_each_row_pays_its_epsilon_and_no_more(monkeypatch):
-    vaults, init = [], vault.Vault.__init__
+    vaults, init = [], labels.RunLabels.__init__
     monkeypatch.setattr(
-        vault.Vault, "__init__", lambda *a: (vaults.append(a[0]), init(*a))[1]
+        labels.RunLabels, "__init__", lambda *a: (vaults.append(a[0]), init(*a))[1]
     )
     group = {"group": np.arange(3000) // 2, "max_rows_per_group": 2}
     for options, each in (({}, 2), ({"method": "rr-on-bins"}, 2), (group, 1)):

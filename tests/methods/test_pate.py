@@ -13,7 +13,7 @@ import labeldp_jax as ldp
 from labeldp_jax import labels, learners, randomness, storage
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.mechanisms import Answers, ConfidentGNMax, LNMax
-from labeldp_jax.methods.base import Facts
+from labeldp_jax.app.plans.base import DataInfo
 
 X, Y = blobs(1200)
 POOL, TEST = blobs(200, seed=2)[0], blobs(100, seed=1)
@@ -182,7 +182,9 @@ def test_votes_from_elsewhere_and_noise_by_hand():
 
 def planned(**options):
     settings = Settings.of({"method": "pate", "delta": 1e-5, **options})
-    return settings.plan(Facts(1200, labels.ClassSpace(np.arange(3)), (5,), "float32"))
+    return settings.plan(
+        DataInfo(1200, labels.ClassSpace(np.arange(3)), (5,), "float32")
+    )
 
 
 def gaussian_epsilon(sigma, answers):
@@ -215,7 +217,7 @@ def test_a_built_in_aggregator_as_an_object_is_priced_for_both_steps():
     plan = planned(aggregator=rule, max_answers=40)
     caps = {"max_queries": 80, "max_answers": 40}
     expected = priced_by_dp_accounting({"aggregator": vars(rule), **caps})
-    assert plan.promise.guarantee.epsilon == pytest.approx(expected, rel=1e-3)
+    assert plan.planned.guarantee.epsilon == pytest.approx(expected, rel=1e-3)
 
 
 def test_ones_own_aggregator_is_compared_priced_and_audited():
@@ -314,14 +316,14 @@ def test_pate_fm_learns_and_reloads(tmp_path, options):
 def test_the_papers_cifar10_preset_has_a_worst_case_near_its_published_figure():
     settings = Settings.of({"method": "pate-fm", "delta": 1e-5, "preset": "cifar10"})
     plan = settings.plan(
-        Facts(50_000, labels.ClassSpace(np.arange(10)), (32, 32, 3), "uint8")
+        DataInfo(50_000, labels.ClassSpace(np.arange(10)), (32, 32, 3), "uint8")
     )
     rule = {"sigma1": 800, "sigma2": 500}
     expected = priced_by_dp_accounting(
         {"aggregator": rule, "max_queries": 500, "max_answers": 250}
     )
     assert (
-        plan.promise.guarantee.epsilon == pytest.approx(expected, rel=2e-3)
+        plan.planned.guarantee.epsilon == pytest.approx(expected, rel=2e-3)
         and 0.15 < expected < 0.18
     )
 

@@ -8,7 +8,7 @@ from helpers import blobs, chacha_key, hold_releases, p_value, published
 
 import labeldp_jax as ldp
 from labeldp_jax import randomness, storage
-from labeldp_jax.methods import auto
+from labeldp_jax.app.plans import auto
 
 X, Y = blobs(400)
 

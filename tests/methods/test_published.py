@@ -21,7 +21,7 @@ from PIL import Image
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, randomness
-from labeldp_jax.methods import registry
+from labeldp_jax.app.plans import registry
 
 ROWS = 120
 CLASSES = ["1", "2", "4a"]

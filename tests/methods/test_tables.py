@@ -10,7 +10,7 @@ from sklearn import metrics
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, randomness, storage
-from labeldp_jax.app.run import vault
+from labeldp_jax.app.run import labels
 from labeldp_jax.learners.additive import trees
 
 
@@ -61,7 +61,7 @@ def test_it_finds_the_columns_that_matter_and_its_cells_follow_them(tmp_path):
 
 
 def test_each_label_is_in_one_count_with_the_noise_of_the_stated_epsilon(monkeypatch):
-    read, noise, release = [], [], vault.Vault.release
+    read, noise, release = [], [], labels.RunLabels.release
 
     def watched(self, name, mechanism, rows, *public, **about):
         counts = release(self, name, mechanism, rows, *public, **about)
@@ -69,7 +69,7 @@ def test_each_label_is_in_one_count_with_the_noise_of_the_stated_epsilon(monkeyp
         noise.extend(counts[:, 1] if public else [])
         return counts
 
-    monkeypatch.setattr(vault.Vault, "release", watched)
+    monkeypatch.setattr(labels.RunLabels, "release", watched)
     x = corner(20_000, columns=8)[0]
     result = fit(x, np.zeros(len(x), int), epsilon=1.5, model="sparse-linear")
     assert sorted(read) == [*range(len(x))] and result.guarantee.epsilon == 1.5

@@ -307,7 +307,7 @@ def test_a_statement_says_what_it_is_about():
     with pytest.warns(errors.PrivacyWarning):
         release = ldp.randomize(source, label="ill", classes=2, epsilon=9)
     scores = ldp.evaluate("run", source, "ill", epsilon=1)
-    facts = {
+    info = {
         model: [
             "**Method:** `auto`, which chose `",
             "**Model:** `sparse-linear`",
@@ -315,7 +315,7 @@ def test_a_statement_says_what_it_is_about():
         ],
         scores: ["**Method:** `evaluate`", "**Model:** `run`"],
     }
-    pages = [(one.statement, own) for one, own in facts.items()]
+    pages = [(one.statement, own) for one, own in info.items()]
     pages.append((release.statement, ["the mechanism `rr`", "practically unchanged"]))
     for page, own in pages:
         common = [

@@ -15,7 +15,7 @@ from labeldp_jax import cli
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.features import spectrum
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training import cohort, layout
+from labeldp_jax.training import layout, vectorized
 
 PATE = (
     "train --method pate --teachers 8 --teacher-model linear --encoder standardize --model linear "
@@ -40,7 +40,7 @@ def refusal(x, y, **options):
 
 
 def main(port, index, phase):
-    trained, start, put = [], cohort.Program.start, RunStore.put
+    trained, start, put = [], vectorized.Program.start, RunStore.put
 
     def noting(program, indices):
         trained.extend(indices.tolist())
@@ -57,7 +57,7 @@ def main(port, index, phase):
 
     if index == "1":  # As another machine's eigenvectors may be.
         components, spectrum.components = spectrum.components, other_axes
-    cohort.Program.start, RunStore.put = noting, put_and_die
+    vectorized.Program.start, RunStore.put = noting, put_and_die
     layout.choose = lambda *arguments: layout.Layout(arguments[-1], 1, 1, 25)
     assert not cli.main(
         f"{PATE} --coordinator 127.0.0.1:{port} --hosts 2 --host {index}".split()

@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 from labeldp_jax import augment, models, secret_key, training
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.training import cohort, ensemble, fixmatch, members
+from labeldp_jax.training import ensemble, fixmatch, members, vectorized
 
 X, Y = blobs(7 * 12)
 OWN = (X.reshape(7, 12, -1), Y.reshape(7, 12))
@@ -103,14 +103,14 @@ SLOPES, ZERO = np.arange(7, dtype="f"), np.zeros(1, "f")
 @pytest.fixture
 def trained_steps(monkeypatch):
     """Checkpoints after every round, and lists the first step of each."""
-    firsts, train = [], cohort.Program.train
+    firsts, train = [], vectorized.Program.train
 
     def noting(program, members, steps, advance):
         firsts.append(steps.start)
         return train(program, members, steps, advance)
 
     monkeypatch.setattr(ensemble, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(cohort.Program, "train", noting)
+    monkeypatch.setattr(vectorized.Program, "train", noting)
     return firsts
 
 
@@ -163,7 +163,7 @@ def test_the_width_is_halved_until_the_members_fit(monkeypatch, error):
     run = functools.partial(
         training.train_ensemble, walk(2), KEY, SLOPES, ZERO, devices=CPUS[:2]
     )
-    wanted, widths, start = run(), [], cohort.Program.start
+    wanted, widths, start = run(), [], vectorized.Program.start
     most, message = 2, "RESOURCE_EXHAUSTED: Out of memory"
 
     def crowded(program, indices):
@@ -172,7 +172,7 @@ def test_the_width_is_halved_until_the_members_fit(monkeypatch, error):
             raise error(message)
         return start(program, indices)
 
-    monkeypatch.setattr(cohort.Program, "start", crowded)
+    monkeypatch.setattr(vectorized.Program, "start", crowded)
     np.testing.assert_allclose(run(), wanted, rtol=1e-6)
     assert widths == [4, 2, 2]
     most = 0

@@ -10,10 +10,10 @@ import numpy as np
 
 from labeldp_jax import accounting, array_ops, errors
 from labeldp_jax.app.run import history
+from labeldp_jax.app.run.labels import Claim
 from labeldp_jax.app.run.ledger_file import LedgerFile, balance
 from labeldp_jax.app.run.people import People
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.app.run.vault import Claim
 from labeldp_jax.base import Progress
 from labeldp_jax.data.tables import files
 from labeldp_jax.runtime import hosts

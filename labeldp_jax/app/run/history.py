@@ -206,7 +206,7 @@ def _total(guarantees: Iterable[accounting.Guarantee]) -> str:
             epsilon, delta = 2 * epsilon, (1 + math.exp(min(epsilon, 100))) * delta
         ledger.append((epsilon, delta))
     epsilon, delta = (
-        round(math.fsum(terms), 14) for terms in zip(*ledger, strict=True)
+        round(math.fsum(sparse_x), 14) for sparse_x in zip(*ledger, strict=True)
     )
     at = f" at delta {accounting.rounded_up(min(delta, 1))}" if delta else ""
     return f"epsilon {accounting.rounded_up(epsilon)}{at} for each {unit}, in {count}"

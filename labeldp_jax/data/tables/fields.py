@@ -167,7 +167,7 @@ class SparseKind(Kind, Protocol):
     def summary_width(self, field: Field) -> int:
         """Returns how many of the first features only repeat what the terms say."""
 
-    def terms(self, field: Field, column: Column) -> sparse.csr_array:
+    def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
         """Returns float32 [rows, terms]."""
 
 
@@ -368,7 +368,7 @@ class _Categories:
         rows = np.flatnonzero((ids[found] == hashes)[places])
         return rows, found[places[rows]]
 
-    def terms(self, field: Field, column: Column) -> sparse.csr_array:
+    def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
         assert field.arrays is not None
         rows, ids = self._find_ids(field, column)
         shape = len(column), self.count_terms(field.arrays)
@@ -412,7 +412,7 @@ class _Text:
     def count_terms(self, arrays: ngrams.Arrays) -> int:
         return ngrams.count_terms(arrays)
 
-    def terms(self, field: Field, column: Column) -> sparse.csr_array:
+    def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
         assert field.arrays is not None
         texts, places = column.categories()
         return ngrams.terms(field.arrays, texts)[places]

@@ -261,11 +261,11 @@ class Schema:
                 warnings.warn(message, DataWarning, stacklevel=2)
         return x
 
-    def terms(self, table: pa.Table) -> sparse.csr_array | None:
+    def sparse_x(self, table: pa.Table) -> sparse.csr_array | None:
         """Returns float32 [rows, terms] of its ids and n-grams, if it has any such column."""
         fields = [field for field in self.fields if field.arrays]
         blocks = [
-            SPARSE_KINDS[field.kind].terms(field, column)
+            SPARSE_KINDS[field.kind].sparse_x(field, column)
             for field, column in zip(fields, _columns_of(table, fields), strict=True)
         ]
         return sparse.hstack(blocks, format="csr") if blocks else None
@@ -288,10 +288,10 @@ class Schema:
 
     def column_map(self) -> ColumnMap:
         """Returns the field of each feature and term."""
-        terms, is_summary = [], []
+        widths, is_summary = [], []
         for field in self.fields:
             kind = SPARSE_KINDS[field.kind] if field.arrays else None
-            terms.append(kind.count_terms(field.arrays or {}) if kind else 0)
+            widths.append(kind.count_terms(field.arrays or {}) if kind else 0)
             summaries = kind.summary_width(field) if kind else 0
             is_summary.append(np.arange(field.width) < summaries)
         places = np.arange(len(self.fields))
@@ -299,7 +299,7 @@ class Schema:
         return ColumnMap(
             tuple(field.name for field in self.fields),
             np.repeat(places, widths),
-            np.repeat(places, terms),
+            np.repeat(places, widths),
             np.concatenate(is_summary),
             np.repeat([f.kind == "embedding" for f in self.fields], widths),
         )

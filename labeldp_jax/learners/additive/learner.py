@@ -102,7 +102,7 @@ class AdditiveLearner(Encoding):
         return additive.Additive(self.num_classes)
 
     @property
-    def reads_terms(self) -> bool:
+    def reads_sparse(self) -> bool:
         return "sparse-linear" in self.parts and self.columns is not None
 
     def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
@@ -110,7 +110,7 @@ class AdditiveLearner(Encoding):
         rows, judged = rows_to_learn(context, task, name)
         evidence = evidence_of(task, rows, self.num_classes)
         fitted = self.learn(
-            context, task.x, task.terms, rows, evidence, judged=judged
+            context, task.x, task.sparse_x, rows, evidence, judged=judged
         ).fitted
         return fitted._replace(held_out_logits=fitted.held_out_logits[:judged])
 
@@ -118,7 +118,7 @@ class AdditiveLearner(Encoding):
         self,
         context: Context,
         x: np.ndarray,
-        terms: sparse.csr_array | None,
+        sparse_x: sparse.csr_array | None,
         rows: np.ndarray,
         evidence: Evidence,
         *,
@@ -135,11 +135,11 @@ class AdditiveLearner(Encoding):
         )
         x = np.asarray(array_ops.take(x, rows), np.float32).reshape(len(rows), -1)
         columns = self.columns or features.ColumnMap.numbered(x.shape[1])
-        if terms is None or not self.reads_terms:
-            columns = columns.without_terms()
-            terms = sparse.csr_array((len(x), 0), dtype=np.float32)
+        if sparse_x is None or not self.reads_sparse:
+            columns = columns.without_sparse()
+            sparse_x = sparse.csr_array((len(x), 0), dtype=np.float32)
         else:
-            terms = terms[rows]
+            sparse_x = sparse_x[rows]
 
         rng = context.public_rng("folds")
         folds = folding.Folds(rng, evidence.sizes, judged)
@@ -155,7 +155,7 @@ class AdditiveLearner(Encoding):
             solving = None
             if "sparse-linear" in self.parts:
                 solving = pool.submit(
-                    linear.fit, x, used, terms, *shared, is_straight=self.is_straight
+                    linear.fit, x, used, sparse_x, *shared, is_straight=self.is_straight
                 )
             boosted = None
             if "trees" in self.parts:
@@ -192,9 +192,9 @@ class AdditiveLearner(Encoding):
         forest = additive.Trees.blank(evidence.width)
         ramps = additive.Ramps.blank()
         slopes = np.zeros((0, evidence.width))
-        term_weights = None
+        sparse_weights = None
         width = len(columns.of_features)
-        importance = np.zeros(width + len(columns.of_terms))
+        importance = np.zeros(width + len(columns.of_sparse))
         spreads = weights * unseen.std(-1).mean(-1)
         chosen: Json = {"encoder": self.featurizer.name, "model": {"kind": "additive"}}
         if boosted:
@@ -205,8 +205,8 @@ class AdditiveLearner(Encoding):
             ramps = ridge.ramps
             slopes = weights[-1] * ridge.weights
             bias = bias + weights[-1] * ridge.bias
-            if len(ridge.term_weights):
-                term_weights = self._as_logits(weights[-1] * ridge.term_weights)
+            if len(ridge.sparse_weights):
+                sparse_weights = self._as_logits(weights[-1] * ridge.sparse_weights)
             owners = np.append(ramps.columns, np.arange(width, len(importance)))
             variances = np.bincount(owners, ridge.variances, len(importance))
             importance += spreads[-1] * _shares(variances)
@@ -219,7 +219,7 @@ class AdditiveLearner(Encoding):
         history = next((p.history for p in (boosted, ridge) if p and p.history), [])
         variables = self.model.pack(forest, ramps, slopes, bias)
         logits = self._as_logits((blended + shift).T)
-        fitted = Fitted(variables, logits, chosen, history, term_weights)
+        fitted = Fitted(variables, logits, chosen, history, sparse_weights)
         return Learnt(fitted, gain, _shares(importance[:width]), folds.is_judged)
 
     def _as_logits(self, outputs: np.ndarray) -> np.ndarray:

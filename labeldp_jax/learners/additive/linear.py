@@ -33,7 +33,7 @@ class Ridge(NamedTuple):
 
     ramps: Ramps
     weights: np.ndarray
-    term_weights: np.ndarray
+    sparse_weights: np.ndarray
     bias: np.ndarray
     outputs: np.ndarray
     variances: np.ndarray
@@ -154,7 +154,7 @@ def _search(
 def fit(
     x: np.ndarray,
     columns: np.ndarray,
-    terms: sparse.csr_array,
+    sparse_x: sparse.csr_array,
     evidence: Evidence,
     folds: Folds,
     base: np.ndarray,
@@ -166,9 +166,9 @@ def fit(
     is_flag = ((x == 0) | (x == 1)).all(0)[columns]
     flags = columns[is_flag].astype(np.int32)
     ramps = (_straight_ramps if is_straight else _place_ramps)(x, columns[~is_flag])
-    seen = np.flatnonzero(np.bincount(terms.indices, minlength=terms.shape[1]))
+    seen = np.flatnonzero(np.bincount(sparse_x.indices, minlength=sparse_x.shape[1]))
     ones = sparse.csr_array((x != 0)[:, flags], dtype=np.float32)
-    block = sparse.hstack([ones, terms[:, seen]], format="csr")
+    block = sparse.hstack([ones, sparse_x[:, seen]], format="csr")
     design = _Design(x, ramps, block)
     weights, scale, history = _search(design, evidence, folds, base, effort)
     outputs = design.times(weights).reshape(folds.count, evidence.width, -1)
@@ -181,13 +181,15 @@ def fit(
     steps = Ramps(flags, np.zeros(len(flags), "f4"), np.ones(len(flags), "f4"))
     ramps = Ramps(*map(np.concatenate, zip(ramps, steps, strict=True)))
     places = np.append(np.arange(len(ramps.columns)), len(ramps.columns) + seen)
-    full = np.zeros((len(ramps.columns) + terms.shape[1], evidence.width), np.float32)
+    full = np.zeros(
+        (len(ramps.columns) + sparse_x.shape[1], evidence.width), np.float32
+    )
     full[places] = np.hstack([of_ramps, of_block]).T
     variances = np.square(full).sum(1)
     variances[places] *= np.append(
         design.ramp_variances, design.variances[len(design.turn) : -1]
     )
-    ramp_weights, term_weights = np.split(full, [len(ramps.columns)])
+    ramp_weights, sparse_weights = np.split(full, [len(ramps.columns)])
     return Ridge(
-        ramps, ramp_weights, term_weights, bias, outputs, variances, scale, history
+        ramps, ramp_weights, sparse_weights, bias, outputs, variances, scale, history
     )

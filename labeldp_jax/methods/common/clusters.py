@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from labeldp_jax import array_ops, features, learners, mechanisms
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.counts import noise_variance
-from labeldp_jax.methods.base import Facts
+from labeldp_jax.app.plans.base import DataInfo
 
 _MAX_COUNTS = 2 * 10**7
 _MAX_CLUSTERS = 30_000  # More take long to find, and their counts are noisier.
@@ -34,21 +34,21 @@ def how_many_under(rows: int, num_classes: int, variance: float) -> int:
 
 
 def counter(
-    epsilon: float, facts: Facts, clusters: np.ndarray | None = None
+    epsilon: float, info: DataInfo, clusters: np.ndarray | None = None
 ) -> mechanisms.ClusterCounts:
     """Returns the counts with the least noise, unless the run was begun with others.
 
     Without `clusters` it serves only for its price, which does not depend on them.
     """
-    begun_with = facts.begun.noise.get("counts", {}).get("name")
+    begun_with = info.begun.noise.get("counts", {}).get("name")
     is_binary = (
-        facts.num_classes == 2 and begun_with != mechanisms.ClusterCounts.__name__
+        info.num_classes == 2 and begun_with != mechanisms.ClusterCounts.__name__
     )
     kind = mechanisms.BinaryCounts if is_binary else mechanisms.ClusterCounts
     sizes = np.ones(1, int) if clusters is None else np.bincount(clusters)
     return kind(
         epsilon=epsilon,
-        num_classes=facts.num_classes,
+        num_classes=info.num_classes,
         num_clusters=len(sizes),
         max_rows=sizes.max(),
     )
@@ -73,7 +73,7 @@ def find(
 
 
 def release(
-    vault: Vault,
+    vault: RunLabels,
     mechanism: mechanisms.Totals,
     rows: np.ndarray,
     clusters: np.ndarray,

@@ -15,7 +15,7 @@ from labeldp_jax import accounting, errors, randomness, training
 from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.accounting.guarantee import Neighbours, warn_of_large_delta
 from labeldp_jax.accounting.ledger import charge
-from labeldp_jax.methods.common import keyed_state
+from labeldp_jax.methods import keyed_state
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.training.trainer import Augment, Loss
 

@@ -11,7 +11,7 @@ import optax
 
 from labeldp_jax import accounting, errors, randomness, training
 from labeldp_jax.mechanisms import PrivacyTest
-from labeldp_jax.methods.common import keyed_state
+from labeldp_jax.methods import keyed_state
 from labeldp_jax.methods.pd_sgd.step import PdInfo, PdSgd
 from labeldp_jax.training.trainer import Augment, Loss
 

@@ -21,14 +21,21 @@ from labeldp_jax import (
     mechanisms,
     options,
 )
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.features import cells as cutting
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.features import bags as cutting
 from labeldp_jax.learners import additive
-from labeldp_jax.methods.base import Facts, Method, Outcome, Plan, refuse
-from labeldp_jax.methods.common import central, held_out, numbers
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import refuse
+from labeldp_jax.app.plans import central
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.app.plans import numbers
 from labeldp_jax.methods.staged_sums import stages as staging
 from labeldp_jax.methods.staged_sums.stages import Band, Stage
+from labeldp_jax.private_labels import Events
 
 _RELEASES = ("total", "sums-1", "error-2", "sums-2", "error-3", "sums-3")
 
@@ -60,13 +67,13 @@ class _Budget(NamedTuple):
         return cls(*(mechanisms.BoundedSums(epsilon=part) for part in parts))
 
     @property
-    def costs(self) -> list[Cost]:
+    def costs(self) -> list[Events]:
         """What a row of the first stage pays, and what a later one does."""
         if not (self.total and self.error and self.later):
-            return [Cost.of(self.first)]
+            return [Events.of(self.first)]
         return [
-            Cost.of(self.total, self.first),
-            Cost.of(self.total, self.error, self.later),
+            Events.of(self.total, self.first),
+            Events.of(self.total, self.error, self.later),
         ]
 
 
@@ -87,15 +94,15 @@ class _Run:
 
     def learn(self, stages: list[Stage], *, is_final: bool) -> additive.Learnt:
         rows, evidence = staging.evidence(stages, self.space.family)
-        terms = self.context.terms
+        sparse_x = self.context.sparse_x
         return self.learner.learn(
-            self.context, self.x, terms, rows, evidence, is_final=is_final
+            self.context, self.x, sparse_x, rows, evidence, is_final=is_final
         )
 
     def outputs(self, fitted: learners.Fitted, rows: np.ndarray) -> np.ndarray:
         network = fitted.network(features.Encoder(), self.learner.model)
-        terms = self.context.terms_of(rows)
-        return network.logits(array_ops.take(self.x, rows), terms).astype(float)
+        sparse_x = self.context.sparse_of(rows)
+        return network.logits(array_ops.take(self.x, rows), sparse_x).astype(float)
 
     def _points(self, rows: np.ndarray) -> tuple[cutting.Space, np.ndarray]:
         columns = self.learner.columns or features.ColumnMap.numbered(self.x.shape[1])
@@ -104,7 +111,7 @@ class _Run:
         return cutting.Space.fit(own, is_embedding), own
 
     def first(
-        self, vault: Vault, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+        self, vault: RunLabels, mechanism: mechanisms.BoundedSums, rows: np.ndarray
     ) -> Stage:
         """Releases cells that are cut by all columns alike."""
         band = Band(np.zeros(len(rows)))
@@ -119,7 +126,7 @@ class _Run:
         return Stage.release(vault, "sums-1", mechanism, rows, cells, band)
 
     def later(
-        self, vault: Vault, budget: _Budget, before: list[Stage], rows: np.ndarray
+        self, vault: RunLabels, budget: _Budget, before: list[Stage], rows: np.ndarray
     ) -> Stage:
         """Releases cells and bands that follow a model of the stages `before`."""
         assert budget.error and budget.later
@@ -164,29 +171,29 @@ class _Run:
 
 
 def _learners(
-    spec: learners.Spec, facts: Facts
+    spec: learners.Spec, info: DataInfo
 ) -> tuple[additive.AdditiveLearner, learners.Learner | None]:
     """Returns what is fitted to the sums, and any network that it is distilled into."""
-    if spec.names_additive or spec.leans_additive(facts):
-        return spec.additive_learner(facts), None
+    if spec.names_additive or spec.leans_additive(info):
+        return spec.additive_learner(info), None
     central.check_ranked(spec.encoder)
-    student = central.student(spec, facts)
+    student = central.student(spec, info)
     if student is None:
         refuse("With a linear head", epochs=spec.recipe.get("epochs"))
-    return spec.straight_learner(facts), student
+    return spec.straight_learner(info), student
 
 
 def plan(
-    _: options.Nothing, allowance: Allowance, facts: Facts, spec: learners.Spec
+    _: options.Nothing, run_budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Each row is in one stage and in the total, or is held out to score the model."""
-    space = numbers.space_of(facts)
-    learner, student = _learners(spec, facts)
-    budget = _Budget.of(allowance.pure(), facts.rows)
-    holding = held_out.plan(spec, allowance, facts, beside_gaussian=False)
-    promise = allowance.promise(*budget.costs, *holding.costs)
+    space = numbers.space_of(info)
+    learner, student = _learners(spec, info)
+    budget = _Budget.of(run_budget.pure(), info.rows)
+    holding = held_out.plan(spec, run_budget, info, beside_gaussian=False)
+    planned = run_budget.plan(*budget.costs, *holding.costs)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         encoder, x = learner.encode(context)
         own = _Run(context, learner, space, x.reshape(len(x), -1))
         used, kept = context.split(holding.fraction)
@@ -229,8 +236,8 @@ def plan(
         mixture = learners.Mixture((network,))
         return Outcome(mixture, chosen, validation, fitted.history, quality)
 
-    reads_terms = (student or learner).reads_terms
-    return Plan(promise, (*_RELEASES, holding.name), run, reads_terms=reads_terms)
+    reads_sparse = (student or learner).reads_sparse
+    return Plan(planned, (*_RELEASES, holding.name), run, reads_sparse=reads_sparse)
 
 
 METHOD = Method(plan, kinds=("numbers",))

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from labeldp_jax import mechanisms
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.labels.families import Family, Spread, Squared
 from labeldp_jax.learners import additive
 
@@ -51,7 +51,7 @@ def _in_cells(cells: np.ndarray) -> sparse.csr_array:
 
 
 def release_total(
-    vault: Vault, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+    vault: RunLabels, mechanism: mechanisms.BoundedSums, rows: np.ndarray
 ) -> Total:
     """Releases the sum of the labels, which no band has clipped."""
     weights = _in_cells(np.zeros(len(rows), int))
@@ -62,7 +62,7 @@ def release_total(
 
 
 def release_error(
-    vault: Vault,
+    vault: RunLabels,
     name: str,
     mechanism: mechanisms.BoundedSums,
     rows: np.ndarray,
@@ -88,7 +88,7 @@ class Stage(NamedTuple):
     @classmethod
     def release(
         cls,
-        vault: Vault,
+        vault: RunLabels,
         name: str,
         mechanism: mechanisms.BoundedSums,
         rows: np.ndarray,

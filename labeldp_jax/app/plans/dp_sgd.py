@@ -7,43 +7,48 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import accounting, errors, learners, options, training
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.methods.base import BUDGET, Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import gradients
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.app.plans.base import BUDGET
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import gradients
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
+from labeldp_jax.private_labels import Events
 from labeldp_jax.runtime import devices, hosts
 
 
 def calibrated(
     learner: learners.Learner,
-    facts: Facts,
+    info: DataInfo,
     rows: int,
     own: options.DpSgd,
-    allowance: Allowance,
+    budget: RunBudget,
     *,
     replaces: bool,
 ) -> DpSgdMethod:
     """Returns DP-SGD for the learner's recipe on so many rows, with its noise settled."""
-    if not allowance.delta:
+    if not budget.delta:
         raise errors.SettingsError("DP-SGD needs a delta, such as --delta 1e-5.")
     recipe = learner.recipe
     steps = recipe.epochs * recipe.steps_per_epoch(rows)
     batch_size = min(recipe.batch_size, rows)
     noise = own.noise_multiplier
     if noise is None:
-        if allowance.epsilon is None:
+        if budget.epsilon is None:
             raise errors.SettingsError("DP-SGD needs an epsilon, such as --epsilon 3.")
         least = accounting.calibrate_sampled(
-            epsilon=allowance.epsilon,
-            delta=allowance.delta,
+            epsilon=budget.epsilon,
+            delta=budget.delta,
             rate=batch_size / rows,
             steps=steps,
             replaces=replaces,
         )
-        noise = facts.begun.at_least("weights", "noise_multiplier", least)
+        noise = info.begun.at_least("weights", "noise_multiplier", least)
     return DpSgdMethod(
-        trainer=recipe.trainer(learner.model, facts.space.loss, rows),
+        trainer=recipe.trainer(learner.model, info.space.loss, rows),
         steps=steps,
         batch_size=batch_size,
         clip_norm=own.clip_norm,
@@ -99,49 +104,45 @@ def _train(
 
 
 def plan(
-    own: options.DpSgd, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.DpSgd, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Nothing is held out, and no loss is reported: either would read the records."""
     for_records = _hides_features(own)
-    has_pool = facts.public_rows is not None
+    has_pool = info.public_rows is not None
     if has_pool and not for_records:
         raise errors.SettingsError(
             "When a label is protected all features are public; leave out --public."
         )
     usual = training.Recipe(
         epochs=10 * spec.effort,
-        batch_size=int(np.clip(facts.rows // 15, 64, 4096)),
+        batch_size=int(np.clip(info.rows // 15, 64, 4096)),
         learning_rate=1e-2,
         ema_decay=0.98,
     )
-    learner = gradients.choose(spec, facts, usual, can_fit=has_pool or not for_records)
-    method = calibrated(
-        learner, facts, facts.rows, own, allowance, replaces=not for_records
-    )
+    learner = gradients.choose(spec, info, usual, can_fit=has_pool or not for_records)
+    method = calibrated(learner, info, info.rows, own, budget, replaces=not for_records)
     ledger = method.empty_ledger()
-    event = method.event(facts.rows, ledger.neighbours)
-    cost = Cost(((event, method.steps),))
-    promise = allowance.promise(
-        cost, protects=ledger.protects, neighbours=ledger.neighbours
-    )
+    event = method.event(info.rows, ledger.neighbours)
+    cost = Events(((event, method.steps),))
+    planned = budget.plan(cost, protects=ledger.protects, neighbours=ledger.neighbours)
     about = dataclasses.asdict(event) | {
         "steps": method.steps,
         "clip_norm": own.clip_norm,
     }
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         access = vault.open(cost)
         start = gradients.Start.of(context, access, learner, method.trainer)
 
         def train(key: jax.Array) -> jax.Array:
             key = hosts.leaders_key(key)  # All hosts sample and add noise as one.
-            state = method.begin(start.train, key, facts.rows, ledger)
+            state = method.begin(start.train, key, info.rows, ledger)
             return _train(context, method, state, start.x, start.y)
 
         return start.outcome(access.draw("weights", about, train), mechanism=about)
 
-    others = _if_replaced(event, method.steps, allowance.delta)
-    return Plan(promise, ("weights",), run, other_guarantees=others)
+    others = _if_replaced(event, method.steps, budget.delta)
+    return Plan(planned, ("weights",), run, other_guarantees=others)
 
 
 METHOD = Method(

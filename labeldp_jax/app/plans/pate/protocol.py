@@ -17,13 +17,19 @@ from labeldp_jax import (
     training,
 )
 from labeldp_jax.accounting.guarantee import Unit
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Access, Vault
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import PaidRecords, RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Network
-from labeldp_jax.methods.base import Facts, Outcome, Plan, refuse
-from labeldp_jax.methods.common import held_out
-from labeldp_jax.methods.pate import design, querying, stages
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import refuse
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.app.plans.pate import design
+from labeldp_jax.app.plans.pate import querying
+from labeldp_jax.methods.pate import stages
+from labeldp_jax.private_labels import Events
 
 INPUTS = ("public", "votes")
 
@@ -49,7 +55,7 @@ class School(NamedTuple):
     """
 
     encoded: np.ndarray | None
-    vote: Callable[[Access, np.ndarray, np.ndarray], np.ndarray]
+    vote: Callable[[PaidRecords, np.ndarray, np.ndarray], np.ndarray]
     teach: Callable[[np.ndarray, np.ndarray, str], Taught]
 
 
@@ -60,23 +66,23 @@ class Prepared(NamedTuple):
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
 
 
-def protects(facts: Facts) -> Unit:
+def protects(info: DataInfo) -> Unit:
     """Returns "record" if there is a public pool, and else "label"."""
-    return "label" if facts.public_rows is None else "record"
+    return "label" if info.public_rows is None else "record"
 
 
-def _shards(access: Access, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
+def _shards(access: PaidRecords, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
     about = chosen.describe() | {"rows": array_ops.digest(rows)}
     order = access.draw("shards", about, functools.partial(stages.shuffle, rows))
     return stages.cut(order, chosen.teachers)
 
 
 def _held_out(
-    own: options.Teachers, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Teachers, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> held_out.HeldOut:
-    has_labels_alone = facts.public_rows is None and facts.teachers is None
+    has_labels_alone = info.public_rows is None and info.teachers is None
     if spec.recipe.get("validation_fraction") and not (
-        has_labels_alone and allowance.epsilon
+        has_labels_alone and budget.epsilon
     ):
         raise SettingsError(
             "Holding out labels needs an epsilon, and no votes or public pool."
@@ -84,9 +90,9 @@ def _held_out(
     is_by_hand = own.sigma2 is not None or design.is_given(own.aggregator)
     return held_out.plan(
         spec,
-        allowance,
-        facts,
-        beside_gaussian=design.is_gaussian(own, allowance.delta),
+        budget,
+        info,
+        beside_gaussian=design.is_gaussian(own, budget.delta),
         # Held-out labels cost the full epsilon, which would undo a data-dependent one.
         by_default=has_labels_alone and not is_by_hand,
     )
@@ -94,35 +100,35 @@ def _held_out(
 
 def plan(
     own: options.Teachers,
-    allowance: Allowance,
-    facts: Facts,
+    budget: RunBudget,
+    info: DataInfo,
     spec: learners.Spec,
     prepare: Callable[[design.Design], Prepared],
     **limits: int,
 ) -> Plan:
     """Fixes the design and its guarantee. `prepare` checks the models against it."""
-    holding = _held_out(own, allowance, facts, spec)
-    rows = facts.rows - holding.rows
-    if facts.teachers is not None:
-        own = dataclasses.replace(own, teachers=facts.teachers)
+    holding = _held_out(own, budget, info, spec)
+    rows = info.rows - holding.rows
+    if info.teachers is not None:
+        own = dataclasses.replace(own, teachers=info.teachers)
     elif (own.teachers or 0) > rows:
         raise SettingsError(
             f"{rows} rows cannot serve {own.teachers} teachers; use fewer."
         )
-    pool = facts.public_rows or facts.rows
+    pool = info.public_rows or info.rows
     chosen = design.choose(
-        own, allowance, rows=rows, pool=pool, classes=facts.num_classes, **limits
+        own, budget, rows=rows, pool=pool, classes=info.num_classes, **limits
     )
     open_school, other_guarantees = prepare(chosen)
-    cost = Cost(tuple(chosen.charges))
-    promise = allowance.promise(cost, *holding.costs, protects=protects(facts))
+    cost = Events(tuple(chosen.charges))
+    planned = budget.plan(cost, *holding.costs, protects=protects(info))
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         school = open_school(context)
         queries = querying.choose_queries(context, school.encoded, chosen.max_queries)
         used, kept = context.split(holding.fraction)
         access = vault.open(cost, used)
-        theirs = None if facts.teachers else _shards(access, used, chosen)
+        theirs = None if info.teachers else _shards(access, used, chosen)
 
         def vote() -> np.ndarray:
             if theirs is None:
@@ -133,17 +139,17 @@ def plan(
             return school.vote(access, theirs, queries)
 
         def teach(labels: np.ndarray, name: str) -> Taught:
-            known = stages.answered(queries, labels, facts.num_classes)
+            known = stages.answered(queries, labels, info.num_classes)
             return school.teach(*known, name)
 
         def guess(labels: np.ndarray, number: int) -> np.ndarray:
             if np.all(labels == mechanisms.NO_ANSWER):
-                return np.full((len(labels), facts.num_classes), 1 / facts.num_classes)
+                return np.full((len(labels), info.num_classes), 1 / info.num_classes)
             student = teach(labels, f"student-{number}").network
             return special.softmax(student.logits(context.pool[queries]), axis=-1)
 
         votes = context.workspace.once("votes", vote)
-        answers = querying.ask(context, access, chosen, votes, guess, allowance.delta)
+        answers = querying.ask(context, access, chosen, votes, guess, budget.delta)
         count = int(answers.from_teachers.sum())
         context.progress.say(f"the teachers answered {count:,} queries")
         if not count:
@@ -152,7 +158,7 @@ def plan(
                 "spent; a new run with a lower threshold spends it again."
             )
         student = teach(np.asarray(answers.labels), "student")
-        about = {"answers": count, "votes_given": facts.teachers is not None}
+        about = {"answers": count, "votes_given": info.teachers is not None}
         validation, quality = holding.score(context, vault, kept, student.network)
         return Outcome(
             learners.Mixture((student.network,)),
@@ -163,13 +169,13 @@ def plan(
         )
 
     releases = ("shards", *querying.release_names(chosen), holding.name)
-    return Plan(promise, releases, run, other_guarantees=other_guarantees)
+    return Plan(planned, releases, run, other_guarantees=other_guarantees)
 
 
 def check_teachers_are_ours(
-    own: options.Teachers, facts: Facts, **more: object
+    own: options.Teachers, info: DataInfo, **more: object
 ) -> None:
     """Raises if settings describe teachers whose votes were given in their place."""
-    if facts.teachers is not None:
+    if info.teachers is not None:
         names = ("teachers", "teacher_model", "teacher_epochs")
         refuse("Given votes", **{name: getattr(own, name) for name in names}, **more)

@@ -8,18 +8,21 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import features, learners, training
-from labeldp_jax.app.run.vault import Access
+from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import choosing
-from labeldp_jax.methods.base import STEPS, Facts, Outcome, refuse
-from labeldp_jax.methods.common.keyed_state import check_variables
+from labeldp_jax.app.plans.base import STEPS
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import refuse
+from labeldp_jax.methods.keyed_state import check_variables
 
 TAKES = (*STEPS, "optimizer", "public")
 
 
-def check_model(learner: learners.Learner, facts: Facts) -> None:
+def check_model(learner: learners.Learner, info: DataInfo) -> None:
     """Raises if the model keeps statistics of its batches, or is in half precision."""
-    batch = learner.featurizer.example(facts.shape, facts.dtype)
+    batch = learner.featurizer.example(info.shape, info.dtype)
     check_variables(training.abstract_variables(learner.model, batch)[0])
 
 
@@ -32,7 +35,7 @@ def without_dropout(
     return dataclasses.replace(learner, model=learner.model.clone(dropout=0.0))
 
 
-def _encoder(spec: learners.Spec, facts: Facts, can_fit: bool) -> str | None:
+def _encoder(spec: learners.Spec, info: DataInfo, can_fit: bool) -> str | None:
     if spec.encoder is not None:
         if features.featurizer(spec.encoder).reads_data and not can_fit:
             fixed = [
@@ -43,19 +46,19 @@ def _encoder(spec: learners.Spec, facts: Facts, can_fit: bool) -> str | None:
                 f"here. Give public rows with --public, or use {', '.join(fixed)}."
             )
         return spec.encoder
-    if facts.is_image and spec.model in (None, "linear") and min(facts.shape[:2]) >= 16:
+    if info.is_image and spec.model in (None, "linear") and min(info.shape[:2]) >= 16:
         return "scattering"
     if can_fit:
         return None
     return (
         "bytes"
-        if facts.dtype == "uint8" and isinstance(spec.model, str | None)
+        if info.dtype == "uint8" and isinstance(spec.model, str | None)
         else "none"
     )
 
 
 def choose(
-    spec: learners.Spec, facts: Facts, usual: training.Recipe, *, can_fit: bool
+    spec: learners.Spec, info: DataInfo, usual: training.Recipe, *, can_fit: bool
 ) -> learners.NetworkLearner:
     """Chooses as `Spec.choose` does. Nothing is held out, and no weight decays by default.
 
@@ -65,14 +68,14 @@ def choose(
     """
     refuse("On single rows' gradients", bfloat16=spec.recipe.get("bfloat16") or None)
     plain = learners.Spec(
-        spec.model or "linear", _encoder(spec, facts, can_fit), spec.effort
+        spec.model or "linear", _encoder(spec, info, can_fit), spec.effort
     )
-    learner = without_dropout(plain.choose(facts, prefer_head=True), spec)
-    check_model(learner, facts)
+    learner = without_dropout(plain.choose(info, prefer_head=True), spec)
+    check_model(learner, info)
     recipe = usual.replace(weight_decay=0.0, validation_fraction=0.0).replace(
         **spec.recipe
     )
-    choosing.check_augmentation(recipe, learner.featurizer, facts)
+    choosing.check_augmentation(recipe, learner.featurizer, info)
     return dataclasses.replace(learner, recipe=recipe)
 
 
@@ -89,7 +92,7 @@ class Start(NamedTuple):
     def of(
         cls,
         context: learners.Context,
-        access: Access,
+        access: PaidRecords,
         learner: learners.NetworkLearner,
         trainer: training.Trainer,
     ) -> "Start":

@@ -17,9 +17,10 @@ from labeldp_jax import (
     metrics,
     storage,
 )
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.methods.base import Facts
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.private_labels import Events
 
 _SUMS, _RANDOMIZED = "scores", "validation"
 _MIN_FRACTION, _MAX_FRACTION = 0.03, 0.05
@@ -60,14 +61,14 @@ class Summed(NamedTuple):
     space: labels.LabelSpace | None = None
 
     @property
-    def costs(self) -> list[Cost]:
+    def costs(self) -> list[Events]:
         """What these rows pay, if there are any."""
-        return [Cost.of(self.mechanism)] if self.mechanism and self.rows else []
+        return [Events.of(self.mechanism)] if self.mechanism and self.rows else []
 
     def score(
         self,
         context: learners.Context,
-        vault: Vault,
+        vault: RunLabels,
         rows: np.ndarray,
         network: learners.Network,
     ) -> Scores:
@@ -96,11 +97,11 @@ class Randomized(NamedTuple):
     name: str = _RANDOMIZED
 
     @property
-    def costs(self) -> list[Cost]:
+    def costs(self) -> list[Events]:
         """What these rows pay, if there are any."""
-        return [Cost.of(self.mechanism)] if self.mechanism and self.rows else []
+        return [Events.of(self.mechanism)] if self.mechanism and self.rows else []
 
-    def release(self, vault: Vault, rows: np.ndarray) -> learners.Validation | None:
+    def release(self, vault: RunLabels, rows: np.ndarray) -> learners.Validation | None:
         """Randomizes the labels of `rows`."""
         if self.mechanism is None or not len(rows):
             return None
@@ -110,7 +111,7 @@ class Randomized(NamedTuple):
     def score(
         self,
         context: learners.Context,
-        vault: Vault,
+        vault: RunLabels,
         rows: np.ndarray,
         network: learners.Network,
     ) -> Scores:
@@ -128,40 +129,42 @@ def _logits(
     context: learners.Context, rows: np.ndarray, network: learners.Network
 ) -> np.ndarray:
     x = array_ops.take(context.pool, rows)
-    return network.logits(x, context.terms_of(rows), cache=storage.cached)
+    return network.logits(x, context.sparse_of(rows), cache=storage.cached)
 
 
-def randomized(fraction: float, epsilon: float, facts: Facts) -> Randomized:
+def randomized(fraction: float, epsilon: float, info: DataInfo) -> Randomized:
     """Holds out so many, at the epsilon that a row may spend."""
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
-    return Randomized(fraction, int(fraction * facts.rows), subset)
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
+    return Randomized(fraction, int(fraction * info.rows), subset)
 
 
-def _as_version_0_1(fraction: float | None, epsilon: float, facts: Facts) -> Randomized:
+def _as_version_0_1(
+    fraction: float | None, epsilon: float, info: DataInfo
+) -> Randomized:
     """A run that it began must finish on the same rows, and with the same release."""
     if fraction is not None:
-        return randomized(fraction, epsilon, facts)
-    usual = randomized(0.03, epsilon, facts)
+        return randomized(fraction, epsilon, info)
+    usual = randomized(0.03, epsilon, info)
     assert usual.mechanism is not None
     true, other = usual.mechanism.rates
     margin = 1.96 * 0.5 / (true - other) / math.sqrt(max(usual.rows, 1))
     return usual if margin <= 0.1 and usual.rows >= 100 else Randomized()
 
 
-def _sums(allowance: Allowance, epsilon: float, is_gaussian: bool) -> mechanisms.Sums:
+def _sums(budget: RunBudget, epsilon: float, is_gaussian: bool) -> mechanisms.Sums:
     """Gaussian noise keeps a Gaussian run one, which a ledger adds up for less."""
-    if not (is_gaussian and allowance.delta):
+    if not (is_gaussian and budget.delta):
         return mechanisms.BoundedSums(epsilon=epsilon)
     stddev = accounting.calibrate_gaussian(
-        epsilon=epsilon, delta=allowance.delta, l2_sensitivity=1
+        epsilon=epsilon, delta=budget.delta, l2_sensitivity=1
     )
     return mechanisms.GaussianSums(stddev=stddev)
 
 
 def plan(
     spec: learners.Spec,
-    allowance: Allowance,
-    facts: Facts,
+    budget: RunBudget,
+    info: DataInfo,
     *,
     beside_gaussian: bool,
     by_default: bool = True,
@@ -172,21 +175,21 @@ def plan(
       beside_gaussian: Whether the other rows get Gaussian noise. A person's rows may lie
         on both sides, so that decides what a held-out row may spend.
     """
-    is_old = _RANDOMIZED in facts.begun.releases
+    is_old = _RANDOMIZED in info.begun.releases
     asked = spec.recipe.get("validation_fraction")
     is_wanted = (
-        by_default and allowance.epsilon is not None if asked is None else asked > 0
+        by_default and budget.epsilon is not None if asked is None else asked > 0
     )
     if not is_wanted:
         return Randomized() if is_old else Summed()
-    epsilon = allowance.gaussian() if beside_gaussian else allowance.pure()
+    epsilon = budget.gaussian() if beside_gaussian else budget.pure()
     if is_old:
-        return _as_version_0_1(asked, epsilon, facts)
-    mechanism = _sums(allowance, epsilon, beside_gaussian)
-    usual = min(max(_WANTED_ROWS / facts.rows, _MIN_FRACTION), _MAX_FRACTION)
+        return _as_version_0_1(asked, epsilon, info)
+    mechanism = _sums(budget, epsilon, beside_gaussian)
+    usual = min(max(_WANTED_ROWS / info.rows, _MIN_FRACTION), _MAX_FRACTION)
     fraction = asked or usual
-    rows = int(fraction * facts.rows)
+    rows = int(fraction * info.rows)
     enough = max(_MIN_ROWS, math.sqrt(mechanism.variance) / _MAX_NOISE)
     if not asked and rows < enough:
         return Summed()
-    return Summed(fraction, rows, mechanism, space=facts.space)
+    return Summed(fraction, rows, mechanism, space=info.space)

@@ -7,10 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import learners, options
-from labeldp_jax.app.run.allowance import Allowance, Promise
-from labeldp_jax.app.run.vault import Vault
-from labeldp_jax.methods.base import ALL_KINDS, EPOCHS, Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import local, teaching
+from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.app.plans.base import ALL_KINDS
+from labeldp_jax.app.plans.base import EPOCHS
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import local
+from labeldp_jax.methods.common import teaching
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +36,18 @@ class _Exact:
         return jax.nn.one_hot(release, self.num_classes)
 
 
-def plan(_: options.Nothing, __: Allowance, facts: Facts, spec: learners.Spec) -> Plan:
+def plan(
+    _: options.Nothing, __: RunBudget, info: DataInfo, spec: learners.Spec
+) -> Plan:
     """Takes the labels themselves as the release."""
-    learner = spec.any_kind(facts, prefer_head=False)
-    course = local.Course(teaching.of(_Exact(facts.num_classes), facts.space), learner)
+    learner = spec.any_kind(info, prefer_head=False)
+    course = local.Course(teaching.of(_Exact(info.num_classes), info.space), learner)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         return course.learn(context, vault.open(None).labels())
 
     lineup = course.lineup(lambda _, labels: labels)
-    return Plan(Promise(), (), run, lineup, reads_terms=learner.reads_terms)
+    return Plan(PlannedGuarantee(), (), run, lineup, reads_sparse=learner.reads_sparse)
 
 
 METHOD = Method(plan, takes=EPOCHS, kinds=ALL_KINDS)

@@ -3,28 +3,28 @@
 from collections.abc import Mapping
 
 from labeldp_jax import learners, options
-from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods import (
-    auto,
-    cluster_counts,
-    cluster_prior,
-    handed_over,
-    label_sums,
-    lp_mst,
-    none,
-    rr,
-    rr_on_bins,
-    staged_counts,
-    subset,
-    unbiased,
-)
-from labeldp_jax.methods.alibi import method as alibi
-from labeldp_jax.methods.base import Facts, Method, Plan
-from labeldp_jax.methods.dp_sgd import method as dp_sgd
-from labeldp_jax.methods.pate import method as pate
-from labeldp_jax.methods.pate_fm import method as pate_fm
-from labeldp_jax.methods.pd_sgd import method as pd_sgd
+from labeldp_jax.app.plans import auto
+from labeldp_jax.methods import cluster_counts
+from labeldp_jax.methods import cluster_prior
+from labeldp_jax.app.plans import handed_over
+from labeldp_jax.methods import label_sums
+from labeldp_jax.methods import lp_mst
+from labeldp_jax.app.plans import none
+from labeldp_jax.methods import rr
+from labeldp_jax.methods import rr_on_bins
+from labeldp_jax.methods import staged_counts
+from labeldp_jax.methods import subset
+from labeldp_jax.methods import unbiased
+from labeldp_jax.app.plans import alibi
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import dp_sgd
+from labeldp_jax.app.plans.pate import supervised as pate
+from labeldp_jax.app.plans.pate import fixmatch as pate_fm
+from labeldp_jax.app.plans import pd_sgd
 from labeldp_jax.methods.staged_sums import method as staged_sums
 
 METHODS: dict[str, Method] = {
@@ -81,8 +81,8 @@ def hides_features(name: str, given: Mapping[str, object]) -> bool:
 def plan(
     name: str,
     given: Mapping[str, object],
-    allowance: Allowance,
-    facts: Facts,
+    budget: RunBudget,
+    info: DataInfo,
     spec: learners.Spec,
 ) -> Plan:
     """Returns the named method's plan, having refused whatever it would ignore.
@@ -91,16 +91,16 @@ def plan(
       given: Every setting that the user gave, but for those that all methods take.
     """
     method, title = _named(name), f"The method {name}"
-    if facts.handed_over is not None:
+    if info.handed_over is not None:
         method, title = handed_over.method(name), "Training on a release"
-    if (kind := facts.space.kind) not in method.kinds:
+    if (kind := info.space.kind) not in method.kinds:
         able = [name for name, other in METHODS.items() if kind in other.kinds]
         raise SettingsError(f"{title} does not learn {kind}; use {', '.join(able)}.")
     inputs = {
-        "public": facts.public_rows,
-        "votes": facts.teachers,
-        "group": allowance.rows_per_person,
+        "public": info.public_rows,
+        "votes": info.teachers,
+        "group": budget.rows_per_person,
     }
     for setting in [*given, *(n for n, size in inputs.items() if size is not None)]:
         _check_taken(method, title, setting)
-    return method.plan(_own_options(method, given), allowance, facts, spec)
+    return method.plan(_own_options(method, given), budget, info, spec)

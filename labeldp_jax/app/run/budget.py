@@ -3,40 +3,15 @@
 import dataclasses
 from typing import NamedTuple
 
-from labeldp_jax import accounting, errors, mechanisms
+from labeldp_jax import accounting, errors
 from labeldp_jax.accounting import composition, groups
 from labeldp_jax.accounting.guarantee import Neighbours, Unit
+from labeldp_jax.private_labels import Events
 
 _CALIBRATION_SLACK = 1e-3  # Calibration stops a hair short of its target.
 
 
-class Cost(NamedTuple):
-    """What one row pays for all the releases that read it.
-
-    Attributes:
-      charges: Each event, with its number of repeats.
-      apart: Whether every row has noise of its own, which matters for a person's several.
-    """
-
-    charges: tuple[tuple[accounting.Event, int], ...]
-    apart: bool = False
-
-    @classmethod
-    def of(cls, *used: mechanisms.Mechanism) -> "Cost":
-        """Returns the cost of one release by each mechanism."""
-        charges = tuple((mechanism.event, 1) for mechanism in used)
-        return cls(charges, all(map(mechanisms.is_local, used)))
-
-    def then(self, other: "Cost") -> "Cost":
-        """Returns the cost of both."""
-        return Cost(self.charges + other.charges, self.apart and other.apart)
-
-    def is_only(self, kind: type) -> bool:
-        """Tells whether all its events are of this kind."""
-        return all(isinstance(event, kind) for event, _ in self.charges)
-
-
-class Promise(NamedTuple):
+class PlannedGuarantee(NamedTuple):
     """A guarantee that is fixed before any label is read; with the defaults, none.
 
     Attributes:
@@ -49,13 +24,13 @@ class Promise(NamedTuple):
     mu: float | None = None
     rows_per_person: int | None = None
 
-    def check_covers(self, *costs: Cost) -> None:
+    def check_covers(self, *costs: Events) -> None:
         """Raises unless these costs, for disjoint sets of rows, keep the promise."""
         stated = self.guarantee
         if stated.protects is None or stated.neighbours is None:
             return
-        room = Allowance(stated.epsilon, stated.delta or 0.0, self.rows_per_person)
-        spent = room.promise(
+        room = RunBudget(stated.epsilon, stated.delta or 0.0, self.rows_per_person)
+        spent = room.plan(
             *costs, protects=stated.protects, neighbours=stated.neighbours
         )
         if self.mu is not None and not (spent.mu and spent.mu <= self.mu):
@@ -65,7 +40,7 @@ class Promise(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Allowance:
+class RunBudget:
     """The user's epsilon and delta. With `rows_per_person` they are for all of one's rows."""
 
     epsilon: float | None
@@ -89,12 +64,12 @@ class Allowance:
         """Returns the epsilon that one row may spend on Gaussian noise, at `delta`."""
         return self._row_epsilon(self.delta, apart)
 
-    def promise(
+    def plan(
         self,
-        *costs: Cost,
+        *costs: Events,
         protects: Unit = "label",
         neighbours: Neighbours = "replace-one",
-    ) -> Promise:
+    ) -> PlannedGuarantee:
         """Prices costs for disjoint sets of rows: a changed row pays only one, so the worst.
 
         The sets must be chosen without labels. The user's delta is stated only if a
@@ -129,7 +104,7 @@ class Allowance:
         if all(cost.is_only(accounting.GaussianEvent) for cost in costs):
             reach = groups.reach(self.rows_per_person or 1, apart=apart)
             mu = reach * max(map(composition.gaussian_mu, parts))
-        return Promise(guarantee, mu, self.rows_per_person)
+        return PlannedGuarantee(guarantee, mu, self.rows_per_person)
 
     def _stated(self, epsilon: float, delta: float) -> float:
         if not epsilon < float("inf"):

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, storage
+from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.app.run.vault import Access
 from labeldp_jax.mechanisms.aggregators import StudentView, is_analysed
-from labeldp_jax.methods.pate import analysis, stages
-from labeldp_jax.methods.pate.design import Design
+from labeldp_jax.methods import pate_analysis
+from labeldp_jax.methods.pate import stages
+from labeldp_jax.app.plans.pate.design import Design
 from labeldp_jax.runtime import hosts
 
 _ROWS_PER_QUERY = 100  # The most that are clustered.
@@ -67,7 +68,7 @@ def _draw(
 
 def ask(
     context: learners.Context,
-    access: Access,
+    access: PaidRecords,
     design: Design,
     votes: np.ndarray,
     guess: Callable[[np.ndarray, int], np.ndarray],
@@ -135,7 +136,7 @@ def _file(
                 workspace.folder / f"{name}.npy", content.getvalue(), private=True
             )
     if delta and is_analysed(design.aggregator):
-        found = analysis.account(
+        found = pate_analysis.account(
             votes,
             design.aggregator,
             delta=delta,
@@ -146,5 +147,5 @@ def _file(
         warning = "PRIVATE: this depends on the votes."
         content_json = {"warning": warning, **found.summary()}
         storage.write_json(
-            workspace.folder / "analysis.json", "analysis", content_json, private=True
+            workspace.folder / "pate_analysis.json", "analysis", content_json, private=True
         )

@@ -6,12 +6,15 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import errors, learners, options, storage, training
-from labeldp_jax.app.run.allowance import Allowance, Promise
+from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.app.run.vault import Vault
 from labeldp_jax.mechanisms import PrivacyTest
-from labeldp_jax.methods.base import Facts, Method, Outcome, Plan
-from labeldp_jax.methods.common import gradients
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import gradients
 from labeldp_jax.methods.pd_sgd import tuning
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState
@@ -68,20 +71,18 @@ def _train(
     return last, np.asarray(updates)
 
 
-def plan(own: options.PdSgd, _: Allowance, facts: Facts, spec: learners.Spec) -> Plan:
+def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: learners.Spec) -> Plan:
     """Only the final weights are published: no tuned value, rejection or time."""
-    batch_size = int(np.clip(facts.rows // 16, 2, 256))
+    batch_size = int(np.clip(info.rows // 16, 2, 256))
     usual = training.Recipe(
-        epochs=int(np.clip(1000 * batch_size // facts.rows, 3, 40)) * spec.effort,
+        epochs=int(np.clip(1000 * batch_size // info.rows, 3, 40)) * spec.effort,
         batch_size=batch_size,
         learning_rate=3e-3,
         ema_decay=0.98,
     )
-    learner = gradients.choose(
-        spec, facts, usual, can_fit=facts.public_rows is not None
-    )
+    learner = gradients.choose(spec, info, usual, can_fit=info.public_rows is not None)
     recipe = learner.recipe
-    others = max(facts.rows // recipe.batch_size - 1, 0)
+    others = max(info.rows // recipe.batch_size - 1, 0)
     least = own.threshold or 1
     if others < least or least % 1:
         raise errors.SettingsError(
@@ -89,11 +90,11 @@ def plan(own: options.PdSgd, _: Allowance, facts: Facts, spec: learners.Spec) ->
             f"{others}. Lower it or the batch size."
         )
     stepper = PdSgd(
-        recipe.trainer(learner.model, facts.space.loss, facts.rows), recipe.batch_size
+        recipe.trainer(learner.model, info.space.loss, info.rows), recipe.batch_size
     )
-    steps = recipe.epochs * recipe.steps_per_epoch(facts.rows)
+    steps = recipe.epochs * recipe.steps_per_epoch(info.rows)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         access = vault.open(None)
         start = gradients.Start.of(context, access, learner, stepper.trainer)
 
@@ -133,7 +134,7 @@ def plan(own: options.PdSgd, _: Allowance, facts: Facts, spec: learners.Spec) ->
 
         return start.outcome(access.draw("weights", {}, train))
 
-    return Plan(Promise(), ("test", "weights"), run)
+    return Plan(PlannedGuarantee(), ("test", "weights"), run)
 
 
 METHOD = Method(plan, options.PdSgd, gradients.TAKES, hides_features=lambda _: True)

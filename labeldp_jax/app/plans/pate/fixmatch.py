@@ -9,14 +9,21 @@ import jax
 import numpy as np
 
 from labeldp_jax import errors, learners, models, options, training
-from labeldp_jax.app.run.allowance import Allowance
-from labeldp_jax.app.run.vault import Access
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.augment.views import check_images
 from labeldp_jax.learners import Network
-from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
-from labeldp_jax.methods.pate import design, protocol, stages
-from labeldp_jax.methods.pate.method import teacher_rows
-from labeldp_jax.methods.pate_fm import views
+from labeldp_jax.app.plans.base import BUDGET
+from labeldp_jax.app.plans.base import STEPS
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import refuse
+from labeldp_jax.app.plans.pate import design
+from labeldp_jax.app.plans.pate import protocol
+from labeldp_jax.methods.pate import stages
+from labeldp_jax.app.plans.pate.supervised import teacher_rows
+from labeldp_jax.app.plans.pate import views
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import members
 
@@ -70,7 +77,7 @@ PRESETS = {
 
 
 def _with_preset(
-    own: options.PateFm, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.PateFm, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> tuple[options.PateFm, Preset]:
     """Fills in the preset's values, but for those that the user's settings replace."""
     if (preset := PRESETS.get(own.preset or "small")) is None:
@@ -78,13 +85,13 @@ def _with_preset(
             f"Unknown preset {own.preset!r}; use {', '.join(PRESETS)}."
         )
     dropped = {name for name in preset.options if getattr(own, name) is not None}
-    if allowance.epsilon is not None:
+    if budget.epsilon is not None:
         dropped |= {"sigma1", "sigma2"}
     if own.aggregator in ("gnmax", "lnmax"):
         dropped |= {"threshold", "sigma1"}
     if design.is_given(own.aggregator):
         dropped |= {"threshold", "sigma1", "sigma2"}
-    if own.teachers or facts.teachers:
+    if own.teachers or info.teachers:
         dropped.add("threshold")
     if own.teacher_epochs:
         refuse("With teacher_epochs", teacher_steps=own.teacher_steps)
@@ -98,14 +105,14 @@ def _with_preset(
     return dataclasses.replace(own, **kept), preset
 
 
-def _views(facts: Facts, preset: Preset, given: Mapping[str, Any]) -> views.Views:
-    if facts.is_embedded:
+def _views(info: DataInfo, preset: Preset, given: Mapping[str, Any]) -> views.Views:
+    if info.is_embedded:
         refuse(
             "With a pretrained encoder", flip=given.get("flip"), crop=given.get("crop")
         )
         return views.Views.of_embeddings()
-    check_images(facts.shape, facts.dtype)
-    shift = 4 if preset.model else min(2, min(facts.shape[:2]) // 8)
+    check_images(info.shape, info.dtype)
+    shift = 4 if preset.model else min(2, min(info.shape[:2]) // 8)
     return views.Views.of_images(given.get("flip", True), given.get("crop", shift))
 
 
@@ -152,18 +159,18 @@ def _teach(
 
 
 def plan(
-    own: options.PateFm, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.PateFm, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
-    protocol.check_teachers_are_ours(own, facts, teacher_steps=own.teacher_steps)
-    own, preset = _with_preset(own, allowance, facts, spec)
+    protocol.check_teachers_are_ours(own, info, teacher_steps=own.teacher_steps)
+    own, preset = _with_preset(own, budget, info, spec)
     given = spec.recipe
-    viewer = _views(facts, preset, given)
-    pool = facts.public_rows or facts.rows
+    viewer = _views(info, preset, given)
+    pool = info.public_rows or info.rows
 
     def planned(model: options.Part) -> learners.NetworkLearner:
         return spec.for_model(preset.model if model is None else model).choose(
-            facts, prefer_head=True
+            info, prefer_head=True
         )
 
     def recipe(
@@ -204,7 +211,9 @@ def plan(
         fitted = {kind: who.encode(context) for kind, who in encoded.items()}
         source_of = functools.cache(lambda kind: viewer.source(context, *fitted[kind]))
 
-        def vote(access: Access, shards: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        def vote(
+            access: PaidRecords, shards: np.ndarray, queries: np.ndarray
+        ) -> np.ndarray:
             (encoder, their_pool), source = (
                 fitted[teacher.featurizer.name],
                 source_of(teacher.featurizer.name),
@@ -228,7 +237,7 @@ def plan(
                 context.public_key("teachers"),
                 (x.reshape(*shards.shape, *x.shape[1:]), access.labels(shards)),
                 asked,
-                facts.num_classes,
+                info.num_classes,
                 shared=source.shared,
                 workspace=context.workspace,
                 progress=context.progress,
@@ -257,8 +266,8 @@ def plan(
 
     return protocol.plan(
         own,
-        allowance,
-        facts,
+        budget,
+        info,
         spec,
         lambda _: protocol.Prepared(open_school),
         most_teachers=1000,

@@ -3,43 +3,45 @@
 import dataclasses
 
 from labeldp_jax import learners, mechanisms, options
-from labeldp_jax.app.run.allowance import Allowance
+from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods.base import Facts, Method, Plan
-from labeldp_jax.methods.common import local
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import local
 
 
 def randomizer(
-    asked: options.Part, allowance: Allowance, facts: Facts
+    asked: options.Part, budget: RunBudget, info: DataInfo
 ) -> mechanisms.Randomizer:
     """Returns the user's randomizer, or the named one at the user's epsilon."""
     if not isinstance(asked, str):
-        return mechanisms.checked_randomizer(asked, facts.num_classes)
+        return mechanisms.checked_randomizer(asked, info.num_classes)
     if asked in mechanisms.PURE:
         return mechanisms.PURE[asked](
-            epsilon=allowance.pure(), num_classes=facts.num_classes
+            epsilon=budget.pure(), num_classes=info.num_classes
         )
     if asked != "gaussian":
         raise SettingsError(
             f"Unknown mechanism {asked!r}; use {', '.join(mechanisms.PURE)} or gaussian."
         )
     least = mechanisms.Gaussian.calibrated(
-        epsilon=allowance.gaussian(apart=True),
-        delta=allowance.delta,
-        num_classes=facts.num_classes,
+        epsilon=budget.gaussian(apart=True),
+        delta=budget.delta,
+        num_classes=info.num_classes,
     )
-    stddev = facts.begun.at_least("release", "stddev", least.stddev)
+    stddev = info.begun.at_least("release", "stddev", least.stddev)
     return dataclasses.replace(least, stddev=stddev)
 
 
 def plan(
-    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Trains a network on one release of every label."""
     asked = "laplace" if own.mechanism is None else own.mechanism
-    mechanism = randomizer(asked, allowance, facts)
+    mechanism = randomizer(asked, budget, info)
     return local.plan(
-        own, allowance, facts, mechanism, spec.any_kind(facts, prefer_head=False)
+        own, budget, info, mechanism, spec.any_kind(info, prefer_head=False)
     )
 
 

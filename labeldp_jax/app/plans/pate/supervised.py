@@ -17,12 +17,19 @@ from labeldp_jax import (
     options,
     training,
 )
-from labeldp_jax.app.run.allowance import Allowance
-from labeldp_jax.app.run.vault import Access
-from labeldp_jax.methods.base import BUDGET, STEPS, Facts, Method, Plan, refuse
-from labeldp_jax.methods.common import gradients
-from labeldp_jax.methods.dp_sgd.method import calibrated
-from labeldp_jax.methods.pate import design, protocol, stages
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import PaidRecords
+from labeldp_jax.app.plans.base import BUDGET
+from labeldp_jax.app.plans.base import STEPS
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import refuse
+from labeldp_jax.app.plans import gradients
+from labeldp_jax.app.plans.dp_sgd import calibrated
+from labeldp_jax.app.plans.pate import design
+from labeldp_jax.app.plans.pate import protocol
+from labeldp_jax.methods.pate import stages
 from labeldp_jax.training import members
 
 _WRONG_ANSWERS = 0.1  # The share that the student expects.
@@ -64,7 +71,7 @@ def _network_teacher(
 
 def _private_teacher(
     teacher: learners.NetworkLearner,
-    facts: Facts,
+    info: DataInfo,
     shard: int,
     own: options.Pate,
     delta: float,
@@ -73,7 +80,7 @@ def _private_teacher(
 
     A replaced row is in one shard, and the student is post-processing of the teachers.
     """
-    gradients.check_model(teacher, facts)
+    gradients.check_model(teacher, info)
     recipe = training.Recipe(
         epochs=own.teacher_epochs or 20,
         batch_size=shard,
@@ -83,11 +90,9 @@ def _private_teacher(
     )
     teacher = dataclasses.replace(teacher, recipe=recipe)
     epsilon = errors.positive("teacher_epsilon", own.teacher_epsilon or 0)
-    allowance = Allowance(epsilon, delta)
-    method = calibrated(
-        teacher, facts, shard, options.DpSgd(), allowance, replaces=True
-    )
-    ledger = accounting.Ledger(protocol.protects(facts), "replace-one")
+    budget = RunBudget(epsilon, delta)
+    method = calibrated(teacher, info, shard, options.DpSgd(), budget, replaces=True)
+    ledger = accounting.Ledger(protocol.protects(info), "replace-one")
     event = method.event(shard, ledger.neighbours)
     spent = ledger.add(event, count=method.steps, secret_noise=True)
     return method.stepper(event).member(method.steps), spent.guarantee(delta)
@@ -131,10 +136,10 @@ def _teach(
 
 
 def _student(
-    spec: learners.Spec, facts: Facts, answers: int
+    spec: learners.Spec, info: DataInfo, answers: int
 ) -> learners.NetworkLearner:
     """Returns a learner for so many answers; by default it takes about 1,000 steps."""
-    student = spec.choose(facts, prefer_head=True, rows=answers)
+    student = spec.choose(info, prefer_head=True, rows=answers)
     if "epochs" in spec.recipe:
         return student
     epochs = math.ceil(1000 * spec.effort / student.recipe.steps_per_epoch(answers))
@@ -144,14 +149,14 @@ def _student(
 
 
 def plan(
-    own: options.Pate, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Pate, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Protects labels; or with a public pool, whole records."""
-    protocol.check_teachers_are_ours(own, facts, teacher_epsilon=own.teacher_epsilon)
+    protocol.check_teachers_are_ours(own, info, teacher_epsilon=own.teacher_epsilon)
     their_spec = spec.for_model(own.teacher_model)
     if spec.recipe.get("bfloat16") is False:
         their_spec = their_spec.with_recipe(bfloat16=False)
-    teacher = their_spec.choose(facts, prefer_head=True, rows=1)
+    teacher = their_spec.choose(info, prefer_head=True, rows=1)
     is_head = isinstance(teacher, learners.HeadLearner)
     is_hybrid = own.teacher_epsilon is not None
     is_solved = is_head and not is_hybrid
@@ -166,27 +171,25 @@ def plan(
         teacher = gradients.without_dropout(teacher, their_spec)
 
     def prepare(chosen: design.Design) -> protocol.Prepared:
-        student = _student(spec, facts, chosen.max_answers)
-        member = members.ridge(facts.num_classes)
+        student = _student(spec, info, chosen.max_answers)
+        member = members.ridge(info.num_classes)
         others: tuple[accounting.Guarantee, ...] = ()
         if is_hybrid:
-            shard = facts.rows // chosen.teachers
+            shard = info.rows // chosen.teachers
             member, guarantee = _private_teacher(
-                teacher, facts, shard, own, allowance.delta
+                teacher, info, shard, own, budget.delta
             )
             others = (guarantee,)
 
         def open_school(context: learners.Context) -> protocol.School:
             encoder, pool = student.encode(context)
-            same = (
-                teacher.featurizer == student.featurizer or facts.teachers is not None
-            )
+            same = teacher.featurizer == student.featurizer or info.teachers is not None
             their_encoder, their_pool = (
                 (encoder, pool) if same else teacher.encode(context)
             )
 
             def vote(
-                access: Access, shards: np.ndarray, queries: np.ndarray
+                access: PaidRecords, shards: np.ndarray, queries: np.ndarray
             ) -> np.ndarray:
                 x = access.encoded(their_encoder, their_pool, shards.ravel())
                 x = x.reshape(*shards.shape, *x.shape[1:])
@@ -206,7 +209,7 @@ def plan(
                     else context.public_key("teachers"),
                     (x, access.labels(shards)),
                     asked,
-                    facts.num_classes,
+                    info.num_classes,
                     workspace=context.workspace,
                     progress=context.progress,
                 )
@@ -222,7 +225,7 @@ def plan(
         return protocol.Prepared(open_school, others)
 
     limits = {} if is_solved else {"most_teachers": _MAX_NETWORKS}
-    return protocol.plan(own, allowance, facts, spec, prepare, **limits)
+    return protocol.plan(own, budget, info, spec, prepare, **limits)
 
 
 _TAKES = (

@@ -8,11 +8,17 @@ import jax
 import numpy as np
 
 from labeldp_jax import learners, mechanisms, options, training
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import choosing, predictor
-from labeldp_jax.methods.base import Facts, LineUp, Lineup, Method, Outcome, Plan
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import LineUp
+from labeldp_jax.app.plans.base import Lineup
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.methods.common import teaching
+from labeldp_jax.private_labels import Events
 
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -36,7 +42,7 @@ class Course:
             learner: learners.Learner, name: str
         ) -> tuple[learners.Network, learners.Fitted]:
             encoder, x = learner.encode(context)
-            own = task._replace(x=x, terms=context.terms)
+            own = task._replace(x=x, sparse_x=context.sparse_x)
             fitted = learner.fit(context, own, name=name)
             return fitted.network(encoder, learner.model), fitted
 
@@ -100,47 +106,47 @@ class Course:
         return line_up
 
 
-def best_learners(spec: learners.Spec, facts: Facts) -> list[learners.Learner]:
+def best_learners(spec: learners.Spec, info: DataInfo) -> list[learners.Learner]:
     """Returns the learner of a table; or a linear head, and a network where that earns its time."""
-    first = spec.best_kind(facts)
+    first = spec.best_kind(info)
     is_open = spec.model is None and spec.encoder is None
     can_weigh = (
-        facts.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
+        info.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
     )
-    is_quick = spec.effort > 1 or not (facts.is_image or facts.is_embedded)
+    is_quick = spec.effort > 1 or not (info.is_image or info.is_embedded)
     if is_open and isinstance(first, learners.HeadLearner) and can_weigh and is_quick:
-        return [first, spec.choose(facts, prefer_head=False)]
+        return [first, spec.choose(info, prefer_head=False)]
     return [first]
 
 
 def plan(
     own: options.Local,
-    allowance: Allowance,
-    facts: Facts,
+    budget: RunBudget,
+    info: DataInfo,
     mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
     *chosen: learners.Learner,
 ) -> Plan:
     """Releases every label through `mechanism`, for one or two learners."""
-    promise = allowance.promise(Cost.of(mechanism))
-    course = Course(teaching.of(mechanism, facts.space, own.post_processing), *chosen)
+    planned = budget.plan(Events.of(mechanism))
+    course = Course(teaching.of(mechanism, info.space, own.post_processing), *chosen)
     about = {"mechanism": mechanisms.describe(mechanism)}
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         outcome = course.learn(context, vault.release("release", mechanism))
         return outcome._replace(chosen=outcome.chosen | about)
 
     lineup = course.lineup(functools.partial(mechanisms.randomize_rows, mechanism))
-    return Plan(promise, ("release",), run, lineup, reads_terms=chosen[0].reads_terms)
+    return Plan(planned, ("release",), run, lineup, reads_sparse=chosen[0].reads_sparse)
 
 
 def method_of(kind: Callable[..., mechanisms.Randomizer]) -> Method:
     """Returns the method that trains a network on the release of a pure randomizer."""
 
     def plan_it(
-        own: options.Local, allowance: Allowance, facts: Facts, spec: learners.Spec
+        own: options.Local, budget: RunBudget, info: DataInfo, spec: learners.Spec
     ) -> Plan:
-        mechanism = kind(epsilon=allowance.pure(), num_classes=facts.num_classes)
-        learner = spec.any_kind(facts, prefer_head=False)
-        return plan(own, allowance, facts, mechanism, learner)
+        mechanism = kind(epsilon=budget.pure(), num_classes=info.num_classes)
+        learner = spec.any_kind(info, prefer_head=False)
+        return plan(own, budget, info, mechanism, learner)
 
     return Method(plan_it, options.Local, kinds=("classes", "preferences"))

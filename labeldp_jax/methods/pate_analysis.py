@@ -22,7 +22,7 @@ from labeldp_jax.accounting import composition, smooth, vote_costs
 from labeldp_jax.accounting.events import Priced, charges_of
 from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.mechanisms.aggregators import is_analysed
-from labeldp_jax.methods.pate.steps import Steps
+from labeldp_jax.methods.pate_steps import Steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

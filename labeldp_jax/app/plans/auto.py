@@ -1,14 +1,20 @@
 """`auto`: picks a method from the rows, kind of label, shape, epsilon and delta alone."""
 
 from labeldp_jax import features, learners, mechanisms, options
-from labeldp_jax.app.run.allowance import Allowance
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
 from labeldp_jax.methods import cluster_counts, label_sums, staged_counts, unbiased
-from labeldp_jax.methods.alibi.method import randomizer
-from labeldp_jax.methods.base import ALL_KINDS, Facts, Method, Outcome, Plan, refuse
-from labeldp_jax.methods.common import clusters, local
+from labeldp_jax.app.plans.alibi import randomizer
+from labeldp_jax.app.plans.base import ALL_KINDS
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Method
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import refuse
+from labeldp_jax.methods.common import clusters
+from labeldp_jax.app.plans import local
 from labeldp_jax.methods.staged_sums import method as staged_sums
 
 _CENTRAL = {"label-sums": label_sums.plan, "cluster-counts": cluster_counts.plan}
@@ -56,26 +62,26 @@ def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | N
     return None
 
 
-def choose(allowance: Allowance, facts: Facts) -> tuple[str, str]:
+def choose(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
     """Returns the method with the least noise, and the reason for it."""
-    epsilon = allowance.gaussian() if allowance.delta else allowance.pure()
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
+    epsilon = budget.gaussian() if budget.delta else budget.pure()
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
     randomized = _cell_variance(subset)
     if randomized <= _LITTLE_NOISE:
         return "subset", (
-            f"at epsilon {epsilon:g} with {facts.num_classes} classes a randomized label "
+            f"at epsilon {epsilon:g} with {info.num_classes} classes a randomized label "
             "is little worse than a true one, and it keeps all detail"
         )
-    if allowance.delta:
+    if budget.delta:
         return "label-sums", (
             "a delta allows Gaussian noise, added once to sums over all rows in place "
             "of noise on every label"
         )
     if epsilon < MIN_EPSILON:
         return "subset", "epsilon is too small for counts"
-    size = facts.rows / clusters.how_many(facts.rows, facts.num_classes, epsilon)
-    noise = contrast_variance(epsilon, facts.num_classes)
-    pooled = noise * (1 - 1 / facts.num_classes) / size
+    size = info.rows / clusters.how_many(info.rows, info.num_classes, epsilon)
+    noise = contrast_variance(epsilon, info.num_classes)
+    pooled = noise * (1 - 1 / info.num_classes) / size
     # Counts blur the rows of a cluster together, so they must win by a margin.
     if randomized <= 1.5 * pooled:
         return "subset", (
@@ -88,10 +94,10 @@ def choose(allowance: Allowance, facts: Facts) -> tuple[str, str]:
     )
 
 
-def _choose_for_table(allowance: Allowance, facts: Facts) -> tuple[str, str]:
+def _choose_for_table(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
     """The same for the additive learner, which gains nothing from a delta."""
-    epsilon = allowance.pure()
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=facts.num_classes)
+    epsilon = budget.pure()
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
     if _cell_variance(subset) <= _LITTLE_NOISE_FOR_TREES or epsilon < MIN_EPSILON:
         return (
             "subset",
@@ -104,14 +110,14 @@ def _choose_for_table(allowance: Allowance, facts: Facts) -> tuple[str, str]:
 
 
 def _as_begun(
-    allowance: Allowance, facts: Facts, spec: learners.Spec
+    budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> tuple[str, str]:
     """Returns the choice, unless another version began the run and chose otherwise."""
-    is_table = spec.names_additive or spec.leans_additive(facts)
-    name, reason = (_choose_for_table if is_table else choose)(allowance, facts)
+    is_table = spec.names_additive or spec.leans_additive(info)
+    name, reason = (_choose_for_table if is_table else choose)(budget, info)
     for release, earlier in _BY_RELEASE.items():
-        is_possible = allowance.delta or earlier != "label-sums"
-        if release in facts.begun.releases and earlier != name and is_possible:
+        is_possible = budget.delta or earlier != "label-sums"
+        if release in info.begun.releases and earlier != name and is_possible:
             return earlier, "the run was begun with it"
     return name, reason
 
@@ -123,58 +129,58 @@ _Choice = tuple[str, str, Plan]
 def _randomized(
     usual: str,
     own: options.Alibi,
-    allowance: Allowance,
-    facts: Facts,
+    budget: RunBudget,
+    info: DataInfo,
     spec: learners.Spec,
 ) -> Plan:
     asked = usual if own.mechanism is None else own.mechanism
-    mechanism = randomizer(asked, allowance, facts)
-    chosen = local.best_learners(spec, facts)
-    return local.plan(own, allowance, facts, mechanism, *chosen)
+    mechanism = randomizer(asked, budget, info)
+    chosen = local.best_learners(spec, info)
+    return local.plan(own, budget, info, mechanism, *chosen)
 
 
 def _for_classes(
-    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> _Choice:
-    name, reason = _by_settings(own, spec) or _as_begun(allowance, facts, spec)
+    name, reason = _by_settings(own, spec) or _as_begun(budget, info, spec)
     if name == "staged-counts":
-        chosen = staged_counts.plan(options.Nothing(), allowance, facts, spec)
+        chosen = staged_counts.plan(options.Nothing(), budget, info, spec)
     elif name in _CENTRAL:
         refuse("With totals", post_processing=own.post_processing)
         chosen = _CENTRAL[name](
-            options.Central(mechanism=own.mechanism), allowance, facts, spec
+            options.Central(mechanism=own.mechanism), budget, info, spec
         )
     else:
         usual = "subset" if name == "subset" else "laplace"
-        chosen = _randomized(usual, own, allowance, facts, spec)
+        chosen = _randomized(usual, own, budget, info, spec)
     return name, reason, chosen
 
 
 def _for_numbers(
-    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> _Choice:
     refuse("For numbers", post_processing=own.post_processing)
     if own.mechanism is not None:
         reason = "you named a mechanism"
     elif _has_plain_encoder(spec):
         reason = "sums need a fitted encoder"
-    elif (epsilon := allowance.pure()) >= _MIN_FOR_SINGLE_NUMBERS:
+    elif (epsilon := budget.pure()) >= _MIN_FOR_SINGLE_NUMBERS:
         reason = f"at epsilon {epsilon:g} sums would gain nothing on single labels"
     else:
         reason = (
             f"at epsilon {epsilon:g} sums in small cells carry less noise than "
             "randomized labels"
         )
-        chosen = staged_sums.plan(options.Nothing(), allowance, facts, spec)
+        chosen = staged_sums.plan(options.Nothing(), budget, info, spec)
         return "staged-sums", reason, chosen
     asked = options.OfNumbers(mechanism=own.mechanism)
-    return "unbiased", reason, unbiased.plan(asked, allowance, facts, spec)
+    return "unbiased", reason, unbiased.plan(asked, budget, info, spec)
 
 
 def _for_preferences(
-    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> _Choice:
-    chosen = _randomized("rr", own, allowance, facts, spec)
+    chosen = _randomized("rr", own, budget, info, spec)
     if own.mechanism is not None:
         return "alibi", "you named a mechanism", chosen
     return "rr", "a preference is one bit, which is best flipped at random", chosen
@@ -188,12 +194,12 @@ _BY_KIND = {
 
 
 def plan(
-    own: options.Alibi, allowance: Allowance, facts: Facts, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
 ) -> Plan:
     """Plans the chosen method, and records the choice."""
-    name, reason, chosen = _BY_KIND[facts.space.kind](own, allowance, facts, spec)
+    name, reason, chosen = _BY_KIND[info.space.kind](own, budget, info, spec)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         context.progress.say(f"auto chose {name}: {reason}")
         outcome = chosen.run(context, vault)
         return outcome._replace(

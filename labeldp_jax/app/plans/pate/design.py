@@ -10,12 +10,13 @@ import numpy as np
 
 from labeldp_jax import accounting, errors, mechanisms
 from labeldp_jax.accounting.events import Charges, charges_of
-from labeldp_jax.app.run.allowance import Allowance, Cost
+from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import check_name, is_analysed
-from labeldp_jax.methods.base import refuse
+from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.options import Teachers
+from labeldp_jax.private_labels import Events
 
 _TEACHERS_PER_SIGMA = 15  # With fewer, the noise often outvotes a plurality.
 _ANSWERS_PER_CLASS = (30, 300)  # What a student needs, and past which it gains little.
@@ -56,7 +57,7 @@ def is_gaussian(options: Teachers, delta: float) -> bool:
     if not is_given(options.aggregator):
         return _kind_of(options, delta) != "lnmax"
     charges = charges_of(cast(mechanisms.Aggregator, options.aggregator), 1, 1)
-    return not Cost(tuple(charges)).is_only(accounting.DpEvent)
+    return not Events(tuple(charges)).is_only(accounting.DpEvent)
 
 
 def _kind_of(options: Teachers, delta: float) -> str:
@@ -126,7 +127,7 @@ def _size(
 
 def choose(
     options: Teachers,
-    allowance: Allowance,
+    run_budget: RunBudget,
     *,
     rows: int,
     pool: int,
@@ -143,8 +144,8 @@ def choose(
         raise SettingsError(f"There are only {pool} rows to ask about; lower the caps.")
     if is_given(options.aggregator):
         usual = max(1, min(rows // max(2 * classes, 20), most_teachers))
-        return _around(options, allowance, rows, pool, classes, usual)
-    kind = _kind_of(options, allowance.delta)
+        return _around(options, run_budget, rows, pool, classes, usual)
+    kind = _kind_of(options, run_budget.delta)
     checks = kind not in ("gnmax", "lnmax")
     if not checks and options.max_queries is not None:
         fewest = min(options.max_queries, options.max_answers or pool)
@@ -152,15 +153,15 @@ def choose(
     room = options.max_queries or (max(pool // 2, 1) if checks else pool)
 
     by_hand = options.sigma2 and options.max_answers and (options.sigma1 or not checks)
-    if by_hand and allowance.epsilon is None:
+    if by_hand and run_budget.epsilon is None:
         total, budget = math.inf, _Budget(0.0, 1.0 if kind == "lnmax" else 0.5)
     elif kind == "lnmax":
-        total, budget = math.inf, _Budget(2 / allowance.pure(), 1.0)
+        total, budget = math.inf, _Budget(2 / run_budget.pure(), 1.0)
     else:  # Gaussian steps add up their squared sensitivities over variances.
         total = (
             accounting.calibrate_gaussian(
-                epsilon=allowance.gaussian(),
-                delta=allowance.delta,
+                epsilon=run_budget.gaussian(),
+                delta=run_budget.delta,
                 l2_sensitivity=1,
             )
             ** -2
@@ -194,7 +195,7 @@ def _tally(charges: Charges) -> collections.Counter[accounting.Event]:
 
 def _around(
     options: Teachers,
-    allowance: Allowance,
+    run_budget: RunBudget,
     rows: int,
     pool: int,
     classes: int,
@@ -232,14 +233,14 @@ def _around(
 
     def is_too_dear(answers: int) -> bool:
         try:
-            allowance.promise(Cost(tuple(with_answers(answers).charges)))
+            run_budget.plan(Events(tuple(with_answers(answers).charges)))
         except errors.BudgetExceededError:
             return True
         return False
 
     if options.max_answers or (options.max_queries and not checks):
         return with_answers(options.max_answers or pool)
-    if allowance.epsilon is None:
+    if run_budget.epsilon is None:
         raise SettingsError("This aggregator needs an epsilon, or max_answers.")
     plenty = _useful_answers(classes, options.max_queries or pool)[1]
     affordable = bisect.bisect_left(range(1, plenty + 1), True, key=is_too_dear)

@@ -9,12 +9,15 @@ import optax
 from scipy import special
 
 from labeldp_jax import accounting, features, learners, mechanisms, options, training
-from labeldp_jax.app.run.allowance import Allowance, Cost
-from labeldp_jax.app.run.vault import Vault
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import search, totals
-from labeldp_jax.methods.base import Facts, Outcome, Plan
-from labeldp_jax.methods.common import held_out
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Outcome
+from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.private_labels import Events
 from labeldp_jax.training.trainer import Loss
 
 
@@ -27,7 +30,7 @@ class Measured(NamedTuple):
     about: learners.Json
 
 
-Measure = Callable[[learners.Context, Vault, np.ndarray, np.ndarray], Measured]
+Measure = Callable[[learners.Context, RunLabels, np.ndarray, np.ndarray], Measured]
 """Releases totals, given the encoded features of all rows and the rows to add up."""
 
 
@@ -39,7 +42,7 @@ def check_ranked(encoder: str | None) -> None:
 
 
 def own_totals(
-    own: options.Central, over: str, facts: Facts
+    own: options.Central, over: str, info: DataInfo
 ) -> mechanisms.Totals | None:
     """Returns the user's mechanism, if there is one and it adds up what the method does."""
     if own.mechanism is None:
@@ -48,14 +51,14 @@ def own_totals(
         raise SettingsError(
             f"This method takes no mechanism but a Totals over {over}; leave it out."
         )
-    return mechanisms.checked_totals(own.mechanism, facts.num_classes)
+    return mechanisms.checked_totals(own.mechanism, info.num_classes)
 
 
-def student(spec: learners.Spec, facts: Facts) -> learners.Learner | None:
+def student(spec: learners.Spec, info: DataInfo) -> learners.Learner | None:
     """Returns the learner of the model that the user asked for, unless that is a linear head."""
     if spec.model in (None, "linear") and not spec.wants_steps:
         return None
-    return dataclasses.replace(spec, encoder=None).any_kind(facts, prefer_head=False)
+    return dataclasses.replace(spec, encoder=None).any_kind(info, prefer_head=False)
 
 
 def distil(
@@ -67,14 +70,14 @@ def distil(
     """Fits the learner to a head's predictions for all rows, and says what it chose."""
     context.progress.say("distilling the linear head into the model")
     encoder, x = learner.encode(context)
-    task = learners.Task(x, loss, targets, np.arange(len(x)), terms=context.terms)
+    task = learners.Task(x, loss, targets, np.arange(len(x)), sparse_x=context.sparse_x)
     fitted = learner.fit(context, task, name="student")
     return fitted.network(encoder, learner.model), fitted.chosen
 
 
 def plan(
-    allowance: Allowance,
-    facts: Facts,
+    budget: RunBudget,
+    info: DataInfo,
     spec: learners.Spec,
     *,
     release: str,
@@ -83,14 +86,14 @@ def plan(
 ) -> Plan:
     """Fits a linear head to the totals, and distils it into a network if one is asked for."""
     check_ranked(spec.encoder)
-    head = spec.for_model(None).choose(facts, prefer_head=True)
-    pupil = student(spec, facts)
+    head = spec.for_model(None).choose(info, prefer_head=True)
+    pupil = student(spec, info)
     passes = search.PASSES if pupil else spec.recipe.get("epochs", search.PASSES)
     is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
-    holding = held_out.plan(spec, allowance, facts, beside_gaussian=is_gaussian)
-    promise = allowance.promise(Cost.of(priced_as), *holding.costs)
+    holding = held_out.plan(spec, budget, info, beside_gaussian=is_gaussian)
+    planned = budget.plan(Events.of(priced_as), *holding.costs)
 
-    def run(context: learners.Context, vault: Vault) -> Outcome:
+    def run(context: learners.Context, vault: RunLabels) -> Outcome:
         encoder, x = head.encode(context)
         rows, kept = context.split(holding.fraction)
         measured = measure(context, vault, x, rows)
@@ -119,8 +122,8 @@ def plan(
         return Outcome(mixture, chosen, validation, choice.history, quality)
 
     return Plan(
-        promise,
+        planned,
         (release, holding.name),
         run,
-        reads_terms=bool(pupil and pupil.reads_terms),
+        reads_sparse=bool(pupil and pupil.reads_sparse),
     )

@@ -17,9 +17,9 @@ from labeldp_jax import (
     options,
     training,
 )
-from labeldp_jax.app.run.allowance import Allowance, Promise
+from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.store import Begun
-from labeldp_jax.app.run.vault import Vault
 
 BUDGET = ("epsilon", "delta", "group")
 STEPS = (
@@ -41,7 +41,7 @@ class HandedOver(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts(learners.Problem):
+class DataInfo(learners.Problem):
     """All that a method may know when it chooses its mechanism.
 
     Attributes:
@@ -93,12 +93,12 @@ class Plan(NamedTuple):
       reads_terms: Whether its model reads a table's sparse features.
     """
 
-    promise: Promise
+    planned: PlannedGuarantee
     releases: tuple[str, ...]
-    run: Callable[[learners.Context, Vault], Outcome]
+    run: Callable[[learners.Context, RunLabels], Outcome]
     lineup: LineUp | None = None
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
-    reads_terms: bool = False
+    reads_sparse: bool = False
 
 
 class Method(NamedTuple):
@@ -114,7 +114,7 @@ class Method(NamedTuple):
       kinds: The kinds of `LabelSpace` that it learns.
     """
 
-    plan: Callable[[Any, Allowance, Facts, learners.Spec], Plan]
+    plan: Callable[[Any, RunBudget, DataInfo, learners.Spec], Plan]
     options: type = options.Nothing
     takes: tuple[str, ...] = (*BUDGET, *EPOCHS)
     hides_features: Callable[[Any], bool] = lambda _: False

@@ -1,0 +1,1 @@
+"""The plans of PATE and PATE-FM."""

@@ -1,0 +1,253 @@
+"""Secret labels behind a privacy accountant, with parallel composition over disjoint rows.
+
+Every method reads labels through `PrivateLabels`, where paying for a row and drawing its
+noise are one call.
+"""
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, cast
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness
+from labeldp_jax.accounting import composition
+from labeldp_jax.accounting.ledger import charge
+from labeldp_jax.runtime import hosts
+
+Draw = Callable[[jax.Array], np.ndarray | jax.Array]
+"""Maps a secret key to a release."""
+
+
+class Events(NamedTuple):
+    """The privacy events of all the releases that read one row.
+
+    Attributes:
+      charges: Each event, with its number of repeats.
+      apart: Whether every row has noise of its own, which matters for group privacy.
+    """
+
+    charges: tuple[tuple[accounting.Event, int], ...]
+    apart: bool = False
+
+    @classmethod
+    def of(cls, *used: mechanisms.Mechanism) -> "Events":
+        """Returns the events of one release by each mechanism."""
+        charges = tuple((mechanism.event, 1) for mechanism in used)
+        return cls(charges, all(map(mechanisms.is_local, used)))
+
+    def then(self, other: "Events") -> "Events":
+        """Returns the events of both."""
+        return Events(self.charges + other.charges, self.apart and other.apart)
+
+    def is_only(self, kind: type) -> bool:
+        """Tells whether all its events are of this kind."""
+        return all(isinstance(event, kind) for event, _ in self.charges)
+
+
+class PrivateLabels:
+    """Holds secret labels, and charges each row for the noisy releases that read it.
+
+    A changed label affects only the releases that its row was in, so the guarantee is
+    that of the row that paid most. Two releases of disjoint rows at epsilon 1 cost 1.
+
+    >>> labels = PrivateLabels(np.arange(100) % 2, randomness.secret_key())
+    >>> rr = mechanisms.RandomizedResponse(epsilon=1.0, num_classes=2)
+    >>> first = labels.release("first", rr, np.arange(50))
+    >>> second = labels.release("second", rr, np.arange(50, 100))
+    >>> print(labels.guarantee())
+    epsilon = 1, delta = 0 for each label (replace-one)
+
+    The rows of a release may be chosen by public features and by earlier releases, but
+    never by the labels. As for a `Ledger`, fix the releases beforehand if a row gets both
+    pure and Gaussian noise. It runs on the host, outside jit and vmap.
+
+    Args:
+      labels: int[rows] of classes from 0, or float[rows] of numbers.
+      noise_key: A fresh `secret_key()`. Any other key makes the releases repeatable and
+        marks the guarantee as not secret.
+      budget: If given, no row may pay more.
+
+    Attributes:
+      releases: What `release` and `release_sums` have returned, by name.
+    """
+
+    def __init__(
+        self,
+        labels: ArrayLike,
+        noise_key: jax.Array,
+        *,
+        budget: accounting.Budget | None = None,
+    ) -> None:
+        self._labels = np.asarray(labels)
+        self._noise_key = noise_key
+        self._budget = budget
+        self._names: set[str] = set()
+        # Rows that were in the same releases share an account.
+        self._accounts = [Events((), apart=True)]
+        self._account_of = np.zeros(len(self._labels), np.int32)
+        self.releases: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
+        """Returns the guarantee of all the releases so far.
+
+        Args:
+          delta: Defaults to the budget's, or else to what the mechanisms declare, which
+            is 0 for pure ones. Gaussian noise needs a delta above that.
+        """
+        ledgers = [self._ledger(events) for events in self._accounts]
+        if delta is None and self._budget is None:
+            delta = max(composition.least_delta(ledger.entries) for ledger in ledgers)
+        guarantees = [ledger.guarantee(delta) for ledger in ledgers]
+        return max(guarantees, key=lambda guarantee: guarantee.epsilon or 0.0)
+
+    def release(
+        self,
+        name: str,
+        mechanism: mechanisms.Randomizer
+        | mechanisms.NumberRandomizer
+        | mechanisms.Totals
+        | mechanisms.GridCounts,
+        rows: np.ndarray | None = None,
+        *public: np.ndarray,
+        about: Mapping[str, object] | None = None,
+    ) -> np.ndarray:
+        """Charges `rows` for the mechanism, and returns its release of their labels.
+
+        Args:
+          name: Tells this release from the others. A second call with the same name is a
+            second release, with new noise and a new charge.
+          mechanism: A randomizer, which gives [len(rows), ...], or a mechanism of totals.
+          rows: int[n] of distinct rows; by default, all.
+          *public: The mechanism's further inputs, each [n, ...]: a prior, clusters or
+            features.
+          about: JSON that describes those inputs. A resumed run must find it unchanged.
+
+        Raises:
+          BudgetExceededError: before any noise is drawn, if a row would pass the budget.
+        """
+        if (num_classes := getattr(mechanism, "num_classes", None)) is not None:
+            _check_classes(self._labels, num_classes)
+
+        def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray | jax.Array:
+            if mechanisms.is_local(mechanism):
+                return mechanisms.randomize_rows(mechanism, key, labels, *public)
+            # Its fields go into the report, so it must not keep what it has seen.
+            central = cast(mechanisms.Totals, copy.copy(mechanism))
+            return central.release(key, labels, *public)
+
+        return self._release(name, mechanism, rows, draw, about or {})
+
+    def release_sums(
+        self,
+        name: str,
+        mechanism: mechanisms.Sums,
+        rows: np.ndarray | None,
+        summands: Callable[[np.ndarray], Iterable[mechanisms.Summand]],
+    ) -> np.ndarray:
+        """Charges `rows`, and returns float[sums] of noisy sums over their labels.
+
+        `summands` maps their labels to `Summand`s, in which a row's value may depend on
+        no label but its own.
+        """
+
+        def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray:
+            return mechanism.release(key, summands(labels))
+
+        return self._release(name, mechanism, rows, draw, {})
+
+    def once(self, name: str, compute: Callable[[], ArrayLike]) -> np.ndarray:
+        """Returns `compute()`, a public choice that a release depends on, such as its rows.
+
+        Under `fit` the choice is stored, so that a resumed run finds the same one.
+        """
+        return np.asarray(compute())
+
+    def _release(
+        self,
+        name: str,
+        mechanism: mechanisms.Mechanism,
+        rows: np.ndarray | None,
+        draw: Callable[[jax.Array, np.ndarray], np.ndarray | jax.Array],
+        about: Mapping[str, object],
+    ) -> np.ndarray:
+        rows = None if rows is None else np.array(rows)
+        self._charge(Events.of(mechanism), self._is_among(rows))
+        described = mechanisms.describe(mechanism)
+        if rows is not None:
+            described["rows"] = array_ops.digest(rows)
+        described |= about
+        name = self._new_name(name)
+        # If a key is used again, two noises that differ only in scale would cancel.
+        use = f"{name} {json.dumps(described, sort_keys=True)}"
+        key = randomness.named_key(self._noise_key, use)
+        labels = self._labels if rows is None else self._labels[rows]
+        self.releases[name] = self._draw(name, described, lambda: draw(key, labels))
+        return self.releases[name]
+
+    def _new_name(self, name: str) -> str:
+        """Returns `name`, with a number after it if it was used before."""
+        numbered = (f"{name} ({number})" for number in range(2, len(self._names) + 2))
+        name = next(n for n in (name, *numbered) if n not in self._names)
+        self._names.add(name)
+        return name
+
+    def _is_among(self, rows: np.ndarray | None) -> np.ndarray:
+        """Returns bool[all rows]. A row that stood twice would move a total twice as far."""
+        if rows is None:
+            return np.ones(len(self), bool)
+        is_valid = rows.ndim == 1 and rows.dtype.kind in "iu" and len(rows)
+        if not is_valid or rows.min() < 0 or rows.max() >= len(self):
+            raise errors.SettingsError(
+                f"Give one or more rows, as a vector of integers below {len(self)}."
+            )
+        times = np.bincount(rows, minlength=len(self))
+        if times.max() > 1:
+            raise errors.SettingsError("A release must name each of its rows once.")
+        return times > 0
+
+    def _charge(self, events: Events, is_read: np.ndarray) -> None:
+        accounts = [
+            *self._accounts,
+            *(before.then(events) for before in self._accounts),
+        ]
+        account_of = self._account_of + len(self._accounts) * is_read
+        # Keeping only the accounts in use stops their number from doubling each time.
+        is_used = np.bincount(account_of, minlength=len(accounts)) > 0
+        accounts = [accounts[number] for number in np.flatnonzero(is_used)]
+        self._check_affordable([events for events in accounts if events.charges])
+        self._accounts = accounts
+        self._account_of = (is_used.cumsum(dtype=np.int32) - 1)[account_of]
+
+    def _ledger(self, events: Events) -> accounting.Ledger:
+        is_secret = randomness.is_secret(self._noise_key)
+        ledger = accounting.Ledger("label", "replace-one", self._budget, (), is_secret)
+        for event, count in events.charges:
+            ledger = charge(ledger, event, count=count, secret_noise=is_secret)
+        return ledger
+
+    def _check_affordable(self, accounts: list[Events]) -> None:
+        """Raises if one of these accounts is past the budget."""
+        hosts.check_alone("PrivateLabels")
+        for events in accounts:
+            self._ledger(events)
+
+    def _draw(
+        self, name: str, about: Mapping[str, object], draw: Callable[[], ArrayLike]
+    ) -> np.ndarray:
+        """Returns a release that has been paid for. `about` describes its noise."""
+        return np.asarray(draw())
+
+
+def _check_classes(labels: np.ndarray, num_classes: int) -> None:
+    is_whole = labels.ndim == 1 and labels.dtype.kind in "iu" and len(labels)
+    if not is_whole or labels.min() < 0 or labels.max() >= num_classes:
+        raise errors.DataError(
+            f"The labels must be a vector of integers from 0 to {num_classes - 1}."
+        )
