@@ -14,6 +14,7 @@ from scipy import sparse
 from labeldp_jax import array_ops, data, errors
 from labeldp_jax.app import reading
 from labeldp_jax.app.handover.manifest import Manifest, is_part_of
+from labeldp_jax.app.plans.base import DataInfo, HandedOver
 from labeldp_jax.array_ops.order import share_copied
 from labeldp_jax.base import Progress
 from labeldp_jax.data.label_checks import check_features
@@ -27,8 +28,6 @@ from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema, is_unnamed
 from labeldp_jax.features import ColumnMap, Embedder, Layout
 from labeldp_jax.labels.class_values import class_values, match_labels
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import HandedOver
 from labeldp_jax.refusals import Allowed
 
 _OVERLAPS = {

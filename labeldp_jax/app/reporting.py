@@ -12,10 +12,9 @@ import numpy as np
 from labeldp_jax import accounting, labels, metrics, storage
 from labeldp_jax._version import __version__
 from labeldp_jax.app.inputs import Inputs
+from labeldp_jax.app.plans.base import Outcome, Plan
 from labeldp_jax.app.run import history, ledger_file, statement
 from labeldp_jax.app.settings import Settings
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.runtime import devices
 
 

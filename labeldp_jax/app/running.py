@@ -13,6 +13,7 @@ from labeldp_jax import (
     randomness,
 )
 from labeldp_jax.app.inputs import Inputs
+from labeldp_jax.app.plans.base import Outcome, Plan
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import bills, caps, history
 from labeldp_jax.app.run.budget import PlannedGuarantee
@@ -21,8 +22,6 @@ from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.base import Progress
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.runtime import hosts
 
 

@@ -15,10 +15,9 @@ from labeldp_jax import (
     training,
 )
 from labeldp_jax.accounting.gaussian import check_delta
-from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.plans import registry
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import DataInfo, Plan
+from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.pretrained.choosing import is_embedder
 from labeldp_jax.pretrained.embedding import Pretrained
 

@@ -10,10 +10,10 @@ import numpy as np
 from labeldp_jax import randomness, training
 from labeldp_jax.app import fitting
 from labeldp_jax.app.inputs import Inputs
+from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.base import Progress
-from labeldp_jax.app.plans.base import Plan
 
 
 def plan(given: Inputs, rows: int, options: dict[str, Any]) -> Plan:

@@ -4,9 +4,8 @@ from labeldp_jax._exports import lazy
 from labeldp_jax.methods.alibi.step import Alibi, AlibiState, alibi
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
-from labeldp_jax.methods.pate_analysis import VoteAnalysis
-from labeldp_jax.methods.pate_analysis import account
 from labeldp_jax.methods.pate.trainable import PateMethod, PateState, StudentState, pate
+from labeldp_jax.methods.pate_analysis import VoteAnalysis, account
 from labeldp_jax.methods.pate_fm.trainable import pate_fm
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd

@@ -3,13 +3,11 @@
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, options
+from labeldp_jax.app.plans import central
+from labeldp_jax.app.plans.base import DataInfo, Method, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import search, totals
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import central
 from labeldp_jax.methods.common import clusters
 
 _MAX_POINTS = 500_000

@@ -6,15 +6,11 @@ from fractions import Fraction
 import numpy as np
 
 from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.plans import central, held_out
+from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import central
 from labeldp_jax.methods.common import clusters
-from labeldp_jax.app.plans import held_out
 from labeldp_jax.private_labels import Events
 
 _PRIOR_SHARE = 0.2

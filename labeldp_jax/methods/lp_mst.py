@@ -15,12 +15,9 @@ from labeldp_jax import (
     mechanisms,
     options,
 )
+from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.private_labels import Events
 
 _FIRST_SHARE = 0.4

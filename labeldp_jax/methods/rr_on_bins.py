@@ -1,11 +1,9 @@
 """`rr-on-bins`: randomized response on bins of a number, cut to suit a noisy histogram."""
 
 from labeldp_jax import learners, mechanisms, options
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.app.plans import numbers
+from labeldp_jax.app.plans.base import DataInfo, Method, Plan
+from labeldp_jax.app.run.budget import RunBudget
 
 
 def plan(

@@ -20,17 +20,13 @@ from labeldp_jax import (
     metrics,
     options,
 )
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.app.plans.base import BUDGET, DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.learners import additive
-from labeldp_jax.app.plans.base import BUDGET
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.methods.common import clusters
-from labeldp_jax.app.plans import held_out
 from labeldp_jax.private_labels import Events
 
 RELEASES = ("counts-1", "counts-2")

@@ -1,11 +1,9 @@
 """`unbiased`: replaces each numeric label by an unbiased noisy one, of the least variance."""
 
 from labeldp_jax import learners, mechanisms, options
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.app.plans import numbers
+from labeldp_jax.app.plans.base import DataInfo, Method, Plan
+from labeldp_jax.app.run.budget import RunBudget
 
 _MIN_FOR_A_PRIOR = 2.0  # Below this epsilon, the best table hardly depends on one.
 

@@ -3,12 +3,10 @@
 import dataclasses
 
 from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.plans import local
+from labeldp_jax.app.plans.base import DataInfo, Method, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import local
 
 
 def randomizer(

@@ -1,20 +1,22 @@
 """`auto`: picks a method from the rows, kind of label, shape, epsilon and delta alone."""
 
 from labeldp_jax import features, learners, mechanisms, options
+from labeldp_jax.app.plans import local
+from labeldp_jax.app.plans.alibi import randomizer
+from labeldp_jax.app.plans.base import (
+    ALL_KINDS,
+    DataInfo,
+    Method,
+    Outcome,
+    Plan,
+    refuse,
+)
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON
 from labeldp_jax.methods import cluster_counts, label_sums, staged_counts, unbiased
-from labeldp_jax.app.plans.alibi import randomizer
-from labeldp_jax.app.plans.base import ALL_KINDS
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.methods.common import clusters
-from labeldp_jax.app.plans import local
 from labeldp_jax.methods.staged_sums import method as staged_sums
 
 _CENTRAL = {"label-sums": label_sums.plan, "cluster-counts": cluster_counts.plan}

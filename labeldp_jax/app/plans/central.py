@@ -9,14 +9,12 @@ import optax
 from scipy import special
 
 from labeldp_jax import accounting, features, learners, mechanisms, options, training
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.app.plans.base import DataInfo, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import search, totals
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import held_out
 from labeldp_jax.private_labels import Events
 from labeldp_jax.training.trainer import Loss
 

@@ -7,14 +7,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import accounting, errors, learners, options, training
+from labeldp_jax.app.plans import gradients
+from labeldp_jax.app.plans.base import BUDGET, DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.app.plans.base import BUDGET
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import gradients
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
 from labeldp_jax.private_labels import Events
 from labeldp_jax.runtime import devices, hosts

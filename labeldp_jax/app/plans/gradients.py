@@ -8,13 +8,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import features, learners, training
+from labeldp_jax.app.plans.base import STEPS, DataInfo, Outcome, refuse
 from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import choosing
-from labeldp_jax.app.plans.base import STEPS
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.methods.keyed_state import check_variables
 
 TAKES = (*STEPS, "optimizer", "public")

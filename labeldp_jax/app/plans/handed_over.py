@@ -3,15 +3,11 @@
 import functools
 
 from labeldp_jax import learners, mechanisms, options
+from labeldp_jax.app.plans import local
+from labeldp_jax.app.plans.base import ALL_KINDS, DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.app.plans.base import ALL_KINDS
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import local
 from labeldp_jax.methods.common import teaching
 
 

@@ -17,9 +17,9 @@ from labeldp_jax import (
     metrics,
     storage,
 )
+from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.private_labels import Events
 
 _SUMS, _RANDOMIZED = "scores", "validation"

@@ -8,15 +8,10 @@ import jax
 import numpy as np
 
 from labeldp_jax import learners, mechanisms, options, training
+from labeldp_jax.app.plans.base import DataInfo, LineUp, Lineup, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import choosing, predictor
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import LineUp
-from labeldp_jax.app.plans.base import Lineup
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
 from labeldp_jax.methods.common import teaching
 from labeldp_jax.private_labels import Events
 

@@ -7,15 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import learners, options
+from labeldp_jax.app.plans import local
+from labeldp_jax.app.plans.base import (
+    ALL_KINDS,
+    EPOCHS,
+    DataInfo,
+    Method,
+    Outcome,
+    Plan,
+)
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.app.plans.base import ALL_KINDS
-from labeldp_jax.app.plans.base import EPOCHS
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import local
 from labeldp_jax.methods.common import teaching
 
 

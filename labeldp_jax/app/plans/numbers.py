@@ -10,14 +10,12 @@ from collections.abc import Callable
 import numpy as np
 
 from labeldp_jax import labels, learners, mechanisms, options
+from labeldp_jax.app.plans import local
+from labeldp_jax.app.plans.base import DataInfo, Outcome, Plan
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import local
 from labeldp_jax.methods.common import teaching
 from labeldp_jax.private_labels import Events
 

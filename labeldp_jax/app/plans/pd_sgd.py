@@ -6,15 +6,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import errors, learners, options, storage, training
+from labeldp_jax.app.plans import gradients
+from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.mechanisms import PrivacyTest
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import gradients
 from labeldp_jax.methods.pd_sgd import tuning
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState

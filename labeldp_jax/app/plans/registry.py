@@ -3,28 +3,23 @@
 from collections.abc import Mapping
 
 from labeldp_jax import learners, options
+from labeldp_jax.app.plans import alibi, auto, dp_sgd, handed_over, none, pd_sgd
+from labeldp_jax.app.plans.base import DataInfo, Method, Plan
+from labeldp_jax.app.plans.pate import fixmatch as pate_fm
+from labeldp_jax.app.plans.pate import supervised as pate
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.app.plans import auto
-from labeldp_jax.methods import cluster_counts
-from labeldp_jax.methods import cluster_prior
-from labeldp_jax.app.plans import handed_over
-from labeldp_jax.methods import label_sums
-from labeldp_jax.methods import lp_mst
-from labeldp_jax.app.plans import none
-from labeldp_jax.methods import rr
-from labeldp_jax.methods import rr_on_bins
-from labeldp_jax.methods import staged_counts
-from labeldp_jax.methods import subset
-from labeldp_jax.methods import unbiased
-from labeldp_jax.app.plans import alibi
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans import dp_sgd
-from labeldp_jax.app.plans.pate import supervised as pate
-from labeldp_jax.app.plans.pate import fixmatch as pate_fm
-from labeldp_jax.app.plans import pd_sgd
+from labeldp_jax.methods import (
+    cluster_counts,
+    cluster_prior,
+    label_sums,
+    lp_mst,
+    rr,
+    rr_on_bins,
+    staged_counts,
+    subset,
+    unbiased,
+)
 from labeldp_jax.methods.staged_sums import method as staged_sums
 
 METHODS: dict[str, Method] = {

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from labeldp_jax import array_ops, features, learners, mechanisms
+from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.counts import noise_variance
-from labeldp_jax.app.plans.base import DataInfo
 
 _MAX_COUNTS = 2 * 10**7
 _MAX_CLUSTERS = 30_000  # More take long to find, and their counts are noisier.

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from labeldp_jax import labels, learners, mechanisms, metrics
+from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.labels.families import Spread
 from labeldp_jax.learners import additive
 from labeldp_jax.mechanisms.post_processing import check_post_processing
-from labeldp_jax.app.plans.base import refuse
 
 _MIN_VARIANCE = 1e-8
 _MIN_MEAN = 0.01

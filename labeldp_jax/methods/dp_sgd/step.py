@@ -12,9 +12,9 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import accounting, errors, randomness, training
-from labeldp_jax.methods.keyed_state import check_targets
 from labeldp_jax.methods.dp_sgd import clipping, exact_sum, sampling
 from labeldp_jax.methods.dp_sgd.exact_sum import ExactSum
+from labeldp_jax.methods.keyed_state import check_targets
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 

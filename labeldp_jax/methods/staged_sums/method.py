@@ -21,18 +21,12 @@ from labeldp_jax import (
     mechanisms,
     options,
 )
+from labeldp_jax.app.plans import central, held_out, numbers
+from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan, refuse
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.learners import additive
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans.base import refuse
-from labeldp_jax.app.plans import central
-from labeldp_jax.app.plans import held_out
-from labeldp_jax.app.plans import numbers
 from labeldp_jax.methods.staged_sums import stages as staging
 from labeldp_jax.methods.staged_sums.stages import Band, Stage
 from labeldp_jax.private_labels import Events

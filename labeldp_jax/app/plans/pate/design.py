@@ -10,10 +10,10 @@ import numpy as np
 
 from labeldp_jax import accounting, errors, mechanisms
 from labeldp_jax.accounting.events import Charges, charges_of
+from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import check_name, is_analysed
-from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.options import Teachers
 from labeldp_jax.private_labels import Events

@@ -9,21 +9,14 @@ import jax
 import numpy as np
 
 from labeldp_jax import errors, learners, models, options, training
+from labeldp_jax.app.plans.base import BUDGET, STEPS, DataInfo, Method, Plan, refuse
+from labeldp_jax.app.plans.pate import design, protocol, views
+from labeldp_jax.app.plans.pate.supervised import teacher_rows
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.augment.views import check_images
 from labeldp_jax.learners import Network
-from labeldp_jax.app.plans.base import BUDGET
-from labeldp_jax.app.plans.base import STEPS
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans.base import refuse
-from labeldp_jax.app.plans.pate import design
-from labeldp_jax.app.plans.pate import protocol
 from labeldp_jax.methods.pate import stages
-from labeldp_jax.app.plans.pate.supervised import teacher_rows
-from labeldp_jax.app.plans.pate import views
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import members
 

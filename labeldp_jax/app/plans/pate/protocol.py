@@ -17,17 +17,13 @@ from labeldp_jax import (
     training,
 )
 from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.app.plans import held_out
+from labeldp_jax.app.plans.base import DataInfo, Outcome, Plan, refuse
+from labeldp_jax.app.plans.pate import design, querying
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import PaidRecords, RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Network
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans.base import refuse
-from labeldp_jax.app.plans import held_out
-from labeldp_jax.app.plans.pate import design
-from labeldp_jax.app.plans.pate import querying
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.private_labels import Events
 

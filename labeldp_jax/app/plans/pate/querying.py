@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from labeldp_jax import features, learners, mechanisms, storage
+from labeldp_jax.app.plans.pate.design import Design
 from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.mechanisms.aggregators import StudentView, is_analysed
 from labeldp_jax.methods import pate_analysis
 from labeldp_jax.methods.pate import stages
-from labeldp_jax.app.plans.pate.design import Design
 from labeldp_jax.runtime import hosts
 
 _ROWS_PER_QUERY = 100  # The most that are clustered.
@@ -147,5 +147,8 @@ def _file(
         warning = "PRIVATE: this depends on the votes."
         content_json = {"warning": warning, **found.summary()}
         storage.write_json(
-            workspace.folder / "pate_analysis.json", "analysis", content_json, private=True
+            workspace.folder / "pate_analysis.json",
+            "analysis",
+            content_json,
+            private=True,
         )

@@ -17,18 +17,12 @@ from labeldp_jax import (
     options,
     training,
 )
+from labeldp_jax.app.plans import gradients
+from labeldp_jax.app.plans.base import BUDGET, STEPS, DataInfo, Method, Plan, refuse
+from labeldp_jax.app.plans.dp_sgd import calibrated
+from labeldp_jax.app.plans.pate import design, protocol
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import PaidRecords
-from labeldp_jax.app.plans.base import BUDGET
-from labeldp_jax.app.plans.base import STEPS
-from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Plan
-from labeldp_jax.app.plans.base import refuse
-from labeldp_jax.app.plans import gradients
-from labeldp_jax.app.plans.dp_sgd import calibrated
-from labeldp_jax.app.plans.pate import design
-from labeldp_jax.app.plans.pate import protocol
 from labeldp_jax.methods.pate import stages
 from labeldp_jax.training import members
 

@@ -14,7 +14,7 @@ from labeldp_jax.app.run import history
 from labeldp_jax.cli import main
 
 pytestmark = pytest.mark.usefixtures("seeded_secret_keys")
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 def people(rows=1000, seed=0):

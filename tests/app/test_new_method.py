@@ -10,11 +10,9 @@ from helpers import chacha_key, wedges
 
 import labeldp_jax as ldp
 from labeldp_jax import learners, mechanisms, randomness
-from labeldp_jax.app.run.labels import PaidRecords, RunLabels
 from labeldp_jax.app.plans import registry
-from labeldp_jax.app.plans.base import Method
-from labeldp_jax.app.plans.base import Outcome
-from labeldp_jax.app.plans.base import Plan
+from labeldp_jax.app.plans.base import Method, Outcome, Plan
+from labeldp_jax.app.run.labels import PaidRecords, RunLabels
 from labeldp_jax.private_labels import Events
 
 X, Y = wedges(1000)

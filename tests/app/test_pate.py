@@ -11,9 +11,9 @@ from helpers import blobs, hold_releases, published
 
 import labeldp_jax as ldp
 from labeldp_jax import labels, learners, randomness, storage
+from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.mechanisms import Answers, ConfidentGNMax, LNMax
-from labeldp_jax.app.plans.base import DataInfo
 
 X, Y = blobs(1200)
 POOL, TEST = blobs(200, seed=2)[0], blobs(100, seed=1)

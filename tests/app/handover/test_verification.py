@@ -16,7 +16,7 @@ from labeldp_jax.data.tables import files, fingerprints
 from labeldp_jax.methods import Manifest
 from labeldp_jax.refusals import Allowed
 
-SAMPLE = Path(__file__).parents[1] / "samples/v2-release"
+SAMPLE = Path(__file__).parents[2] / "samples/v2-release"
 
 
 def people(rows=6000):

@@ -16,8 +16,8 @@ from safetensors import numpy as tensors
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
-from labeldp_jax.features import Pretrained
 from labeldp_jax.app.plans import registry
+from labeldp_jax.features import Pretrained
 from labeldp_jax.pretrained import embedding, vision
 
 TINY = Path(__file__).parents[1] / "reference/encoders"

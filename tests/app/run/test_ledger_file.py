@@ -119,7 +119,7 @@ def test_copies_of_a_private_folder_cannot_each_draw_on_one_charge(monkeypatch):
 
 
 def test_a_stored_ledger_goes_on():
-    sample = Path(__file__).parents[1] / "samples/v2-ledger/ledger.json"
+    sample = Path(__file__).parents[2] / "samples/v2-ledger/ledger.json"
     shutil.copy(sample, "ledger")
     with pytest.raises(errors.SettingsError, match="groups differ"):
         fit(group=np.arange(100) % 10, **GAUSSIAN)
