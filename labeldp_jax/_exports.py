@@ -1,11 +1,11 @@
 """Lazy exports (PEP 562), by which a package lists a name without importing its module."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 
-def lazy(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+def lazy(package: str, **homes: str) -> Callable[[str], Any]:
     """Returns a package's `__getattr__`. `homes` has each name's module, within labeldp_jax."""
 
     def get(name: str) -> Any:

@@ -12,8 +12,9 @@ import pyarrow as pa
 
 from labeldp_jax import accounting, errors, mechanisms, training
 from labeldp_jax.app import inputs, reading, reporting, result, running
+from labeldp_jax.app.plans.base import MethodFunction
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import caps, folders, store
+from labeldp_jax.app.run import caps, folders, migrations
 from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.store import has_run, open_store
 from labeldp_jax.app.settings import Settings
@@ -34,7 +35,7 @@ def fit(
     rejected: str | None = None,
     epsilon: float | None = None,
     delta: float | None = None,
-    method: str = "auto",
+    method: str | MethodFunction = "auto",
     mechanism: str
     | mechanisms.Randomizer
     | mechanisms.NumberRandomizer
@@ -105,6 +106,7 @@ def fit(
         Bayesian Inference (ALIBI), randomized response (rr), label-private multi-stage training
         (lp-mst), Private Aggregation of Teacher Ensembles (PATE, with FixMatch in "pate-fm"),
         and differentially private and plausibly deniable stochastic gradient descent.
+        Or a function of your own, called as `methods.cluster_counts` is.
       mechanism: The noise to add. For "alibi": "laplace", "gaussian", "rr", "subset" or a
         `Randomizer`. For "cluster-counts" and "label-sums", a `Totals`. For numbers, "unbiased",
         "laplace" or a `GridLaplace`, `RROnBins` or `OptimalUnbiased`. "auto" takes any of these.
@@ -162,7 +164,7 @@ def fit(
         noise is drawn or file written.
     """
     start = time.perf_counter()
-    begun = store.begun(folders.private_path(out, private_dir))
+    begun = migrations.begun(folders.private_path(out, private_dir))
     begun_with = reading.begun_with(folders.private_path(out, private_dir))
     shown = ConsoleProgress(progress)
     with hosts.all_or_none():

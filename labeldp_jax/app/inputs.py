@@ -17,6 +17,7 @@ from labeldp_jax.app.handover.manifest import Manifest, is_part_of
 from labeldp_jax.app.plans.base import DataInfo, HandedOver
 from labeldp_jax.array_ops.order import share_copied
 from labeldp_jax.base import Progress
+from labeldp_jax.data.featurizers import Layout
 from labeldp_jax.data.label_checks import check_features
 from labeldp_jax.data.label_readers import (
     ClassReader,
@@ -26,8 +27,9 @@ from labeldp_jax.data.label_readers import (
 from labeldp_jax.data.sources import name_of
 from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema, is_unnamed
-from labeldp_jax.features import ColumnMap, Embedder, Layout
+from labeldp_jax.features import ColumnMap
 from labeldp_jax.labels.class_values import class_values, match_labels
+from labeldp_jax.pretrained.items import Embedder
 from labeldp_jax.refusals import Allowed
 
 _OVERLAPS = {

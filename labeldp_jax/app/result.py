@@ -20,18 +20,20 @@ from labeldp_jax.app.history_plot import plot_history
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import folders
 from labeldp_jax.data import label_readers
+from labeldp_jax.data.featurizers import Layout
 from labeldp_jax.data.label_readers import (
     ClassReader,
     LabelReader,
     NumberReader,
     PairReader,
 )
+from labeldp_jax.data.pair_layout import PairLayout
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
-from labeldp_jax.features import Embedder, Layout, PairLayout
 from labeldp_jax.learners.predictor import Mixture, PairNetwork
 from labeldp_jax.pretrained import choosing
+from labeldp_jax.pretrained.items import Embedder
 from labeldp_jax.runtime import hosts
 
 if TYPE_CHECKING:

@@ -9,11 +9,10 @@ import numpy as np
 from labeldp_jax import (
     accounting,
     array_ops,
-    learners,
     randomness,
 )
 from labeldp_jax.app.inputs import Inputs
-from labeldp_jax.app.plans.base import Outcome, Plan
+from labeldp_jax.app.plans.base import Context, Outcome, Plan
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import bills, caps, history
 from labeldp_jax.app.run.budget import PlannedGuarantee
@@ -74,7 +73,7 @@ def run(
     """Returns what the method made, the guarantee of all that it drew, and a ledger's totals."""
     claim, spent = bill.pay(workspace, progress) if bill else (lambda *_: None, None)
     noise_seed = settings.noise_seed
-    if noise_seed is None and not plan.releases and given.manifest is None:
+    if noise_seed is None and plan.releases == () and given.manifest is None:
         noise_seed = settings.seed  # A run with nothing to hide can repeat exactly.
     # Each host has a key of its own, and only what the leader draws is kept or used.
     noise_key = randomness.noise_key(noise_seed)
@@ -96,14 +95,12 @@ def run(
     key = jax.random.key(settings.seed)
     if given.manifest is not None:
         progress.say(given.manifest.paid)
-        context = learners.Context(
+        context = Context(
             pool, len(x), key, workspace, progress, handed_over=y, sparse_x=sparse_x
         )
         empty = RunLabels(Records(y[:0]), PlannedGuarantee(), (), noise_key)
         return plan.run(context, empty), given.manifest.guarantee, spent
-    context = learners.Context(
-        pool, len(x), key, workspace, progress, sparse_x=sparse_x
-    )
+    context = Context(pool, len(x), key, workspace, progress, sparse_x=sparse_x)
     records = Records(y, x if given.hides_features else None, order)
     vault = RunLabels(records, plan.planned, plan.releases, noise_key, workspace, claim)
     return plan.run(context, vault), vault.guarantee(), spent

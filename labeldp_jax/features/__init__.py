@@ -1,5 +1,7 @@
 """Feature encoders and clustering, which read no labels and so cost nothing under label DP."""
 
+from typing import TYPE_CHECKING
+
 from labeldp_jax._exports import lazy
 from labeldp_jax.features.base import Featurizer, chain
 from labeldp_jax.features.clusters import cluster, cluster_means
@@ -23,13 +25,16 @@ __all__ = [
     "fit_encoder",
 ]
 
-# These read or write files.
-__getattr__ = lazy(
-    __name__,
-    {
-        "Columns": "data.featurizers",
-        "Pixels": "data.featurizers",
-        "Pretrained": "pretrained.embedding",
-        "fit_encoder": "app.encoders",
-    },
-)
+# These read or write files, so they are imported when they are first used.
+if TYPE_CHECKING:
+    from labeldp_jax.app.encoders import fit_encoder
+    from labeldp_jax.data.featurizers import Columns, Pixels
+    from labeldp_jax.pretrained.embedding import Pretrained
+else:
+    __getattr__ = lazy(
+        __name__,
+        Columns="data.featurizers",
+        Pixels="data.featurizers",
+        Pretrained="pretrained.embedding",
+        fit_encoder="app.encoders",
+    )

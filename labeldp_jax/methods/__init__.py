@@ -1,9 +1,12 @@
 """Private training methods, each as an `init` and pure steps for a training loop of your own."""
 
+from typing import TYPE_CHECKING
+
 from labeldp_jax._exports import lazy
 from labeldp_jax.methods.alibi.step import Alibi, AlibiState, alibi
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
+from labeldp_jax.methods.hot_pate.language_models import FunctionModel, Prompt
 from labeldp_jax.methods.pate.trainable import PateMethod, PateState, StudentState, pate
 from labeldp_jax.methods.pate_analysis import VoteAnalysis, account
 from labeldp_jax.methods.pate_fm.trainable import pate_fm
@@ -38,14 +41,18 @@ __all__ = [
 ]
 
 # These read files or tables, so they are imported when they are first used.
-_HOMES = {
-    "Comparison": "app.comparison",
-    "FunctionModel": "methods.hot_pate.language_models",
-    "Generation": "app.generating",
-    "LlamaModel": "pretrained.llama_model",
-    "Manifest": "app.handover.manifest",
-    "Prompt": "methods.hot_pate.language_models",
-    "Release": "app.handover.release",
-}
-
-__getattr__ = lazy(__name__, _HOMES)
+if TYPE_CHECKING:
+    from labeldp_jax.app.comparison import Comparison
+    from labeldp_jax.app.generating import Generation
+    from labeldp_jax.app.handover.manifest import Manifest
+    from labeldp_jax.app.handover.release import Release
+    from labeldp_jax.pretrained.llama_model import LlamaModel
+else:
+    __getattr__ = lazy(
+        __name__,
+        Comparison="app.comparison",
+        Generation="app.generating",
+        LlamaModel="pretrained.llama_model",
+        Manifest="app.handover.manifest",
+        Release="app.handover.release",
+    )

@@ -9,7 +9,6 @@ import pytest
 
 from labeldp_jax import accounting, storage
 from labeldp_jax.app.handover.manifest import Manifest
-from labeldp_jax.app.run import store
 from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.store import open_store
 from labeldp_jax.errors import LabelDPError, StorageError
@@ -33,7 +32,7 @@ def resume(path):
     identity = json.loads((SAMPLES / "v1-pate/private/run.json").read_text())[
         "identity"
     ]
-    store.begun(path.parent)
+    migrations.begun(path.parent)
     with open_store(path.parent, identity) as workspace:
         workspace.once("order", lambda: 0)
 

@@ -19,7 +19,8 @@ from labeldp_jax import (
 )
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.app.run.store import Begun
+from labeldp_jax.app.run.migrations import Begun
+from labeldp_jax.learners import Context as Context
 
 BUDGET = ("epsilon", "delta", "group")
 STEPS = (
@@ -132,3 +133,6 @@ def refuse(when: str, **settings: object) -> None:
             raise errors.SettingsError(
                 f"{when}, the method takes no {name}; leave it out."
             )
+
+
+MethodFunction = Callable[..., object]
