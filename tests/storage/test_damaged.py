@@ -9,6 +9,7 @@ import pytest
 
 from labeldp_jax import accounting, storage
 from labeldp_jax.app.handover.manifest import Manifest
+from labeldp_jax.app.run import migrations
 from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.store import open_store
 from labeldp_jax.errors import LabelDPError, StorageError

@@ -288,10 +288,10 @@ class Schema:
 
     def column_map(self) -> ColumnMap:
         """Returns the field of each feature and term."""
-        widths, is_summary = [], []
+        sparse_widths, is_summary = [], []
         for field in self.fields:
             kind = SPARSE_KINDS[field.kind] if field.arrays else None
-            widths.append(kind.count_terms(field.arrays or {}) if kind else 0)
+            sparse_widths.append(kind.count_terms(field.arrays or {}) if kind else 0)
             summaries = kind.summary_width(field) if kind else 0
             is_summary.append(np.arange(field.width) < summaries)
         places = np.arange(len(self.fields))
@@ -299,7 +299,7 @@ class Schema:
         return ColumnMap(
             tuple(field.name for field in self.fields),
             np.repeat(places, widths),
-            np.repeat(places, widths),
+            np.repeat(places, sparse_widths),
             np.concatenate(is_summary),
             np.repeat([f.kind == "embedding" for f in self.fields], widths),
         )
