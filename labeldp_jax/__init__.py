@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         data,
         errors,
         features,
+        learners,
         mechanisms,
         methods,
         models,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from labeldp_jax.app.result import Result, load
     from labeldp_jax.mechanisms import posterior, posterior_loss
     from labeldp_jax.methods import account
+    from labeldp_jax.private_labels import PrivateLabels
     from labeldp_jax.randomness import secret_key
 
 _HOMES = {
@@ -42,6 +44,7 @@ _HOMES = {
     "Guarantee": "accounting",
     "LabelDPClassifier": "app.estimator",
     "LabelDPRegressor": "app.estimator",
+    "PrivateLabels": "private_labels",
     "randomize": "app.handover.randomizing",
     "Result": "app.result",
     "account": "methods",
@@ -62,6 +65,7 @@ __all__ = [
     "Guarantee",
     "LabelDPClassifier",
     "LabelDPRegressor",
+    "PrivateLabels",
     "Result",
     "__version__",
     "account",
@@ -76,6 +80,7 @@ __all__ = [
     "features",
     "fit",
     "generate",
+    "learners",
     "load",
     "mechanisms",
     "methods",

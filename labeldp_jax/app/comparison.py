@@ -12,6 +12,7 @@ from labeldp_jax import errors, labels
 from labeldp_jax.accounting import Guarantee
 from labeldp_jax.app import inputs, own_training, reporting
 from labeldp_jax.app.fitting import fit
+from labeldp_jax.app.plans.base import MethodFunction
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.reading import Reading
 from labeldp_jax.base import Progress
@@ -150,7 +151,7 @@ def compare(
     *,
     classes: Classes | None = None,
     test: tuple[Any, Any],
-    methods: Sequence[str] | Mapping[str, Entry],
+    methods: Sequence[str | MethodFunction] | Mapping[str, Entry],
     epsilons: Sequence[float],
     draws: int = 3,
     progress: bool = False,
@@ -162,9 +163,10 @@ def compare(
     guarantee. Run it on public data that resemble yours.
 
     Args:
-      methods: A list of the names of methods. Or a mapping from any name to an entry, which is
+      methods: A list of what `fit` takes as its `method`: names, or functions of your own.
+        Or a mapping from any name to an entry, which is
         the arguments of `fit` that set it apart, or a function from epsilon to those. The entry
-        `{"train": f}` is your own method, as in the audits: `f(x, y)` gets arrays and returns a
+        `{"train": f}` is your own training, as in the audits: `f(x, y)` gets arrays and returns a
         function from features to probabilities, or an object with `predict_proba`. For numeric
         labels it returns a function to predictions, or an object with `predict`. Unless what
         it returns has a `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
@@ -174,12 +176,18 @@ def compare(
         `seed`, and to `noise_seed` if there is one.
     """
     entries = (
-        methods if isinstance(methods, Mapping) else {m: {"method": m} for m in methods}
+        methods
+        if isinstance(methods, Mapping)
+        else {getattr(m, "__name__", str(m)): {"method": m} for m in methods}
     )
     epsilons = [errors.positive("epsilon", epsilon) for epsilon in epsilons]
     if isinstance(methods, str) or not entries or not epsilons or test is None:
         raise errors.SettingsError(
             "A comparison needs test data and lists of methods and epsilons."
+        )
+    if len(entries) < len(methods):
+        raise errors.SettingsError(
+            "Two methods have one name. Give a mapping of names."
         )
     runs = []
     for (name, entry), epsilon, draw in itertools.product(

@@ -8,7 +8,6 @@ import numpy as np
 
 from labeldp_jax import (
     errors,
-    learners,
     mechanisms,
     models,
     options,
@@ -16,7 +15,8 @@ from labeldp_jax import (
 )
 from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.app.plans import registry
-from labeldp_jax.app.plans.base import DataInfo, Plan
+from labeldp_jax.app.plans.base import DataInfo, MethodFunction, Plan
+from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.pretrained.choosing import is_embedder
 from labeldp_jax.pretrained.embedding import Pretrained
@@ -46,11 +46,13 @@ class Settings(options.Common):
     Attributes:
       recipe: Fields of `training.Recipe`.
       own: Settings that only some methods take.
+      function: The user's own method, if `method` is "custom".
     """
 
     max_rows_per_group: int | None = None
     recipe: Mapping[str, Any]
     own: Mapping[str, object]
+    function: MethodFunction | None = None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Settings":
@@ -65,6 +67,8 @@ class Settings(options.Common):
             return {name: given.pop(name) for name in names if name in given}
 
         common = taken(*options.names(options.Common), "max_rows_per_group")
+        if callable(common.get("method")):
+            common |= {"method": "custom", "function": common["method"]}
         recipe = training.Recipe.checked(taken(*options.names(options.Training)))
         settings = cls(**common, recipe=recipe, own=given)
         check_delta(settings.delta or 0.0)
@@ -73,7 +77,7 @@ class Settings(options.Common):
     @property
     def hides_features(self) -> bool:
         """Whether the features are private even without a public pool."""
-        return registry.hides_features(self.method, self.own)
+        return registry.hides_features(self.function or self.method, self.own)
 
     def plan(self, info: DataInfo) -> Plan:
         """Returns what the method commits to for such data."""
@@ -88,7 +92,7 @@ class Settings(options.Common):
             raise errors.SettingsError(
                 f"encoder is a name or a function, got {encoder!r}."
             )
-        spec = learners.Spec.of(self.model, encoder, effort).with_recipe(**recipe)
+        spec = Spec.of(self.model, encoder, effort).with_recipe(**recipe)
         asked = {"epsilon": self.epsilon, "delta": self.delta}
         given = {name: value for name, value in asked.items() if value is not None}
         if info.handed_over is not None and self.noise_seed is not None:
@@ -96,7 +100,11 @@ class Settings(options.Common):
                 "Training on a release takes no noise_seed; leave it out."
             )
         return registry.plan(
-            self.method, {**given, **recipe, **self.own}, budget, info, spec
+            self.function or self.method,
+            {**given, **recipe, **self.own},
+            budget,
+            info,
+            spec,
         )
 
     def describe(self) -> dict[str, Any]:

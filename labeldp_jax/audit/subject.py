@@ -130,6 +130,7 @@ class Subject:
             parts = (
                 self.options.get(name)
                 for name in (
+                    "method",
                     "model",
                     "teacher_model",
                     "mechanism",

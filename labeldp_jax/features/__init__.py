@@ -3,8 +3,14 @@
 from typing import TYPE_CHECKING
 
 from labeldp_jax._exports import lazy
+from labeldp_jax.array_ops import canonical_order
 from labeldp_jax.features.base import Featurizer, chain
-from labeldp_jax.features.clusters import cluster, cluster_means
+from labeldp_jax.features.clusters import (
+    cluster,
+    cluster_means,
+    cluster_strongest,
+    strongest_columns,
+)
 from labeldp_jax.features.column_map import ColumnMap
 from labeldp_jax.features.encoder import (
     FEATURIZERS,
@@ -20,6 +26,7 @@ __all__ = [
     "Featurizer",
     "Pixels",
     "Pretrained",
+    "canonical_order",
     "chain",
     "featurizer",
     "fit_encoder",

@@ -1,4 +1,4 @@
-"""Partitions rows into many small cells of similar rows, by splitting along principal axes."""
+"""Principal-direction partitioning: splits rows into many small bags of similar rows."""
 
 import dataclasses
 
@@ -85,7 +85,7 @@ class Space:
 def _along_top_direction(
     rng: np.random.Generator, points: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
-    """Returns each point's place along its cell's principal direction. It centres `points`."""
+    """Returns each point's place along its bag's principal direction. It centres `points`."""
     starts = np.cumsum(sizes) - sizes
     means = np.add.reduceat(points, starts) / sizes[:, None].astype(np.float32)
     points -= np.repeat(means, sizes, 0)
@@ -100,24 +100,24 @@ def _along_top_direction(
 def cut(
     rng: np.random.Generator, points: np.ndarray, wanted_sizes: np.ndarray
 ) -> np.ndarray:
-    """Returns each point's cell, by halving cells until their points' wishes are about met.
+    """Returns each point's bag, by halving bags until their points' wishes are about met.
 
-    A cell is cut at its mean, which follows the gaps between categories where a median
+    A bag is cut at its mean, which follows the gaps between categories where a median
     would not, but no part is left far too small.
     """
     order = np.arange(len(points))
     sizes = np.array([len(points)])
-    cells = np.empty(len(points), np.int32)
+    bags = np.empty(len(points), np.int32)
     count = 0
     while True:
         loads = np.add.reduceat(1 / wanted_sizes[order], np.cumsum(sizes) - sizes)
         is_done = (loads < np.sqrt(2)) | (sizes == 1)
         is_placed = np.repeat(is_done, sizes)
         numbers = count + np.arange(is_done.sum())
-        cells[order[is_placed]] = np.repeat(numbers, sizes[is_done])
+        bags[order[is_placed]] = np.repeat(numbers, sizes[is_done])
         count += len(numbers)
         if is_done.all():
-            return cells
+            return bags
         order = order[~is_placed]
         sizes = sizes[~is_done]
         places = _along_top_direction(rng, points[order], sizes)

@@ -18,6 +18,18 @@ def cluster_means(x: np.ndarray, clusters: np.ndarray, count: int) -> np.ndarray
     )
 
 
+def cluster_strongest(
+    rng: np.random.Generator, x: np.ndarray, count: int, num_classes: int
+) -> np.ndarray:
+    """Returns int[rows] of clusters on the first of float[rows, columns], ranked by strength."""
+    return cluster(rng, x[:, : strongest_columns(num_classes)], count)
+
+
+def strongest_columns(num_classes: int) -> int:
+    """Returns how many ranked columns are worth clustering on."""
+    return max(100, min(num_classes, 256))
+
+
 def cluster(rng: np.random.Generator, x: np.ndarray, count: int) -> np.ndarray:
     """Returns each row's cluster, numbered without gaps; there are about `count`.
 

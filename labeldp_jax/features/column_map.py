@@ -9,12 +9,12 @@ _MAX_NAMED = 20
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ColumnMap:
-    """The origin of the dense features, and of the sparse **terms**: ids and n-grams.
+    """The origin of the dense features, and of the sparse ones: ids and n-grams.
 
     Attributes:
       of_features: Each dense feature's place in `names`.
-      of_terms: The same for each term.
-      is_summary: Which dense features only repeat in short what the terms say.
+      of_sparse: Each sparse feature's place in `names`.
+      is_summary: Which dense features only repeat in short what the sparse ones say.
       is_embedding: Which come from a pretrained encoder.
     """
 
@@ -44,7 +44,7 @@ class ColumnMap:
         )
 
     def shares(self, amounts: np.ndarray) -> dict[str, float]:
-        """Adds up an amount for each feature and then each term. The largest shares come first."""
+        """Returns each column's share of the dense and then sparse `amounts`, largest first."""
         totals = np.bincount(np.append(self.of_features, self.of_sparse), amounts)
         shares = (totals / (totals.sum() or 1)).round(3)
         largest = np.argsort(-shares, stable=True)[:_MAX_NAMED]

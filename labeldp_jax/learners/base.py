@@ -1,226 +1,175 @@
-"""What a learner is given and what it returns. All of it is public, or is a release."""
+"""The protocols of a learner and of its predictor, and what the built-in ones take and return."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
-import chex
 import flax.linen as nn
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy import sparse
 
-from labeldp_jax import features, labels, mechanisms, metrics, training
-from labeldp_jax.base import Progress, Store
+from labeldp_jax import array_ops, errors, features, training
+from labeldp_jax.base import Json, Progress, Store
 from labeldp_jax.learners.predictor import Network
+from labeldp_jax.learners.targets import Targets
 from labeldp_jax.randomness import named_key
-from labeldp_jax.training.trainer import Loss
-
-if TYPE_CHECKING:
-    from labeldp_jax.learners.additive import Evidence
-
-Json = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """The number of labelled rows, what a label is, and the shape and type of a row.
-
-    Attributes:
-      columns: Where the features come from, if from a table or a pretrained encoder.
-    """
-
-    rows: int
-    space: labels.LabelSpace
-    shape: tuple[int, ...]
-    dtype: str
-    columns: features.ColumnMap | None = None
-
-    @property
-    def num_classes(self) -> int:
-        return self.space.outputs
-
-    @property
-    def is_embedded(self) -> bool:
-        """Whether all features come from a pretrained encoder."""
-        return self.columns is not None and bool(self.columns.is_embedding.all())
-
-    @property
-    def is_image(self) -> bool:
-        """Whether a row is [height, width] or [height, width, up to 4 channels]."""
-        return features.is_planar(self.shape) and min(self.shape[:2]) >= 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Context:
-    """The public inputs and services of one run, which a learner may use freely.
+class Features:
+    """Public features that may have a sparse part, as a table with ids or text has.
+
+    Indexing selects rows of both parts, and `np.asarray` gives the dense one.
 
     Attributes:
-      pool: The public features. Under label DP they are those of the labelled rows, in
-        canonical order. Where records are protected they are other rows, or one blank row.
-      rows: The number of labelled rows.
-      key: The public key, from the seed.
-      workspace: Keeps checkpoints, and what a resume must find unchanged.
-      handed_over: The release of each row, if the labels came randomized already.
-      terms: The sparse features of the pool's rows, if it has ids or text.
+      dense: [rows, ...].
+      sparse_x: [rows, sparse features].
+      columns: The column of the table that each feature comes from.
     """
 
-    pool: np.ndarray
-    rows: int
-    key: jax.Array
-    workspace: Store
-    progress: Progress
-    handed_over: np.ndarray | None = None
+    dense: np.ndarray
     sparse_x: sparse.csr_array | None = None
+    columns: features.ColumnMap | None = None
 
-    def sparse_of(self, rows: np.ndarray) -> sparse.csr_array | None:
-        """Returns the sparse features of these rows of the pool, if there are any."""
-        return None if self.sparse_x is None else self.sparse_x[rows]
+    @classmethod
+    def of(cls, x: "np.ndarray | Features") -> "Features":
+        """Returns `x` as `Features`, which it may be already."""
+        if isinstance(x, Features):
+            return x
+        return cls(x if isinstance(x, array_ops.Rows) else np.asarray(x))
 
-    def public_key(self, name: str) -> jax.Array:
-        """Returns the public key for the use `name`."""
-        return named_key(self.key, name)
+    def __len__(self) -> int:
+        return len(self.dense)
 
-    def public_rng(self, name: str) -> np.random.Generator:
-        """Returns a NumPy generator for the public use `name`."""
-        seed = jax.random.bits(self.public_key(name), (2,))
-        return np.random.default_rng(np.asarray(seed))
+    def __getitem__(self, rows: np.ndarray) -> "Features":
+        sparse_x = None if self.sparse_x is None else self.sparse_x[rows]
+        return Features(array_ops.take(self.dense, rows), sparse_x, self.columns)
 
-    def split(self, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows to train on and to hold out, chosen without labels.
+    def __array__(
+        self, dtype: DTypeLike = None, copy: bool | None = None
+    ) -> np.ndarray:
+        return np.asarray(self.dense, dtype, copy=copy)
 
-        They are stored: under another generator a resume would read a label on both sides.
+    @property
+    def flat(self) -> np.ndarray:
+        """The dense part as [rows, columns]."""
+        return self.dense.reshape(len(self), -1)
+
+    @property
+    def is_direction(self) -> np.ndarray:
+        """bool[columns]: which dense columns are parts of a vector, such as an embedding."""
+        columns = self.columns or features.ColumnMap.numbered(self.flat.shape[1])
+        return columns.is_direction
+
+
+Inputs = np.ndarray | Features
+"""Public features, [rows, ...]."""
+
+
+class Predictor(Protocol):
+    """The protocol of a fitted model."""
+
+    def logits(self, x: Inputs) -> np.ndarray:
+        """Returns float[rows, outputs]: a logit for each class, or one output for numbers."""
+
+
+PredictorT = TypeVar("PredictorT", bound=Predictor)
+_Predictor_co = TypeVar("_Predictor_co", bound=Predictor, covariant=True)
+
+
+class Learner(Protocol[_Predictor_co]):
+    """The protocol of a learner. Any object with this method will do."""
+
+    def fit(self, key: jax.Array, x: Inputs, targets: Targets) -> _Predictor_co:
+        """Returns a `Predictor` whose logits on `x[targets.rows]` have a low `targets.loss`.
+
+        `key` is public, and `x` is what the method was given.
         """
-        order = self.workspace.once(
-            "split", lambda: self.public_rng("split").permutation(self.rows)
-        )
-        held_out = int(len(order) * fraction)
-        return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
-class Validator(Protocol):
-    """Scores a model's outputs on held-out rows, using only those rows' noisy labels."""
-
-    @property
-    def rows(self) -> np.ndarray: ...
-
-    def score(self, logits: np.ndarray) -> dict[str, float]:
-        """Returns the `validation_loss` in nats a row, and any further figures."""
-
-    def report(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `validation`."""
-
-    def quality(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `quality`."""
-
-
-class Validation(NamedTuple):
-    """A `Validator` of classes: held-out rows, their release, and what released it."""
-
-    rows: np.ndarray
-    release: np.ndarray
-    mechanism: mechanisms.Likelihood
-
-    def score(self, logits: np.ndarray) -> dict[str, float]:
-        """Returns the loss and, if the mechanism allows, the accuracy estimate."""
-        likelihood = self.mechanism.log_likelihood(self.release)
-        losses = np.asarray(jax.jit(mechanisms.marginal_loss)(logits, likelihood))
-        scores = {"validation_loss": float(losses.mean(dtype=float))}
-        if hasattr(self.mechanism, "unbiased_one_hot"):
-            unbiased = self.mechanism.unbiased_one_hot(self.release)
-            estimate = mechanisms.estimate_accuracy(logits.argmax(-1), unbiased)
-            scores |= estimate._asdict()
-        return scores
-
-    def report(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `validation`; None without rows."""
-        if not len(self.rows):
-            return None
-        scores = self.score(logits)
-        estimate = {name: scores.get(name) for name in ("accuracy", "low", "high")}
-        return {**estimate, "rows": len(self.rows), "loss": scores["validation_loss"]}
-
-    @property
-    def source(self) -> metrics.Randomized | None:
-        """What it says of the true labels, if it has rows and the mechanism allows."""
-        if not (len(self.rows) and hasattr(self.mechanism, "unbiased_one_hot")):
-            return None
-        one_hot = self.mechanism.unbiased_one_hot(self.release)
-        return metrics.Randomized(np.asarray(one_hot, float))
-
-    def quality(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `quality`, if it has a `source`."""
-        source = self.source
-        return source and metrics.quality(source, logits, "held-out")
-
-
-class Task(NamedTuple):
-    """A learner's job: train on `rows` of `x` and `targets`, and select by `validation`.
+class OutOfFold(NamedTuple):
+    """The rows that cross-validation held out, and their logits by a model that did not see them.
 
     Attributes:
-      flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
-      terms: Sparse features of the rows of `x`, for a learner that can use them.
-      evidence: Maps some rows' targets to their loss in the form that boosting needs, unless
-        it is one of classes.
+      is_held_out: bool[bags]: the bags that those rows make up.
     """
-
-    x: np.ndarray
-    loss: Loss
-    targets: chex.ArrayTree
-    rows: np.ndarray
-    validation: Validator | None = None
-    flat: bool = False
-    sparse_x: sparse.csr_array | None = None
-    evidence: "Callable[[Any], Evidence] | None" = None
-
-    @property
-    def judge(self) -> Validator | None:
-        """The validation, if it has any rows."""
-        return (
-            self.validation if self.validation and len(self.validation.rows) else None
-        )
-
-
-class Unseen(NamedTuple):
-    """The rows that cross-validation held out, and their out-of-fold logits."""
 
     rows: np.ndarray
     logits: np.ndarray
+    is_held_out: np.ndarray
 
 
-class Fitted(NamedTuple):
-    """A fitted model, its logits on the held-out rows, and its part of the report."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fitted:
+    """The `Predictor` of a built-in learner, with what it chose and how it did.
 
-    variables: training.Variables
-    held_out_logits: np.ndarray
+    Attributes:
+      held_out_logits: [rows, outputs] for the rows of the targets' validation.
+      chosen: Its part of the report.
+      importance: float[columns]: the share of the model that rests on each column, if known.
+      is_informative: Whether it predicts well enough for a method's next stage to go by.
+    """
+
+    model: nn.Module
+    variables: training.Variables = dataclasses.field(repr=False)
+    held_out_logits: np.ndarray = dataclasses.field(repr=False)
     chosen: Json
-    history: training.History
-    sparse_weights: np.ndarray | None = None
-    unseen: Unseen | None = None
-    predictor: type[Network] = Network
+    history: training.History = dataclasses.field(repr=False)
+    sparse_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    out_of_fold: OutOfFold | None = dataclasses.field(default=None, repr=False)
+    importance: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    is_informative: bool = True
+    kind: type[Network] = Network
 
-    def network(self, encoder: features.Encoder, model: nn.Module) -> Network:
-        """Returns it as a predictor."""
-        return self.predictor(encoder, model, self.variables, self.sparse_weights)
+    def logits(self, x: Inputs) -> np.ndarray:
+        """Returns float[rows, outputs] for features like those that it was fitted to."""
+        x = Features.of(x)
+        return self.behind(features.Encoder()).logits(x.dense, x.sparse_x)
+
+    def shifted(self, offset: float) -> "Fitted":
+        """Returns an additive model with `offset` added to its outputs."""
+        if not offset:
+            return self
+        params = self.variables["params"]
+        params = params | {"bias": params["bias"] + np.float32(offset)}
+        return dataclasses.replace(self, variables=self.variables | {"params": params})
+
+    def behind(self, encoder: features.Encoder) -> Network:
+        """Returns it as a predictor of raw features, which `encoder` encodes."""
+        return self.kind(encoder, self.model, self.variables, self.sparse_weights)
 
 
-class Learner(Protocol):
-    """Fits a model, behind an encoder of the public features, to a release."""
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class BuiltIn:
+    """The base of the built-in learners, to which `fit` gives a store and a terminal."""
 
-    @property
-    def featurizer(self) -> features.ArrayFeaturizer: ...
+    takes: ClassVar[tuple[type, ...]]
+    """The kinds of `Targets` that it can learn from."""
 
-    @property
-    def model(self) -> nn.Module: ...
+    store: Store = dataclasses.field(default_factory=Store, repr=False)
+    progress: Progress = dataclasses.field(default_factory=Progress, repr=False)
 
-    @property
-    def recipe(self) -> training.Recipe: ...
+    def replace(self, **fields: object) -> Self:
+        """Returns a copy with these fields changed."""
+        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
 
-    @property
-    def reads_sparse(self) -> bool: ...
 
-    def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
-        """Fits the encoder to the public features, and encodes them."""
+def check_takes(learner: object, kind: type) -> None:
+    """Raises unless `learner` can learn from such targets. Methods ask before they spend."""
+    if not callable(getattr(learner, "fit", None)):
+        raise errors.SettingsError(
+            f"A learner needs a method fit(key, x, targets); got {learner!r}."
+        )
+    if isinstance(learner, BuiltIn) and not issubclass(kind, learner.takes):
+        raise errors.SettingsError(
+            "This learner cannot learn from this method's release. Use learners.linear(), "
+            "or a learner of your own."
+        )
 
-    def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
-        """Carries the task out; `name` is that of its checkpoint."""
+
+def named_rng(key: jax.Array, name: str) -> np.random.Generator:
+    """Returns a NumPy generator for one named use of a public key."""
+    return np.random.default_rng(
+        np.asarray(jax.random.bits(named_key(key, name), (2,)))
+    )

@@ -29,7 +29,7 @@ class Network:
     """Maps raw features to logits.
 
     Attributes:
-      term_weights: [terms, classes]: what a table's sparse features add to the logits.
+      sparse_weights: [sparse features, classes]: what a table's ids and n-grams add to the logits.
     """
 
     encoder: features.Encoder
@@ -43,7 +43,7 @@ class Network:
         return 0 if self.sparse_weights is None else self.sparse_weights.shape[1]
 
     def joined(self, x: np.ndarray, sparse_x: SparseRows) -> np.ndarray:
-        """Returns `x`, followed by what `terms` add to each logit if the model reads them."""
+        """Returns `x`, followed by what `sparse_x` add to each logit if the model reads them."""
         if self.sparse_weights is None or sparse_x is None:
             return x
         return np.hstack([x, sparse_x @ self.sparse_weights], dtype=np.float32)
@@ -57,7 +57,7 @@ class Network:
     def logits(
         self, x: np.ndarray, sparse_x: SparseRows = None, *, cache: Cache | None = None
     ) -> np.ndarray:
-        """Returns [rows, classes]. Without `terms`, the rows must be `joined` already."""
+        """Returns [rows, classes]. Without `sparse_x`, the rows must be `joined` already."""
         size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
         parts = []
         for start in range(0, len(x), size):
@@ -157,7 +157,7 @@ class PairNetwork(Network):
 class Mixture:
     """A weighted average of networks' probabilities, or of their one output.
 
-    A network that reads terms stands alone.
+    A network that reads sparse features stands alone.
     """
 
     networks: tuple[Network, ...]

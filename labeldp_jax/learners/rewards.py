@@ -1,33 +1,36 @@
-"""Learns a reward for single items from preferences between pairs, with any learner."""
+"""Bradley-Terry reward models: a reward for each item, learnt from preferences between pairs."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import features, training
-from labeldp_jax.learners import additive
-from labeldp_jax.learners.additive.evidence import Slopes
-from labeldp_jax.learners.additive.learner import evidence_of, rows_to_learn
-from labeldp_jax.learners.base import Context, Fitted, Json, Task, Unseen, Validator
-from labeldp_jax.learners.head import HeadLearner
-from labeldp_jax.learners.network import NetworkLearner
+from labeldp_jax import models
+from labeldp_jax.base import Json
+from labeldp_jax.learners.additive.learner import AdditiveLearner, rows_to_learn
+from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, OutOfFold
+from labeldp_jax.learners.likelihoods import BagLikelihood, Slopes
+from labeldp_jax.learners.linear_head import LinearLearner
+from labeldp_jax.learners.minibatch import NetworkLearner
 from labeldp_jax.learners.predictor import PairNetwork
+from labeldp_jax.learners.targets import RowTargets, Targets
+from labeldp_jax.learners.validation import Validator
 from labeldp_jax.models.additive import as_logits
 from labeldp_jax.training import modes
 
 
-def _items(pairs: np.ndarray) -> np.ndarray:
+def items_of(pairs: np.ndarray) -> np.ndarray:
+    """Returns [2 * rows, ...] from [rows, 2, ...]."""
     return np.asarray(pairs).reshape(-1, *pairs.shape[2:])
 
 
 class _Margins(NamedTuple):
-    """Turns the `Evidence` of a pair's difference in reward into that of its two items."""
+    """Turns the `BagLikelihood` of a pair's difference in reward into that of its two items."""
 
-    of_leads: additive.Evidence
+    of_leads: BagLikelihood
     width: int = 1
 
     @property
@@ -42,26 +45,22 @@ class _Margins(NamedTuple):
 
 
 def _by_trees(
-    learner: additive.AdditiveLearner, context: Context, task: Task, name: str
+    learner: AdditiveLearner, key: jax.Array, x: Features, targets: RowTargets
 ) -> Fitted:
-    rows, judged = rows_to_learn(context, task, name)
-    items = _items(task.x)
+    rows, held_out = rows_to_learn(key, x.dense, targets)
     sparse_x = (
-        None
-        if task.sparse_x is None
-        else task.sparse_x.reshape((len(items), -1)).tocsr()
+        None if x.sparse_x is None else x.sparse_x.reshape((2 * len(x), -1)).tocsr()
     )
+    items = Features(items_of(x.dense), sparse_x, x.columns)
     item_rows = (2 * rows[:, None] + np.arange(2)).ravel()
-    evidence = _Margins(evidence_of(task, rows, 2))
-    fitted = learner.learn(
-        context, items, sparse_x, item_rows, evidence, judged=judged
-    ).fitted
-    assert fitted.unseen is not None
-    return fitted._replace(
-        held_out_logits=fitted.held_out_logits.reshape(-1, 2)[:judged],
-        unseen=Unseen(
-            fitted.unseen.rows[::2] // 2, fitted.unseen.logits.reshape(-1, 2)
-        ),
+    likelihood = _Margins(targets.likelihood_of(rows))
+    fitted = learner.learn(key, items, item_rows, likelihood, 1, held_out)
+    assert fitted.out_of_fold is not None
+    unseen, logits, is_held_out = fitted.out_of_fold
+    return dataclasses.replace(
+        fitted,
+        held_out_logits=fitted.held_out_logits.reshape(-1, 2)[:held_out],
+        out_of_fold=OutOfFold(unseen[::2] // 2, logits.reshape(-1, 2), is_held_out),
     )
 
 
@@ -72,31 +71,36 @@ def _from_leads(leads: np.ndarray) -> np.ndarray:
 class _OfLeads(NamedTuple):
     """A `Validator` of the difference between two rewards, made from one that takes both."""
 
-    judge: Validator
+    of_both: Validator
 
     @property
     def rows(self) -> np.ndarray:
-        return self.judge.rows
+        return self.of_both.rows
 
     def score(self, logits: np.ndarray) -> dict[str, float]:
-        return self.judge.score(_from_leads(logits))
+        return self.of_both.score(_from_leads(logits))
 
     def report(self, logits: np.ndarray) -> Json | None:
-        return self.judge.report(_from_leads(logits))
+        return self.of_both.report(_from_leads(logits))
 
     def quality(self, logits: np.ndarray) -> Json | None:
-        return self.judge.quality(_from_leads(logits))
+        return self.of_both.quality(_from_leads(logits))
 
 
-def _by_head(learner: HeadLearner, context: Context, task: Task, name: str) -> Fitted:
+def _by_head(
+    learner: LinearLearner, key: jax.Array, x: Features, targets: RowTargets
+) -> Fitted:
     """Fits a linear reward, as a linear function of the difference between the two items."""
-    of_differences = task._replace(
-        x=task.x[:, 1] - task.x[:, 0],
-        loss=lambda leads, targets: task.loss(as_logits(leads, 2), targets),
-        validation=task.validation and _OfLeads(task.validation),
+    of_differences = dataclasses.replace(
+        targets,
+        num_outputs=1,
+        row_loss=lambda leads, values: targets.row_loss(as_logits(leads, 2), values),
+        validation=targets.validation and _OfLeads(targets.validation),
     )
-    fitted = learner.fit(context, of_differences, name=name)
-    return fitted._replace(held_out_logits=_from_leads(fitted.held_out_logits))
+    fitted = learner.fit(key, x.dense[:, 1] - x.dense[:, 0], of_differences)
+    return dataclasses.replace(
+        fitted, held_out_logits=_from_leads(fitted.held_out_logits)
+    )
 
 
 class _Paired(nn.Module):
@@ -111,50 +115,35 @@ class _Paired(nn.Module):
 
 
 def _by_steps(
-    learner: NetworkLearner, context: Context, task: Task, name: str
+    learner: NetworkLearner, key: jax.Array, x: Features, targets: RowTargets
 ) -> Fitted:
-    paired = dataclasses.replace(learner, model=_Paired(learner.model), num_classes=2)
-    fitted = paired.fit(context, task, name=name)
-    variables = {name: own["item"] for name, own in fitted.variables.items()}
-    chosen = fitted.chosen | learner.describe()
-    return fitted._replace(variables=variables, chosen=chosen)
+    fitted = learner.replace(model=_Paired(learner.model)).fit(key, x, targets)
+    return dataclasses.replace(
+        fitted,
+        model=learner.model,
+        variables={name: paired["item"] for name, paired in fitted.variables.items()},
+        chosen=fitted.chosen | {"model": models.describe(learner.model)},
+    )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class RewardLearner:
-    """A `Learner` of preferences, [rows, 2, ...], that wraps a learner of one item's reward."""
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class RewardLearner(BuiltIn):
+    """A `Learner` of preferences, [rows, 2, ...], that wraps a learner of one item's reward.
 
-    of_items: NetworkLearner | additive.AdditiveLearner
+    The targets' loss takes a pair's two rewards for the logits of two classes.
+    """
 
-    @property
-    def featurizer(self) -> features.ArrayFeaturizer:
-        return self.of_items.featurizer
+    takes: ClassVar = (RowTargets,)
 
-    @property
-    def model(self) -> nn.Module:
-        return self.of_items.model
+    of_items: NetworkLearner | LinearLearner | AdditiveLearner
 
-    @property
-    def recipe(self) -> training.Recipe:
-        return self.of_items.recipe
-
-    @property
-    def reads_sparse(self) -> bool:
-        return self.of_items.reads_sparse
-
-    def encode(self, context: Context) -> tuple[features.Encoder, np.ndarray]:
-        """Fits one encoder to the items of both sides."""
-        of_items = dataclasses.replace(context, pool=_items(context.pool))
-        encoder, x = self.of_items.encode(of_items)
-        return encoder, np.asarray(x).reshape(-1, 2, *x.shape[1:])
-
-    def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
-        """The task's loss takes the two rewards for the logits of two classes."""
-        learner = self.of_items
-        if isinstance(learner, additive.AdditiveLearner):
-            fitted = _by_trees(learner, context, task, name)
-        elif isinstance(learner, HeadLearner):
-            fitted = _by_head(learner, context, task, name)
+    def fit(self, key: jax.Array, x: Inputs, targets: Targets) -> Fitted:
+        assert isinstance(targets, RowTargets)
+        learner, x = self.of_items, Features.of(x)
+        if isinstance(learner, AdditiveLearner):
+            fitted = _by_trees(learner, key, x, targets)
+        elif isinstance(learner, LinearLearner):
+            fitted = _by_head(learner, key, x, targets)
         else:
-            fitted = _by_steps(learner, context, task, name)
-        return fitted._replace(predictor=PairNetwork)
+            fitted = _by_steps(learner, key, x, targets)
+        return dataclasses.replace(fitted, kind=PairNetwork)

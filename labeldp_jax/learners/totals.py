@@ -5,7 +5,7 @@ Here each total is an observation with a known variance, so it weighs only as mu
 as it deserves.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from labeldp_jax import training
 from labeldp_jax.base import Progress
 from labeldp_jax.learners import search
 from labeldp_jax.runtime import sums
+
+Array = np.ndarray | jax.Array
 
 _FISSION = 0.5
 _PRECISE = 0.02  # A standard error, relative to the rarest class's count.
@@ -28,14 +30,14 @@ class Measurements(NamedTuple):
     Attributes:
       values: [totals, classes].
       variances: [totals]: of the noise, plus that of labels given their features.
-      design: [points, totals]; or with `cells`, [points]: how much a point counts.
-      cells: [points]: the one total that each point adds to.
+      design: [points, totals]; or with `bags`, [points]: how much a point counts.
+      bags: [points]: the one total that each point adds to.
     """
 
-    values: Any
-    variances: Any
-    design: Any
-    cells: Any = None
+    values: Array
+    variances: Array
+    design: Array
+    bags: Array | None = None
 
 
 def label_variance(num_classes: int) -> float:
@@ -43,13 +45,14 @@ def label_variance(num_classes: int) -> float:
     return 0.2 / num_classes
 
 
-def _misfit(logits: jax.Array, totals: Measurements) -> jax.Array:
+def misfit(logits: jax.Array, totals: Measurements) -> jax.Array:
+    """Returns float[totals]: the Gaussian loss of each, given [points, classes] of logits."""
     probabilities = jax.nn.softmax(logits)
-    if totals.cells is None:
+    if totals.bags is None:
         predicted = (probabilities.T @ totals.design).T
     else:
         weighted = totals.design[:, None] * probabilities
-        predicted = sums.segment_sum(weighted, totals.cells, len(totals.values))
+        predicted = sums.segment_sum(weighted, totals.bags, len(totals.values))
     gaps = predicted - totals.values
     gaps -= gaps.mean(1, keepdims=True)  # The sum over classes is public.
     return jnp.square(gaps).sum(1) / totals.variances / 2
@@ -62,7 +65,7 @@ def _match_shares(
 
     A head that misses some structure otherwise overrates a rare class.
     """
-    if totals.cells is None:
+    if totals.bags is None:
         return weights
     counts, design = (
         np.asarray(totals.values).sum(0, dtype=float),
@@ -82,7 +85,7 @@ def fit(
     points: np.ndarray,
     totals: Measurements,
     *,
-    precision: Any,
+    precision: float | np.ndarray,
     passes: int,
     progress: Progress,
 ) -> search.Choice:
@@ -102,7 +105,7 @@ def fit(
       progress: Where to report.
     """
     num_classes = totals.values.shape[1]
-    solver = training.LinearSolver(points, num_classes, _misfit)
+    solver = training.LinearSolver(points, num_classes, misfit)
     noise = (
         rng.standard_normal(totals.values.shape, np.float32)
         * np.sqrt(totals.variances)[:, None]
@@ -112,7 +115,7 @@ def fit(
         values=totals.values + _FISSION * noise,
         variances=totals.variances * (1 + _FISSION**2),
     )
-    judge = totals._replace(values=totals.values - noise / _FISSION)
+    held_out = totals._replace(values=totals.values - noise / _FISSION)
 
     def solve(
         scale: float,
@@ -131,7 +134,7 @@ def fit(
         )
 
     def validate(weights: np.ndarray) -> dict[str, float]:
-        return {"validation_loss": solver.loss(weights, judge) / len(totals.values)}
+        return {"validation_loss": solver.loss(weights, held_out) / len(totals.values)}
 
     choice = search.search(solve, validate, points, progress, cautious=True)
     weights = solve(choice.prior_scale, choice.weights, None, totals)

@@ -1,17 +1,31 @@
-"""Private training methods, each as an `init` and pure steps for a training loop of your own."""
+"""Private training methods: trainable ones with `init` and `step`, and functions of a learner."""
 
 from typing import TYPE_CHECKING
 
 from labeldp_jax._exports import lazy
-from labeldp_jax.methods.alibi.step import Alibi, AlibiState, alibi
+from labeldp_jax.methods.alibi import Alibi, AlibiState, alibi
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.cluster_counts import cluster_counts
+from labeldp_jax.methods.cluster_prior import cluster_prior
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
 from labeldp_jax.methods.hot_pate.language_models import FunctionModel, Prompt
-from labeldp_jax.methods.pate.trainable import PateMethod, PateState, StudentState, pate
+from labeldp_jax.methods.label_sums import label_sums
+from labeldp_jax.methods.lp_1st import lp_1st
+from labeldp_jax.methods.lp_mst import lp_mst
+from labeldp_jax.methods.pate import (
+    PateMethod,
+    PateState,
+    StudentState,
+    choose_queries,
+    pate,
+)
 from labeldp_jax.methods.pate_analysis import VoteAnalysis, account
-from labeldp_jax.methods.pate_fm.trainable import pate_fm
+from labeldp_jax.methods.pate_fm import pate_fm
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
+from labeldp_jax.methods.staged_counts import staged_counts
+from labeldp_jax.methods.staged_sums import staged_sums
 
 __all__ = [
     "Alibi",
@@ -24,6 +38,7 @@ __all__ = [
     "Generation",
     "LlamaModel",
     "Manifest",
+    "MethodResult",
     "PateMethod",
     "PateState",
     "PdSgd",
@@ -34,10 +49,18 @@ __all__ = [
     "StudentState",
     "VoteAnalysis",
     "alibi",
+    "choose_queries",
+    "cluster_counts",
+    "cluster_prior",
     "dp_sgd",
+    "label_sums",
+    "lp_1st",
+    "lp_mst",
     "pate",
     "pate_fm",
     "pd_sgd",
+    "staged_counts",
+    "staged_sums",
 ]
 
 # These read files or tables, so they are imported when they are first used.

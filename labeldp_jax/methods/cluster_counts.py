@@ -1,73 +1,180 @@
-"""`cluster-counts`: counts the classes in small clusters of rows, under pure DP."""
+"""Learning from noisy label proportions, in bags that are k-means clusters.
 
+The rows are clustered without their labels, each cluster's class counts are released once with
+integer Laplace noise, and a learner is fitted to match them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
 import numpy as np
 
-from labeldp_jax import features, learners, mechanisms, options
-from labeldp_jax.app.plans import central
-from labeldp_jax.app.plans.base import DataInfo, Method, Plan
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.learners import search, totals
-from labeldp_jax.methods.common import clusters
+from labeldp_jax import array_ops, errors, features, mechanisms
+from labeldp_jax.learners import Features, Learner
+from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
+from labeldp_jax.learners.targets import (
+    CountTargets,
+)
+from labeldp_jax.mechanisms.counts import noise_variance
+from labeldp_jax.methods import base
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.private_labels import PrivateLabels
 
-_MAX_POINTS = 500_000
+_MAX_COUNTS = 2 * 10**7
+_MAX_CLUSTERS = 30_000  # More take long to find, and their counts are noisier.
 
 
-def _measured(
-    context: learners.Context,
-    mechanism: mechanisms.Totals,
-    counts: np.ndarray,
-    x: np.ndarray,
+def cluster_counts(
+    key: jax.Array,
+    labels: PrivateLabels,
+    x: Inputs,
+    learner: Learner[PredictorT],
+    *,
+    epsilon: float | None = None,
+    num_classes: int,
+    mechanism: mechanisms.Totals | type[mechanisms.ClusterCounts] | None = None,
+    rows: np.ndarray | None = None,
+    say: base.Say = base.silent,
+) -> MethodResult[PredictorT]:
+    """Counts the classes in small clusters of rows under pure DP, and fits `learner` to that.
+
+    The clusters are as small as the noise allows. This is a central method: whoever runs
+    it sees the labels.
+
+    >>> import labeldp_jax as ldp
+    >>> x, y = ldp.data.read("digits").train
+    >>> x = ldp.features.featurizer("whiten").fit(x)(x)
+    >>> labels = ldp.PrivateLabels(y, ldp.secret_key())
+    >>> result = cluster_counts(jax.random.key(0), labels, x, ldp.learners.linear(),
+    ...                         epsilon=1.0, num_classes=10)
+    >>> result.predict(x).shape == y.shape
+    True
+    >>> print(labels.guarantee())
+    epsilon = 1, delta = 0 for each label (replace-one)
+
+    Args:
+      key: The public key of the clusters and of the learner.
+      labels: They are charged for the release, and state its guarantee.
+      x: float[len(labels), columns] of public features. Their order is public too. Rows are
+        clustered on the first columns, so put the strongest first.
+      learner: A `learners.Learner`.
+      epsilon: What each of the rows pays.
+      num_classes: Labels run from 0 to `num_classes - 1`.
+      mechanism: In place of `epsilon`, your own `Totals` over clusters. Or beside it,
+        `ClusterCounts` or a subclass. By default two classes get `BinaryCounts`.
+      rows: int[n] of the rows to use, chosen without the labels; by default, all.
+      say: A function such as `print`, which gets a line for each step.
+    """
+    base.check_arguments(key, labels, x, learner, CountTargets)
+    rows = base.rows_or_all(rows, len(x))
+    if mechanism is None or isinstance(mechanism, type):
+        epsilon = errors.positive("epsilon", epsilon)  # type: ignore[arg-type]
+        count = how_many(len(rows), num_classes, noise_variance(epsilon))
+        clusters = find_clusters(key, labels, x, rows, count, num_classes, say)
+        counter: mechanisms.Totals = counter_for(
+            epsilon, num_classes, clusters, mechanism
+        )
+    else:
+        counter = base.checked_totals(mechanism, "clusters", num_classes, epsilon)
+        usual = how_many(len(rows), num_classes, counter.variance)
+        count = getattr(counter, "num_clusters", usual)
+        clusters = find_clusters(key, labels, x, rows, count, num_classes, say)
+
+    targets = count_targets([release_counts(labels, "counts", counter, rows, clusters)])
+    info = {"mechanism": mechanisms.describe(counter)}
+    return MethodResult(learner.fit(key, x, targets), targets, info)
+
+
+def how_many(rows: int, num_classes: int, variance: float) -> int:
+    """Returns so many clusters that the top count of each stands clear of noise of `variance`.
+
+    The largest noise among the classes grows as the log of their number. There is
+    always room for more clusters than classes.
+    """
+    size = 5 * math.sqrt(variance) * max(1, math.log10(num_classes))
+    count = max(min(rows / max(size, 1), _MAX_CLUSTERS), 2 * num_classes)
+    count = min(count, _MAX_COUNTS / num_classes)
+    return max(1, round(min(count, rows)))
+
+
+def find_clusters(
+    key: jax.Array,
+    labels: PrivateLabels,
+    x: Inputs,
     rows: np.ndarray,
-    cells: np.ndarray,
-) -> central.Measured:
-    """Describes the counts of `rows` of `x`, which lie in `cells`, for `totals.fit`."""
-    sizes = np.bincount(cells).astype(np.float32)
-    counts = counts[: len(sizes)]  # A mechanism may have room for more clusters.
-    mechanisms.check_totals_shape(mechanism, counts, len(sizes))
-    of_labels = totals.label_variance(mechanism.num_classes) * sizes
-    variances = getattr(mechanism, "coupling", 1) * (mechanism.variance + of_labels)
-    # Of very many rows a sample from each cluster predicts its counts well enough.
-    draws = context.public_rng("points").random(len(rows))
-    sample = np.flatnonzero(draws * len(rows) < _MAX_POINTS)
-    sample = np.union1d(sample, np.unique(cells, return_index=True)[1])
-    points, cells = x[rows[sample]], cells[sample]
-    design = (sizes / np.bincount(cells))[cells].astype(np.float32)
-    if points.size * mechanism.num_classes > search.MAX_WORK:
-        points = features.cluster_means(points, cells, len(sizes))
-        design = sizes
-        cells = np.arange(len(sizes), dtype=np.int32)
-    return central.Measured(
-        points,
-        totals.Measurements(counts.astype(np.float32), variances, design, cells),
-        float((sizes**2 / variances).sum()),
-        mechanisms.describe(mechanism),
+    count: int,
+    num_classes: int,
+    say: base.Say,
+) -> np.ndarray:
+    """Returns int[len(rows)]: about `count` clusters, by the strongest columns alone."""
+    say(f"finding about {count:,} clusters")
+    strongest = np.asarray(Features.of(x).flat)[
+        :, : features.strongest_columns(num_classes)
+    ]
+    rng = named_rng(key, "clusters")
+    return labels.once(
+        "clusters", lambda: features.cluster(rng, strongest[rows], count)
     )
 
 
-def plan(
-    own: options.Central, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
-    """Sizes the clusters by the noise, which is the user's own or integer Laplace."""
-    given = central.own_totals(own, "clusters", info)
+def counter_for(
+    epsilon: float,
+    num_classes: int,
+    bags: np.ndarray | None = None,
+    kind: type[mechanisms.ClusterCounts] | None = None,
+) -> mechanisms.ClusterCounts:
+    """Returns the mechanism that counts in int[rows] of `bags`; by default, with least noise.
 
-    def measure(
-        context: learners.Context, vault: RunLabels, x: np.ndarray, rows: np.ndarray
-    ) -> central.Measured:
-        if given is None:
-            count = clusters.how_many(len(rows), info.num_classes, budget.pure())
-        else:
-            usual = clusters.how_many_under(len(rows), info.num_classes, given.variance)
-            count = getattr(given, "num_clusters", usual)
-        cells = clusters.find(context, x, rows, count, info.num_classes)
-        mechanism = given or clusters.counter(budget.pure(), info, cells)
-        counts = clusters.release(vault, mechanism, rows, cells)
-        return _measured(context, mechanism, counts, x, rows, cells)
-
-    priced_as = given or clusters.counter(budget.pure(), info)
-    return central.plan(
-        budget, info, spec, release="counts", priced_as=priced_as, measure=measure
+    Without `bags` it serves for its cost and its variance, which do not depend on them.
+    """
+    if kind is None:
+        kind = mechanisms.BinaryCounts if num_classes == 2 else mechanisms.ClusterCounts
+    sizes = np.ones(1, int) if bags is None else np.bincount(bags)
+    return kind(
+        epsilon=epsilon,
+        num_classes=num_classes,
+        num_clusters=len(sizes),
+        max_rows=sizes.max(),
     )
 
 
-METHOD = Method(plan, options.Central)
+class NoisyCounts(NamedTuple):
+    """One release: int[n] of rows, the bag of each, and [bags, classes] of noisy counts."""
+
+    mechanism: mechanisms.Totals
+    rows: np.ndarray
+    bags: np.ndarray
+    counts: np.ndarray
+
+
+def release_counts(
+    labels: PrivateLabels,
+    name: str,
+    mechanism: mechanisms.Totals,
+    rows: np.ndarray,
+    bags: np.ndarray,
+) -> NoisyCounts:
+    """Releases the class counts of `rows`, each of which lies in one of `bags`."""
+    about = {"rows": array_ops.digest(rows, bags)}
+    counts = labels.release(name, mechanism, rows, bags, about=about)
+    used = int(bags.max()) + 1  # A mechanism may have room for more.
+    mechanisms.check_totals_shape(mechanism, counts[:used], used)
+    return NoisyCounts(mechanism, rows, bags, counts[:used])
+
+
+def count_targets(releases: Sequence[NoisyCounts]) -> CountTargets:
+    """Returns what releases of disjoint rows, all with the same noise, say together."""
+    mechanism = releases[0].mechanism
+    return CountTargets(
+        np.concatenate(
+            [one.rows[np.argsort(one.bags, stable=True)] for one in releases]
+        ),
+        mechanism.num_classes,
+        np.concatenate([np.bincount(one.bags) for one in releases]),
+        np.concatenate([one.counts for one in releases]),
+        mechanism.variance,
+        getattr(mechanism, "coupling", 1),
+        getattr(mechanism, "decay", None),
+    )

@@ -1,22 +1,37 @@
-"""`cluster-prior`: spends a fifth of epsilon on cluster counts, the prior of RRWithPrior."""
+"""RRWithPrior under priors from noisy cluster counts (Ghazi et al., 2021).
+
+A fifth of epsilon buys the class counts of clusters. Those are each row's prior, under which
+the rest of epsilon randomizes its label.
+"""
 
 import math
 from fractions import Fraction
 
+import jax
 import numpy as np
 
-from labeldp_jax import learners, mechanisms, options
-from labeldp_jax.app.plans import central, held_out
-from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.methods.common import clusters
-from labeldp_jax.private_labels import Events
+from labeldp_jax import errors, mechanisms
+from labeldp_jax.learners import Learner
+from labeldp_jax.learners.base import Inputs, PredictorT
+from labeldp_jax.learners.targets import (
+    RowTargets,
+)
+from labeldp_jax.learners.validation import ClassValidation
+from labeldp_jax.mechanisms.counts import noise_variance
+from labeldp_jax.methods import base
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.cluster_counts import (
+    counter_for,
+    find_clusters,
+    how_many,
+    release_counts,
+)
+from labeldp_jax.private_labels import PrivateLabels
 
 _PRIOR_SHARE = 0.2
 
 
-def _split_epsilon(epsilon: float) -> tuple[float, float]:
+def split_epsilon(epsilon: float) -> tuple[float, float]:
     """Returns the prior's share and the rest, whose exact sum is at most epsilon."""
     first = float(f"{_PRIOR_SHARE * epsilon:.3g}")
     room = Fraction(repr(epsilon)) - Fraction(repr(first))
@@ -24,53 +39,53 @@ def _split_epsilon(epsilon: float) -> tuple[float, float]:
     return first, rest if Fraction(repr(rest)) <= room else math.nextafter(rest, 0)
 
 
-def plan(
-    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
-    """Each training row pays for both releases, and each held-out row for one of its own."""
-    first, rest = _split_epsilon(budget.pure())
-    with_prior = mechanisms.RRWithPrior(epsilon=rest, num_classes=info.num_classes)
-    learner = spec.choose(info, prefer_head=True)
-    central.check_ranked(learner.featurizer.name)
-    holding = held_out.randomized(
-        learner.recipe.validation_fraction, budget.pure(), info
+def cluster_prior(
+    key: jax.Array,
+    labels: PrivateLabels,
+    x: Inputs,
+    learner: Learner[PredictorT],
+    *,
+    epsilon: float,
+    num_classes: int,
+    validation_fraction: float = 0.1,
+    mechanism: type[mechanisms.ClusterCounts] | None = None,
+    say: base.Say = base.silent,
+) -> MethodResult[PredictorT]:
+    """Randomizes each label under a prior from its cluster's noisy counts, and fits `learner`.
+
+    Each training row pays for both releases. The `validation_fraction` of rows that is held
+    out is randomized without a prior, at the whole of `epsilon`. The other arguments are those
+    of `cluster_counts`.
+    """
+    base.check_arguments(key, labels, x, learner, RowTargets)
+    for_prior, for_labels = split_epsilon(errors.positive("epsilon", epsilon))
+    with_prior = mechanisms.RRWithPrior(epsilon=for_labels, num_classes=num_classes)
+    rows, held_out = base.hold_out(key, len(x), validation_fraction, labels.once)
+
+    count = how_many(len(rows), num_classes, noise_variance(for_prior / 2))
+    clusters = find_clusters(key, labels, x, rows, count, num_classes, say)
+    counter = counter_for(for_prior, num_classes, clusters, mechanism)
+    counts = release_counts(labels, "counts", counter, rows, clusters).counts
+    prior = np.asarray(counter.prior(counts))[clusters]
+
+    release = labels.release("release", with_prior, rows, prior)
+    log_likelihood = np.zeros((len(x), num_classes), np.float32)
+    log_likelihood[rows] = with_prior.log_likelihood(release)
+    # Where the prior is sure RRWithPrior reveals nothing, so the counts must teach too.
+    log_likelihood[rows] += np.log(0.99 * prior + 0.01 / num_classes)
+
+    validation = None
+    if len(held_out):
+        subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=num_classes)
+        release = labels.release("validation", subset, held_out)
+        log_likelihood[held_out] = subset.log_likelihood(release)
+        validation = ClassValidation(held_out, release, subset)
+
+    targets = RowTargets(
+        rows, num_classes, mechanisms.marginal_loss, log_likelihood, validation
     )
-    both = Events.of(clusters.counter(first, info), with_prior)
-
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        encoder, x = learner.encode(context)
-        rows, kept = context.split(holding.fraction)
-        count = clusters.how_many(len(rows), info.num_classes, first / 2)
-        cells = clusters.find(context, x, rows, count, info.num_classes)
-        counter = clusters.counter(first, info, cells)
-        counts = clusters.release(vault, counter, rows, cells)
-        prior = np.asarray(counter.prior(counts))[cells]
-        release = vault.release("release", with_prior, rows, prior)
-        likelihood = np.zeros((len(x), info.num_classes), np.float32)
-        likelihood[rows] = with_prior.log_likelihood(release)
-        # Where the prior is sure RRWithPrior reveals nothing, so the counts must teach
-        # the model themselves.
-        likelihood[rows] += np.log(0.99 * prior + 0.01 / info.num_classes)
-        if (validation := holding.release(vault, kept)) is not None:
-            likelihood[kept] = validation.mechanism.log_likelihood(validation.release)
-        task = learners.Task(x, mechanisms.marginal_loss, likelihood, rows, validation)
-        fitted = learner.fit(context, task)
-        about = {
-            "mechanism": mechanisms.describe(with_prior),
-            "prior": mechanisms.describe(counter),
-        }
-        return Outcome(
-            learners.Mixture(
-                (learners.Network(encoder, learner.model, fitted.variables),)
-            ),
-            about | fitted.chosen,
-            validation.report(fitted.held_out_logits) if validation else None,
-            fitted.history,
-            validation.quality(fitted.held_out_logits) if validation else None,
-        )
-
-    planned = budget.plan(both, *holding.costs)
-    return Plan(planned, ("counts", "release", holding.name), run)
-
-
-METHOD = Method(plan)
+    info = {
+        "mechanism": mechanisms.describe(with_prior),
+        "prior": mechanisms.describe(counter),
+    }
+    return MethodResult(learner.fit(key, x, targets), targets, info)

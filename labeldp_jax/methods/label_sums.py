@@ -1,16 +1,72 @@
-"""`label-sums`: sums the encoded rows of each class, with Gaussian noise."""
+"""Sufficient-statistics perturbation: each class's sum of feature vectors, with Gaussian noise.
+
+Those sums are all that a linear model needs of the labels.
+"""
 
 import math
 
+import jax
 import numpy as np
 
-from labeldp_jax import features, learners, mechanisms, options
-from labeldp_jax.app.plans import central
-from labeldp_jax.app.plans.base import DataInfo, Method, Plan
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.learners import search, totals
-from labeldp_jax.methods.common import clusters
+from labeldp_jax import errors, mechanisms
+from labeldp_jax.learners import Features, Learner
+from labeldp_jax.learners.base import Inputs, PredictorT
+from labeldp_jax.learners.targets import (
+    LabelSumTargets,
+)
+from labeldp_jax.methods import base
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.private_labels import PrivateLabels
+
+
+def label_sums(
+    key: jax.Array,
+    labels: PrivateLabels,
+    x: Inputs,
+    learner: Learner[PredictorT],
+    *,
+    epsilon: float | None = None,
+    delta: float = 0.0,
+    num_classes: int,
+    mechanism: mechanisms.Totals | None = None,
+    rows: np.ndarray | None = None,
+    say: base.Say = base.silent,
+) -> MethodResult[PredictorT]:
+    """Sums the features of each class with Gaussian noise, and fits `learner` to match the sums.
+
+    It sums as many of the first columns as the noise allows, so they should be centred and
+    uncorrelated, with the strongest first. It needs a `delta` above 0 beside `epsilon`, or in
+    their place a `mechanism` that is a `Totals` over features. The other arguments are those
+    of `cluster_counts`.
+    """
+    base.check_arguments(key, labels, x, learner, LabelSumTargets)
+    rows = base.rows_or_all(rows, len(x))
+    if mechanism is None:
+        epsilon = errors.positive("epsilon", epsilon)  # type: ignore[arg-type]
+        mechanism = gaussian_sums(epsilon, delta, num_classes)
+    else:
+        mechanism = base.checked_totals(mechanism, "features", num_classes, epsilon)
+
+    columns = _num_columns(len(rows), num_classes, mechanism.variance)
+    design = _summands(Features.of(x).flat[rows], columns)
+    say(f"summing {design.shape[1]:,} columns over {len(rows):,} rows")
+    size = {"columns": design.shape[1]}
+    sums = labels.release("sums", mechanism, rows, design, about=size)
+    mechanisms.check_totals_shape(mechanism, sums, design.shape[1])
+
+    targets = LabelSumTargets(rows, num_classes, design, sums, mechanism.variance)
+    info = {"mechanism": mechanisms.describe(mechanism) | size}
+    return MethodResult(learner.fit(key, x, targets), targets, info)
+
+
+def gaussian_sums(
+    epsilon: float, delta: float, num_classes: int
+) -> mechanisms.LabelSums:
+    """Returns the mechanism with the least noise that meets (epsilon, delta)."""
+    noise = mechanisms.Gaussian.calibrated(
+        epsilon=epsilon, delta=delta, num_classes=num_classes
+    )
+    return mechanisms.LabelSums(noise)
 
 
 def _num_columns(rows: int, num_classes: int, variance: float) -> int:
@@ -20,59 +76,9 @@ def _num_columns(rows: int, num_classes: int, variance: float) -> int:
 
 
 def _summands(x: np.ndarray, columns: int) -> np.ndarray:
-    """Returns the strongest columns, nearly whitened, and a constant; length <= 1."""
+    """Returns float[rows, columns + 1] of length <= 1: nearly whitened columns, and a constant."""
     rows = x[:, :columns] / (x[:, :columns].std(0) + 1e-6) ** 0.8
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     # Short rows waste the sensitivity, so all but the shortest reach the bound.
     rows *= 0.97 / np.maximum(lengths, np.quantile(lengths, 0.2) + 1e-6)
     return np.column_stack([rows, np.full(len(x), 0.24, np.float32)])
-
-
-def _gaussian_sums(budget: RunBudget, info: DataInfo) -> mechanisms.LabelSums:
-    noise = mechanisms.Gaussian.calibrated(
-        epsilon=budget.gaussian(),
-        delta=budget.delta,
-        num_classes=info.num_classes,
-    )
-    return mechanisms.LabelSums(noise)
-
-
-def plan(
-    own: options.Central, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
-    """Sums as many columns as the noise allows."""
-    mechanism = central.own_totals(own, "features", info) or _gaussian_sums(
-        budget, info
-    )
-    classes = info.num_classes
-
-    def measure(
-        context: learners.Context, vault: RunLabels, x: np.ndarray, rows: np.ndarray
-    ) -> central.Measured:
-        x = x[rows]
-        design = _summands(x, _num_columns(len(x), classes, mechanism.variance))
-        size = {"columns": design.shape[1]}
-        sums = vault.release("sums", mechanism, rows, design, about=size)
-        mechanisms.check_totals_shape(mechanism, sums, design.shape[1])
-        squares = np.square(design).sum(0)
-        variances = mechanism.variance + totals.label_variance(classes) * squares
-        measured = len(x) * squares / variances
-        unmeasured = np.full(x.shape[1] + 1 - len(measured), measured[-2] / 10)
-        precision = np.concatenate([measured[:-1], unmeasured, measured[-1:]])
-        if x.size * classes > search.MAX_WORK:
-            count = search.MAX_WORK // (x.shape[1] * classes)
-            cells = clusters.find(context, x, slice(None), count, classes)
-            sizes = np.bincount(cells).astype(np.float32)
-            design = features.cluster_means(design, cells, len(sizes)) * sizes[:, None]
-            x = features.cluster_means(x, cells, len(sizes))
-        measurements = totals.Measurements(sums.astype(np.float32), variances, design)
-        return central.Measured(
-            x, measurements, precision, mechanisms.describe(mechanism) | size
-        )
-
-    return central.plan(
-        budget, info, spec, release="sums", priced_as=mechanism, measure=measure
-    )
-
-
-METHOD = Method(plan, options.Central)

@@ -1,97 +1,111 @@
-"""`lp-mst`: multi-stage training (Ghazi et al., 2021). Each model is the next rows' prior.
+"""LP-MST, label-private multi-stage training (Ghazi et al., 2021).
 
-The stages take disjoint rows, so each label is randomized once. A later model replaces an
-earlier one only if it is better on the held-out rows.
+The rows are split into stages. The best model so far gives each row of the next stage a prior,
+under which RRWithPrior randomizes its label. Each label is randomized once.
 """
 
+import jax
 import numpy as np
 from scipy import special
 
-from labeldp_jax import (
-    array_ops,
-    errors,
-    features,
-    learners,
-    mechanisms,
-    options,
+from labeldp_jax import errors, mechanisms
+from labeldp_jax.learners import Learner
+from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
+from labeldp_jax.learners.targets import (
+    RowTargets,
 )
-from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.private_labels import Events
+from labeldp_jax.learners.validation import ClassValidation
+from labeldp_jax.methods import base
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.private_labels import PrivateLabels
+from labeldp_jax.randomness import named_key
 
 _FIRST_SHARE = 0.4
 
 
-def plan(
-    own: options.LpMst, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
-    """Begins with subset selection, which says more than RRWithPrior under a uniform prior."""
-    epsilon = budget.pure()
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
-    with_prior = mechanisms.RRWithPrior(epsilon=epsilon, num_classes=info.num_classes)
-    learner = spec.any_kind(info, prefer_head=True)
-    fraction = learner.recipe.validation_fraction
-    if info.rows * (1 - fraction) < 5 * own.stages or info.rows * fraction < 1:
+def stage_mechanisms(
+    epsilon: float, num_classes: int
+) -> tuple[mechanisms.SubsetSelection, mechanisms.RRWithPrior]:
+    """Returns the randomizer of the first stage, and that of the others.
+
+    Without a prior, subset selection says more than RRWithPrior does.
+    """
+    return (
+        mechanisms.SubsetSelection(epsilon=epsilon, num_classes=num_classes),
+        mechanisms.RRWithPrior(epsilon=epsilon, num_classes=num_classes),
+    )
+
+
+def check_rows(rows: int, stages: int, validation_fraction: float) -> None:
+    """Raises unless there are enough rows for the stages, and to choose among their models."""
+    if rows * (1 - validation_fraction) < 5 * stages or rows * validation_fraction < 1:
         raise errors.DataError(
-            f"lp-mst needs five rows a stage and one to hold out; got {info.rows} rows."
-        )
-    releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
-
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        encoder, x = learner.encode(context)
-        rows, judges = context.split(fraction)
-        rows = context.public_rng("stages").permutation(rows)
-        ends = (np.linspace(1, _FIRST_SHARE, own.stages)[::-1] * len(rows)).astype(int)
-
-        first = np.concatenate([judges, rows[: ends[0]]])
-        release = vault.release(releases[0], subset, first)
-        likelihood = np.zeros((len(x), info.num_classes), np.float32)
-        likelihood[first] = subset.log_likelihood(release)
-        validation = learners.Validation(judges, release[: len(judges)], subset)
-
-        fits: list[learners.Fitted] = []
-        losses: list[float] = []
-        for stage, end in enumerate(ends):
-            context.progress.say(f"stage {stage + 1} of {own.stages}")
-            if fits:
-                part = rows[ends[stage - 1] : end]
-                best = fits[int(np.argmin(losses))]
-                network = best.network(features.Encoder(), learner.model)
-                logits = network.logits(
-                    array_ops.take(x, part), context.sparse_of(part)
-                )
-                prior = special.softmax(logits, axis=-1)
-                release = vault.release(releases[stage], with_prior, part, prior)
-                likelihood[part] = with_prior.log_likelihood(release)
-            task = learners.Task(
-                x,
-                mechanisms.marginal_loss,
-                likelihood,
-                rows[:end],
-                validation,
-                sparse_x=context.sparse_x,
-            )
-            fits.append(learner.fit(context, task, name=f"checkpoint-{stage + 1}"))
-            losses.append(validation.score(fits[-1].held_out_logits)["validation_loss"])
-
-        kept = int(np.argmin(losses))
-        about = {
-            "mechanism": mechanisms.describe(with_prior),
-            "stages": own.stages,
-            "kept_stage": kept + 1,
-        }
-        best = fits[kept]
-        return Outcome(
-            learners.Mixture((best.network(encoder, learner.model),)),
-            about | best.chosen,
-            validation.report(best.held_out_logits),
-            best.history,
-            validation.quality(best.held_out_logits),
+            f"lp-mst needs five rows a stage and one to hold out; got {rows} rows."
         )
 
-    planned = budget.plan(Events.of(subset), Events.of(with_prior))
-    return Plan(planned, releases, run, reads_sparse=learner.reads_sparse)
 
+def lp_mst(
+    key: jax.Array,
+    labels: PrivateLabels,
+    x: Inputs,
+    learner: Learner[PredictorT],
+    *,
+    epsilon: float,
+    num_classes: int,
+    stages: int = 2,
+    validation_fraction: float = 0.1,
+    say: base.Say = base.silent,
+) -> MethodResult[PredictorT]:
+    """Trains by LP-MST, in which each stage's model is the prior for the next stage's labels.
 
-METHOD = Method(plan, options.LpMst)
+    The stages take disjoint rows, so all of them cost `epsilon` together. The other
+    arguments are those of `cluster_counts`.
+
+    Args:
+      stages: The number of stages. The first has 40% of the rows.
+      validation_fraction: The share of rows held out. They are randomized with the first
+        stage, and choose among the stages' models.
+    """
+    base.check_arguments(key, labels, x, learner, RowTargets)
+    check_rows(len(x), errors.integer("stages", stages, 1), validation_fraction)
+    without_prior, with_prior = stage_mechanisms(epsilon, num_classes)
+    rows, held_out = base.hold_out(key, len(x), validation_fraction, labels.once)
+    rows = named_rng(key, "stages").permutation(rows)
+    ends = (np.linspace(1, _FIRST_SHARE, stages)[::-1] * len(rows)).astype(int)
+
+    first = np.concatenate([held_out, rows[: ends[0]]])
+    release = labels.release("stage-1", without_prior, first)
+    log_likelihood = np.zeros((len(x), num_classes), np.float32)
+    log_likelihood[first] = without_prior.log_likelihood(release)
+    validation = ClassValidation(held_out, release[: len(held_out)], without_prior)
+
+    predictors: list[PredictorT] = []
+    losses: list[float] = []
+    for stage, end in enumerate(ends, 1):
+        say(f"stage {stage} of {stages}")
+        if predictors:
+            new_rows = rows[ends[stage - 2] : end]
+            best = predictors[np.argmin(losses)]
+            prior = special.softmax(best.logits(base.take(x, new_rows)), axis=-1)
+            release = labels.release(f"stage-{stage}", with_prior, new_rows, prior)
+            log_likelihood[new_rows] = with_prior.log_likelihood(release)
+        name = f"checkpoint-{stage}"
+        targets = RowTargets(
+            rows[:end],
+            num_classes,
+            mechanisms.marginal_loss,
+            log_likelihood,
+            validation,
+            name=name,
+        )
+        predictors.append(learner.fit(named_key(key, name), x, targets))
+        logits = base.held_out_logits(predictors[-1], x, held_out)
+        losses.append(validation.score(logits)["validation_loss"])
+
+    kept = int(np.argmin(losses))
+    info = {
+        "mechanism": mechanisms.describe(with_prior),
+        "stages": stages,
+        "kept_stage": kept + 1,
+    }
+    return MethodResult(predictors[kept], targets, info)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
 
@@ -15,10 +16,13 @@ from labeldp_jax.runtime import devices, hosts
 from labeldp_jax.training import shapes
 from labeldp_jax.training.adapters import Variables
 from labeldp_jax.training.recipe import Recipe
-from labeldp_jax.training.trainer import Trainer, TrainState
+from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
 
 History = list[dict[str, Any]]
 """For each epoch: `epoch`, `train_loss`, and whatever validation returned."""
+
+Step = Callable[[TrainState, Any, jax.Array, Any], tuple[TrainState, StepInfo]]
+"""Maps a state, the constants of its run, and a batch's inputs and targets to the next state."""
 
 
 class Trained(NamedTuple):
@@ -33,10 +37,10 @@ def _best_epoch(history: History) -> int:
     return min(reversed(history), key=lambda e: e.get("validation_loss", 0))["epoch"]
 
 
-def _save(workspace: Store, name: str, state: TrainState, so_far: Trained) -> None:
+def _save(store: Store, name: str, state: TrainState, so_far: Trained) -> None:
     arrays = array_ops.flatten({"state": state, "best": so_far.variables})
     history = np.frombuffer(json.dumps(so_far.history).encode(), np.uint8)
-    workspace.put(name, {**arrays, "history": history})
+    store.put(name, {**arrays, "history": history})
 
 
 def _restore(
@@ -64,7 +68,7 @@ def train(
     recipe: Recipe,
     key: jax.Array,
     x: np.ndarray,
-    targets: Any,
+    targets: chex.ArrayTree,
     *,
     rows: np.ndarray,
     validate: Callable[[Variables], dict[str, float]] | None = None,
@@ -92,13 +96,39 @@ def train(
       progress: Where to report.
     """
     rows = shapes.row_numbers(rows, shapes.common_length("x and targets", (x, targets)))
-    workspace = workspace or Store()
-    progress = progress or Progress()
-    init_key, order_key = jax.random.split(key)
-    order_seed = np.asarray(jax.random.bits(order_key, (2,))).tolist()
-    state = jax.jit(trainer.init)(init_key, x[:2])
+    return run_epochs(
+        lambda state, _, *batch: trainer.step(state, *batch),
+        jax.jit(trainer.init)(key, x[:2]),
+        recipe,
+        key,
+        x,
+        targets,
+        rows=rows,
+        validate=validate,
+        store=workspace or Store(),
+        name=name,
+        progress=progress or Progress(),
+    )
+
+
+def run_epochs(
+    step: Step,
+    state: TrainState,
+    recipe: Recipe,
+    key: jax.Array,
+    x: np.ndarray,
+    targets: chex.ArrayTree,
+    *,
+    rows: np.ndarray,
+    constants: chex.ArrayTree = None,
+    validate: Callable[[Variables], dict[str, float]] | None,
+    store: Store,
+    name: str,
+    progress: Progress,
+) -> Trained:
+    """Runs the loop of `train` around any step, from `state`. Each device keeps `constants`."""
     so_far = Trained({}, 0, [])
-    if (arrays := workspace.get(name)) is not None:
+    if (arrays := store.get(name)) is not None:
         state, so_far = _restore(arrays, state)
         progress.say(f"resuming after epoch {len(so_far.history)}")
 
@@ -106,21 +136,18 @@ def train(
         return x[batch], jax.tree.map(lambda array: array[batch], targets)
 
     team = devices.Team.of_all()
-    step = team.jit(trainer.step, donate_argnums=0)
-    state = team.copy(hosts.leaders(state))
-    loaded: Any = array_ops.prefetched if isinstance(x, array_ops.Rows) else map
+    compiled = team.jit(step, donate_argnums=0)
+    state, constants = team.copy((hosts.leaders(state), constants))
+    loaded: Callable = array_ops.prefetched if isinstance(x, array_ops.Rows) else map
     steps = recipe.steps_per_epoch(len(rows))
     done = len(so_far.history)
     with progress.bar("training", recipe.epochs * steps, done * steps) as advance:
         for epoch in range(done + 1, recipe.epochs + 1):
             if recipe.patience and epoch - so_far.epoch > recipe.patience:
                 break
-            order = np.random.default_rng([*order_seed, epoch]).permutation(rows)
             losses = []
-            for batch in loaded(
-                load, order[: steps * recipe.batch_size].reshape(steps, -1)
-            ):
-                state, info = step(state, *team.deal(batch))
+            for batch in loaded(load, recipe.batches(key, rows, epoch)):
+                state, info = compiled(state, constants, *team.deal(batch))
                 losses.append(info.loss)
                 advance()
 
@@ -144,6 +171,6 @@ def train(
             history = [*so_far.history, entry]
             best = average if _best_epoch(history) == epoch else so_far.variables
             so_far = Trained(best, _best_epoch(history), history)
-            _save(workspace, name, state, so_far)
+            _save(store, name, state, so_far)
             progress.say(_line(entry, recipe.epochs))
     return so_far

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from labeldp_jax import augment, errors, options
+from labeldp_jax.randomness import named_key
 from labeldp_jax.training.adapters import Model, as_module
 from labeldp_jax.training.trainer import Loss, Trainer, decayed
 
@@ -109,6 +111,13 @@ class Recipe(options.Training):
     def steps_per_epoch(self, rows: int) -> int:
         """Returns the number of whole batches in `rows` rows, which is at least one."""
         return max(1, rows // self.batch_size)
+
+    def batches(self, key: jax.Array, rows: np.ndarray, epoch: int) -> np.ndarray:
+        """Returns int[steps, batch_size]: `rows` as `train` shuffles them in `epoch`, from 1."""
+        seed = np.asarray(jax.random.bits(named_key(key, "batches"), (2,))).tolist()
+        order = np.random.default_rng([*seed, epoch]).permutation(rows)
+        steps = self.steps_per_epoch(len(rows))
+        return order[: steps * self.batch_size].reshape(steps, -1)
 
     def _augment(self, key: jax.Array, x: jax.Array) -> jax.Array:
         flip_key, crop_key = jax.random.split(key)

@@ -9,8 +9,8 @@ from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax import storage
+from labeldp_jax.app.plans import choosing
 from labeldp_jax.app.run import labels as vault
-from labeldp_jax.learners import choosing
 from labeldp_jax.learners import search as head
 
 X, Y = wedges()

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import labeldp_jax as ldp
 from labeldp_jax.features import bags
-from labeldp_jax.learners import signal
-from labeldp_jax.learners.additive import evidence, trees
+from labeldp_jax.learners import likelihoods, signal
+from labeldp_jax.learners.additive import trees
 
 RNG = np.random.default_rng(0)
 
@@ -29,9 +29,9 @@ def test_the_loss_of_a_count_is_its_likelihood(size, count):
     counts = np.array([[size - count, count]])
     logits = np.linspace(-4, 1, 11, dtype=np.float32)
     outputs = np.repeat(logits[:, None, None], size, 2)
-    losses = evidence.Counts(np.array([size]), counts, variance, 0.7)(outputs).losses[
-        :, 0
-    ]
+    losses = likelihoods.Counts(np.array([size]), counts, variance, 0.7)(
+        outputs
+    ).losses[:, 0]
 
     def error(decay):
         exact = [exact_loss(size, count, p, decay) for p in special.expit(logits)]
@@ -45,7 +45,7 @@ def test_the_loss_of_a_count_is_its_likelihood(size, count):
 def test_the_gradient_of_counts_is_that_of_their_loss(classes, decay):
     rng = np.random.default_rng(classes)
     sizes = rng.integers(1, 9, 30)
-    counts = evidence.Counts(sizes, rng.integers(-2, 6, (30, classes)), 7.8, decay)
+    counts = likelihoods.Counts(sizes, rng.integers(-2, 6, (30, classes)), 7.8, decay)
     outputs = rng.normal(size=(1, counts.width, sizes.sum())).astype(np.float32)
     gradients = counts(outputs).gradients
     above, below = (counts(outputs + s * gradients).losses.sum() for s in (0.1, -0.1))
@@ -55,14 +55,14 @@ def test_the_gradient_of_counts_is_that_of_their_loss(classes, decay):
 def test_randomized_labels_have_the_curvature_of_their_fisher_information():
     mechanism = ldp.mechanisms.RandomizedResponse(epsilon=1.0, num_classes=2)
     likelihood = mechanism.log_likelihood(np.arange(2000) % 2)
-    losses = evidence.RowLosses(ldp.mechanisms.marginal_loss, likelihood, 2)
+    losses = likelihoods.RowLosses(ldp.mechanisms.marginal_loss, likelihood, 2)
     curvatures = losses(np.zeros((1, 1, 2000), np.float32)).curvatures
     np.testing.assert_allclose(curvatures, np.tanh(0.5) ** 2 / 4, rtol=0.02)
 
 
 def test_soft_labels_have_the_curvature_of_true_ones():
     targets = np.full((500, 2), 0.5, np.float32)
-    losses = evidence.RowLosses(optax.softmax_cross_entropy, targets, 2)
+    losses = likelihoods.RowLosses(optax.softmax_cross_entropy, targets, 2)
     curvatures = losses(np.zeros((1, 1, 500), np.float32)).curvatures
     np.testing.assert_allclose(curvatures, 0.25, rtol=0.02)
 

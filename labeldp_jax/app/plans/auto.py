@@ -1,32 +1,29 @@
 """`auto`: picks a method from the rows, kind of label, shape, epsilon and delta alone."""
 
-from labeldp_jax import features, learners, mechanisms, options
-from labeldp_jax.app.plans import local
-from labeldp_jax.app.plans.alibi import randomizer
+from labeldp_jax import features, mechanisms, options
+from labeldp_jax.app.plans import central, local, numbers
 from labeldp_jax.app.plans.base import (
     ALL_KINDS,
+    Context,
     DataInfo,
     Method,
     Outcome,
     Plan,
     refuse,
 )
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.mixing import best_pipelines
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.mechanisms.cluster_counts import contrast_variance
-from labeldp_jax.mechanisms.counts import MIN_EPSILON
-from labeldp_jax.methods import cluster_counts, label_sums, staged_counts, unbiased
-from labeldp_jax.methods.common import clusters
-from labeldp_jax.methods.staged_sums import method as staged_sums
+from labeldp_jax.mechanisms.counts import MIN_EPSILON, noise_variance
+from labeldp_jax.methods.cluster_counts import how_many
 
-_CENTRAL = {"label-sums": label_sums.plan, "cluster-counts": cluster_counts.plan}
-_BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
-_BY_RELEASE = {
-    "release": "subset",
-    "sums": "label-sums",
-    "counts": "cluster-counts",
-    "counts-1": "staged-counts",
+_CENTRAL = {
+    "label-sums": central.LABEL_SUMS.plan,
+    "cluster-counts": central.CLUSTER_COUNTS.plan,
 }
+_BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
 _MIN_FOR_SINGLE_NUMBERS = 3.5
 _LITTLE_NOISE_FOR_TREES = 0.15
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
@@ -39,14 +36,14 @@ def _cell_variance(subset: mechanisms.SubsetSelection) -> float:
     return total / subset.num_classes / (true - other) ** 2
 
 
-def _has_plain_encoder(spec: learners.Spec) -> bool:
+def _has_plain_encoder(spec: Spec) -> bool:
     """Tells whether the user named an encoder that no head can be fitted to totals on."""
     if spec.encoder is None or spec.names_additive:
         return False
     return not features.featurizer(spec.encoder).ranked
 
 
-def _by_settings(own: options.Alibi, spec: learners.Spec) -> tuple[str, str] | None:
+def _by_settings(own: options.Alibi, spec: Spec) -> tuple[str, str] | None:
     """Returns the method and the reason for it, if the user's settings leave only one."""
     if isinstance(own.mechanism, mechanisms.Totals):
         return _BY_TOTALS[
@@ -81,7 +78,7 @@ def choose(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
         )
     if epsilon < MIN_EPSILON:
         return "subset", "epsilon is too small for counts"
-    size = info.rows / clusters.how_many(info.rows, info.num_classes, epsilon)
+    size = info.rows / how_many(info.rows, info.num_classes, noise_variance(epsilon))
     noise = contrast_variance(epsilon, info.num_classes)
     pooled = noise * (1 - 1 / info.num_classes) / size
     # Counts blur the rows of a cluster together, so they must win by a margin.
@@ -97,7 +94,7 @@ def choose(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
 
 
 def _choose_for_table(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
-    """The same for the additive learner, which gains nothing from a delta."""
+    """Returns the method for a table and the reason for it. A delta gains it nothing."""
     epsilon = budget.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
     if _cell_variance(subset) <= _LITTLE_NOISE_FOR_TREES or epsilon < MIN_EPSILON:
@@ -106,21 +103,18 @@ def _choose_for_table(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
             f"at epsilon {epsilon:g} counts would gain nothing on single labels",
         )
     return "staged-counts", (
-        f"at epsilon {epsilon:g} counts in small cells of a table carry less noise than "
+        f"at epsilon {epsilon:g} counts in small bags of a table carry less noise than "
         "randomized labels"
     )
 
 
-def _as_begun(
-    budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> tuple[str, str]:
+def _as_begun(budget: RunBudget, info: DataInfo, spec: Spec) -> tuple[str, str]:
     """Returns the choice, unless another version began the run and chose otherwise."""
     is_table = spec.names_additive or spec.leans_additive(info)
     name, reason = (_choose_for_table if is_table else choose)(budget, info)
-    for release, earlier in _BY_RELEASE.items():
-        is_possible = budget.delta or earlier != "label-sums"
-        if release in info.begun.releases and earlier != name and is_possible:
-            return earlier, "the run was begun with it"
+    earlier = info.begun.method
+    if earlier and earlier != name and (budget.delta or earlier != "label-sums"):
+        return earlier, "the run was begun with it"
     return name, reason
 
 
@@ -133,20 +127,20 @@ def _randomized(
     own: options.Alibi,
     budget: RunBudget,
     info: DataInfo,
-    spec: learners.Spec,
+    spec: Spec,
 ) -> Plan:
     asked = usual if own.mechanism is None else own.mechanism
-    mechanism = randomizer(asked, budget, info)
-    chosen = local.best_learners(spec, info)
-    return local.plan(own, budget, info, mechanism, *chosen)
+    mechanism = local.randomizer(asked, budget, info)
+    pipelines = best_pipelines(spec, info)
+    return local.randomizing(mechanism, budget, info, pipelines, own.post_processing)
 
 
 def _for_classes(
-    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> _Choice:
     name, reason = _by_settings(own, spec) or _as_begun(budget, info, spec)
     if name == "staged-counts":
-        chosen = staged_counts.plan(options.Nothing(), budget, info, spec)
+        chosen = central.STAGED_COUNTS.plan(options.Nothing(), budget, info, spec)
     elif name in _CENTRAL:
         refuse("With totals", post_processing=own.post_processing)
         chosen = _CENTRAL[name](
@@ -159,7 +153,7 @@ def _for_classes(
 
 
 def _for_numbers(
-    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> _Choice:
     refuse("For numbers", post_processing=own.post_processing)
     if own.mechanism is not None:
@@ -170,17 +164,17 @@ def _for_numbers(
         reason = f"at epsilon {epsilon:g} sums would gain nothing on single labels"
     else:
         reason = (
-            f"at epsilon {epsilon:g} sums in small cells carry less noise than "
+            f"at epsilon {epsilon:g} sums in small bags carry less noise than "
             "randomized labels"
         )
-        chosen = staged_sums.plan(options.Nothing(), budget, info, spec)
+        chosen = central.STAGED_SUMS.plan(options.Nothing(), budget, info, spec)
         return "staged-sums", reason, chosen
     asked = options.OfNumbers(mechanism=own.mechanism)
-    return "unbiased", reason, unbiased.plan(asked, budget, info, spec)
+    return "unbiased", reason, numbers.UNBIASED.plan(asked, budget, info, spec)
 
 
 def _for_preferences(
-    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
+    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> _Choice:
     chosen = _randomized("rr", own, budget, info, spec)
     if own.mechanism is not None:
@@ -195,15 +189,13 @@ _BY_KIND = {
 }
 
 
-def plan(
-    own: options.Alibi, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
+def plan(own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Plans the chosen method, and records the choice."""
     name, reason, chosen = _BY_KIND[info.space.kind](own, budget, info, spec)
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
+    def run(context: Context, secret: RunLabels) -> Outcome:
         context.progress.say(f"auto chose {name}: {reason}")
-        outcome = chosen.run(context, vault)
+        outcome = chosen.run(context, secret)
         return outcome._replace(
             chosen={"method": name, "reason": reason, **outcome.chosen}
         )

@@ -1,17 +1,19 @@
-"""The shape of every method: a plan from public facts, and then a run."""
+"""A plan: what a method of `fit` commits to from public facts, before it reads a label."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import chex
 import jax
 import numpy as np
+from scipy import sparse
 
 from labeldp_jax import (
     accounting,
     errors,
     features,
+    labels,
     learners,
     mechanisms,
     options,
@@ -20,7 +22,13 @@ from labeldp_jax import (
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.migrations import Begun
-from labeldp_jax.learners import Context as Context
+from labeldp_jax.app.run.store import RunStore
+from labeldp_jax.base import Json, Progress
+from labeldp_jax.methods.base import hold_out
+from labeldp_jax.randomness import named_key
+
+if TYPE_CHECKING:
+    from labeldp_jax.app.plans.choosing import Spec
 
 BUDGET = ("epsilon", "delta", "group")
 STEPS = (
@@ -42,33 +50,95 @@ class HandedOver(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class DataInfo(learners.Problem):
-    """All that a method may know when it chooses its mechanism.
+class DataInfo:
+    """The public facts about a data set, which are all that a plan may know.
 
     Attributes:
+      rows: The number of labelled rows.
+      space: What a label is.
+      shape: That of one row.
+      columns: Where the features come from, if from a table or a pretrained encoder.
       public_rows: The size of the public pool. With one, the features are private too.
       teachers: How many there are, if their votes take the place of the labels.
       handed_over: The release, if one takes their place.
       begun: What an earlier attempt chose. A resume must finish on that noise.
     """
 
+    rows: int
+    space: labels.LabelSpace
+    shape: tuple[int, ...]
+    dtype: str
+    columns: features.ColumnMap | None = None
     public_rows: int | None = None
     teachers: int | None = None
     handed_over: HandedOver | None = None
     begun: Begun = dataclasses.field(default_factory=Begun)
+
+    @property
+    def num_classes(self) -> int:
+        return self.space.outputs
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether all features come from a pretrained encoder."""
+        return self.columns is not None and bool(self.columns.is_embedding.all())
+
+    @property
+    def is_image(self) -> bool:
+        """Whether a row is [height, width] or [height, width, up to 4 channels]."""
+        return features.is_planar(self.shape) and min(self.shape[:2]) >= 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Context:
+    """The public inputs and the services of one run. Nothing here leads to a true label.
+
+    Attributes:
+      pool: The public features. Under label DP they are those of the labelled rows, in
+        canonical order. Where records are protected they are other rows, or one blank row.
+      rows: The number of labelled rows.
+      key: The public key, from the seed.
+      store: Keeps checkpoints, and what a resume must find unchanged.
+      handed_over: The release of each row, if the labels came randomized already.
+      sparse_x: The sparse features of the pool's rows, if it has ids or text.
+    """
+
+    pool: np.ndarray
+    rows: int
+    key: jax.Array
+    store: RunStore
+    progress: Progress
+    handed_over: np.ndarray | None = None
+    sparse_x: sparse.csr_array | None = None
+
+    def public_key(self, name: str) -> jax.Array:
+        """Returns the public key for the use `name`."""
+        return named_key(self.key, name)
+
+    def split(self, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows to train on and those to hold out, as a method's own split is."""
+        return hold_out(self.key, self.rows, fraction, self.store.once)
 
 
 class Outcome(NamedTuple):
     """What a run returns: the model, and its fields of the report. All of it is published."""
 
     predictor: learners.Mixture
-    chosen: learners.Json
-    validation: learners.Json | None = None
+    chosen: Json
+    validation: Json | None = None
     history: training.History | None = None
-    quality: learners.Json | None = None
+    quality: Json | None = None
+
+    @classmethod
+    def of(
+        cls, network: learners.Network, fitted: learners.Fitted, info: Json
+    ) -> "Outcome":
+        """Returns the outcome of one model, which the method describes by `info`."""
+        chosen = {**info, "encoder": network.encoder.kind, **fitted.chosen}
+        return cls(learners.Mixture((network,)), chosen, history=fitted.history)
 
 
-class Lineup(NamedTuple):
+class AuditEnsemble(NamedTuple):
     """What an audit needs to train many runs of a method at once, by `train_ensemble`."""
 
     member: training.Member
@@ -77,27 +147,26 @@ class Lineup(NamedTuple):
     encoder: features.Encoder
 
 
-LineUp = Callable[[np.ndarray, np.ndarray, np.ndarray, jax.Array], Lineup]
-"""Maps features, labels, [runs, rows] of indices and a noise key to their `Lineup`."""
+Lineup = Callable[[np.ndarray, np.ndarray, np.ndarray, jax.Array], AuditEnsemble]
+"""Maps features, labels, [runs, rows] of indices and a noise key to their ensemble."""
 
 
 class Plan(NamedTuple):
     """What a method commits to before it sees data.
 
     Attributes:
-      promise: The guarantee. The vault refuses any release that would break it.
-      releases: The names of all that the run may draw.
-      run: Carries the plan out. It gets every label from the vault, and passes only the
-        context and releases to its learners.
+      planned: The guarantee. The run's labels refuse any release that would break it.
+      releases: The names of all that the run may draw; None if they are not known.
+      run: Builds the public method, and drives it.
       lineup: For an audit, if many runs can be trained together.
       other_guarantees: Further guarantees that hold, if the noise is secret.
-      reads_terms: Whether its model reads a table's sparse features.
+      reads_sparse: Whether its model reads a table's sparse features.
     """
 
     planned: PlannedGuarantee
-    releases: tuple[str, ...]
-    run: Callable[[learners.Context, RunLabels], Outcome]
-    lineup: LineUp | None = None
+    releases: tuple[str, ...] | None
+    run: Callable[[Context, RunLabels], Outcome]
+    lineup: Lineup | None = None
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
     reads_sparse: bool = False
 
@@ -106,7 +175,7 @@ class Method(NamedTuple):
     """An entry of the registry.
 
     Attributes:
-      plan: Maps an instance of `options`, the allowance, the facts and what is asked of
+      plan: Maps an instance of `options`, the budget, the data's facts and what is asked of
         the learner to a `Plan`.
       options: The dataclass of its own settings.
       takes: The common settings and the further inputs that it honours. Others are refused.
@@ -115,7 +184,7 @@ class Method(NamedTuple):
       kinds: The kinds of `LabelSpace` that it learns.
     """
 
-    plan: Callable[[Any, RunBudget, DataInfo, learners.Spec], Plan]
+    plan: Callable[[Any, RunBudget, DataInfo, "Spec"], Plan]
     options: type = options.Nothing
     takes: tuple[str, ...] = (*BUDGET, *EPOCHS)
     hides_features: Callable[[Any], bool] = lambda _: False
@@ -135,4 +204,5 @@ def refuse(when: str, **settings: object) -> None:
             )
 
 
-MethodFunction = Callable[..., object]
+MethodFunction = Callable[..., learners.Predictor]
+"""A user's own method, which is called as `methods.cluster_counts` is."""

@@ -1,127 +1,228 @@
-"""Shared code of the central methods, which release noisy totals over many rows, once."""
+"""The plans of the central methods, which release noisy totals over many rows.
+
+All four run alike: encode the features, hold some rows out, call the method on the others,
+distil its model if a network was asked for, and score that on the held-out rows.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import optax
 from scipy import special
 
-from labeldp_jax import accounting, features, learners, mechanisms, options, training
-from labeldp_jax.app.plans import held_out
-from labeldp_jax.app.plans.base import DataInfo, Outcome, Plan
-from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax import (
+    accounting,
+    labels,
+    learners,
+    mechanisms,
+    methods,
+    metrics,
+    options,
+)
+from labeldp_jax.app.plans import choosing, held_out, numbers
+from labeldp_jax.app.plans.base import (
+    BUDGET,
+    Context,
+    DataInfo,
+    Method,
+    Outcome,
+    Plan,
+    refuse,
+)
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.pipeline import Pipeline
+from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.errors import SettingsError
-from labeldp_jax.learners import search, totals
+from labeldp_jax.base import Json
+from labeldp_jax.learners import Fitted, search
+from labeldp_jax.learners.linear_head import LinearLearner
+from labeldp_jax.learners.targets import CountTargets, RowTargets
+from labeldp_jax.methods.base import MethodResult, checked_totals
+from labeldp_jax.methods.cluster_counts import counter_for
+from labeldp_jax.methods.label_sums import gaussian_sums
+from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
+from labeldp_jax.methods.staged_sums import RELEASES as SUM_RELEASES
+from labeldp_jax.methods.staged_sums import Shares
 from labeldp_jax.private_labels import Events
-from labeldp_jax.training.trainer import Loss
 
 
-class Measured(NamedTuple):
-    """The arguments of `totals.fit`, and the report's description of the mechanism."""
-
-    points: np.ndarray
-    measurements: totals.Measurements
-    precision: float | np.ndarray
-    about: learners.Json
-
-
-Measure = Callable[[learners.Context, RunLabels, np.ndarray, np.ndarray], Measured]
-"""Releases totals, given the encoded features of all rows and the rows to add up."""
-
-
-def check_ranked(encoder: str | None) -> None:
-    """Raises unless `encoder` is left open, or gives uncorrelated columns, strongest first."""
-    if encoder is not None and not features.featurizer(encoder).ranked:
-        ranked = [name for name, kind in features.FEATURIZERS.items() if kind.ranked]
-        raise SettingsError(f"This method needs a fitted encoder: {', '.join(ranked)}.")
-
-
-def own_totals(
-    own: options.Central, over: str, info: DataInfo
-) -> mechanisms.Totals | None:
-    """Returns the user's mechanism, if there is one and it adds up what the method does."""
-    if own.mechanism is None:
-        return None
-    if not isinstance(own.mechanism, mechanisms.Totals) or own.mechanism.over != over:
-        raise SettingsError(
-            f"This method takes no mechanism but a Totals over {over}; leave it out."
-        )
-    return mechanisms.checked_totals(own.mechanism, info.num_classes)
-
-
-def student(spec: learners.Spec, info: DataInfo) -> learners.Learner | None:
-    """Returns the learner of the model that the user asked for, unless that is a linear head."""
+def _student(spec: Spec, info: DataInfo) -> Pipeline | None:
+    """Returns the pipeline of the model that the user asked for, unless that is a linear head."""
     if spec.model in (None, "linear") and not spec.wants_steps:
         return None
     return dataclasses.replace(spec, encoder=None).any_kind(info, prefer_head=False)
 
 
-def distil(
-    context: learners.Context,
-    learner: learners.Learner,
-    loss: Loss,
-    targets: np.ndarray,
-) -> tuple[learners.Network, learners.Json]:
-    """Fits the learner to a head's predictions for all rows, and says what it chose."""
+def _head_and_student(spec: Spec, info: DataInfo) -> tuple[Pipeline, Pipeline | None]:
+    """Returns the linear head that is fitted to class totals, and any model to distil it into."""
+    choosing.check_ranked(spec.encoder)
+    head = spec.for_model(None).choose(info, prefer_head=True)
+    student = _student(spec, info)
+    passes = search.PASSES if student else spec.recipe.get("epochs", search.PASSES)
+    return dataclasses.replace(head, solver=LinearLearner(passes=passes)), student
+
+
+def _distil(
+    context: Context, student: Pipeline, space: labels.LabelSpace, outputs: np.ndarray
+) -> tuple[learners.Network, Json]:
+    """Fits the student to a head's [rows, outputs], and returns it with what it chose."""
     context.progress.say("distilling the linear head into the model")
-    encoder, x = learner.encode(context)
-    task = learners.Task(x, loss, targets, np.arange(len(x)), sparse_x=context.sparse_x)
-    fitted = learner.fit(context, task, name="student")
-    return fitted.network(encoder, learner.model), fitted.chosen
+    encoder, x = student.encode(context)
+    if isinstance(space, labels.NumberSpace):
+        loss, values = space.loss, space.means(outputs).astype(np.float32)
+    else:
+        loss, values = optax.softmax_cross_entropy, special.softmax(outputs, axis=-1)
+    targets = RowTargets(np.arange(len(x)), space.outputs, loss, values, name="student")
+    fitted = student.learner(context).fit(context.public_key("student"), x, targets)
+    return fitted.behind(encoder), {"encoder": encoder.kind, **fitted.chosen}
 
 
-def plan(
-    budget: RunBudget,
-    info: DataInfo,
-    spec: learners.Spec,
-    *,
+def _cross_validated(result: MethodResult[Fitted]) -> held_out.Scores:
+    """Scores each bag's counts against the fold that did not see them, if there are such."""
+    targets, unseen = result.targets, result.predictor.out_of_fold
+    if unseen is None or not isinstance(targets, CountTargets):
+        return held_out.Scores()
+    source = metrics.Counted(
+        metrics.probabilities(unseen.logits),
+        targets.sizes[unseen.is_held_out],
+        targets.counts[unseen.is_held_out],
+        targets.variance * targets.coupling,
+    )
+    quality = metrics.cross_validated(source, unseen.logits, is_calibrated=True)
+    return held_out.Scores.of(quality)
+
+
+def _plan(
+    method: Callable[..., MethodResult[Fitted]],
+    releases: tuple[str, ...],
+    planned: PlannedGuarantee,
+    holding: held_out.HeldOut,
+    space: labels.LabelSpace,
+    pipeline: Pipeline,
+    student: Pipeline | None,
+) -> Plan:
+    """Returns the plan that runs a public `method`, whose own settings are bound."""
+
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        encoder, x = pipeline.encode(context)
+        rows, kept = context.split(holding.fraction)
+        learner = pipeline.learner(context)
+        result = method(
+            context.key, secret, x, learner, rows=rows, say=context.progress.say
+        )
+        fitted = result.predictor.shifted(result.offset)
+        network = fitted.behind(encoder)
+        outcome = Outcome.of(network, fitted, result.info)
+        if student is not None:
+            network, chosen = _distil(context, student, space, result.logits(x))
+            outcome = outcome._replace(
+                predictor=learners.Mixture((network,)),
+                chosen=outcome.chosen | {"student": chosen},
+            )
+        if len(kept):
+            scores = holding.score(context, secret, kept, network)
+        else:
+            scores = _cross_validated(result)
+        return outcome._replace(validation=scores.validation, quality=scores.quality)
+
+    reads_sparse = (student or pipeline).reads_sparse
+    return Plan(planned, (*releases, holding.name), run, reads_sparse=reads_sparse)
+
+
+def _of_class_totals(
+    method: Callable[..., MethodResult[Fitted]],
     release: str,
     priced_as: mechanisms.Totals,
-    measure: Measure,
+    budget: RunBudget,
+    info: DataInfo,
+    spec: Spec,
 ) -> Plan:
-    """Fits a linear head to the totals, and distils it into a network if one is asked for."""
-    check_ranked(spec.encoder)
-    head = spec.for_model(None).choose(info, prefer_head=True)
-    pupil = student(spec, info)
-    passes = search.PASSES if pupil else spec.recipe.get("epochs", search.PASSES)
+    head, student = _head_and_student(spec, info)
     is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
     holding = held_out.plan(spec, budget, info, beside_gaussian=is_gaussian)
-    planned = budget.plan(Events.of(priced_as), *holding.costs)
+    planned = budget.plan(Events.of(priced_as), *holding.events)
+    method = functools.partial(method, num_classes=info.num_classes)
+    return _plan(method, (release,), planned, holding, info.space, head, student)
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        encoder, x = head.encode(context)
-        rows, kept = context.split(holding.fraction)
-        measured = measure(context, vault, x, rows)
-        choice = totals.fit(
-            context.public_rng("fission"),
-            measured.points,
-            measured.measurements,
-            precision=measured.precision,
-            passes=passes,
-            progress=context.progress,
-        )
-        network = learners.Network(
-            encoder, head.model, training.linear_variables(choice.weights)
-        )
-        chosen = {"mechanism": measured.about, **head.describe(), **choice.describe()}
-        if pupil is not None:
-            logits = training.linear_logits(choice.weights, x)
-            network, chosen["student"] = distil(
-                context,
-                pupil,
-                optax.softmax_cross_entropy,
-                special.softmax(logits, axis=-1),
-            )
-        validation, quality = holding.score(context, vault, kept, network)
-        mixture = learners.Mixture((network,))
-        return Outcome(mixture, chosen, validation, choice.history, quality)
 
-    return Plan(
-        planned,
-        (release, holding.name),
-        run,
-        reads_sparse=bool(pupil and pupil.reads_sparse),
+def _cluster_counts(
+    own: options.Central, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """The noise is the user's own, or integer Laplace."""
+    priced_as: mechanisms.Totals
+    if own.mechanism is None:
+        kind = info.begun.counter
+        priced_as = counter_for(budget.pure(), info.num_classes, kind=kind)
+        method = functools.partial(
+            methods.cluster_counts, epsilon=budget.pure(), mechanism=kind
+        )
+    else:
+        priced_as = checked_totals(own.mechanism, "clusters", info.num_classes)
+        method = functools.partial(methods.cluster_counts, mechanism=priced_as)
+    return _of_class_totals(method, "counts", priced_as, budget, info, spec)
+
+
+def _label_sums(
+    own: options.Central, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """The noise is the user's own, or Gaussian."""
+    mechanism: mechanisms.Totals
+    if own.mechanism is None:
+        mechanism = gaussian_sums(budget.gaussian(), budget.delta, info.num_classes)
+    else:
+        mechanism = checked_totals(own.mechanism, "features", info.num_classes)
+    method = functools.partial(methods.label_sums, mechanism=mechanism)
+    return _of_class_totals(method, "sums", mechanism, budget, info, spec)
+
+
+def _staged_counts(
+    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """The learner cross-validates over bags, which scores it too, so no row need be held out."""
+    pipeline = spec.for_table(info)
+    epsilon = budget.pure()
+    counter = counter_for(epsilon, info.num_classes)
+    holding = held_out.plan(spec, budget, info, beside_gaussian=False, by_default=False)
+    planned = budget.plan(Events.of(counter), *holding.events)
+    method = functools.partial(
+        methods.staged_counts, epsilon=epsilon, num_classes=info.num_classes
     )
+    return _plan(method, COUNT_RELEASES, planned, holding, info.space, pipeline, None)
+
+
+def _staged_sums(
+    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """Each row is in one stage and in the total, or is held out to score the model."""
+    space = numbers.space_of(info)
+    if spec.names_additive or spec.leans_additive(info):
+        pipeline, student = spec.for_table(info), None
+    else:
+        choosing.check_ranked(spec.encoder)
+        student = _student(spec, info)
+        if student is None:
+            refuse("With a linear head", epochs=spec.recipe.get("epochs"))
+        pipeline = spec.for_sums(info)
+    epsilon = budget.pure()
+    holding = held_out.plan(spec, budget, info, beside_gaussian=False)
+    planned = budget.plan(*Shares.of(epsilon, info.rows).events, *holding.events)
+
+    def method(*arguments: Any, **how: Any) -> MethodResult[Fitted]:
+        # The labels were scaled as they were read, and the report is in the user's units.
+        result = methods.staged_sums(
+            *arguments, epsilon=epsilon, range=(0, 1), loss=space.loss_name, **how
+        )
+        for stage in result.info["stages"]:
+            stage["band"] *= space.span
+        return result
+
+    return _plan(method, SUM_RELEASES, planned, holding, space, pipeline, student)
+
+
+CLUSTER_COUNTS = Method(_cluster_counts, options.Central)
+LABEL_SUMS = Method(_label_sums, options.Central)
+STAGED_COUNTS = Method(_staged_counts, takes=(*BUDGET, "validation_fraction"))
+STAGED_SUMS = Method(_staged_sums, kinds=("numbers",))

@@ -6,9 +6,11 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import accounting, errors, learners, options, training
+from labeldp_jax import accounting, errors, options, training
 from labeldp_jax.app.plans import gradients
-from labeldp_jax.app.plans.base import BUDGET, DataInfo, Method, Outcome, Plan
+from labeldp_jax.app.plans.base import BUDGET, Context, DataInfo, Method, Outcome, Plan
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
@@ -17,7 +19,7 @@ from labeldp_jax.runtime import devices, hosts
 
 
 def calibrated(
-    learner: learners.Learner,
+    pipeline: Pipeline,
     info: DataInfo,
     rows: int,
     own: options.DpSgd,
@@ -25,10 +27,10 @@ def calibrated(
     *,
     replaces: bool,
 ) -> DpSgdMethod:
-    """Returns DP-SGD for the learner's recipe on so many rows, with its noise settled."""
+    """Returns DP-SGD for the pipeline's recipe on so many rows, with its noise settled."""
     if not budget.delta:
         raise errors.SettingsError("DP-SGD needs a delta, such as --delta 1e-5.")
-    recipe = learner.recipe
+    recipe = pipeline.recipe
     steps = recipe.epochs * recipe.steps_per_epoch(rows)
     batch_size = min(recipe.batch_size, rows)
     noise = own.noise_multiplier
@@ -44,7 +46,7 @@ def calibrated(
         )
         noise = info.begun.at_least("weights", "noise_multiplier", least)
     return DpSgdMethod(
-        trainer=recipe.trainer(learner.model, info.space.loss, rows),
+        trainer=recipe.trainer(pipeline.model, info.space.loss, rows),
         steps=steps,
         batch_size=batch_size,
         clip_norm=own.clip_norm,
@@ -70,7 +72,7 @@ def _if_replaced(
 
 
 def _train(
-    context: learners.Context,
+    context: Context,
     method: DpSgdMethod,
     state: DpSgdState,
     x: np.ndarray,
@@ -93,15 +95,13 @@ def _train(
         first,
         method.steps,
         team=team,
-        workspace=context.workspace,
+        workspace=context.store,
         progress=context.progress,
     )
     return ravel_pytree(last.average)[0]
 
 
-def plan(
-    own: options.DpSgd, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
+def plan(own: options.DpSgd, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Nothing is held out, and no loss is reported: either would read the records."""
     for_records = _hides_features(own)
     has_pool = info.public_rows is not None
@@ -115,8 +115,10 @@ def plan(
         learning_rate=1e-2,
         ema_decay=0.98,
     )
-    learner = gradients.choose(spec, info, usual, can_fit=has_pool or not for_records)
-    method = calibrated(learner, info, info.rows, own, budget, replaces=not for_records)
+    pipeline = gradients.choose(spec, info, usual, can_fit=has_pool or not for_records)
+    method = calibrated(
+        pipeline, info, info.rows, own, budget, replaces=not for_records
+    )
     ledger = method.empty_ledger()
     event = method.event(info.rows, ledger.neighbours)
     cost = Events(((event, method.steps),))
@@ -126,9 +128,9 @@ def plan(
         "clip_norm": own.clip_norm,
     }
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        access = vault.open(cost)
-        start = gradients.Start.of(context, access, learner, method.trainer)
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        access = secret.open(cost)
+        start = gradients.Start.of(context, access, pipeline, method.trainer)
 
         def train(key: jax.Array) -> jax.Array:
             key = hosts.leaders_key(key)  # All hosts sample and add noise as one.

@@ -7,32 +7,33 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import features, learners, training
-from labeldp_jax.app.plans.base import STEPS, DataInfo, Outcome, refuse
+from labeldp_jax import features, learners, models, training
+from labeldp_jax.app.plans import choosing
+from labeldp_jax.app.plans.base import STEPS, Context, DataInfo, Outcome, refuse
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.labels import PaidRecords
+from labeldp_jax.base import Json
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.learners import choosing
 from labeldp_jax.methods.keyed_state import check_variables
 
 TAKES = (*STEPS, "optimizer", "public")
 
 
-def check_model(learner: learners.Learner, info: DataInfo) -> None:
+def check_model(pipeline: Pipeline, info: DataInfo) -> None:
     """Raises if the model keeps statistics of its batches, or is in half precision."""
-    batch = learner.featurizer.example(info.shape, info.dtype)
-    check_variables(training.abstract_variables(learner.model, batch)[0])
+    batch = pipeline.featurizer.example(info.shape, info.dtype)
+    check_variables(training.abstract_variables(pipeline.model, batch)[0])
 
 
-def without_dropout(
-    learner: learners.NetworkLearner, spec: learners.Spec
-) -> learners.NetworkLearner:
+def without_dropout(pipeline: Pipeline, spec: Spec) -> Pipeline:
     """Returns a named model without its dropout, since the noise regularises enough."""
-    if not isinstance(spec.model, str | None) or not hasattr(learner.model, "dropout"):
-        return learner
-    return dataclasses.replace(learner, model=learner.model.clone(dropout=0.0))
+    if not isinstance(spec.model, str | None) or not hasattr(pipeline.model, "dropout"):
+        return pipeline
+    return dataclasses.replace(pipeline, model=pipeline.model.clone(dropout=0.0))
 
 
-def _encoder(spec: learners.Spec, info: DataInfo, can_fit: bool) -> str | None:
+def _encoder(spec: Spec, info: DataInfo, can_fit: bool) -> str | None:
     if spec.encoder is not None:
         if features.featurizer(spec.encoder).reads_data and not can_fit:
             fixed = [
@@ -55,8 +56,8 @@ def _encoder(spec: learners.Spec, info: DataInfo, can_fit: bool) -> str | None:
 
 
 def choose(
-    spec: learners.Spec, info: DataInfo, usual: training.Recipe, *, can_fit: bool
-) -> learners.NetworkLearner:
+    spec: Spec, info: DataInfo, usual: training.Recipe, *, can_fit: bool
+) -> Pipeline:
     """Chooses as `Spec.choose` does. Nothing is held out, and no weight decays by default.
 
     Args:
@@ -64,22 +65,20 @@ def choose(
       can_fit: Whether there are public features to fit an encoder to.
     """
     refuse("On single rows' gradients", bfloat16=spec.recipe.get("bfloat16") or None)
-    plain = learners.Spec(
-        spec.model or "linear", _encoder(spec, info, can_fit), spec.effort
-    )
-    learner = without_dropout(plain.choose(info, prefer_head=True), spec)
-    check_model(learner, info)
+    plain = Spec(spec.model or "linear", _encoder(spec, info, can_fit), spec.effort)
+    pipeline = without_dropout(plain.choose(info, prefer_head=True), spec)
+    check_model(pipeline, info)
     recipe = usual.replace(weight_decay=0.0, validation_fraction=0.0).replace(
         **spec.recipe
     )
-    choosing.check_augmentation(recipe, learner.featurizer, info)
-    return dataclasses.replace(learner, recipe=recipe)
+    choosing.check_augmentation(recipe, pipeline.featurizer, info)
+    return dataclasses.replace(pipeline, recipe=recipe)
 
 
 class Start(NamedTuple):
     """The encoded rows and their labels, which are private, and the first weights."""
 
-    learner: learners.NetworkLearner
+    pipeline: Pipeline
     encoder: features.Encoder
     x: np.ndarray
     y: np.ndarray
@@ -88,30 +87,31 @@ class Start(NamedTuple):
     @classmethod
     def of(
         cls,
-        context: learners.Context,
+        context: Context,
         access: PaidRecords,
-        learner: learners.NetworkLearner,
+        pipeline: Pipeline,
         trainer: training.Trainer,
     ) -> "Start":
         """Encodes the rows, and initialises the model without reading one."""
-        encoder, pool = learner.encode(context)
-        x = access.encoded(encoder, pool)
+        encoder, pool = pipeline.encode(context)
+        x = access.encoded(encoder, pool.dense)
         train = jax.jit(trainer.init)(
             context.public_key("weights"), np.zeros_like(x[:2])
         )
         y = access.labels()
         y = y.astype(np.float32 if y.dtype.kind == "f" else np.int32)
-        return cls(learner, encoder, x, y, train)
+        return cls(pipeline, encoder, x, y, train)
 
-    def outcome(self, weights: np.ndarray, **about: learners.Json) -> Outcome:
+    def outcome(self, weights: np.ndarray, **about: Json) -> Outcome:
         """Returns the model that has these flat weights, which are the run's release."""
         variables = jax.device_get(
             ravel_pytree(self.train.average)[1](jax.device_put(weights))
         )
-        network = learners.Network(self.encoder, self.learner.model, variables)
+        network = learners.Network(self.encoder, self.pipeline.model, variables)
         chosen = {
             **about,
-            **self.learner.describe(),
-            "recipe": self.learner.recipe.describe(),
+            "encoder": self.encoder.kind,
+            "model": models.describe(self.pipeline.model),
+            "recipe": self.pipeline.recipe.describe(),
         }
         return Outcome(learners.Mixture((network,)), chosen)

@@ -17,9 +17,13 @@ from labeldp_jax import (
     metrics,
     storage,
 )
-from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.base import Context, DataInfo
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.run import migrations
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.base import Json
+from labeldp_jax.learners.validation import ClassValidation
 from labeldp_jax.private_labels import Events
 
 _SUMS, _RANDOMIZED = "scores", "validation"
@@ -33,11 +37,11 @@ _MAX_NOISE = 0.1
 class Scores(NamedTuple):
     """The report's fields of these names."""
 
-    validation: learners.Json | None = None
-    quality: learners.Json | None = None
+    validation: Json | None = None
+    quality: Json | None = None
 
     @classmethod
-    def of(cls, quality: learners.Json) -> "Scores":
+    def of(cls, quality: Json) -> "Scores":
         """Gives `quality` in the form of `validation` too."""
         if (accuracy := quality.get("accuracy")) is None:
             return cls(None, quality)
@@ -61,14 +65,14 @@ class Summed(NamedTuple):
     space: labels.LabelSpace | None = None
 
     @property
-    def costs(self) -> list[Events]:
+    def events(self) -> list[Events]:
         """What these rows pay, if there are any."""
         return [Events.of(self.mechanism)] if self.mechanism and self.rows else []
 
     def score(
         self,
-        context: learners.Context,
-        vault: RunLabels,
+        context: Context,
+        secret: RunLabels,
         rows: np.ndarray,
         network: learners.Network,
     ) -> Scores:
@@ -77,19 +81,19 @@ class Summed(NamedTuple):
         if mechanism is None or space is None or not len(rows):
             return Scores()
         # The stored sums answer for these logits, which a resume may not repeat exactly.
-        logits = context.workspace.once(
+        logits = context.store.once(
             f"{self.name}-logits", lambda: _logits(context, rows, network)
         )
         source = metrics.Summed(
             mechanism,
-            lambda summands: vault.release_sums(self.name, mechanism, rows, summands),
+            lambda summands: secret.release_sums(self.name, mechanism, rows, summands),
         )
         like_epsilon = math.sqrt(2 / mechanism.variance) if mechanism.variance else 1
         return Scores.of(space.quality(source, logits, "held-out", like_epsilon))
 
 
 class Randomized(NamedTuple):
-    """Rows whose labels are randomized, so that a learner can choose by them too."""
+    """Rows whose labels are randomized, in a run that began so; see `migrations`."""
 
     fraction: float = 0.0
     rows: int = 0
@@ -97,27 +101,22 @@ class Randomized(NamedTuple):
     name: str = _RANDOMIZED
 
     @property
-    def costs(self) -> list[Events]:
+    def events(self) -> list[Events]:
         """What these rows pay, if there are any."""
         return [Events.of(self.mechanism)] if self.mechanism and self.rows else []
 
-    def release(self, vault: RunLabels, rows: np.ndarray) -> learners.Validation | None:
-        """Randomizes the labels of `rows`."""
-        if self.mechanism is None or not len(rows):
-            return None
-        release = vault.release(self.name, self.mechanism, rows)
-        return learners.Validation(rows, release, self.mechanism)
-
     def score(
         self,
-        context: learners.Context,
-        vault: RunLabels,
+        context: Context,
+        secret: RunLabels,
         rows: np.ndarray,
         network: learners.Network,
     ) -> Scores:
         """Releases `rows`, and tells how well `network` does on them."""
-        if (validation := self.release(vault, rows)) is None:
+        if self.mechanism is None or not len(rows):
             return Scores()
+        release = secret.release(self.name, self.mechanism, rows)
+        validation = ClassValidation(rows, release, self.mechanism)
         logits = _logits(context, rows, network)
         return Scores(validation.report(logits), validation.quality(logits))
 
@@ -126,29 +125,17 @@ HeldOut = Summed | Randomized
 
 
 def _logits(
-    context: learners.Context, rows: np.ndarray, network: learners.Network
+    context: Context, rows: np.ndarray, network: learners.Network
 ) -> np.ndarray:
     x = array_ops.take(context.pool, rows)
-    return network.logits(x, context.sparse_of(rows), cache=storage.cached)
+    sparse_x = None if context.sparse_x is None else context.sparse_x[rows]
+    return network.logits(x, sparse_x, cache=storage.cached)
 
 
-def randomized(fraction: float, epsilon: float, info: DataInfo) -> Randomized:
-    """Holds out so many, at the epsilon that a row may spend."""
+def _as_begun(fraction: float | None, epsilon: float, info: DataInfo) -> Randomized:
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
+    fraction = fraction or migrations.held_out_in_0_1(info.rows, subset)
     return Randomized(fraction, int(fraction * info.rows), subset)
-
-
-def _as_version_0_1(
-    fraction: float | None, epsilon: float, info: DataInfo
-) -> Randomized:
-    """A run that it began must finish on the same rows, and with the same release."""
-    if fraction is not None:
-        return randomized(fraction, epsilon, info)
-    usual = randomized(0.03, epsilon, info)
-    assert usual.mechanism is not None
-    true, other = usual.mechanism.rates
-    margin = 1.96 * 0.5 / (true - other) / math.sqrt(max(usual.rows, 1))
-    return usual if margin <= 0.1 and usual.rows >= 100 else Randomized()
 
 
 def _sums(budget: RunBudget, epsilon: float, is_gaussian: bool) -> mechanisms.Sums:
@@ -162,7 +149,7 @@ def _sums(budget: RunBudget, epsilon: float, is_gaussian: bool) -> mechanisms.Su
 
 
 def plan(
-    spec: learners.Spec,
+    spec: Spec,
     budget: RunBudget,
     info: DataInfo,
     *,
@@ -175,7 +162,7 @@ def plan(
       beside_gaussian: Whether the other rows get Gaussian noise. A person's rows may lie
         on both sides, so that decides what a held-out row may spend.
     """
-    is_old = _RANDOMIZED in info.begun.releases
+    is_old = info.begun.randomizes_held_out
     asked = spec.recipe.get("validation_fraction")
     is_wanted = (
         by_default and budget.epsilon is not None if asked is None else asked > 0
@@ -184,7 +171,7 @@ def plan(
         return Randomized() if is_old else Summed()
     epsilon = budget.gaussian() if beside_gaussian else budget.pure()
     if is_old:
-        return _as_version_0_1(asked, epsilon, info)
+        return _as_begun(asked, epsilon, info)
     mechanism = _sums(budget, epsilon, beside_gaussian)
     usual = min(max(_WANTED_ROWS / info.rows, _MIN_FRACTION), _MAX_FRACTION)
     fraction = asked or usual

@@ -1,147 +1,241 @@
-"""Shared code of the local methods, which randomize each label once and learn from that."""
+"""The plans of the local methods, which randomize each label, and of training without noise."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import learners, mechanisms, options, training
-from labeldp_jax.app.plans.base import DataInfo, LineUp, Lineup, Method, Outcome, Plan
-from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax import (
+    features,
+    mechanisms,
+    methods,
+    options,
+)
+from labeldp_jax.app.plans import choosing
+from labeldp_jax.app.plans.base import (
+    ALL_KINDS,
+    EPOCHS,
+    Context,
+    DataInfo,
+    Method,
+    Outcome,
+    Plan,
+)
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.mixing import FromRandomized, best_pipelines
+from labeldp_jax.app.plans.pipeline import Pipeline
+from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.learners import choosing, predictor
-from labeldp_jax.methods.common import teaching
+from labeldp_jax.errors import SettingsError
+from labeldp_jax.learners import Fitted
+from labeldp_jax.learners.targets import RowTargets
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.cluster_counts import counter_for
+from labeldp_jax.methods.cluster_prior import split_epsilon
+from labeldp_jax.methods.lp_mst import check_rows, stage_mechanisms
 from labeldp_jax.private_labels import Events
 
-_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Course:
-    """Trains on noisy labels with one learner, or with two that are mixed by held-out loss."""
-
-    teaching: teaching.Teaching
-    learner: learners.Learner
-    second: learners.Learner | None = None
-
-    def learn(self, context: learners.Context, release: np.ndarray) -> Outcome:
-        """Fits the learners to the release of every row."""
-        split = context.split(self.learner.recipe.validation_fraction)
-        task = self.teaching.task(release, *split)
-        validation = task.validation
-        assert validation is not None
-
-        def fit(
-            learner: learners.Learner, name: str
-        ) -> tuple[learners.Network, learners.Fitted]:
-            encoder, x = learner.encode(context)
-            own = task._replace(x=x, sparse_x=context.sparse_x)
-            fitted = learner.fit(context, own, name=name)
-            return fitted.network(encoder, learner.model), fitted
-
-        network, fitted = fit(self.learner, "checkpoint")
-        mixture = learners.Mixture((network,))
-        logits = fitted.held_out_logits
-        chosen = self.teaching.describe() | fitted.chosen
-        if self.second is not None:
-            other_network, other = fit(self.second, "checkpoint-2")
-            both = (logits, other.held_out_logits)
-            mixes = {
-                share: predictor.mix(both, (1 - share, share)) for share in _SHARES
-            }
-            share = min(
-                mixes, key=lambda s: validation.score(mixes[s])["validation_loss"]
-            )
-            mixture = learners.Mixture.of((network, other_network), (1 - share, share))
-            logits = mixes[share]
-            chosen["averaged_with"] = {"weight": share, **other.chosen}
-        unseen = fitted.unseen
-        quality = (
-            validation.quality(logits)
-            if unseen is None
-            else self.teaching.cross_validated(release[unseen.rows], unseen.logits)
+def randomizer(
+    asked: options.Part, budget: RunBudget, info: DataInfo
+) -> mechanisms.Randomizer:
+    """Returns the user's randomizer, or the named one at the user's epsilon."""
+    if not isinstance(asked, str):
+        return mechanisms.checked_randomizer(asked, info.num_classes)
+    if asked in mechanisms.PURE:
+        return mechanisms.PURE[asked](
+            epsilon=budget.pure(), num_classes=info.num_classes
         )
-        return Outcome(
-            mixture, chosen, validation.report(logits), fitted.history, quality
+    if asked != "gaussian":
+        raise SettingsError(
+            f"Unknown mechanism {asked!r}; use {', '.join(mechanisms.PURE)} or gaussian."
         )
-
-    def lineup(
-        self, randomize: Callable[[jax.Array, np.ndarray], np.ndarray]
-    ) -> LineUp | None:
-        """Returns the plan's `lineup`, if it trains one network for all its epochs."""
-        learner, taught = self.learner, self.teaching
-        if not isinstance(taught, teaching.OfClasses):
-            return None
-        if self.second or not isinstance(learner, learners.NetworkLearner):
-            return None
-        if learner.featurizer.costly or learner.recipe.patience:
-            return None
-
-        def line_up(
-            x: np.ndarray, y: np.ndarray, rows: np.ndarray, key: jax.Array
-        ) -> Lineup:
-            used, places = np.unique(rows, return_inverse=True)
-            places = places.reshape(rows.shape).astype(np.int32)
-            release = randomize(key, y[rows].ravel())
-            release = release.reshape(*rows.shape, *release.shape[1:])
-            member = training.members.by_recipe(
-                learner.model,
-                learner.recipe,
-                mechanisms.release_loss(taught.mechanism, taught.post_processing),
-                mechanisms.release_loss(taught.mechanism, "posterior"),
-                rows.shape[1],
-            )
-            encoder = learner.featurizer.fit(x[used])
-            return Lineup(
-                member, (places, (release, places)), encoder(x[used]), encoder
-            )
-
-        return line_up
-
-
-def best_learners(spec: learners.Spec, info: DataInfo) -> list[learners.Learner]:
-    """Returns the learner of a table; or a linear head, and a network where that earns its time."""
-    first = spec.best_kind(info)
-    is_open = spec.model is None and spec.encoder is None
-    can_weigh = (
-        info.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
+    least = mechanisms.Gaussian.calibrated(
+        epsilon=budget.gaussian(apart=True),
+        delta=budget.delta,
+        num_classes=info.num_classes,
     )
-    is_quick = spec.effort > 1 or not (info.is_image or info.is_embedded)
-    if is_open and isinstance(first, learners.HeadLearner) and can_weigh and is_quick:
-        return [first, spec.choose(info, prefer_head=False)]
-    return [first]
+    stddev = info.begun.at_least("release", "stddev", least.stddev)
+    return dataclasses.replace(least, stddev=stddev)
 
 
-def plan(
-    own: options.Local,
+def randomizing(
+    mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
     budget: RunBudget,
     info: DataInfo,
-    mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
-    *chosen: learners.Learner,
+    pipelines: list[Pipeline],
+    post_processing: str | None = None,
 ) -> Plan:
-    """Releases every label through `mechanism`, for one or two learners."""
+    """Returns the plan that releases every label through `mechanism`."""
     planned = budget.plan(Events.of(mechanism))
-    course = Course(teaching.of(mechanism, info.space, own.post_processing), *chosen)
-    about = {"mechanism": mechanisms.describe(mechanism)}
+    training = FromRandomized(mechanism, info.space, pipelines, post_processing)
+    return Plan(
+        planned,
+        ("release",),
+        training.release_and_learn,
+        training.lineup(functools.partial(mechanisms.randomize_rows, mechanism)),
+        reads_sparse=pipelines[0].reads_sparse,
+    )
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        outcome = course.learn(context, vault.release("release", mechanism))
-        return outcome._replace(chosen=outcome.chosen | about)
 
-    lineup = course.lineup(functools.partial(mechanisms.randomize_rows, mechanism))
-    return Plan(planned, ("release",), run, lineup, reads_sparse=chosen[0].reads_sparse)
+def _alibi(
+    usual: str, own: options.Local, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """Trains a network on the release of the user's randomizer, or else of the `usual` one."""
+    asked = getattr(own, "mechanism", None)
+    mechanism = randomizer(usual if asked is None else asked, budget, info)
+    pipelines = [spec.any_kind(info, prefer_head=False)]
+    return randomizing(mechanism, budget, info, pipelines, own.post_processing)
 
 
-def method_of(kind: Callable[..., mechanisms.Randomizer]) -> Method:
-    """Returns the method that trains a network on the release of a pure randomizer."""
+def outcome_of(encoder: features.Encoder, result: MethodResult[Fitted]) -> Outcome:
+    """Returns a method's model, with the scores of any rows that its targets hold out."""
+    fitted = result.predictor.shifted(result.offset)
+    outcome = Outcome.of(fitted.behind(encoder), fitted, result.info)
+    targets = result.targets
+    if not isinstance(targets, RowTargets) or (validator := targets.validator) is None:
+        return outcome
+    return outcome._replace(
+        validation=validator.report(fitted.held_out_logits),
+        quality=validator.quality(fitted.held_out_logits),
+    )
 
-    def plan_it(
-        own: options.Local, budget: RunBudget, info: DataInfo, spec: learners.Spec
-    ) -> Plan:
-        mechanism = kind(epsilon=budget.pure(), num_classes=info.num_classes)
-        learner = spec.any_kind(info, prefer_head=False)
-        return plan(own, budget, info, mechanism, learner)
 
-    return Method(plan_it, options.Local, kinds=("classes", "preferences"))
+def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
+    """Each row is in one stage."""
+    epsilon = budget.pure()
+    used = stage_mechanisms(epsilon, info.num_classes)
+    pipeline = spec.any_kind(info, prefer_head=True)
+    fraction = pipeline.recipe.validation_fraction
+    check_rows(info.rows, own.stages, fraction)
+
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        encoder, x = pipeline.encode(context)
+        result = methods.lp_mst(
+            context.key,
+            secret,
+            x,
+            pipeline.learner(context),
+            epsilon=epsilon,
+            num_classes=info.num_classes,
+            stages=own.stages,
+            validation_fraction=fraction,
+            say=context.progress.say,
+        )
+        return outcome_of(encoder, result)
+
+    releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
+    planned = budget.plan(*map(Events.of, used))
+    return Plan(planned, releases, run, reads_sparse=pipeline.reads_sparse)
+
+
+def _cluster_prior(
+    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """Each training row pays for both releases, and each held-out row for one of its own."""
+    epsilon, num_classes = budget.pure(), info.num_classes
+    for_prior, for_labels = split_epsilon(epsilon)
+    with_prior = mechanisms.RRWithPrior(epsilon=for_labels, num_classes=num_classes)
+    pipeline = spec.choose(info, prefer_head=True)
+    choosing.check_ranked(pipeline.featurizer.name)
+    fraction = pipeline.recipe.validation_fraction
+    events = [Events.of(counter_for(for_prior, num_classes), with_prior)]
+    if int(fraction * info.rows):
+        subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=num_classes)
+        events.append(Events.of(subset))
+
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        encoder, x = pipeline.encode(context)
+        result = methods.cluster_prior(
+            context.key,
+            secret,
+            x,
+            pipeline.learner(context),
+            epsilon=epsilon,
+            num_classes=num_classes,
+            validation_fraction=fraction,
+            mechanism=info.begun.counter,
+            say=context.progress.say,
+        )
+        return outcome_of(encoder, result)
+
+    return Plan(budget.plan(*events), ("counts", "release", "validation"), run)
+
+
+def _on_a_release(
+    name: str, own: options.Local, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """Trains on labels that are randomized already. It draws nothing and spends nothing."""
+    assert info.handed_over is not None
+    mechanism_name, mechanism, guarantee = info.handed_over
+    if name not in ("auto", "alibi", mechanism_name):
+        raise SettingsError(
+            f"These labels are randomized already, so the method {name} does not apply."
+        )
+    if budget.epsilon is not None and budget.epsilon < (guarantee.epsilon or 0):
+        raise SettingsError(
+            f"These labels were released at epsilon {guarantee.epsilon:g}. Leave out --epsilon."
+        )
+    if name == "auto":
+        pipelines = best_pipelines(spec, info)
+    else:
+        pipelines = [spec.any_kind(info, prefer_head=False)]
+    training = FromRandomized(mechanism, info.space, pipelines, own.post_processing)
+    described = {
+        "mechanism": mechanisms.describe(mechanism),
+        "guarantee_from": "the manifest",
+    }
+
+    def run(context: Context, _: RunLabels) -> Outcome:
+        assert context.handed_over is not None
+        return training.learn(context, context.handed_over, described)
+
+    planned = PlannedGuarantee(guarantee)
+    return Plan(planned, (), run, reads_sparse=pipelines[0].reads_sparse)
+
+
+def on_a_release(name: str) -> Method:
+    """Returns what stands in for the named method, if the labels came with a manifest."""
+    return Method(
+        functools.partial(_on_a_release, name), options.Local, kinds=ALL_KINDS
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exact:
+    """The likelihood and the moments of labels without noise."""
+
+    num_classes: int
+    variance: float = 0.0
+
+    def moments(self, release: np.ndarray) -> np.ndarray:
+        return np.column_stack([release, np.square(release), np.zeros(len(release))])
+
+    def log_likelihood(self, release: jax.Array) -> jax.Array:
+        return jnp.log(self.unbiased_one_hot(release))
+
+    def unbiased_one_hot(self, release: jax.Array) -> jax.Array:
+        return jax.nn.one_hot(release, self.num_classes)
+
+
+def _none(_: options.Nothing, __: RunBudget, info: DataInfo, spec: Spec) -> Plan:
+    """Takes the labels themselves as the release, as a baseline. It has no guarantee."""
+    pipeline = spec.any_kind(info, prefer_head=False)
+    training = FromRandomized(_Exact(info.num_classes), info.space, [pipeline])
+
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        return training.learn(context, secret.open(None).labels(), {})
+
+    lineup = training.lineup(lambda _, labels: labels)
+    return Plan(PlannedGuarantee(), (), run, lineup, reads_sparse=pipeline.reads_sparse)
+
+
+_OF_CLASSES = ("classes", "preferences")
+ALIBI = Method(functools.partial(_alibi, "laplace"), options.Alibi, kinds=_OF_CLASSES)
+RR = Method(functools.partial(_alibi, "rr"), options.Local, kinds=_OF_CLASSES)
+SUBSET = Method(functools.partial(_alibi, "subset"), options.Local, kinds=_OF_CLASSES)
+LP_MST = Method(_lp_mst, options.LpMst)
+CLUSTER_PRIOR = Method(_cluster_prior)
+NONE = Method(_none, takes=EPOCHS, kinds=ALL_KINDS)

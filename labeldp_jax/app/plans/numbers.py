@@ -1,7 +1,4 @@
-"""Shared code of the methods that randomize each numeric label once.
-
-The randomizer's prior is either given, or estimated with a part of epsilon.
-"""
+"""The plans that randomize each numeric label once, under a prior that is given or paid for."""
 
 import dataclasses
 import math
@@ -9,28 +6,38 @@ from collections.abc import Callable
 
 import numpy as np
 
-from labeldp_jax import labels, learners, mechanisms, options
+from labeldp_jax import (
+    labels,
+    mechanisms,
+    options,
+)
 from labeldp_jax.app.plans import local
-from labeldp_jax.app.plans.base import DataInfo, Outcome, Plan
+from labeldp_jax.app.plans.base import (
+    Context,
+    DataInfo,
+    Method,
+    Outcome,
+    Plan,
+)
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.mixing import FromRandomized, best_pipelines
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.numbers import UNIT_GRID
-from labeldp_jax.methods.common import teaching
+from labeldp_jax.methods.base import what_is_left
 from labeldp_jax.private_labels import Events
 
 _MAX_FOR_THE_PRIOR = 0.2
+_MIN_FOR_A_PRIOR = (
+    2.0  # Below this epsilon, the best unbiased table hardly depends on one.
+)
 
 
 def space_of(info: DataInfo) -> labels.NumberSpace:
     """Returns the space of a method that the registry lets learn only numbers."""
     assert isinstance(info.space, labels.NumberSpace)
     return info.space
-
-
-def what_is_left(epsilon: float, *spent: float) -> float:
-    """Returns a hair less than the rest, so that no rounding takes the sum past `epsilon`."""
-    return (epsilon - math.fsum(spent)) * (1 - 1e-12)
 
 
 def randomizer(
@@ -50,20 +57,19 @@ def randomizer(
     return dataclasses.replace(asked, grid=grid.tolist())
 
 
-def plan(
-    asked: options.Part, budget: RunBudget, info: DataInfo, spec: learners.Spec
+def _as_it_is(
+    asked: options.Part, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> Plan:
-    """Releases every label through the mechanism as it is, with any prior that it has."""
+    """Releases every label through the mechanism, with any prior that it has."""
     mechanism = randomizer(asked, budget, info)
-    chosen = local.best_learners(spec, info)
-    return local.plan(options.Local(), budget, info, mechanism, *chosen)
+    return local.randomizing(mechanism, budget, info, best_pipelines(spec, info))
 
 
-def plan_with_paid_prior(
+def _with_paid_prior(
     kind: Callable[..., mechanisms.NumberRandomizer],
     budget: RunBudget,
     info: DataInfo,
-    spec: learners.Spec,
+    spec: Spec,
 ) -> Plan:
     """Spends a part of epsilon on a histogram, and the rest on the table that suits it."""
     epsilon = budget.pure()
@@ -73,17 +79,37 @@ def plan_with_paid_prior(
     )
     rest = what_is_left(epsilon, counter.epsilon)
     planned = budget.plan(Events.of(counter, kind(epsilon=rest, grid=(0, 1))))
-    chosen = local.best_learners(spec, info)
+    pipelines = best_pipelines(spec, info)
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        prior = counter.prior(vault.release("prior", counter))
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        prior = counter.prior(secret.release("prior", counter))
         mechanism = kind(epsilon=rest, grid=UNIT_GRID, prior=prior)
-        course = local.Course(teaching.of(mechanism, info.space), *chosen)
-        outcome = course.learn(context, vault.release("release", mechanism))
-        about = {
-            "mechanism": mechanisms.describe(mechanism),
-            "prior_from": mechanisms.describe(counter),
-        }
-        return outcome._replace(chosen=outcome.chosen | about)
+        training = FromRandomized(mechanism, info.space, pipelines)
+        outcome = training.release_and_learn(context, secret)
+        described = {"prior_from": mechanisms.describe(counter)}
+        return outcome._replace(chosen=outcome.chosen | described)
 
-    return Plan(planned, ("prior", "release"), run, reads_sparse=chosen[0].reads_sparse)
+    reads_sparse = pipelines[0].reads_sparse
+    return Plan(planned, ("prior", "release"), run, reads_sparse=reads_sparse)
+
+
+def _unbiased(
+    own: options.OfNumbers, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """Pays for a prior where that helps, unless the user gave a mechanism."""
+    if own.mechanism is None and budget.pure() >= _MIN_FOR_A_PRIOR:
+        return _with_paid_prior(mechanisms.OptimalUnbiased, budget, info, spec)
+    return _as_it_is(own.mechanism or "unbiased", budget, info, spec)
+
+
+def _rr_on_bins(
+    own: options.OfNumbers, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    """Pays for the prior, unless the user gave a mechanism. The model learns the bins' means."""
+    if own.mechanism is None:
+        return _with_paid_prior(mechanisms.RROnBins, budget, info, spec)
+    return _as_it_is(own.mechanism, budget, info, spec)
+
+
+UNBIASED = Method(_unbiased, options.OfNumbers, kinds=("numbers",))
+RR_ON_BINS = Method(_rr_on_bins, options.OfNumbers, kinds=("numbers",))

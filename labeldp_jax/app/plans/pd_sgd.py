@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from labeldp_jax import errors, learners, options, storage, training
+from labeldp_jax import errors, options, storage, training
 from labeldp_jax.app.plans import gradients
-from labeldp_jax.app.plans.base import DataInfo, Method, Outcome, Plan
+from labeldp_jax.app.plans.base import Context, DataInfo, Method, Outcome, Plan
+from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.store import RunStore
@@ -15,28 +16,29 @@ from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.pd_sgd import tuning
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState
+from labeldp_jax.randomness import named_key
 from labeldp_jax.runtime import devices, hosts
 
 
 def _file(
-    workspace: RunStore,
+    store: RunStore,
     test: PrivacyTest,
     rejected: float,
     updates: np.ndarray,
 ) -> None:
-    if workspace.folder is not None:
+    if store.folder is not None:
         content = {
             **test._asdict(),
             "rejection_rate": rejected,
             "accepted_updates": updates.tolist(),
         }
         storage.write_json(
-            workspace.folder / "rejections.json", "rejections", content, private=True
+            store.folder / "rejections.json", "rejections", content, private=True
         )
 
 
 def _train(
-    context: learners.Context,
+    context: Context,
     method: PdSgdMethod,
     start: gradients.Start,
     steps: int,
@@ -62,13 +64,13 @@ def _train(
         (start.train, jnp.zeros(rows, jnp.int32)),
         steps,
         team=team,
-        workspace=context.workspace,
+        workspace=context.store,
         progress=context.progress,
     )
     return last, np.asarray(updates)
 
 
-def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: learners.Spec) -> Plan:
+def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Only the final weights are published: no tuned value, rejection or time."""
     batch_size = int(np.clip(info.rows // 16, 2, 256))
     usual = training.Recipe(
@@ -77,8 +79,8 @@ def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: learners.Spec) 
         learning_rate=3e-3,
         ema_decay=0.98,
     )
-    learner = gradients.choose(spec, info, usual, can_fit=info.public_rows is not None)
-    recipe = learner.recipe
+    pipeline = gradients.choose(spec, info, usual, can_fit=info.public_rows is not None)
+    recipe = pipeline.recipe
     others = max(info.rows // recipe.batch_size - 1, 0)
     least = own.threshold or 1
     if others < least or least % 1:
@@ -87,13 +89,13 @@ def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: learners.Spec) 
             f"{others}. Lower it or the batch size."
         )
     stepper = PdSgd(
-        recipe.trainer(learner.model, info.space.loss, info.rows), recipe.batch_size
+        recipe.trainer(pipeline.model, info.space.loss, info.rows), recipe.batch_size
     )
     steps = recipe.epochs * recipe.steps_per_epoch(info.rows)
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        access = vault.open(None)
-        start = gradients.Start.of(context, access, learner, stepper.trainer)
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        access = secret.open(None)
+        start = gradients.Start.of(context, access, pipeline, stepper.trainer)
 
         def tune(key: jax.Array) -> np.ndarray:
             found = tuning.tune(
@@ -118,11 +120,13 @@ def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: learners.Spec) 
                 PdSgdMethod(stepper, test),
                 start,
                 steps,
-                hosts.leaders_key(key),
+                named_key(
+                    hosts.leaders_key(key), f"pd-sgd {test}"
+                ),  # As `init` derives it.
             )
             rejected = 1 - int(last.step) / steps
             counts = access.in_input_order(updates)
-            hosts.by_leader(lambda: _file(context.workspace, test, rejected, counts))
+            hosts.by_leader(lambda: _file(context.store, test, rejected, counts))
             if not last.step:
                 raise errors.SettingsError(
                     "Every step was rejected. Raise sigma or gamma, or leave them to the tuner."

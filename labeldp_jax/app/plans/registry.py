@@ -2,49 +2,48 @@
 
 from collections.abc import Mapping
 
-from labeldp_jax import learners, options
-from labeldp_jax.app.plans import alibi, auto, dp_sgd, handed_over, none, pd_sgd
-from labeldp_jax.app.plans.base import DataInfo, Method, Plan
-from labeldp_jax.app.plans.pate import fixmatch as pate_fm
-from labeldp_jax.app.plans.pate import supervised as pate
-from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.errors import SettingsError
-from labeldp_jax.methods import (
-    cluster_counts,
-    cluster_prior,
-    label_sums,
-    lp_mst,
-    rr,
-    rr_on_bins,
-    staged_counts,
-    subset,
-    unbiased,
+from labeldp_jax import options
+from labeldp_jax.app.plans import auto, central, custom, dp_sgd, local, numbers, pd_sgd
+from labeldp_jax.app.plans.base import (
+    Context,
+    DataInfo,
+    Method,
+    MethodFunction,
+    Outcome,
+    Plan,
 )
-from labeldp_jax.methods.staged_sums import method as staged_sums
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.pate import fixmatch, supervised
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.errors import SettingsError
+from labeldp_jax.learners.signal import NO_SIGNAL
 
 METHODS: dict[str, Method] = {
     "auto": auto.METHOD,
-    "alibi": alibi.METHOD,
-    "rr": rr.METHOD,
-    "subset": subset.METHOD,
-    "lp-mst": lp_mst.METHOD,
-    "cluster-prior": cluster_prior.METHOD,
-    "cluster-counts": cluster_counts.METHOD,
-    "staged-counts": staged_counts.METHOD,
-    "label-sums": label_sums.METHOD,
-    "staged-sums": staged_sums.METHOD,
-    "unbiased": unbiased.METHOD,
-    "rr-on-bins": rr_on_bins.METHOD,
-    "pate": pate.METHOD,
-    "pate-fm": pate_fm.METHOD,
+    "alibi": local.ALIBI,
+    "rr": local.RR,
+    "subset": local.SUBSET,
+    "lp-mst": local.LP_MST,
+    "cluster-prior": local.CLUSTER_PRIOR,
+    "cluster-counts": central.CLUSTER_COUNTS,
+    "staged-counts": central.STAGED_COUNTS,
+    "label-sums": central.LABEL_SUMS,
+    "staged-sums": central.STAGED_SUMS,
+    "unbiased": numbers.UNBIASED,
+    "rr-on-bins": numbers.RR_ON_BINS,
+    "pate": supervised.METHOD,
+    "pate-fm": fixmatch.METHOD,
     "dp-sgd": dp_sgd.METHOD,
     "pd-sgd": pd_sgd.METHOD,
-    "none": none.METHOD,
+    "none": local.NONE,
 }
 _FEW = 4  # Methods that are worth listing in a message.
 
 
-def _named(name: str) -> Method:
+def _named(name: str | MethodFunction) -> Method:
+    if callable(name):
+        return custom.method(name)
     if name not in METHODS:
         raise SettingsError(f"Unknown method {name!r}; use {', '.join(METHODS)}.")
     return METHODS[name]
@@ -67,27 +66,33 @@ def _own_options(method: Method, given: Mapping[str, object]) -> object:
     return method.options(**{name: given[name] for name in own})
 
 
-def hides_features(name: str, given: Mapping[str, object]) -> bool:
+def hides_features(name: str | MethodFunction, given: Mapping[str, object]) -> bool:
     """Tells whether the features are private even without a public pool."""
     method = _named(name)
     return method.hides_features(_own_options(method, given))
 
 
 def plan(
-    name: str,
+    name: str | MethodFunction,
     given: Mapping[str, object],
     budget: RunBudget,
     info: DataInfo,
-    spec: learners.Spec,
+    spec: Spec,
 ) -> Plan:
     """Returns the named method's plan, having refused whatever it would ignore.
 
     Args:
       given: Every setting that the user gave, but for those that all methods take.
     """
-    method, title = _named(name), f"The method {name}"
+    method, title = (
+        _named(name),
+        "Your method" if callable(name) else f"The method {name}",
+    )
     if info.handed_over is not None:
-        method, title = handed_over.method(name), "Training on a release"
+        method, title = (
+            local.on_a_release("of your own" if callable(name) else name),
+            "Training on a release",
+        )
     if (kind := info.space.kind) not in method.kinds:
         able = [name for name, other in METHODS.items() if kind in other.kinds]
         raise SettingsError(f"{title} does not learn {kind}; use {', '.join(able)}.")
@@ -98,4 +103,12 @@ def plan(
     }
     for setting in [*given, *(n for n, size in inputs.items() if size is not None)]:
         _check_taken(method, title, setting)
-    return method.plan(_own_options(method, given), budget, info, spec)
+    chosen = method.plan(_own_options(method, given), budget, info, spec)
+
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        outcome = chosen.run(context, secret)
+        if outcome.chosen.get("signal") is False:
+            context.progress.say(NO_SIGNAL)
+        return outcome
+
+    return chosen._replace(run=run)

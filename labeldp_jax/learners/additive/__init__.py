@@ -1,10 +1,3 @@
-"""Learns a table by boosted trees and a sparse linear model, from any kind of release."""
+"""An additive model of a table: gradient-boosted trees plus a sparse linear model."""
 
-from labeldp_jax.learners.additive.evidence import Counts, Evidence
-from labeldp_jax.learners.additive.learner import (
-    PARTS,
-    AdditiveLearner,
-    Learnt,
-    as_many_as_fit,
-)
-from labeldp_jax.learners.additive.sums import LaplaceSums, Sums
+from labeldp_jax.learners.additive.learner import PARTS, AdditiveLearner, as_many_as_fit

@@ -3,29 +3,36 @@
 import dataclasses
 import warnings
 from concurrent import futures
-from typing import NamedTuple
+from typing import ClassVar
 
 import jax
 import numpy as np
 import threadpoolctl
 from scipy import sparse, special
 
-from labeldp_jax import array_ops, features, training
+from labeldp_jax import array_ops, errors, features
+from labeldp_jax.base import Json
 from labeldp_jax.errors import DataWarning
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
-from labeldp_jax.learners.additive.evidence import Evidence, RowLosses
-from labeldp_jax.learners.additive.sums import Sums
-from labeldp_jax.learners.base import Context, Fitted, Json, Task, Unseen
-from labeldp_jax.learners.encoding import Encoding
-from labeldp_jax.learners.signal import NO_SIGNAL
+from labeldp_jax.learners.base import (
+    BuiltIn,
+    Features,
+    Fitted,
+    Inputs,
+    OutOfFold,
+    check_takes,
+    named_rng,
+)
+from labeldp_jax.learners.likelihoods import BagLikelihood, Sums
+from labeldp_jax.learners.targets import BagTargets, RowTargets, Targets
 from labeldp_jax.models import additive
 
 PARTS = ("trees", "sparse-linear")
 
 _MAX_VALUES = 2**28  # Of the features that are held in memory.
 _LUCKY_GAIN = 2.0  # In nats: what choosing and blending gain on pure noise.
-_TELLING_GAIN = 12.0
+_TELLING_GAIN = 12.0  # In nats: from here a model can guide the next stage's bags.
 _MIN_TRUST = 0.02
 
 
@@ -42,110 +49,89 @@ def as_many_as_fit(shuffled: np.ndarray, x: np.ndarray) -> np.ndarray:
     return shuffled[:most]
 
 
-def rows_to_learn(context: Context, task: Task, name: str) -> tuple[np.ndarray, int]:
-    """Returns the task's held-out rows and then its others, and how many are held out."""
-    judged = task.rows[:0] if task.judge is None else task.judge.rows
-    rows = context.public_rng(f"{name}-rows").permutation(task.rows)
-    return np.append(judged, np.sort(as_many_as_fit(rows, task.x))), len(judged)
-
-
-def evidence_of(task: Task, rows: np.ndarray, num_classes: int) -> Evidence:
-    """Returns what the task's targets say of these rows."""
-    targets = jax.tree.map(lambda array: array[rows], task.targets)
-    if task.evidence is not None:
-        return task.evidence(targets)
-    return RowLosses(task.loss, targets, num_classes)
-
-
-class Learnt(NamedTuple):
-    """A blended model.
-
-    Attributes:
-      fitted: Its `held_out_logits` are for all rows, each by a fold that did not see it.
-      gain: Its held-out log-likelihood over that of the base rate, in nats.
-      importance: The share of the model that rests on each column of `x`.
-      is_judged: Which cells have their rows in `fitted.unseen`.
-    """
-
-    fitted: Fitted
-    gain: float
-    importance: np.ndarray
-    is_judged: np.ndarray
-
-    @property
-    def is_telling(self) -> bool:
-        """Whether it predicts well enough to guide how the next stage's cells are cut."""
-        return self.gain >= _TELLING_GAIN
+def rows_to_learn(
+    key: jax.Array, x: np.ndarray, targets: RowTargets
+) -> tuple[np.ndarray, int]:
+    """Returns the targets' held-out rows and then their others, and how many are held out."""
+    validator = targets.validator
+    held_out = targets.rows[:0] if validator is None else validator.rows
+    rows = named_rng(key, "rows").permutation(targets.rows)
+    return np.append(held_out, np.sort(as_many_as_fit(rows, x))), len(held_out)
 
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
     return amounts / (amounts.sum() or 1)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class AdditiveLearner(Encoding):
-    """A `Learner` of some of `PARTS`. Of its recipe, only the share held out counts.
+def _as_logits(outputs: np.ndarray, num_outputs: int) -> np.ndarray:
+    """Gives the first of two classes, which has no output, the logit 0."""
+    return np.pad(outputs, ((0, 0), (num_outputs - outputs.shape[1], 0)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class AdditiveLearner(BuiltIn):
+    """A `Learner` that cross-validates its `parts` over bags, and blends them out of fold.
 
     Attributes:
-      columns: Where the features come from, unless an encoder has mixed them.
+      effort: Multiplies the size of each part.
       is_straight: Whether the linear part is a plain head on an encoder's ranked columns.
     """
 
-    recipe: training.Recipe
-    num_classes: int
-    parts: tuple[str, ...]
-    columns: features.ColumnMap | None
+    takes: ClassVar = (BagTargets,)
+
+    parts: tuple[str, ...] = PARTS
+    effort: int = 1
     is_straight: bool = False
 
-    @property
-    def model(self) -> additive.Additive:
-        return additive.Additive(self.num_classes)
+    def __post_init__(self) -> None:
+        if "trees" in self.parts and (cause := trees.missing()):
+            raise errors.SettingsError(cause)
 
-    @property
-    def reads_sparse(self) -> bool:
-        return "sparse-linear" in self.parts and self.columns is not None
-
-    def fit(self, context: Context, task: Task, *, name: str = "checkpoint") -> Fitted:
-        """Cross-validates over all rows, the held-out ones too, and scores those out of fold."""
-        rows, judged = rows_to_learn(context, task, name)
-        evidence = evidence_of(task, rows, self.num_classes)
-        fitted = self.learn(
-            context, task.x, task.sparse_x, rows, evidence, judged=judged
-        ).fitted
-        return fitted._replace(held_out_logits=fitted.held_out_logits[:judged])
+    def fit(self, key: jax.Array, x: Inputs, targets: Targets) -> Fitted:
+        check_takes(self, type(targets))
+        assert isinstance(targets, BagTargets)
+        x = Features.of(x)
+        if isinstance(targets, RowTargets):
+            # The held-out rows are learnt from too, and scored out of fold.
+            rows, held_out = rows_to_learn(key, x.dense, targets)
+            likelihood = targets.likelihood_of(rows)
+        else:
+            rows, held_out, likelihood = targets.rows, 0, targets.likelihood
+        fitted = self.learn(key, x, rows, likelihood, targets.num_outputs, held_out)
+        return dataclasses.replace(
+            fitted, held_out_logits=fitted.held_out_logits[:held_out]
+        )
 
     def learn(
         self,
-        context: Context,
-        x: np.ndarray,
-        sparse_x: sparse.csr_array | None,
+        key: jax.Array,
+        inputs: Features,
         rows: np.ndarray,
-        evidence: Evidence,
-        *,
-        judged: int = 0,
-        is_final: bool = True,
-    ) -> Learnt:
-        """Fits `rows` of the encoded `x` and of `terms`, in the order of the evidence.
+        likelihood: BagLikelihood,
+        num_outputs: int,
+        held_out: int,
+    ) -> Fitted:
+        """Fits `rows` of the inputs, which are in the order of the likelihood's bags.
 
-        Args:
-          judged: So many of the first cells must each be held out of a fold.
+        The result's `held_out_logits` are for all of them. The first `held_out` bags are
+        surely left out of a fold.
         """
-        context.progress.say(
-            f"fitting {' and '.join(self.parts)} to {len(rows):,} rows"
+        self.progress.say(f"fitting {' and '.join(self.parts)} to {len(rows):,} rows")
+        x = np.asarray(array_ops.take(inputs.dense, rows), np.float32).reshape(
+            len(rows), -1
         )
-        x = np.asarray(array_ops.take(x, rows), np.float32).reshape(len(rows), -1)
-        columns = self.columns or features.ColumnMap.numbered(x.shape[1])
-        if sparse_x is None or not self.reads_sparse:
+        columns = inputs.columns or features.ColumnMap.numbered(x.shape[1])
+        if inputs.sparse_x is None or "sparse-linear" not in self.parts:
             columns = columns.without_sparse()
             sparse_x = sparse.csr_array((len(x), 0), dtype=np.float32)
         else:
-            sparse_x = sparse_x[rows]
+            sparse_x = inputs.sparse_x[rows]
 
-        rng = context.public_rng("folds")
-        folds = folding.Folds(rng, evidence.sizes, judged)
-        zeros = np.zeros((evidence.width, len(x)), np.float32)
-        base = folding.level(evidence, zeros)
-        shared = (evidence, folds, base, self.effort)
+        rng = named_rng(key, "folds")
+        folds = folding.Folds(rng, likelihood.sizes, held_out)
+        zeros = np.zeros((likelihood.width, len(x)), np.float32)
+        base = folding.level(likelihood, zeros)
+        shared = (likelihood, folds, base, self.effort)
         # The two take a core each, which threads in their small products would only slow.
         with (
             threadpoolctl.threadpool_limits(1, "blas"),
@@ -160,43 +146,46 @@ class AdditiveLearner(Encoding):
             boosted = None
             if "trees" in self.parts:
                 # Numbers gained from larger trees than classes did.
-                bushiness = 2 if isinstance(evidence, Sums) else 1
+                bushiness = 2 if isinstance(likelihood, Sums) else 1
                 boosted = trees.boost(rng, x, *shared, bushiness=bushiness)
             ridge = solving.result() if solving else None
-            learnt = self._blended(evidence, folds, base, boosted, ridge, columns)
-        if is_final and not learnt.fitted.chosen["signal"]:
-            context.progress.say(NO_SIGNAL)
-        is_unseen = np.repeat(folds.is_judged, evidence.sizes)
-        unseen = Unseen(rows[is_unseen], learnt.fitted.held_out_logits[is_unseen])
-        return learnt._replace(fitted=learnt.fitted._replace(unseen=unseen))
+            fitted = self._blended(
+                likelihood, folds, base, boosted, ridge, columns, num_outputs
+            )
+        is_unseen = np.repeat(folds.is_held_out, likelihood.sizes)
+        logits = fitted.held_out_logits[is_unseen]
+        return dataclasses.replace(
+            fitted, out_of_fold=OutOfFold(rows[is_unseen], logits, folds.is_held_out)
+        )
 
     def _blended(
         self,
-        evidence: Evidence,
+        likelihood: BagLikelihood,
         folds: folding.Folds,
         base: np.ndarray,
         boosted: trees.Boosted | None,
         ridge: linear.Ridge | None,
         columns: features.ColumnMap,
-    ) -> Learnt:
+        num_outputs: int,
+    ) -> Fitted:
         unseen = np.stack([folds.out_of_fold(p.outputs) for p in (boosted, ridge) if p])
         means = unseen.mean(-1, keepdims=True)
         unseen -= means
-        weights, gain = folding.blend(evidence, folds, base, [*unseen])
+        weights, gain = folding.blend(likelihood, folds, base, [*unseen])
         has_signal = gain > _LUCKY_GAIN
         weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _MIN_TRUST
         blended = np.tensordot(weights, unseen, 1) + base
-        shift = folding.level(evidence, blended)
+        shift = folding.level(likelihood, blended)
         bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]
 
-        forest = additive.Trees.blank(evidence.width)
+        forest = additive.Trees.blank(likelihood.width)
         ramps = additive.Ramps.blank()
-        slopes = np.zeros((0, evidence.width))
+        slopes = np.zeros((0, likelihood.width))
         sparse_weights = None
         width = len(columns.of_features)
         importance = np.zeros(width + len(columns.of_sparse))
         spreads = weights * unseen.std(-1).mean(-1)
-        chosen: Json = {"encoder": self.featurizer.name, "model": {"kind": "additive"}}
+        chosen: Json = {"model": {"kind": "additive"}}
         if boosted:
             forest = boosted.trees._replace(values=weights[0] * boosted.trees.values)
             importance[:width] += spreads[0] * _shares(boosted.importance)
@@ -206,7 +195,9 @@ class AdditiveLearner(Encoding):
             slopes = weights[-1] * ridge.weights
             bias = bias + weights[-1] * ridge.bias
             if len(ridge.sparse_weights):
-                sparse_weights = self._as_logits(weights[-1] * ridge.sparse_weights)
+                sparse_weights = _as_logits(
+                    weights[-1] * ridge.sparse_weights, num_outputs
+                )
             owners = np.append(ramps.columns, np.arange(width, len(importance)))
             variances = np.bincount(owners, ridge.variances, len(importance))
             importance += spreads[-1] * _shares(variances)
@@ -217,10 +208,14 @@ class AdditiveLearner(Encoding):
             "importance": columns.shares(importance) if has_signal else {},
         }
         history = next((p.history for p in (boosted, ridge) if p and p.history), [])
-        variables = self.model.pack(forest, ramps, slopes, bias)
-        logits = self._as_logits((blended + shift).T)
-        fitted = Fitted(variables, logits, chosen, history, sparse_weights)
-        return Learnt(fitted, gain, _shares(importance[:width]), folds.is_judged)
-
-    def _as_logits(self, outputs: np.ndarray) -> np.ndarray:
-        return np.pad(outputs, ((0, 0), (self.num_classes - outputs.shape[1], 0)))
+        model = additive.Additive(num_outputs)
+        return Fitted(
+            model,
+            model.pack(forest, ramps, slopes, bias),
+            _as_logits((blended + shift).T, num_outputs),
+            chosen,
+            history,
+            sparse_weights,
+            importance=_shares(importance[:width]),
+            is_informative=gain >= _TELLING_GAIN,
+        )

@@ -7,8 +7,8 @@ from scipy import optimize, sparse
 
 from labeldp_jax import training
 from labeldp_jax.features import spectrum
-from labeldp_jax.learners.additive.evidence import Evidence
 from labeldp_jax.learners.additive.folds import Folds
+from labeldp_jax.learners.likelihoods import BagLikelihood
 from labeldp_jax.models.additive import Ramps
 
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # The prior's spread of a row's logit.
@@ -102,12 +102,16 @@ class _Design:
 
 
 def _search(
-    design: _Design, evidence: Evidence, folds: Folds, base: np.ndarray, effort: int
+    design: _Design,
+    likelihood: BagLikelihood,
+    folds: Folds,
+    base: np.ndarray,
+    effort: int,
 ) -> tuple[np.ndarray, float, training.History]:
     """Widens the prior until the held-out loss stops falling. Returns the best and all losses."""
-    shape = (folds.count, evidence.width, int(evidence.sizes.sum()))
+    shape = (folds.count, likelihood.width, int(likelihood.sizes.sum()))
     constant = base + np.zeros((1, *shape[1:]), np.float32)
-    information = evidence(constant).curvatures.sum() / evidence.width
+    information = likelihood(constant).curvatures.sum() / likelihood.width
     total_variance = design.variances[:-1].sum() + 1e-9
 
     def solve(scale: float, start: np.ndarray) -> np.ndarray:
@@ -117,7 +121,7 @@ def _search(
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = flat.astype(np.float32).reshape(start.shape) * units
-            slopes = evidence(base + design.times(weights).reshape(shape))
+            slopes = likelihood(base + design.times(weights).reshape(shape))
             trained = (slopes.gradients * folds.row_weights).reshape(len(start), -1)
             gradient = design.transposed_times(trained) + precision * weights
             loss = slopes.losses[folds.is_trained].sum(dtype=float)
@@ -141,8 +145,11 @@ def _search(
     for scale in _SCALES:
         weights = solve(scale, weights)
         unseen = folds.out_of_fold(design.times(weights).reshape(shape))
-        loss = min(folds.judge(evidence, base + gain * unseen)[0] for gain in _GAINS)
-        history.append({"prior_scale": scale, "validation_loss": loss / folds.judged})
+        loss = min(
+            folds.loss_and_gradient(likelihood, base + gain * unseen)[0]
+            for gain in _GAINS
+        )
+        history.append({"prior_scale": scale, "validation_loss": loss / folds.held_out})
         if loss < best_loss:
             best = (weights, scale)
             best_loss = loss
@@ -155,14 +162,14 @@ def fit(
     x: np.ndarray,
     columns: np.ndarray,
     sparse_x: sparse.csr_array,
-    evidence: Evidence,
+    likelihood: BagLikelihood,
     folds: Folds,
     base: np.ndarray,
     effort: int,
     *,
     is_straight: bool = False,
 ) -> Ridge:
-    """Fits what `columns` of `x` and the `terms` add to the constant outputs `base`."""
+    """Fits what `columns` of `x` and the `sparse_x` add to the constant outputs `base`."""
     is_flag = ((x == 0) | (x == 1)).all(0)[columns]
     flags = columns[is_flag].astype(np.int32)
     ramps = (_straight_ramps if is_straight else _place_ramps)(x, columns[~is_flag])
@@ -170,10 +177,10 @@ def fit(
     ones = sparse.csr_array((x != 0)[:, flags], dtype=np.float32)
     block = sparse.hstack([ones, sparse_x[:, seen]], format="csr")
     design = _Design(x, ramps, block)
-    weights, scale, history = _search(design, evidence, folds, base, effort)
-    outputs = design.times(weights).reshape(folds.count, evidence.width, -1)
+    weights, scale, history = _search(design, likelihood, folds, base, effort)
+    outputs = design.times(weights).reshape(folds.count, likelihood.width, -1)
 
-    mean = weights.reshape(folds.count, evidence.width, -1).mean(0)
+    mean = weights.reshape(folds.count, likelihood.width, -1).mean(0)
     of_ramps, of_block, bias = design.parts(mean)
     of_ramps = of_ramps @ design.turn.T
     bias = bias[:, 0] - of_ramps @ design.ramp_means - of_block @ design.block_means
@@ -182,7 +189,7 @@ def fit(
     ramps = Ramps(*map(np.concatenate, zip(ramps, steps, strict=True)))
     places = np.append(np.arange(len(ramps.columns)), len(ramps.columns) + seen)
     full = np.zeros(
-        (len(ramps.columns) + sparse_x.shape[1], evidence.width), np.float32
+        (len(ramps.columns) + sparse_x.shape[1], likelihood.width), np.float32
     )
     full[places] = np.hstack([of_ramps, of_block]).T
     variances = np.square(full).sum(1)

@@ -1,4 +1,4 @@
-"""Gradient boosting on any evidence. LightGBM grows the trees, and predicting needs none of it."""
+"""Gradient boosting on any likelihood. LightGBM grows the trees, and predicting needs none of it."""
 
 import importlib
 from typing import Any, NamedTuple
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labeldp_jax import training
-from labeldp_jax.learners.additive.evidence import Evidence
 from labeldp_jax.learners.additive.folds import Folds
+from labeldp_jax.learners.likelihoods import BagLikelihood
 from labeldp_jax.models.additive import Trees
 
 _MAX_ROUNDS = 400
@@ -94,7 +94,7 @@ def exported(dump: dict[str, Any], width: int, folds: int) -> Trees:
 def boost(
     rng: np.random.Generator,
     x: np.ndarray,
-    evidence: Evidence,
+    likelihood: BagLikelihood,
     folds: Folds,
     base: np.ndarray,
     effort: int,
@@ -108,14 +108,16 @@ def boost(
     """
     import lightgbm
 
-    shape = (folds.count, evidence.width, len(x))
+    shape = (folds.count, likelihood.width, len(x))
     best_outputs = np.zeros(shape, np.float32)
     history: training.History = []
-    blank = Trees.blank(evidence.width)
+    blank = Trees.blank(likelihood.width)
     no_trees = Boosted(blank, best_outputs, np.zeros(x.shape[1]), history)
     if not np.ptp(x, axis=0).any():
         return no_trees
-    information = evidence(base + best_outputs[:1]).curvatures.sum() / evidence.width
+    information = (
+        likelihood(base + best_outputs[:1]).curvatures.sum() / likelihood.width
+    )
     settings = _settings(float(information), x, effort, bushiness)
     settings |= {"num_class": shape[0] * shape[1], "seed": int(rng.integers(2**31))}
     booster = lightgbm.Booster(settings, lightgbm.Dataset(x, params=settings))
@@ -125,9 +127,9 @@ def boost(
     def objective(scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
         nonlocal best_loss, best_round, best_outputs
         outputs = scores.T.astype(np.float32).reshape(shape)
-        slopes = evidence(base + outputs)
+        slopes = likelihood(base + outputs)
         loss = folds.held_out_loss(slopes.losses)
-        history.append({"trees": rounds, "validation_loss": loss / folds.judged})
+        history.append({"trees": rounds, "validation_loss": loss / folds.held_out})
         if loss < best_loss or rounds <= _MIN_ROUNDS:
             best_loss = loss
             best_round = rounds
@@ -142,6 +144,6 @@ def boost(
             break
     if not best_round:
         return no_trees
-    trees = exported(booster.dump_model(best_round), evidence.width, folds.count)
+    trees = exported(booster.dump_model(best_round), likelihood.width, folds.count)
     importance = booster.feature_importance("gain", best_round)
     return Boosted(trees, best_outputs, importance, history)

@@ -14,7 +14,7 @@ from labeldp_jax.app.plans.base import refuse
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.aggregators import check_name, is_analysed
-from labeldp_jax.methods.pate import stages
+from labeldp_jax.methods.pate import check_aggregator
 from labeldp_jax.options import Teachers
 from labeldp_jax.private_labels import Events
 
@@ -76,7 +76,7 @@ def _kind_of(options: Teachers, delta: float) -> str:
     return str(kind)
 
 
-class _Budget(NamedTuple):
+class _NoiseLaw(NamedTuple):
     """Converts between a number of answers and their noise, `unit * answers ** power`."""
 
     unit: float
@@ -97,7 +97,7 @@ def _useful_answers(classes: int, room: int) -> tuple[int, int]:
 
 def _size(
     options: Teachers,
-    budget: _Budget,
+    law: _NoiseLaw,
     rows: int,
     classes: int,
     room: int,
@@ -106,28 +106,26 @@ def _size(
     """Returns the teachers and the answers. The constants were tuned on images."""
     wanted, plenty = _useful_answers(classes, room)
     # The standard deviation of Laplace noise is sqrt(2) times its scale.
-    spread = _TEACHERS_PER_SIGMA * budget.power**0.5 * math.sqrt(2)
+    spread = _TEACHERS_PER_SIGMA * law.power**0.5 * math.sqrt(2)
     teachers = options.teachers
     if teachers is None:
-        enough = spread * (
-            options.sigma2 or budget.noise(options.max_answers or plenty)
-        )
+        enough = spread * (options.sigma2 or law.noise(options.max_answers or plenty))
         teachers = rows // max(2 * classes, 20)
-        if teachers < spread * budget.noise(wanted):
+        if teachers < spread * law.noise(wanted):
             teachers = rows // max(classes, 10)
         teachers = max(1, min(teachers, max(math.ceil(enough), 100), most_teachers))
     if options.max_answers is not None:
         return teachers, options.max_answers
     if options.sigma2 is not None:
-        return teachers, int(np.clip(budget.answers(options.sigma2), 1, room))
+        return teachers, int(np.clip(law.answers(options.sigma2), 1, room))
     bearable = teachers / spread
-    noise = max(bearable, math.sqrt(bearable * budget.noise(wanted)))
-    return teachers, int(np.clip(budget.answers(noise), min(classes, room), plenty))
+    noise = max(bearable, math.sqrt(bearable * law.noise(wanted)))
+    return teachers, int(np.clip(law.answers(noise), min(classes, room), plenty))
 
 
 def choose(
     options: Teachers,
-    run_budget: RunBudget,
+    budget: RunBudget,
     *,
     rows: int,
     pool: int,
@@ -144,8 +142,8 @@ def choose(
         raise SettingsError(f"There are only {pool} rows to ask about; lower the caps.")
     if is_given(options.aggregator):
         usual = max(1, min(rows // max(2 * classes, 20), most_teachers))
-        return _around(options, run_budget, rows, pool, classes, usual)
-    kind = _kind_of(options, run_budget.delta)
+        return _around(options, budget, rows, pool, classes, usual)
+    kind = _kind_of(options, budget.delta)
     checks = kind not in ("gnmax", "lnmax")
     if not checks and options.max_queries is not None:
         fewest = min(options.max_queries, options.max_answers or pool)
@@ -153,21 +151,21 @@ def choose(
     room = options.max_queries or (max(pool // 2, 1) if checks else pool)
 
     by_hand = options.sigma2 and options.max_answers and (options.sigma1 or not checks)
-    if by_hand and run_budget.epsilon is None:
-        total, budget = math.inf, _Budget(0.0, 1.0 if kind == "lnmax" else 0.5)
+    if by_hand and budget.epsilon is None:
+        total, law = math.inf, _NoiseLaw(0.0, 1.0 if kind == "lnmax" else 0.5)
     elif kind == "lnmax":
-        total, budget = math.inf, _Budget(2 / run_budget.pure(), 1.0)
+        total, law = math.inf, _NoiseLaw(2 / budget.pure(), 1.0)
     else:  # Gaussian steps add up their squared sensitivities over variances.
         total = (
             accounting.calibrate_gaussian(
-                epsilon=run_budget.gaussian(),
-                delta=run_budget.delta,
+                epsilon=budget.gaussian(),
+                delta=budget.delta,
                 l2_sensitivity=1,
             )
             ** -2
         )
-        budget = _Budget(math.sqrt(2 / total / (1 - _CHECK_SHARE * checks)), 0.5)
-    teachers, answers = _size(options, budget, rows, classes, room, most_teachers)
+        law = _NoiseLaw(math.sqrt(2 / total / (1 - _CHECK_SHARE * checks)), 0.5)
+    teachers, answers = _size(options, law, rows, classes, room, most_teachers)
     queries = options.max_queries or min(2 * answers if checks else answers, pool)
     answers = min(answers, queries)
 
@@ -181,7 +179,7 @@ def choose(
             raise SettingsError(
                 f"{teachers} teachers would hardly ever reach the threshold {threshold:g}."
             )
-    sigma2 = sigma2 or max(budget.noise(answers), 0.1)
+    sigma2 = sigma2 or max(law.noise(answers), 0.1)
     rule = mechanisms.build_aggregator(
         kind, threshold=threshold, sigma1=sigma1, sigma2=sigma2, teachers=teachers
     )
@@ -195,7 +193,7 @@ def _tally(charges: Charges) -> collections.Counter[accounting.Event]:
 
 def _around(
     options: Teachers,
-    run_budget: RunBudget,
+    budget: RunBudget,
     rows: int,
     pool: int,
     classes: int,
@@ -214,7 +212,7 @@ def _around(
     teachers = options.teachers or getattr(rule, "num_teachers", usual_teachers)
     if options.teachers is None and teachers > rows:
         raise SettingsError(f"{rows} rows cannot serve {teachers} teachers; use fewer.")
-    stages.check_aggregator(rule, teachers, classes)
+    check_aggregator(rule, teachers, classes)
     silence = charges_of(rule, 1, 0)
     # Otherwise both caps in full would not be the worst case.
     if _tally(silence) - _tally(charges_of(rule, 1, 1)):
@@ -233,14 +231,14 @@ def _around(
 
     def is_too_dear(answers: int) -> bool:
         try:
-            run_budget.plan(Events(tuple(with_answers(answers).charges)))
+            budget.plan(Events(tuple(with_answers(answers).charges)))
         except errors.BudgetExceededError:
             return True
         return False
 
     if options.max_answers or (options.max_queries and not checks):
         return with_answers(options.max_answers or pool)
-    if run_budget.epsilon is None:
+    if budget.epsilon is None:
         raise SettingsError("This aggregator needs an epsilon, or max_answers.")
     plenty = _useful_answers(classes, options.max_queries or pool)[1]
     affordable = bisect.bisect_left(range(1, plenty + 1), True, key=is_too_dear)

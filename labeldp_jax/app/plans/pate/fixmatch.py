@@ -8,15 +8,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import errors, learners, models, options, training
-from labeldp_jax.app.plans.base import BUDGET, STEPS, DataInfo, Method, Plan, refuse
+from labeldp_jax import errors, models, options, training
+from labeldp_jax.app.plans.base import (
+    BUDGET,
+    STEPS,
+    Context,
+    DataInfo,
+    Method,
+    Plan,
+    refuse,
+)
+from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.plans.pate import design, protocol, views
 from labeldp_jax.app.plans.pate.supervised import teacher_rows
+from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.augment.views import check_images
 from labeldp_jax.learners import Network
-from labeldp_jax.methods.pate import stages
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import members
 
@@ -70,7 +79,7 @@ PRESETS = {
 
 
 def _with_preset(
-    own: options.PateFm, budget: RunBudget, info: DataInfo, spec: learners.Spec
+    own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> tuple[options.PateFm, Preset]:
     """Fills in the preset's values, but for those that the user's settings replace."""
     if (preset := PRESETS.get(own.preset or "small")) is None:
@@ -109,14 +118,14 @@ def _views(info: DataInfo, preset: Preset, given: Mapping[str, Any]) -> views.Vi
     return views.Views.of_images(given.get("flip", True), given.get("crop", shift))
 
 
-def _teach(
-    context: learners.Context,
+def _train_student(
+    context: Context,
     network: Network,
     recipe: training.FixMatch,
     source: views.Source,
     own: Any,
     name: str,
-) -> protocol.Taught:
+) -> protocol.Student:
     member = members.fixmatch(
         network.model, recipe, weak=source.weak, strong=source.strong
     )
@@ -129,7 +138,7 @@ def _teach(
         first,
         recipe.steps,
         team=team,
-        workspace=context.workspace,
+        workspace=context.store,
         name=name,
         progress=context.progress,
     )
@@ -144,16 +153,14 @@ def _teach(
         "step": recipe.steps,
     }
     history = [{"step": end, "train_loss": loss} for end, loss in losses.items()]
-    return protocol.Taught(
+    return protocol.Student(
         dataclasses.replace(network, variables=state.average),
         chosen,
         history,
     )
 
 
-def plan(
-    own: options.PateFm, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
+def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
     protocol.check_teachers_are_ours(own, info, teacher_steps=own.teacher_steps)
     own, preset = _with_preset(own, budget, info, spec)
@@ -161,13 +168,13 @@ def plan(
     viewer = _views(info, preset, given)
     pool = info.public_rows or info.rows
 
-    def planned(model: options.Part) -> learners.NetworkLearner:
+    def planned(model: options.Part) -> Pipeline:
         return spec.for_model(preset.model if model is None else model).choose(
             info, prefer_head=True
         )
 
     def recipe(
-        who: learners.Learner,
+        who: Pipeline,
         steps: int | None,
         epochs: int | None,
         *,
@@ -199,14 +206,17 @@ def plan(
         rate=_STUDENT_RATE if student.featurizer.ranked else 1.0,
     )
 
-    def open_school(context: learners.Context) -> protocol.School:
-        encoded = {who.featurizer.name: who for who in (teacher, student)}
-        fitted = {kind: who.encode(context) for kind, who in encoded.items()}
+    def build_models(context: Context) -> protocol.Models:
+        pipelines = {who.featurizer.name: who for who in (teacher, student)}
+        fitted = {}
+        for kind, pipeline in pipelines.items():
+            encoder, encoded = pipeline.encode(context)
+            fitted[kind] = encoder, encoded.dense
         source_of = functools.cache(lambda kind: viewer.source(context, *fitted[kind]))
 
-        def vote(
+        def teachers(
             access: PaidRecords, shards: np.ndarray, queries: np.ndarray
-        ) -> np.ndarray:
+        ) -> protocol.Teachers:
             (encoder, their_pool), source = (
                 fitted[teacher.featurizer.name],
                 source_of(teacher.featurizer.name),
@@ -225,25 +235,19 @@ def plan(
             member = members.fixmatch(
                 teacher.model, teacher_recipe, weak=source.weak, strong=source.strong
             )
-            return stages.vote(
-                member,
-                context.public_key("teachers"),
-                (x.reshape(*shards.shape, *x.shape[1:]), access.labels(shards)),
-                asked,
-                info.num_classes,
-                shared=source.shared,
-                workspace=context.workspace,
-                progress=context.progress,
-            )
+            x = x.reshape(*shards.shape, *x.shape[1:])
+            return protocol.Teachers(member, context.key, x, asked, source.shared)
 
-        def teach(rows: np.ndarray, labels: np.ndarray, name: str) -> protocol.Taught:
+        def train_student(
+            rows: np.ndarray, labels: np.ndarray, name: str
+        ) -> protocol.Student:
             (encoder, its_pool), source = (
                 fitted[student.featurizer.name],
                 source_of(student.featurizer.name),
             )
             x = source.labelled(context.pool[rows], its_pool[rows], False)
             blank = Network(encoder, student.model, {})
-            return _teach(
+            return _train_student(
                 context,
                 blank,
                 student_recipe,
@@ -253,8 +257,10 @@ def plan(
             )
 
         has_axes = teacher.featurizer.ranked
-        return protocol.School(
-            fitted[teacher.featurizer.name][1] if has_axes else None, vote, teach
+        return protocol.Models(
+            fitted[teacher.featurizer.name][1] if has_axes else None,
+            teachers,
+            train_student,
         )
 
     return protocol.plan(
@@ -262,7 +268,7 @@ def plan(
         budget,
         info,
         spec,
-        lambda _: protocol.Prepared(open_school),
+        lambda _: protocol.Prepared(build_models),
         most_teachers=1000,
     )
 

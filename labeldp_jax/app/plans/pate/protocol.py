@@ -1,10 +1,11 @@
-"""Drives PATE's stages for `fit`: the plan, the vault, and what a resume keeps."""
+"""Drives PATE's stages for `fit`: the plan, and what a resume keeps."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
+import jax
 import numpy as np
 from scipy import special
 
@@ -13,52 +14,69 @@ from labeldp_jax import (
     array_ops,
     learners,
     mechanisms,
+    methods,
     options,
     training,
 )
 from labeldp_jax.accounting.guarantee import Unit
 from labeldp_jax.app.plans import held_out
-from labeldp_jax.app.plans.base import DataInfo, Outcome, Plan, refuse
+from labeldp_jax.app.plans.base import Context, DataInfo, Outcome, Plan, refuse
+from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.plans.pate import design, querying
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import PaidRecords, RunLabels
+from labeldp_jax.base import Json
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Network
-from labeldp_jax.methods.pate import stages
+from labeldp_jax.learners.base import named_rng
+from labeldp_jax.methods.pate import answered, into_shards
 from labeldp_jax.private_labels import Events
 
 INPUTS = ("public", "votes")
 
 
-class Taught(NamedTuple):
+class Student(NamedTuple):
     """A trained student, and its part of the report."""
 
     network: Network
-    chosen: dict[str, Any]
+    chosen: Json
     history: training.History
 
 
-class School(NamedTuple):
-    """The functions by which a kind of PATE trains its teachers and its student.
-
-    They are built from the public pool alone.
+class Teachers(NamedTuple):
+    """The arguments of `PateMethod.vote`, and the `member` that each teacher is.
 
     Attributes:
-      encoded: The pool under a fitted encoder, if there is one.
-      vote: Maps the labelled rows, [teachers, shard] of indices into them, and rows of
-        the pool to the counts of the teachers' votes there.
-      teach: Maps rows of the pool, their labels and a name to a student.
+      x: [teachers, shard, ...] of their PRIVATE features.
+      asked: [queries, ...] of the rows that they vote on.
+    """
+
+    member: training.Member
+    key: jax.Array
+    x: np.ndarray
+    asked: np.ndarray
+    shared: dict[str, chex.ArrayTree] | None = None
+
+
+class Models(NamedTuple):
+    """How a kind of PATE makes its teachers and its student, from the public pool alone.
+
+    Attributes:
+      encoded: The pool under an encoder with ranked columns, if there is one.
+      teachers: Maps the labelled rows, int[teachers, shard] of indices into them, and the
+        queries to the teachers.
+      train_student: Maps rows of the pool, their labels and a checkpoint's name to a student.
     """
 
     encoded: np.ndarray | None
-    vote: Callable[[PaidRecords, np.ndarray, np.ndarray], np.ndarray]
-    teach: Callable[[np.ndarray, np.ndarray, str], Taught]
+    teachers: Callable[[PaidRecords, np.ndarray, np.ndarray], Teachers]
+    train_student: Callable[[np.ndarray, np.ndarray, str], Student]
 
 
 class Prepared(NamedTuple):
-    """A method's models, checked against the design, and what its teachers promise."""
+    """What builds the `Models` of a design, and any guarantee that its teachers have."""
 
-    open_school: Callable[[learners.Context], School]
+    models: Callable[[Context], Models]
     other_guarantees: tuple[accounting.Guarantee, ...] = ()
 
 
@@ -67,14 +85,35 @@ def protects(info: DataInfo) -> Unit:
     return "label" if info.public_rows is None else "record"
 
 
-def _shards(access: PaidRecords, rows: np.ndarray, chosen: design.Design) -> np.ndarray:
+def _queries(context: Context, encoded: np.ndarray | None, count: int) -> np.ndarray:
+    """Returns int[count] of rows of the pool, in the order of asking."""
+
+    def choose() -> np.ndarray:
+        if encoded is None:
+            return named_rng(context.key, "queries").permutation(len(context.pool))[
+                :count
+            ]
+        return methods.choose_queries(context.key, encoded, count)
+
+    return context.store.once("queries", choose)
+
+
+def _shards(
+    method: methods.PateMethod,
+    access: PaidRecords,
+    rows: np.ndarray,
+    chosen: design.Design,
+) -> np.ndarray:
+    """Returns int[teachers, shard] of `rows`, which a resumed run finds unchanged."""
     about = chosen.describe() | {"rows": array_ops.digest(rows)}
-    order = access.draw("shards", about, functools.partial(stages.shuffle, rows))
-    return stages.cut(order, chosen.teachers)
+    order = access.draw(
+        "shards", about, lambda key: rows[method.shard(key, len(rows))].ravel()
+    )
+    return into_shards(order, chosen.teachers)
 
 
 def _held_out(
-    own: options.Teachers, budget: RunBudget, info: DataInfo, spec: learners.Spec
+    own: options.Teachers, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> held_out.HeldOut:
     has_labels_alone = info.public_rows is None and info.teachers is None
     if spec.recipe.get("validation_fraction") and not (
@@ -98,7 +137,7 @@ def plan(
     own: options.Teachers,
     budget: RunBudget,
     info: DataInfo,
-    spec: learners.Spec,
+    spec: Spec,
     prepare: Callable[[design.Design], Prepared],
     **limits: int,
 ) -> Plan:
@@ -115,28 +154,39 @@ def plan(
     chosen = design.choose(
         own, budget, rows=rows, pool=pool, classes=info.num_classes, **limits
     )
-    open_school, other_guarantees = prepare(chosen)
+    build_models, other_guarantees = prepare(chosen)
     cost = Events(tuple(chosen.charges))
-    planned = budget.plan(cost, *holding.costs, protects=protects(info))
+    planned = budget.plan(cost, *holding.events, protects=protects(info))
 
-    def run(context: learners.Context, vault: RunLabels) -> Outcome:
-        school = open_school(context)
-        queries = querying.choose_queries(context, school.encoded, chosen.max_queries)
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        method = querying.method_for(chosen, info.num_classes)
+        models = build_models(context)
+        queries = _queries(context, models.encoded, chosen.max_queries)
         used, kept = context.split(holding.fraction)
-        access = vault.open(cost, used)
-        theirs = None if info.teachers else _shards(access, used, chosen)
+        access = secret.open(cost, used)
+        shards = None if info.teachers else _shards(method, access, used, chosen)
 
         def vote() -> np.ndarray:
-            if theirs is None:
+            if shards is None:
                 return access.labels(queries)
             context.progress.say(
-                f"training {chosen.teachers:,} teachers on {rows // chosen.teachers} rows each"
+                f"training {chosen.teachers:,} teachers on {shards.shape[1]} rows each"
             )
-            return school.vote(access, theirs, queries)
+            teachers = models.teachers(access, shards, queries)
+            return dataclasses.replace(method, teacher=teachers.member).vote(
+                teachers.key,
+                teachers.x,
+                access.labels(shards),
+                teachers.asked,
+                shared=teachers.shared,
+                workspace=context.store,
+                progress=context.progress,
+            )
 
-        def teach(labels: np.ndarray, name: str) -> Taught:
-            known = stages.answered(queries, labels, info.num_classes)
-            return school.teach(*known, name)
+        def teach(labels: np.ndarray, name: str) -> Student:
+            return models.train_student(
+                *answered(queries, labels, info.num_classes), name
+            )
 
         def guess(labels: np.ndarray, number: int) -> np.ndarray:
             if np.all(labels == mechanisms.NO_ANSWER):
@@ -144,8 +194,10 @@ def plan(
             student = teach(labels, f"student-{number}").network
             return special.softmax(student.logits(context.pool[queries]), axis=-1)
 
-        votes = context.workspace.once("votes", vote)
-        answers = querying.ask(context, access, chosen, votes, guess, budget.delta)
+        votes = context.store.once("votes", vote)
+        answers = querying.ask(
+            context, access, method, chosen, queries, votes, guess, budget.delta
+        )
         count = int(answers.from_teachers.sum())
         context.progress.say(f"the teachers answered {count:,} queries")
         if not count:
@@ -155,7 +207,7 @@ def plan(
             )
         student = teach(np.asarray(answers.labels), "student")
         about = {"answers": count, "votes_given": info.teachers is not None}
-        validation, quality = holding.score(context, vault, kept, student.network)
+        validation, quality = holding.score(context, secret, kept, student.network)
         return Outcome(
             learners.Mixture((student.network,)),
             chosen.describe() | about | student.chosen,

@@ -1,22 +1,88 @@
-"""Chooses and answers a run's queries, once, and writes the private analysis of the votes."""
+"""Drives `PateMethod.ask` for a run, once, and writes the private analysis of the votes."""
 
+import dataclasses
 import functools
 import io
 from collections.abc import Callable
+from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from labeldp_jax import features, learners, mechanisms, storage
+from labeldp_jax import accounting, mechanisms, methods, storage, training
+from labeldp_jax.accounting.accountant import Answered, Rule
+from labeldp_jax.app.plans.base import Context
 from labeldp_jax.app.plans.pate.design import Design
 from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.mechanisms.aggregators import StudentView, is_analysed
 from labeldp_jax.methods import pate_analysis
-from labeldp_jax.methods.pate import stages
 from labeldp_jax.runtime import hosts
 
-_ROWS_PER_QUERY = 100  # The most that are clustered.
+
+@dataclasses.dataclass(frozen=True)
+class _Capped(accounting.Accountant):
+    """Stops at a number of the teachers' answers, which the run has paid for in full.
+
+    A run's caps are fixed beforehand, so they are priced more tightly than a filter could.
+    """
+
+    answers: int = 0
+
+    def init(self) -> accounting.Account:
+        return super().init()._replace(left=jnp.int32(self.answers))
+
+    def can_afford(
+        self, spent: accounting.Account, rule: Rule, *, count: int = 1
+    ) -> jax.Array:
+        return spent.left >= count
+
+    def spend(
+        self,
+        spent: accounting.Account,
+        rule: Rule,
+        answers: Answered | None = None,
+        *,
+        key: jax.Array | None = None,
+        where: ArrayLike = True,
+        count: int | None = None,
+    ) -> accounting.Account:
+        used = 0 if answers is None else jnp.sum(answers.from_teachers, dtype=jnp.int32)
+        return spent._replace(left=spent.left - used)
+
+    def guarantee(self, spent: accounting.Account) -> NoReturn:
+        raise RuntimeError("The run's labels state the guarantee.")
+
+
+class _OnAllHosts(methods.PateMethod):
+    """PATE in a run, where every host asks, and only the leader's answers are kept or used."""
+
+    def _check_hosts(self) -> None:
+        pass
+
+
+def _untrained(*_: object) -> NoReturn:
+    raise RuntimeError("This stage of PATE has no such model.")
+
+
+def method_for(design: Design, num_classes: int) -> methods.PateMethod:
+    """Returns PATE under the design's caps. The caller puts in a teacher if one is to vote."""
+    nobody = training.Member(_untrained, _untrained)
+    return _OnAllHosts(
+        teacher=nobody,
+        student=nobody,
+        aggregator=design.aggregator,
+        accountant=_capped(design.max_answers),
+        num_teachers=design.teachers,
+        num_classes=num_classes,
+    )
+
+
+def _capped(answers: int) -> _Capped:
+    unused = accounting.Budget(1.0)
+    return _Capped("label", "replace-one", unused, answers=answers)
 
 
 def release_names(design: Design) -> tuple[str, ...]:
@@ -24,57 +90,30 @@ def release_names(design: Design) -> tuple[str, ...]:
     return tuple(f"answers-{number + 1}" for number in range(design.rounds))
 
 
-def choose_queries(
-    context: learners.Context, encoded: np.ndarray | None, count: int
-) -> np.ndarray:
-    """Returns `count` rows of the pool in the order of asking. It reads no vote.
-
-    With an encoding, they are the centres of clusters, which teach more than random rows.
-    """
-
-    pool = len(context.pool)
-
-    def choose() -> np.ndarray:
-        rng = context.public_rng("queries")
-        rows = rng.permutation(pool)
-        if encoded is None or 2 * count > pool:
-            return rows[:count]
-        rows = rows[: _ROWS_PER_QUERY * count]
-        strongest = encoded[rows, :100]
-        clusters = features.cluster(rng, strongest, count)
-        centres = features.cluster_means(strongest, clusters, clusters.max() + 1)
-        nearest = np.argsort(
-            np.square(strongest - centres[clusters]).sum(1), kind="stable"
-        )
-        central = rows[nearest[np.unique(clusters[nearest], return_index=True)[1]]]
-        spare = rows[~np.isin(rows, central)]
-        return np.concatenate([rng.permutation(central), spare])[:count]
-
-    return context.workspace.once("queries", choose)
-
-
 def _draw(
-    design: Design,
+    method: methods.PateMethod,
     votes: np.ndarray,
-    view: StudentView | None,
-    most: int,
+    queries: np.ndarray,
+    views: StudentView | None,
     key: jax.Array,
 ) -> np.ndarray:
-    # What lies past the cap is dropped here, before anything is stored or used.
-    answer = functools.partial(stages.answer, design.aggregator, most=most)
-    answers = jax.jit(answer)(key, votes, view)
+    """Returns int[queries, 2]: each label, and whether the teachers gave it."""
+    state = method.begin(key, votes, queries)
+    _, answers = jax.lax.scan(method.ask, state, views, length=len(votes))
     return np.stack([answers.labels, answers.from_teachers], 1)
 
 
 def ask(
-    context: learners.Context,
+    context: Context,
     access: PaidRecords,
+    method: methods.PateMethod,
     design: Design,
+    queries: np.ndarray,
     votes: np.ndarray,
     guess: Callable[[np.ndarray, int], np.ndarray],
     delta: float | None,
 ) -> mechanisms.Answers:
-    """Returns the answers to the queries that `votes` has rows for.
+    """Returns the answers to the queries whose int[queries, classes] of `votes` are given.
 
     Args:
       guess: Maps the labels so far and a round's number to the student's probabilities
@@ -100,22 +139,23 @@ def ask(
                     design.aggregator.view(probabilities, design.teachers)
                 )
 
-            views[rows] = context.workspace.once(f"view-{number + 1}", view)
+            views[rows] = context.store.once(f"view-{number + 1}", view)
             expected = StudentView(views[rows, :-1], views[rows, -1])
-        draw = functools.partial(_draw, design, votes[rows], expected, left)
+        capped = dataclasses.replace(method, accountant=_capped(left))
+        draw = functools.partial(_draw, capped, votes[rows], queries[rows], expected)
         drawn[rows] = access.draw(name, design.describe(), draw)
     answers = mechanisms.Answers(drawn[:, 0], drawn[:, 1].astype(bool))
     student = views[:, :-1] / design.teachers if is_interactive else None
     hosts.by_leader(
         lambda: _file(
-            context.workspace, design, votes, drawn[:, 1].astype(bool), student, delta
+            context.store, design, votes, drawn[:, 1].astype(bool), student, delta
         )
     )
     return answers
 
 
 def _file(
-    workspace: RunStore,
+    store: RunStore,
     design: Design,
     votes: np.ndarray,
     answered: np.ndarray,
@@ -123,7 +163,7 @@ def _file(
     delta: float | None,
 ) -> None:
     """Writes the inputs of `labeldp account`, and what it would say, privately."""
-    if workspace.folder is None:
+    if store.folder is None:
         return
     for name, array in {
         "votes": votes,
@@ -133,7 +173,7 @@ def _file(
         if array is not None:
             np.save(content := io.BytesIO(), array, allow_pickle=False)
             storage.write_bytes(
-                workspace.folder / f"{name}.npy", content.getvalue(), private=True
+                store.folder / f"{name}.npy", content.getvalue(), private=True
             )
     if delta and is_analysed(design.aggregator):
         found = pate_analysis.account(
@@ -147,7 +187,7 @@ def _file(
         warning = "PRIVATE: this depends on the votes."
         content_json = {"warning": warning, **found.summary()}
         storage.write_json(
-            workspace.folder / "pate_analysis.json",
+            store.folder / "pate_analysis.json",
             "analysis",
             content_json,
             private=True,

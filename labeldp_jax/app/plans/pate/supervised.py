@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 import optax
 
@@ -18,12 +17,21 @@ from labeldp_jax import (
     training,
 )
 from labeldp_jax.app.plans import gradients
-from labeldp_jax.app.plans.base import BUDGET, STEPS, DataInfo, Method, Plan, refuse
+from labeldp_jax.app.plans.base import (
+    BUDGET,
+    STEPS,
+    Context,
+    DataInfo,
+    Method,
+    Plan,
+    refuse,
+)
+from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.plans.dp_sgd import calibrated
 from labeldp_jax.app.plans.pate import design, protocol
+from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import PaidRecords
-from labeldp_jax.methods.pate import stages
 from labeldp_jax.training import members
 
 _WRONG_ANSWERS = 0.1  # The share that the student expects.
@@ -48,7 +56,7 @@ def teacher_rows(
 
 
 def _network_teacher(
-    teacher: learners.NetworkLearner, shard: int, epochs: int | None
+    teacher: Pipeline, shard: int, epochs: int | None
 ) -> training.Member:
     recipe = teacher.recipe
     epochs = epochs or max(
@@ -64,13 +72,13 @@ def _network_teacher(
 
 
 def _private_teacher(
-    teacher: learners.NetworkLearner,
+    teacher: Pipeline,
     info: DataInfo,
     shard: int,
     own: options.Pate,
     delta: float,
 ) -> tuple[training.Member, accounting.Guarantee]:
-    """Returns a teacher that takes full batches of DP-SGD, and what all of them promise.
+    """Returns a teacher that takes full batches of DP-SGD, and what all of them guarantee.
 
     A replaced row is in one shard, and the student is post-processing of the teachers.
     """
@@ -92,46 +100,33 @@ def _private_teacher(
     return method.stepper(event).member(method.steps), spent.guarantee(delta)
 
 
-def _teach(
-    context: learners.Context,
-    student: learners.NetworkLearner,
+def _train_student(
+    context: Context,
+    student: Pipeline,
     encoder: features.Encoder,
     x: np.ndarray,
     labels: np.ndarray,
     name: str,
-) -> protocol.Taught:
+) -> protocol.Student:
     """Fits the student, which treats an answer as a label that is sometimes wrong."""
     classes = student.num_classes
     odds = (1 - _WRONG_ANSWERS) * (classes - 1) / _WRONG_ANSWERS
     errs = mechanisms.RandomizedResponse(epsilon=math.log(odds), num_classes=classes)
-    can_judge = len(x) >= 100 and isinstance(student, learners.HeadLearner)
-    judges = np.arange(len(x) // 5 if can_judge else 0)
-    fitted = student.fit(
-        context,
-        learners.Task(
-            x,
-            mechanisms.marginal_loss,
-            np.asarray(jax.jit(errs.log_likelihood)(labels)),
-            np.arange(len(judges), len(x)),
-            learners.Validation(judges, labels[judges], errs),
-        ),
-        name=name,
+    held_out = np.arange(len(x) // 5 if len(x) >= 100 and student.is_linear_head else 0)
+    targets = learners.targets_of(errs, labels, held_out=held_out)
+    fitted = student.learner(context).fit(
+        context.public_key(name), x, dataclasses.replace(targets, name=name)
     )
     # Agreement with the answers is not accuracy, so it is left out of the curves.
     history = [
         {k: v for k, v in e.items() if k not in ("accuracy", "low", "high")}
         for e in fitted.history
     ]
-    return protocol.Taught(
-        learners.Network(encoder, student.model, fitted.variables),
-        fitted.chosen,
-        history,
-    )
+    chosen = {"encoder": encoder.kind, **fitted.chosen}
+    return protocol.Student(fitted.behind(encoder), chosen, history)
 
 
-def _student(
-    spec: learners.Spec, info: DataInfo, answers: int
-) -> learners.NetworkLearner:
+def _student(spec: Spec, info: DataInfo, answers: int) -> Pipeline:
     """Returns a learner for so many answers; by default it takes about 1,000 steps."""
     student = spec.choose(info, prefer_head=True, rows=answers)
     if "epochs" in spec.recipe:
@@ -142,16 +137,14 @@ def _student(
     )
 
 
-def plan(
-    own: options.Pate, budget: RunBudget, info: DataInfo, spec: learners.Spec
-) -> Plan:
+def plan(own: options.Pate, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Protects labels; or with a public pool, whole records."""
     protocol.check_teachers_are_ours(own, info, teacher_epsilon=own.teacher_epsilon)
     their_spec = spec.for_model(own.teacher_model)
     if spec.recipe.get("bfloat16") is False:
         their_spec = their_spec.with_recipe(bfloat16=False)
     teacher = their_spec.choose(info, prefer_head=True, rows=1)
-    is_head = isinstance(teacher, learners.HeadLearner)
+    is_head = teacher.is_linear_head
     is_hybrid = own.teacher_epsilon is not None
     is_solved = is_head and not is_hybrid
     if is_solved:
@@ -175,48 +168,42 @@ def plan(
             )
             others = (guarantee,)
 
-        def open_school(context: learners.Context) -> protocol.School:
+        def models(context: Context) -> protocol.Models:
             encoder, pool = student.encode(context)
-            same = teacher.featurizer == student.featurizer or info.teachers is not None
+            is_shared = (
+                teacher.featurizer == student.featurizer or info.teachers is not None
+            )
             their_encoder, their_pool = (
-                (encoder, pool) if same else teacher.encode(context)
+                (encoder, pool) if is_shared else teacher.encode(context)
             )
 
-            def vote(
+            def teachers(
                 access: PaidRecords, shards: np.ndarray, queries: np.ndarray
-            ) -> np.ndarray:
-                x = access.encoded(their_encoder, their_pool, shards.ravel())
+            ) -> protocol.Teachers:
+                x = access.encoded(their_encoder, their_pool.dense, shards.ravel())
                 x = x.reshape(*shards.shape, *x.shape[1:])
-                asked = their_pool[queries]
+                asked = their_pool.dense[queries]
                 if is_head:
-                    scale = teacher_rows(their_pool)
+                    scale = teacher_rows(their_pool.dense)
                     x, asked = scale(x), scale(asked)
-                each = member
-                if not (is_solved or is_hybrid):
-                    each = _network_teacher(
-                        teacher, shards.shape[1], own.teacher_epochs
-                    )
-                return stages.vote(
-                    each,
-                    access.key("teachers")
-                    if is_hybrid
-                    else context.public_key("teachers"),
-                    (x, access.labels(shards)),
-                    asked,
-                    info.num_classes,
-                    workspace=context.workspace,
-                    progress=context.progress,
+                if is_hybrid:  # Their own guarantee needs secret noise.
+                    return protocol.Teachers(member, access.key("teachers"), x, asked)
+                if is_solved:
+                    return protocol.Teachers(member, context.key, x, asked)
+                network = _network_teacher(teacher, shards.shape[1], own.teacher_epochs)
+                return protocol.Teachers(network, context.key, x, asked)
+
+            def train_student(
+                rows: np.ndarray, labels: np.ndarray, name: str
+            ) -> protocol.Student:
+                return _train_student(
+                    context, student, encoder, pool.dense[rows], labels, name
                 )
 
-            def teach(
-                rows: np.ndarray, labels: np.ndarray, name: str
-            ) -> protocol.Taught:
-                return _teach(context, student, encoder, pool[rows], labels, name)
+            ranked = their_pool.dense if their_encoder.featurizer.ranked else None
+            return protocol.Models(ranked, teachers, train_student)
 
-            is_ranked = their_encoder.featurizer.ranked
-            return protocol.School(their_pool if is_ranked else None, vote, teach)
-
-        return protocol.Prepared(open_school, others)
+        return protocol.Prepared(models, others)
 
     limits = {} if is_solved else {"most_teachers": _MAX_NETWORKS}
     return protocol.plan(own, budget, info, spec, prepare, **limits)

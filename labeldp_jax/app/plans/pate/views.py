@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import augment, features, learners, storage
+from labeldp_jax import augment, features, storage
+from labeldp_jax.app.plans.base import Context
+from labeldp_jax.learners.base import named_rng
 from labeldp_jax.training.members import View
 
 _BANK_ROWS = 16_384
@@ -68,7 +70,7 @@ class Views:
         return cls(_as_it_is, _thinned)
 
     def source(
-        self, context: learners.Context, encoder: features.Encoder, encoded: np.ndarray
+        self, context: Context, encoder: features.Encoder, encoded: np.ndarray
     ) -> Source:
         """Returns the views of the run's pool, whose plain encoding is `encoded`."""
         seed = np.asarray(jax.random.bits(context.public_key("views"), (), jnp.uint32))
@@ -90,7 +92,7 @@ class Views:
 
     def _stored(
         self,
-        context: learners.Context,
+        context: Context,
         encoder: features.Encoder,
         encoded: np.ndarray,
         seed: np.ndarray,
@@ -131,7 +133,7 @@ class Views:
             return view
 
         context.progress.say("encoding weak and strong views")
-        rows = context.public_rng("views").permutation(len(encoded))[:_BANK_ROWS]
+        rows = named_rng(context.key, "views").permutation(len(encoded))[:_BANK_ROWS]
         images = context.pool[rows]
         strong = [
             encode(self.strong, f"strong-{i}", images, True)[:, None] for i in (1, 2)

@@ -1,4 +1,4 @@
-"""Chooses a learner from the user's settings and from public facts about the data."""
+"""Chooses a pipeline from the user's settings and from public facts about the data."""
 
 import dataclasses
 import math
@@ -9,13 +9,13 @@ from typing import Any
 import flax.linen as nn
 
 from labeldp_jax import features, labels, models, options, training
+from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import additive, search
 from labeldp_jax.learners.additive import trees
-from labeldp_jax.learners.base import Learner, Problem
-from labeldp_jax.learners.head import HeadLearner
-from labeldp_jax.learners.network import NetworkLearner
-from labeldp_jax.learners.rewards import RewardLearner
+from labeldp_jax.learners.linear_head import LinearLearner
+from labeldp_jax.models.additive import Additive
 from labeldp_jax.runtime import devices
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
@@ -23,20 +23,20 @@ _MAX_ADDITIVE_CLASSES = 10
 _FOR_ANY_SOLVER = ("epochs", "validation_fraction", "bfloat16")
 
 
-def default_encoder(problem: Problem) -> str:
+def default_encoder(info: DataInfo) -> str:
     """Returns patches for images that are large enough to have parts, else kernel.
 
     Pretrained embeddings need no more than a linear map.
     """
-    if problem.is_embedded:
+    if info.is_embedded:
         return "whiten"
-    return "patches" if problem.is_image and min(problem.shape[:2]) >= 16 else "kernel"
+    return "patches" if info.is_image and min(info.shape[:2]) >= 16 else "kernel"
 
 
-def _default_model(problem: Problem, rows: int) -> str:
+def _default_model(info: DataInfo, rows: int) -> str:
     if rows < FEW_ROWS:
         return "linear"
-    return "cnn" if problem.is_image else "mlp"
+    return "cnn" if info.is_image else "mlp"
 
 
 def _default_recipe(kind: str, rows: int, effort: int) -> training.Recipe:
@@ -52,11 +52,18 @@ def _default_recipe(kind: str, rows: int, effort: int) -> training.Recipe:
     )
 
 
+def check_ranked(encoder: str | None) -> None:
+    """Raises unless `encoder` is left open, or gives uncorrelated columns, strongest first."""
+    if encoder is not None and not features.featurizer(encoder).ranked:
+        ranked = [name for name, kind in features.FEATURIZERS.items() if kind.ranked]
+        raise SettingsError(f"This method needs a fitted encoder: {', '.join(ranked)}.")
+
+
 def check_augmentation(
-    recipe: training.Recipe, featurizer: features.ArrayFeaturizer, problem: Problem
+    recipe: training.Recipe, featurizer: features.ArrayFeaturizer, info: DataInfo
 ) -> None:
     """Raises if the recipe would flip or shift rows that are not images."""
-    batch = featurizer.example(problem.shape, problem.dtype)
+    batch = featurizer.example(info.shape, info.dtype)
     if (recipe.flip or recipe.crop) and batch.ndim < 3:
         raise SettingsError("flip and crop need images, as they are; leave them out.")
 
@@ -96,8 +103,8 @@ class Spec:
         return bool(others or self.recipe.get("bfloat16"))
 
     def choose(
-        self, problem: Problem, *, prefer_head: bool, rows: int | None = None
-    ) -> NetworkLearner:
+        self, info: DataInfo, *, prefer_head: bool, rows: int | None = None
+    ) -> Pipeline:
         """Chooses the encoder, model and recipe, and checks that they fit the data.
 
         Args:
@@ -110,36 +117,36 @@ class Spec:
                 f"This method trains a network, and not {self.model}. Use auto, or a "
                 "method that randomizes or counts the labels."
             )
-        rows = rows or problem.rows
+        rows = rows or info.rows
         encoder = self.encoder
         may_be_head = self.model in (None, "linear") and not self.wants_steps
-        if encoder is None and (prefer_head or problem.is_embedded) and may_be_head:
-            encoder = default_encoder(problem)
-        model = self._model(problem, rows, encoder)
+        if encoder is None and (prefer_head or info.is_embedded) and may_be_head:
+            encoder = default_encoder(info)
+        model = self._model(info, rows, encoder)
         kind = models.describe(model)["kind"]
         featurizer = features.featurizer(
             encoder or ("none" if kind == "custom" else "standardize")
         )
-        featurizer.check(problem.shape)
+        featurizer.check(info.shape)
         recipe = _default_recipe(kind, rows, self.effort)
         if self.recipe.get("optimizer") == "sgd":
             recipe = recipe.replace(learning_rate=0.1, weight_decay=1e-4)
         recipe = recipe.replace(**self.recipe)
 
-        batch = featurizer.example(problem.shape, problem.dtype)
-        training.check_logits(model, batch, problem.num_classes)
-        check_augmentation(recipe, featurizer, problem)
-        parts = (featurizer, self.effort, model, recipe, problem.num_classes)
+        batch = featurizer.example(info.shape, info.dtype)
+        training.check_logits(model, batch, info.num_classes)
+        check_augmentation(recipe, featurizer, info)
+        solver = None
         if kind == "linear" and featurizer.ranked and not self.wants_steps:
-            return HeadLearner(*parts, self.recipe.get("epochs", search.PASSES))
-        return NetworkLearner(*parts)
+            solver = LinearLearner(passes=self.recipe.get("epochs", search.PASSES))
+        return Pipeline(featurizer, self.effort, model, recipe, solver)
 
     @property
     def names_additive(self) -> bool:
         """Whether the user named trees or the sparse linear model."""
         return isinstance(self.model, str) and self.model in additive.PARTS
 
-    def leans_additive(self, problem: Problem) -> bool:
+    def leans_additive(self, info: DataInfo) -> bool:
         """Tells whether trees and a sparse linear model are the default for such data.
 
         Many plain numbers, as pixels and embeddings are, do better under a kernel.
@@ -147,19 +154,19 @@ class Spec:
         is_open = self.model is None and self.encoder is None
         if (
             not is_open
-            or problem.is_embedded
+            or info.is_embedded
             or self.recipe.keys() - {"validation_fraction"}
         ):
             return False
-        if len(problem.shape) > 1 or problem.num_classes > _MAX_ADDITIVE_CLASSES:
+        if len(info.shape) > 1 or info.num_classes > _MAX_ADDITIVE_CLASSES:
             return False
-        width = problem.shape[0]
-        columns = problem.columns or features.ColumnMap.numbered(width)
+        width = info.shape[0]
+        columns = info.columns or features.ColumnMap.numbered(width)
         is_plain = len(columns.names) == width and not len(columns.of_sparse)
-        return not is_plain or width < (256 if problem.num_classes <= 2 else 32)
+        return not is_plain or width < (256 if info.num_classes <= 2 else 32)
 
-    def additive_learner(self, problem: Problem) -> additive.AdditiveLearner:
-        """Returns the learner of the named part; by default of both, as far as they run here."""
+    def for_table(self, info: DataInfo) -> Pipeline:
+        """Returns the additive model's named part; by default both, as far as they run here."""
         if not (self.model is None or self.names_additive):
             raise SettingsError(
                 f"This method takes the model {' or '.join(additive.PARTS)}."
@@ -175,62 +182,58 @@ class Spec:
             warnings.warn(f"Fitting a linear model alone. {cause}", stacklevel=2)
             parts = ("sparse-linear",)
         featurizer = features.featurizer(self.encoder or "none")
-        featurizer.check(problem.shape)
-        recipe = _default_recipe("linear", problem.rows, self.effort)
-        return additive.AdditiveLearner(
+        featurizer.check(info.shape)
+        recipe = _default_recipe("linear", info.rows, self.effort)
+        return Pipeline(
             featurizer,
             self.effort,
+            Additive(info.num_classes),
             recipe.replace(**self.recipe),
-            problem.num_classes,
-            parts,
-            problem.columns if featurizer.name == "none" else None,
+            additive.AdditiveLearner(parts=parts, effort=self.effort),
+            info.columns if featurizer.name == "none" else None,
         )
 
-    def straight_learner(self, problem: Problem) -> additive.AdditiveLearner:
-        """Returns a linear head on a ranked encoder, which can learn from any `Evidence`."""
-        featurizer = features.featurizer(self.encoder or default_encoder(problem))
-        featurizer.check(problem.shape)
-        return additive.AdditiveLearner(
-            featurizer,
-            self.effort,
-            _default_recipe("linear", problem.rows, self.effort),
-            problem.num_classes,
-            ("sparse-linear",),
-            None,
-            is_straight=True,
+    def for_sums(self, info: DataInfo) -> Pipeline:
+        """Returns a linear head on a ranked encoder, which can learn from sums of numbers."""
+        featurizer = features.featurizer(self.encoder or default_encoder(info))
+        featurizer.check(info.shape)
+        solver = additive.AdditiveLearner(
+            parts=("sparse-linear",), effort=self.effort, is_straight=True
+        )
+        recipe = _default_recipe("linear", info.rows, self.effort)
+        return Pipeline(
+            featurizer, self.effort, Additive(info.num_classes), recipe, solver
         )
 
-    def any_kind(self, problem: Problem, *, prefer_head: bool) -> Learner:
-        """Returns `choose`, or the additive learner if that is named."""
-        return self._learner(problem, prefer_head=prefer_head, may_lean=False)
+    def any_kind(self, info: DataInfo, *, prefer_head: bool) -> Pipeline:
+        """Returns the additive model if the user named it, and else what `choose` does."""
+        return self._pipeline(info, prefer_head=prefer_head, may_lean=False)
 
-    def best_kind(self, problem: Problem) -> Learner:
-        """Returns the additive learner where that is named or the default; else `choose`."""
-        return self._learner(problem, prefer_head=True, may_lean=True)
+    def best_kind(self, info: DataInfo) -> Pipeline:
+        """Returns the additive model where it is named or suits the data; else a linear head."""
+        return self._pipeline(info, prefer_head=True, may_lean=True)
 
-    def _learner(
-        self, problem: Problem, *, prefer_head: bool, may_lean: bool
-    ) -> Learner:
-        is_paired = isinstance(problem.space, labels.PairSpace)
+    def _pipeline(
+        self, info: DataInfo, *, prefer_head: bool, may_lean: bool
+    ) -> Pipeline:
+        is_paired = isinstance(info.space, labels.PairSpace)
         if is_paired:
             if self.recipe.get("flip") or self.recipe.get("crop"):
                 raise SettingsError("Pairs take no flip or crop; leave them out.")
             reward = labels.NumberSpace(0, 1)
-            problem = dataclasses.replace(
-                problem, space=reward, shape=problem.shape[1:]
-            )
-        learner = (
-            self.additive_learner(problem)
-            if self.names_additive or (may_lean and self.leans_additive(problem))
-            else self.choose(problem, prefer_head=prefer_head)
+            info = dataclasses.replace(info, space=reward, shape=info.shape[1:])
+        pipeline = (
+            self.for_table(info)
+            if self.names_additive or (may_lean and self.leans_additive(info))
+            else self.choose(info, prefer_head=prefer_head)
         )
-        return RewardLearner(learner) if is_paired else learner
+        return dataclasses.replace(pipeline, is_paired=is_paired)
 
-    def _model(self, problem: Problem, rows: int, encoder: str | None) -> nn.Module:
+    def _model(self, info: DataInfo, rows: int, encoder: str | None) -> nn.Module:
         if isinstance(self.model, nn.Module):
             return self.model
         is_flat = encoder is not None and features.featurizer(encoder).flat
-        usual = "linear" if is_flat else _default_model(problem, rows)
+        usual = "linear" if is_flat else _default_model(info, rows)
         return models.build(
-            usual if self.model is None else self.model, problem.num_classes
+            usual if self.model is None else self.model, info.num_classes
         )

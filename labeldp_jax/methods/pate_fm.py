@@ -1,8 +1,8 @@
-"""PATE-FM as an `init` and pure steps: those of PATE, with FixMatch members."""
+"""PATE-FM (Malek et al., 2021): PATE, with teachers and a student that learn by FixMatch."""
 
 from labeldp_jax import augment, mechanisms, training
 from labeldp_jax.accounting.guarantee import Unit
-from labeldp_jax.methods.pate.trainable import PateMethod, pate
+from labeldp_jax.methods.pate import PateMethod, pate
 from labeldp_jax.training import members
 from labeldp_jax.training.trainer import Augment
 

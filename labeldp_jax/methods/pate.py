@@ -1,4 +1,11 @@
-"""PATE as an `init` and pure steps, for a loop of your own."""
+"""PATE, Private Aggregation of Teacher Ensembles (Papernot et al., 2017 and 2018).
+
+1. `shard`: split the labelled rows at random into disjoint shards.
+2. `vote`: train a teacher on each shard, and count the teachers' votes on public queries.
+   A changed row reaches one teacher, and so moves at most one vote of each query.
+3. `ask`: let a noisy aggregator answer one query from its votes, until the budget is spent.
+4. `init_student` and `step`: train a student on the answers. Only it is published.
+"""
 
 import dataclasses
 import functools
@@ -16,6 +23,7 @@ from labeldp_jax import (
     accounting,
     array_ops,
     errors,
+    features,
     mechanisms,
     randomness,
     training,
@@ -23,11 +31,14 @@ from labeldp_jax import (
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.labels.class_values import encode_labels
+from labeldp_jax.learners.base import named_rng
 from labeldp_jax.mechanisms.aggregators import StudentView
-from labeldp_jax.methods.pate import stages
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import members, shapes
+
+_ROWS_PER_QUERY = 100  # The most that are clustered to choose the queries.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -148,7 +159,7 @@ class PateMethod:
     def __post_init__(self) -> None:
         errors.integer("num_teachers", self.num_teachers, 1)
         errors.integer("num_classes", self.num_classes, 2)
-        stages.check_aggregator(self.aggregator, self.num_teachers, self.num_classes)
+        check_aggregator(self.aggregator, self.num_teachers, self.num_classes)
         unit = self.accountant.protects
         if (
             unit not in ("label", "record")
@@ -229,10 +240,10 @@ class PateMethod:
                 f"{rows} rows cannot serve {self.num_teachers} teachers; use fewer."
             )
         warn_of_large_delta(self.accountant.budget.delta, rows, stacklevel=2)
-        order = stages.shuffle(
-            np.arange(rows), randomness.named_key(noise_key, "shards")
-        )
-        return stages.cut(order, self.num_teachers)
+        # If rows come sorted by their features, replacing a record can move them all. Under
+        # a secret shuffle the shards have the same law in any order, and one teacher changes.
+        order = randomness.permutation(randomness.named_key(noise_key, "shards"), rows)
+        return into_shards(np.asarray(order, int), self.num_teachers)
 
     def vote(
         self,
@@ -242,17 +253,35 @@ class PateMethod:
         asked: np.ndarray,
         *,
         pool: np.ndarray | None = None,
+        shared: dict[str, chex.ArrayTree] | None = None,
+        workspace: Store | None = None,
+        progress: Progress | None = None,
     ) -> np.ndarray:
         """Trains the teachers under pmap and vmap, and returns their PRIVATE votes on `asked`.
 
         Args:
           x: [teachers, shard, ...] of features.
           y: [teachers, shard] of labels.
+          asked: [queries, ...] of public rows. The result is int[queries, classes].
           pool: Public rows, which every teacher gets as `shared["pool"]`.
+          shared: Any other public arrays that every teacher gets.
         """
-        shared = None if pool is None else {"pool": pool}
-        key = randomness.named_key(key, "teachers")
-        return stages.vote(self.teacher, key, (x, y), asked, self.num_classes, shared)
+
+        def one_vote(state: chex.ArrayTree, x: jax.Array) -> jax.Array:
+            logits = self.teacher.output(state, x)
+            _check_logits(logits, len(x), self.num_classes)
+            return mechanisms.cast_votes(logits)
+
+        predictions = training.train_ensemble(
+            self.teacher._replace(output=one_vote),
+            randomness.named_key(key, "teachers"),
+            (x, y),
+            asked,
+            shared=shared if pool is None else {**(shared or {}), "pool": pool},
+            workspace=workspace,
+            progress=progress,
+        )
+        return np.asarray(mechanisms.count_votes(predictions, self.num_classes))
 
     def begin(
         self,
@@ -272,7 +301,7 @@ class PateMethod:
           queries: The row of the pool that each is about; by default 0, 1, 2 and so on.
         """
         _check_concrete(noise_key, votes, queries, account)
-        hosts.check_alone("begin")
+        self._check_hosts()
         votes = array_ops.check_votes(votes)
         queries = np.arange(len(votes)) if queries is None else np.asarray(queries)
         if (
@@ -283,6 +312,7 @@ class PateMethod:
                 f"Give the counts of {self.num_teachers} teachers' votes for "
                 f"{self.num_classes} classes, with a row for each query."
             )
+        continues = "" if account is None else account.left.tolist()
         account = self.accountant.init() if account is None else account
         # This costs nothing, but marks the account if the shards' key is not secret.
         account = self.accountant.spend(
@@ -290,7 +320,7 @@ class PateMethod:
         )
         # If a key is used again, two noises that differ only in scale would cancel.
         charges = charges_of(self.aggregator, 1, 1)
-        use = f"pate {charges} {account.left.tolist()} {array_ops.digest(queries)}"
+        use = f"pate {charges} {continues} {array_ops.digest(queries.astype(np.int64))}"
         return PateState(
             account=account,
             accountant=self.accountant,
@@ -300,6 +330,10 @@ class PateMethod:
             labels=jnp.full(len(votes), mechanisms.NO_ANSWER, jnp.int32),
             taken=jnp.int32(0),
         )
+
+    def _check_hosts(self) -> None:
+        """Raises on one of several hosts, where each would answer with noise of its own."""
+        hosts.check_alone("begin")
 
     def ask(
         self, state: PateState, view: StudentView | None = None
@@ -332,7 +366,7 @@ class PateMethod:
         votes, view = jax.tree.map(
             lambda row: row[None], (state.votes[state.taken], view)
         )
-        answers = stages.answer(self.aggregator, key, votes, view, most=go.astype(int))
+        answers = _aggregate(self.aggregator, key, votes, view).capped(go.astype(int))
         answer = _one_line(jax.tree.map(lambda rows: rows[0], answers))
         account = state.accountant.spend(
             state.account, self.aggregator, answer, key=key, where=go
@@ -360,9 +394,7 @@ class PateMethod:
                 "The student is public, so give it the pool that init got, and never x."
             )
         queries = shapes.row_numbers(np.asarray(state.queries), len(pool))
-        rows, labels = stages.answered(
-            queries, np.asarray(state.labels), self.num_classes
-        )
+        rows, labels = answered(queries, np.asarray(state.labels), self.num_classes)
         if not len(rows):
             raise errors.SettingsError(
                 "No query has been answered, so there is no student. Call ask first."
@@ -370,7 +402,7 @@ class PateMethod:
         examples = jnp.asarray(pool[rows]), jnp.asarray(labels)
         train = jax.jit(self.student.init)(key, examples, {"pool": pool})
         logits = jax.eval_shape(self.student.output, train, examples[0])
-        stages.check_logits(logits, len(rows), self.num_classes)
+        _check_logits(logits, len(rows), self.num_classes)
         return StudentState(
             account=state.account,
             accountant=state.accountant,
@@ -487,3 +519,87 @@ def pate(
         num_teachers=num_teachers,
         num_classes=num_classes,
     )
+
+
+def choose_queries(key: jax.Array, pool: np.ndarray, count: int) -> np.ndarray:
+    """Returns int[count] of rows to ask PATE's teachers about, in the order of asking.
+
+    They are the centres of clusters, which teach a student more than random rows do. It reads
+    no label, and takes the order of the pool as public.
+
+    Args:
+      key: A public key.
+      pool: float[rows, columns] of public features, with the strongest columns first.
+      count: The number of queries. If that is over half of the pool, they are random rows.
+    """
+    rng = named_rng(key, "queries")
+    rows = rng.permutation(len(pool))
+    if 2 * count > len(pool):
+        return rows[:count]
+    rows = rows[: _ROWS_PER_QUERY * count]
+    strongest = pool[rows, :100]
+    clusters = features.cluster(rng, strongest, count)
+    centres = features.cluster_means(strongest, clusters, clusters.max() + 1)
+    nearest = np.argsort(np.square(strongest - centres[clusters]).sum(1), kind="stable")
+    central = rows[nearest[np.unique(clusters[nearest], return_index=True)[1]]]
+    spare = rows[~np.isin(rows, central)]
+    return np.concatenate([rng.permutation(central), spare])[:count]
+
+
+def into_shards(order: np.ndarray, teachers: int) -> np.ndarray:
+    """Returns [teachers, shard] of disjoint rows; the remainder is unused."""
+    return order[: len(order) // teachers * teachers].reshape(teachers, -1)
+
+
+def _check_logits(logits: jax.Array, rows: int, num_classes: int) -> None:
+    """Raises unless there is one for each row and class."""
+    if logits.shape != (rows, num_classes):
+        raise errors.SettingsError(
+            f"A teacher or student must return logits of shape {(rows, num_classes)} "
+            f"for this batch, but returns {logits.shape}."
+        )
+
+
+def check_aggregator(
+    aggregator: mechanisms.Aggregator, teachers: int, num_classes: int
+) -> None:
+    """Raises unless `aggregator` can be priced, and fits such votes."""
+    needs_view = isinstance(aggregator, mechanisms.InteractiveGNMax)
+    mechanisms.check_aggregator(aggregator, None if needs_view else num_classes)
+    if (built_for := getattr(aggregator, "num_teachers", teachers)) != teachers:
+        raise errors.SettingsError(
+            f"The aggregator is for {built_for} teachers, but there are {teachers}."
+        )
+
+
+def _aggregate(
+    aggregator: mechanisms.Aggregator,
+    noise_key: jax.Array,
+    votes: jax.Array,
+    view: StudentView | None,
+) -> mechanisms.Answers:
+    """Returns the aggregator's noisy answers to int[queries, classes] of votes."""
+    if isinstance(aggregator, mechanisms.InteractiveGNMax):
+        if view is None:
+            raise errors.SettingsError(
+                "Interactive-GNMax needs aggregator.view(probabilities, num_teachers)."
+            )
+        return aggregator.aggregate(noise_key, votes, view)
+    if view is not None:
+        raise errors.SettingsError("Only Interactive-GNMax takes the student's view.")
+    labels, from_teachers = aggregator.aggregate(noise_key, votes)
+    # A label that is not marked in from_teachers would not be charged, so it is dropped.
+    labels = jnp.where(from_teachers, labels, mechanisms.NO_ANSWER)
+    return mechanisms.Answers(labels, from_teachers)
+
+
+def answered(
+    queries: np.ndarray, labels: np.ndarray, num_classes: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what a student learns from: the queries that have a label, and the labels."""
+    if labels.min() < mechanisms.NO_ANSWER or labels.max() >= num_classes:
+        raise errors.SettingsError(
+            f"The aggregator must answer with NO_ANSWER or one of {num_classes} classes."
+        )
+    known = labels != mechanisms.NO_ANSWER
+    return queries[known], labels[known]

@@ -1,7 +1,8 @@
-"""Expresses a release as a loss on a model's outputs, with the derivatives that boosting needs.
+"""The likelihood of a release given a model's outputs, with the derivatives that boosting needs.
 
-A **cell** is a set of rows whose labels were released together. A randomized label is a
-cell of one row. Outputs are float32[models, width, rows], so that all folds go at once.
+A bag is a set of rows whose labels were released together, as in learning from label
+proportions. A randomized label is a bag of one row. Outputs are float32[models, width, rows],
+so that all the folds of a cross-validation go at once.
 """
 
 from typing import NamedTuple, Protocol
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from labeldp_jax.labels.families import Family, Spread
 from labeldp_jax.models import additive
 from labeldp_jax.training.trainer import Loss
 
@@ -19,18 +21,20 @@ _LARGEST_LOGIT = 12.0
 _PROBE = 0.1
 # Past this squared decay times variance, binomial tails underflow.
 _MAX_EXACT_SPREAD = 300
+# Laplace noise of scale 1 tells about as much as Gaussian noise of this variance.
+_AS_GAUSSIAN = 1.5
 
 
 class Slopes(NamedTuple):
-    """The loss of each cell, [models, cells], and its derivatives by each output."""
+    """The loss of each bag, [models, bags], and its derivatives by each output."""
 
     losses: np.ndarray
     gradients: np.ndarray
     curvatures: np.ndarray
 
 
-class Evidence(Protocol):
-    """The loss that a release implies for some rows, which are ordered cell by cell."""
+class BagLikelihood(Protocol):
+    """The loss that a release implies for some rows, which are ordered bag by bag."""
 
     @property
     def width(self) -> int:
@@ -38,10 +42,10 @@ class Evidence(Protocol):
 
     @property
     def sizes(self) -> np.ndarray:
-        """The rows of each cell."""
+        """The rows of each bag."""
 
     def __call__(self, outputs: np.ndarray) -> Slopes:
-        """Returns the negative log-likelihood, up to a constant for each cell."""
+        """Returns the negative log-likelihood, up to a constant for each bag."""
 
 
 def probabilities(outputs: np.ndarray) -> np.ndarray:
@@ -53,7 +57,7 @@ def probabilities(outputs: np.ndarray) -> np.ndarray:
 
 
 class RowLosses:
-    """The `Evidence` of any loss on single rows, such as a randomizer's likelihood."""
+    """The `BagLikelihood` of any loss on single rows, such as a randomizer's likelihood."""
 
     def __init__(self, loss: Loss, targets: chex.ArrayTree, num_classes: int) -> None:
         self.width = additive.width_for(num_classes)
@@ -109,13 +113,13 @@ def _laplace_log_likelihood(
 
 
 class Counts:
-    """The `Evidence` of noisy class counts, taking each cell's true count for a binomial.
+    """The `BagLikelihood` of noisy class counts, taking each bag's true count for a binomial.
 
-    A cell's loss depends only on its size, its count and the logit of its mean prediction,
+    A bag's loss depends only on its size, its count and the logit of its mean prediction,
     so it is read from a table.
 
     Args:
-      counts: [cells, classes].
+      counts: [bags, classes].
       variance: That of the noise on one count.
       decay: If the noise k has the chance exp(-decay |k|), which is then used exactly.
         Otherwise only its variance counts.
@@ -176,14 +180,76 @@ class Counts:
         rise = (self._scores[index + 1] - left) * fraction
         losses = self._losses[index] + (left + rise / 2) * fraction * self._step
 
-        cell_spreads = sizes * means * (1 - means)
-        by_chance = np.repeat((left + rise) / cell_spreads, self.sizes, -1)
+        bag_spreads = sizes * means * (1 - means)
+        by_chance = np.repeat((left + rise) / bag_spreads, self.sizes, -1)
         spreads = chances * (1 - chances)
         if self.width == 1:
             gradients = spreads * by_chance
         else:
             mean_slope = (chances * by_chance).sum(-2, keepdims=True)
             gradients = chances * (by_chance - mean_slope)
-        informed = cell_spreads / (cell_spreads + self._variance)
+        informed = bag_spreads / (bag_spreads + self._variance)
         curvatures = spreads * np.repeat(informed, self.sizes, -1)
         return Slopes(losses.sum(-2), gradients, curvatures)
+
+
+class Sums:
+    """An unbiased release of the sum of each bag's labels. `spread.rows` are their sizes."""
+
+    width = 1
+
+    def __init__(self, family: Family, released: np.ndarray, spread: Spread) -> None:
+        self.sizes = np.broadcast_to(spread.rows, released.shape).astype(int)
+        self._family = family
+        self._released = released
+        self._spread = spread
+        self._starts = np.cumsum(self.sizes) - self.sizes
+
+    def _for_rows(self, of_bags: np.ndarray) -> np.ndarray:
+        return np.repeat(of_bags.astype(np.float32), self.sizes, -1)
+
+    def __call__(self, outputs: np.ndarray) -> Slopes:
+        family, spread = self._family, self._spread
+        means = family.mean(outputs)
+        slopes = family.slope(means)
+        sums = np.add.reduceat(means, self._starts, -1, float)
+        variances = spread.dispersion * family.unit_variance(sums, self.sizes)
+        variances = variances + spread.noise
+
+        # A bag's rows are alike, so a step moves them together.
+        together = np.add.reduceat(slopes, self._starts, -1)
+        return Slopes(
+            family.loss(sums, self._released, spread)[:, 0],
+            slopes * self._for_rows((sums - self._released) / variances),
+            slopes * self._for_rows(together / variances),
+        )
+
+
+class LaplaceSums(Sums):
+    """`Sums` under squared loss and Laplace noise, by their exact likelihood.
+
+    A bag's true sum is taken as Gaussian. In small bags this has up to twice the
+    information of the variance alone.
+    """
+
+    def __call__(self, outputs: np.ndarray) -> Slopes:
+        means = self._family.mean(outputs)
+        gaps = np.add.reduceat(means, self._starts, -1, float) - self._released
+        scale = np.sqrt(self._spread.noise / 2)
+        deviation = np.sqrt(self._spread.dispersion * self.sizes)
+        # The noise was either below 0, or above.
+        below, above = (
+            special.log_ndtr(side * gaps / deviation - deviation / scale)
+            - side * gaps / scale
+            for side in (1, -1)
+        )
+        losses = -np.logaddexp(below, above) - (deviation / scale) ** 2 / 2
+        slopes = self._family.slope(means)
+        by_sum = np.tanh((below - above) / 2) / scale
+        together = np.add.reduceat(slopes, self._starts, -1)
+        information = 1 / (deviation**2 + _AS_GAUSSIAN * scale**2)
+        return Slopes(
+            losses[:, 0],
+            slopes * self._for_rows(by_sum),
+            slopes * self._for_rows(together * information),
+        )

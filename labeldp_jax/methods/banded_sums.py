@@ -1,15 +1,23 @@
-"""The releases of `staged-sums`, and what they say together. Labels are scaled to [0, 1]."""
+"""Noisy sums of clipped numbers, and the correction of the bias that clipping leaves.
 
-from collections.abc import Sequence
+These are the releases of `staged_sums`. Labels are scaled to [0, 1].
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from labeldp_jax import mechanisms
-from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.labels import NumberSpace
 from labeldp_jax.labels.families import Family, Spread, Squared
-from labeldp_jax.learners import additive
+from labeldp_jax.learners import likelihoods
+from labeldp_jax.learners.targets import (
+    SumTargets,
+)
+from labeldp_jax.private_labels import PrivateLabels
 
 _USUAL_ERROR = 0.16  # A guess at a label's mean distance from its prediction.
 _DEVIATION_PER_ERROR = 1.25  # As for Gaussian errors.
@@ -46,41 +54,58 @@ class Total(NamedTuple):
     variance: float
 
 
-def _in_cells(cells: np.ndarray) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(len(cells)), cells, np.arange(len(cells) + 1)))
+@dataclasses.dataclass(frozen=True)
+class ReleaseSums:
+    """Releases sums of a function of each label, once that is scaled to [0, 1]."""
+
+    labels: PrivateLabels
+    space: NumberSpace
+
+    def __call__(
+        self,
+        name: str,
+        mechanism: mechanisms.BoundedSums,
+        rows: np.ndarray,
+        bags: np.ndarray,
+        value_of: Callable[[np.ndarray], np.ndarray],
+    ) -> np.ndarray:
+        """Returns float[bags] of noisy sums. The mechanism clips each value to [0, 1]."""
+        weights = sparse.csr_array((np.ones(len(bags)), bags, np.arange(len(bags) + 1)))
+
+        def summands(y: np.ndarray) -> list[mechanisms.Summand]:
+            return [
+                mechanisms.Summand(value_of(self.space.scaled(y).clip(0, 1)), weights)
+            ]
+
+        return self.labels.release_sums(name, mechanism, rows, summands)
 
 
 def release_total(
-    vault: RunLabels, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+    release: ReleaseSums, mechanism: mechanisms.BoundedSums, rows: np.ndarray
 ) -> Total:
     """Releases the sum of the labels, which no band has clipped."""
-    weights = _in_cells(np.zeros(len(rows), int))
-    (value,) = vault.release_sums(
-        "total", mechanism, rows, lambda y: [mechanisms.Summand(y, weights)]
-    )
+    (value,) = release("total", mechanism, rows, np.zeros(len(rows), int), lambda y: y)
     return Total(value, mechanism.variance)
 
 
 def release_error(
-    vault: RunLabels,
+    release: ReleaseSums,
     name: str,
     mechanism: mechanisms.BoundedSums,
     rows: np.ndarray,
     means: np.ndarray,
 ) -> float:
     """Releases the labels' mean distance from `means`. Where noise hides it, it errs high."""
-    weights = _in_cells(np.zeros(len(rows), int))
-    (value,) = vault.release_sums(
-        name, mechanism, rows, lambda y: [mechanisms.Summand(abs(y - means), weights)]
-    )
+    one_bag = np.zeros(len(rows), int)
+    (value,) = release(name, mechanism, rows, one_bag, lambda y: abs(y - means))
     return float(np.hypot(max(value, 0), 2 * mechanism.variance**0.5) / len(rows))
 
 
 class Stage(NamedTuple):
-    """The noisy sums of the clipped labels of `rows`, each of which lies in one of `cells`."""
+    """The noisy sums of the clipped labels of `rows`, each of which lies in one of `bags`."""
 
     rows: np.ndarray
-    cells: np.ndarray
+    bags: np.ndarray
     band: Band
     sums: np.ndarray
     variance: float
@@ -88,27 +113,25 @@ class Stage(NamedTuple):
     @classmethod
     def release(
         cls,
-        vault: RunLabels,
+        release: ReleaseSums,
         name: str,
         mechanism: mechanisms.BoundedSums,
         rows: np.ndarray,
-        cells: np.ndarray,
+        bags: np.ndarray,
         band: Band,
     ) -> "Stage":
-        """Releases where in its band each label lies, summed over each cell."""
-
-        def summands(y: np.ndarray) -> list[mechanisms.Summand]:
-            return [mechanisms.Summand((y - band.lows) / band.width, _in_cells(cells))]
-
-        within = vault.release_sums(name, mechanism, rows, summands)
-        sums = band.width * within + np.bincount(cells, band.lows)
+        """Releases where in its band each label lies, summed over each bag."""
+        within = release(
+            name, mechanism, rows, bags, lambda y: (y - band.lows) / band.width
+        )
+        sums = band.width * within + np.bincount(bags, band.lows)
         variance = band.width**2 * mechanism.variance
         if band.means is None or band.width == 1:
-            return cls(rows, cells, band, sums, variance)
+            return cls(rows, bags, band, sums, variance)
         # A clipped label follows only a part of a change in its mean, so this undoes that.
-        expected = np.bincount(cells, band.means)
+        expected = np.bincount(bags, band.means)
         sums = expected + (sums - expected) / _FOLLOWED
-        return cls(rows, cells, band, sums, variance / _FOLLOWED**2)
+        return cls(rows, bags, band, sums, variance / _FOLLOWED**2)
 
     @property
     def is_banded(self) -> bool:
@@ -116,26 +139,26 @@ class Stage(NamedTuple):
 
 
 def best_total(stages: Sequence[Stage], total: Total | None) -> float:
-    """Weighs the sum of all cells, which bands have biased, against the noisier `total`."""
-    in_cells = sum(float(stage.sums.sum()) for stage in stages)
+    """Weighs the sum of all bags, which bands have biased, against the noisier `total`."""
+    in_bags = sum(float(stage.sums.sum()) for stage in stages)
     if total is None:
-        return in_cells
+        return in_bags
     cut_off = sum(
         _MAX_CUT_OFF * s.band.error * len(s.rows) for s in stages if s.is_banded
     )
     doubt = cut_off**2 + sum(len(stage.sums) * stage.variance for stage in stages)
-    return in_cells + (total.value - in_cells) * doubt / (doubt + total.variance)
+    return in_bags + (total.value - in_bags) * doubt / (doubt + total.variance)
 
 
 def unclipped(stages: Sequence[Stage], total: float) -> list[Stage]:
-    """Gives back to the banded cells what their sums lack of `total`, or takes their excess.
+    """Gives back to the banded bags what their sums lack of `total`, or takes their excess.
 
-    A long tail is cut most where labels are large, so each cell gets its part in proportion
+    A long tail is cut most where labels are large, so each bag gets its part in proportion
     to its distance from the other end of the range.
     """
     lack = total - sum(stage.sums.sum() for stage in stages)
     end = 0.0 if lack > 0 else 1.0
-    gaps = [stage.sums - end * np.bincount(stage.cells) for stage in stages]
+    gaps = [stage.sums - end * np.bincount(stage.bags) for stage in stages]
     whole = sum(gap.sum() for gap, s in zip(gaps, stages, strict=True) if s.is_banded)
     stretch = float(np.clip(1 + lack / whole, 1, _MAX_STRETCH)) if whole else 1.0
     return [
@@ -148,17 +171,15 @@ def unclipped(stages: Sequence[Stage], total: float) -> list[Stage]:
     ]
 
 
-def evidence(
-    stages: Sequence[Stage], family: Family
-) -> tuple[np.ndarray, additive.Sums]:
-    """Returns the rows cell after cell, and what the stages say of them."""
-    rows = np.concatenate([s.rows[np.argsort(s.cells, stable=True)] for s in stages])
-    sizes = np.concatenate([np.bincount(stage.cells) for stage in stages])
+def sum_targets(stages: Sequence[Stage], family: Family) -> SumTargets:
+    """Returns what the stages say together."""
+    rows = np.concatenate([s.rows[np.argsort(s.bags, stable=True)] for s in stages])
+    sizes = np.concatenate([np.bincount(stage.bags) for stage in stages])
     sums = np.concatenate([stage.sums for stage in stages])
     noise = np.concatenate([np.full(len(s.sums), s.variance) for s in stages])
     error = stages[-1].band.error
     mean = np.array(max(sums.sum() / len(rows), error / 2))
     variance = (_DEVIATION_PER_ERROR * error) ** 2
     dispersion = float(variance / family.unit_variance(mean, np.array(1)))
-    kind = additive.LaplaceSums if isinstance(family, Squared) else additive.Sums
-    return rows, kind(family, sums, Spread(sizes, dispersion, noise))
+    kind = likelihoods.LaplaceSums if isinstance(family, Squared) else likelihoods.Sums
+    return SumTargets(rows, 1, kind(family, sums, Spread(sizes, dispersion, noise)))

@@ -1,16 +1,28 @@
-"""ALIBI as an `init` and a pure `step`, for a training loop of your own."""
+"""ALIBI, Additive Laplace with Iterative Bayesian Inference (Malek et al., 2021).
+
+1. Randomize, once: release o = one_hot(y) + Laplace noise, for each label y.
+2. At each step, take the model's own prediction as the prior p(y = c), and infer the
+   posterior p(y = c | o), in proportion to p(o | y = c) p(y = c).
+3. Descend on the cross-entropy against that posterior.
+
+`Alibi.init` is the first step and `Alibi.step` the other two. The gradient of that
+cross-entropy is that of -log sum_c p(o | c) p(c), which is `mechanisms.marginal_loss`.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
 from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import encode_labels
+from labeldp_jax.private_labels import PrivateLabels
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training.trainer import Augment, Mix
 
@@ -23,7 +35,7 @@ class AlibiState(NamedTuple):
 
     train: training.TrainState
     release: jax.Array
-    ledger: accounting.Ledger
+    ledger: accounting.Ledger | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,8 +49,8 @@ class Alibi:
         self,
         key: jax.Array,
         noise_key: jax.Array,
-        x: Any,
-        y: Any,
+        x: np.ndarray | jax.Array,
+        y: ArrayLike,
         *,
         ledger: accounting.Ledger | None = None,
     ) -> AlibiState:
@@ -72,13 +84,15 @@ class Alibi:
 
         randomness.check_public(key)
 
+        # A release that continues a ledger must not repeat the noise of an earlier one.
+        name = f"release after {ledger.entries}" if ledger.entries else "release"
         secret = randomness.is_secret(noise_key)
-        # The key and the labels are concrete, so even a vmap makes one release.
         ledger = charge(ledger, self.mechanism.event, secret_noise=secret)
-        # If a key is used again, two noises that differ only in scale would cancel.
-        use = f"{mechanisms.describe(self.mechanism)} {num_classes} {ledger.entries}"
-        noise_key = randomness.named_key(noise_key, use)
-        release = self.mechanism.randomize(noise_key, jnp.asarray(y))
+        # The key and the labels are concrete, so even a vmap or a jit makes one release.
+        with jax.ensure_compile_time_eval():
+            release = jnp.asarray(
+                PrivateLabels(y, noise_key).release(name, self.mechanism)
+            )
         return AlibiState(jax.jit(self.trainer.init)(key, x[:2]), release, ledger)
 
     def step(

@@ -1,0 +1,269 @@
+"""Fits one or two pipelines to a release of each label, and mixes them by held-out loss."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import cast
+
+import jax
+import numpy as np
+
+from labeldp_jax import (
+    features,
+    labels,
+    learners,
+    mechanisms,
+    methods,
+    metrics,
+    training,
+)
+from labeldp_jax.app.plans import choosing
+from labeldp_jax.app.plans.base import (
+    AuditEnsemble,
+    Context,
+    DataInfo,
+    Lineup,
+    Outcome,
+    refuse,
+)
+from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.pipeline import Pipeline
+from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.base import Json
+from labeldp_jax.learners import Fitted, predictor
+from labeldp_jax.learners.minibatch import NetworkLearner, Validate
+from labeldp_jax.learners.releases import Moments, number_targets
+from labeldp_jax.learners.targets import RowTargets
+from labeldp_jax.learners.validation import MIN_SCORED_ROWS, ClassValidation
+from labeldp_jax.mechanisms.post_processing import check_post_processing
+from labeldp_jax.models.additive import Additive
+from labeldp_jax.training import loop
+from labeldp_jax.training.trainer import StepInfo, TrainState
+
+_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _ByAlibi(NetworkLearner):
+    """Trains a network by `methods.Alibi`, on the release that its targets hold."""
+
+    mechanism: mechanisms.Randomizer
+
+    def _train(
+        self,
+        trainer: training.Trainer,
+        key: jax.Array,
+        x: np.ndarray,
+        targets: RowTargets,
+        validate: Validate | None,
+    ) -> loop.Trained:
+        method = methods.Alibi(trainer, self.mechanism)
+        release, row_numbers = cast(tuple[np.ndarray, np.ndarray], targets.values)
+
+        def step(
+            train: TrainState, release: jax.Array, x: jax.Array, rows: jax.Array
+        ) -> tuple[TrainState, StepInfo]:
+            # The run's labels have paid for the release, so the state needs no ledger.
+            state, info = method.step(methods.AlibiState(train, release, None), x, rows)
+            return state.train, info
+
+        return loop.run_epochs(
+            step,
+            jax.jit(trainer.init)(key, x[:2]),
+            self.recipe,
+            key,
+            x,
+            row_numbers,
+            rows=targets.rows,
+            constants=release,
+            validate=validate,
+            store=self.store,
+            name=targets.name,
+            progress=self.progress,
+        )
+
+
+def best_pipelines(spec: Spec, info: DataInfo) -> list[Pipeline]:
+    """Returns the model of a table; or a linear head, and a network where that earns its time."""
+    first = spec.best_kind(info)
+    is_open = spec.model is None and spec.encoder is None
+    can_weigh = (
+        info.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
+    )
+    is_quick = spec.effort > 1 or not (info.is_image or info.is_embedded)
+    if (
+        is_open
+        and first.is_linear_head
+        and not first.is_paired
+        and can_weigh
+        and is_quick
+    ):
+        return [first, spec.choose(info, prefer_head=False)]
+    return [first]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FromRandomized:
+    """Training on labels that `mechanism` has each randomized, by one or two pipelines."""
+
+    mechanism: mechanisms.Randomizer | Moments
+    space: labels.LabelSpace
+    pipelines: list[Pipeline]
+    post_processing: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.space, labels.NumberSpace):
+            refuse("For numbers", post_processing=self.post_processing)
+        else:
+            check_post_processing(self._post_processing, self._randomizer)
+
+    @property
+    def _post_processing(self) -> str:
+        return self.post_processing or "posterior"
+
+    @property
+    def _randomizer(self) -> mechanisms.Randomizer:
+        return cast(mechanisms.Randomizer, self.mechanism)
+
+    def _learner(
+        self, context: Context, pipeline: Pipeline
+    ) -> learners.Learner[Fitted]:
+        if not isinstance(self.mechanism, mechanisms.Randomizer):
+            return pipeline.learner(context)
+        by_alibi = _ByAlibi(
+            model=pipeline.model, recipe=pipeline.recipe, mechanism=self.mechanism
+        )
+        return pipeline.learner(context, by_alibi)
+
+    def release_and_learn(self, context: Context, secret: RunLabels) -> Outcome:
+        """Randomizes the labels, and learns from them."""
+        first = self.pipelines[0]
+        encoder, x = first.encode(context)
+        result = methods.lp_1st(
+            context.key,
+            secret,
+            x,
+            self._learner(context, first),
+            mechanism=self._randomizer,
+            validation_fraction=first.recipe.validation_fraction,
+            post_processing=self._post_processing,
+            loss=getattr(self.space, "loss_name", None),
+        )
+        targets = cast(RowTargets, result.targets)
+        release = secret.releases["release"]
+        return self._outcome(
+            context, release, targets, encoder, result.predictor, result.info
+        )
+
+    def learn(self, context: Context, release: np.ndarray, info: Json) -> Outcome:
+        """Learns from a release that needs no drawing."""
+        first = self.pipelines[0]
+        encoder, x = first.encode(context)
+        _, held_out = context.split(first.recipe.validation_fraction)
+        if isinstance(self.space, labels.NumberSpace):
+            moments = cast(Moments, self.mechanism)
+            targets = number_targets(moments, release, self.space, held_out)
+        else:
+            targets = learners.targets_of(
+                self._randomizer,
+                release,
+                held_out=held_out,
+                post_processing=self._post_processing,
+            )
+        fitted = self._learner(context, first).fit(context.key, x, targets)
+        return self._outcome(context, release, targets, encoder, fitted, info)
+
+    def _outcome(
+        self,
+        context: Context,
+        release: np.ndarray,
+        targets: RowTargets,
+        encoder: features.Encoder,
+        fitted: Fitted,
+        info: Json,
+    ) -> Outcome:
+        if not isinstance(self.space, labels.NumberSpace):
+            info = {"post_processing": self._post_processing, **info}
+        outcome = Outcome.of(fitted.behind(encoder), fitted, info)
+        logits = fitted.held_out_logits
+        if len(self.pipelines) > 1:
+            outcome, logits = self._mixed(context, targets, outcome, logits)
+        validation = targets.validation
+        assert validation is not None
+        if (unseen := fitted.out_of_fold) is None:
+            quality = validation.quality(logits)
+        else:
+            quality = self._cross_validated(release[unseen.rows], unseen.logits)
+        return outcome._replace(validation=validation.report(logits), quality=quality)
+
+    def _mixed(
+        self, context: Context, targets: RowTargets, first: Outcome, logits: np.ndarray
+    ) -> tuple[Outcome, np.ndarray]:
+        """Fits the second pipeline, and returns the best mixture with its held-out logits."""
+        pipeline, validation, name = (
+            self.pipelines[1],
+            targets.validation,
+            "checkpoint-2",
+        )
+        assert validation is not None
+        encoder, x = pipeline.encode(context)
+        second = self._learner(context, pipeline).fit(
+            context.public_key(name), x, dataclasses.replace(targets, name=name)
+        )
+        both = (logits, second.held_out_logits)
+        mixes = {share: predictor.mix(both, (1 - share, share)) for share in _SHARES}
+        share = min(mixes, key=lambda s: validation.score(mixes[s])["validation_loss"])
+        networks = (*first.predictor.networks, second.behind(encoder))
+        described = {"weight": share, "encoder": encoder.kind, **second.chosen}
+        mixed = first._replace(
+            predictor=learners.Mixture.of(networks, (1 - share, share)),
+            chosen=first.chosen | {"averaged_with": described},
+        )
+        return mixed, mixes[share]
+
+    def _cross_validated(self, release: np.ndarray, logits: np.ndarray) -> Json | None:
+        """Returns the report's `quality`, from out-of-fold logits and their rows' release."""
+        if isinstance(self.space, labels.NumberSpace):
+            if len(release) < MIN_SCORED_ROWS:
+                return None
+            moments = cast(Moments, self.mechanism).moments(release)
+            return self.space.score_release(logits, moments, "cross-validated")[1]
+        rows = np.arange(len(release))
+        source = ClassValidation(rows, release, self._randomizer).source
+        return source and metrics.cross_validated(
+            source, logits, is_calibrated=self._post_processing == "posterior"
+        )
+
+    def lineup(
+        self, randomize: Callable[[jax.Array, np.ndarray], np.ndarray]
+    ) -> Lineup | None:
+        """Returns the plan's `lineup`, if it trains one network of classes for all its epochs."""
+        pipeline, *others = self.pipelines
+        if (
+            others
+            or self.space.kind != "classes"
+            or isinstance(pipeline.model, Additive)
+        ):
+            return None
+        if pipeline.featurizer.costly or pipeline.recipe.patience:
+            return None
+
+        def line_up(
+            x: np.ndarray, y: np.ndarray, rows: np.ndarray, key: jax.Array
+        ) -> AuditEnsemble:
+            used, places = np.unique(rows, return_inverse=True)
+            places = places.reshape(rows.shape).astype(np.int32)
+            release = randomize(key, y[rows].ravel())
+            release = release.reshape(*rows.shape, *release.shape[1:])
+            member = training.members.by_recipe(
+                pipeline.model,
+                pipeline.recipe,
+                mechanisms.release_loss(self._randomizer, self._post_processing),
+                mechanisms.release_loss(self._randomizer, "posterior"),
+                rows.shape[1],
+            )
+            encoder = pipeline.featurizer.fit(x[used])
+            return AuditEnsemble(
+                member, (places, (release, places)), encoder(x[used]), encoder
+            )
+
+        return line_up

@@ -1,0 +1,74 @@
+"""Minibatch training of any model, on targets with a loss for each row."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from labeldp_jax import array_ops, models, training
+from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, check_takes
+from labeldp_jax.learners.targets import RowTargets, Targets
+from labeldp_jax.training.loop import Trained
+
+Validate = Callable[[training.Variables], dict[str, float]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class NetworkLearner(BuiltIn):
+    """A `Learner` that trains its model for the recipe's epochs, and keeps the best."""
+
+    takes: ClassVar = (RowTargets,)
+
+    model: nn.Module
+    recipe: training.Recipe
+
+    def fit(self, key: jax.Array, x: Inputs, targets: Targets) -> Fitted:
+        check_takes(self, type(targets))
+        assert isinstance(targets, RowTargets)
+        dense = Features.of(x).dense
+        validator = targets.validator
+
+        def held_out_logits(variables: training.Variables) -> np.ndarray:
+            if validator is None:
+                return np.empty((0, targets.num_outputs))
+            held_out = array_ops.take(dense, validator.rows)
+            return training.predict_logits(self.model, variables, held_out)
+
+        trained = self._train(
+            self.recipe.trainer(self.model, targets.row_loss, len(targets.rows)),
+            key,
+            dense,
+            targets,
+            (lambda v: validator.score(held_out_logits(v))) if validator else None,
+        )
+        chosen = {
+            "model": models.describe(self.model),
+            "recipe": self.recipe.describe(),
+            "epoch": trained.epoch,
+        }
+        logits = held_out_logits(trained.variables)
+        return Fitted(self.model, trained.variables, logits, chosen, trained.history)
+
+    def _train(
+        self,
+        trainer: training.Trainer,
+        key: jax.Array,
+        x: np.ndarray,
+        targets: RowTargets,
+        validate: Validate | None,
+    ) -> Trained:
+        return training.train(
+            trainer,
+            self.recipe,
+            key,
+            x,
+            targets.values,
+            rows=targets.rows,
+            validate=validate,
+            workspace=self.store,
+            name=targets.name,
+            progress=self.progress,
+        )

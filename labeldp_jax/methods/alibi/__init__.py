@@ -1,1 +1,0 @@
-"""ALIBI, Additive Laplace with Iterative Bayesian Inference (Malek et al., 2021)."""

@@ -1,1 +1,0 @@
-"""PATE-FM: PATE whose teachers and student learn by FixMatch."""

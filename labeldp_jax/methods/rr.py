@@ -1,6 +1,0 @@
-"""`rr`: randomized response (Warner, 1965), and the posterior loss."""
-
-from labeldp_jax import mechanisms
-from labeldp_jax.app.plans import local
-
-METHOD = local.method_of(mechanisms.RandomizedResponse)

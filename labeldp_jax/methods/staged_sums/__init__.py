@@ -1,1 +1,0 @@
-"""`staged-sums`: noisy sums of numbers in small cells, in stages."""
