@@ -164,8 +164,8 @@ def compare(
 
     Args:
       methods: A list of what `fit` takes as its `method`: names, or functions of your own.
-        Or a mapping from any name to an entry, which is
-        the arguments of `fit` that set it apart, or a function from epsilon to those. The entry
+        Or a mapping from any name to an entry, which is the arguments of `fit` that set it
+        apart, or a function from epsilon to those. The entry
         `{"train": f}` is your own training, as in the audits: `f(x, y)` gets arrays and returns a
         function from features to probabilities, or an object with `predict_proba`. For numeric
         labels it returns a function to predictions, or an object with `predict`. Unless what

@@ -47,7 +47,7 @@ class Features:
         return Features(array_ops.take(self.dense, rows), sparse_x, self.columns)
 
     def __array__(
-        self, dtype: DTypeLike = None, copy: bool | None = None
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
     ) -> np.ndarray:
         return np.asarray(self.dense, dtype, copy=copy)
 

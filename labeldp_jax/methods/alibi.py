@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from numpy.typing import ArrayLike
 
 from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
 from labeldp_jax.accounting.ledger import charge
@@ -50,7 +49,7 @@ class Alibi:
         key: jax.Array,
         noise_key: jax.Array,
         x: np.ndarray | jax.Array,
-        y: ArrayLike,
+        y: np.ndarray | jax.Array,
         *,
         ledger: accounting.Ledger | None = None,
     ) -> AlibiState:

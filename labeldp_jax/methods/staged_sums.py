@@ -66,9 +66,9 @@ def staged_sums(
     ends = [round(end * len(order)) or 1 for end in _ENDS if shares.later]
     first, *others = [np.sort(part) for part in np.split(order, ends) if len(part)]
 
-    total = shares.total and banded_sums.release_total(
-        staging.release, shares.total, order
-    )
+    total = None
+    if shares.total is not None:
+        total = banded_sums.release_total(staging.release, shares.total, order)
     stages = [staging.first(shares.first, first)]
     for part in others:
         say(f"stage {len(stages) + 1} of {len(others) + 1}")

@@ -10,7 +10,7 @@ from scipy import special
 import labeldp_jax as ldp
 from labeldp_jax import storage
 from labeldp_jax.app.plans import choosing
-from labeldp_jax.app.run import labels as vault
+from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import search as head
 
 X, Y = wedges()
@@ -72,15 +72,16 @@ def test_auto_chooses_explains_learns_and_is_saved_whole(
 def test_no_label_is_released_for_more_than_epsilon(monkeypatch, options):
     """Adds up, row by row, what each release that read the row costs."""
     spent, touched = collections.Counter(), []
-    draw_once, post_init = vault.PaidRecords.draw, vault.RunLabels.__init__
+    draw_once, init = RunLabels._draw, RunLabels.__init__
 
     class Watched(np.ndarray):
         def __getitem__(self, rows):
             touched.extend(np.arange(len(self))[rows].tolist())
             return np.asarray(self)[rows]
 
-    def watch(self, records, *rest):
-        post_init(self, records._replace(labels=records.labels.view(Watched)), *rest)
+    def watch(self, *arguments):
+        init(self, *arguments)
+        self._labels = self._labels.view(Watched)
 
     def draw_and_count(self, name, about, draw):
         release = draw_once(self, name, about, draw)
@@ -97,8 +98,8 @@ def test_no_label_is_released_for_more_than_epsilon(monkeypatch, options):
             spent[touched.pop()] += epsilon
         return release
 
-    monkeypatch.setattr(vault.RunLabels, "__init__", watch)
-    monkeypatch.setattr(vault.PaidRecords, "draw", draw_and_count)
+    monkeypatch.setattr(RunLabels, "__init__", watch)
+    monkeypatch.setattr(RunLabels, "_draw", draw_and_count)
     result = fit(epsilon=2.3, **options)
     assert not touched and len(spent) == len(X)
     np.testing.assert_allclose(list(spent.values()), 2.3)

@@ -15,7 +15,7 @@ from labeldp_jax import cli, errors
 from labeldp_jax.app.run import labels
 from labeldp_jax.data.label_readers import NumberReader
 from labeldp_jax.labels import families
-from labeldp_jax.learners import additive
+from labeldp_jax.learners import likelihoods
 
 RANGE = (-20, 100)
 SPEND = {"y": "spend", "range": RANGE, "noise_seed": 0}
@@ -92,14 +92,14 @@ def test_bands_do_not_bias_a_label_that_is_mostly_zero(loss):
 
 
 def test_each_row_pays_its_epsilon_and_no_more(monkeypatch):
-    vaults, init = [], labels.RunLabels.__init__
+    runs, init = [], labels.RunLabels.__init__
     monkeypatch.setattr(
-        labels.RunLabels, "__init__", lambda *a: (vaults.append(a[0]), init(*a))[1]
+        labels.RunLabels, "__init__", lambda *a: (runs.append(a[0]), init(*a))[1]
     )
     group = {"group": np.arange(3000) // 2, "max_rows_per_group": 2}
     for options, each in (({}, 2), ({"method": "rr-on-bins"}, 2), (group, 1)):
         ldp.fit(shoppers(), **SPEND, epsilon=2, **options)
-        for cost in vaults[-1].costs:
+        for cost in runs[-1]._accounts:
             paid = sum(event.epsilon * count for event, count in cost.charges)
             assert each * (1 - 1e-9) < paid <= each
 
@@ -115,12 +115,12 @@ def test_a_resume_of_all_stages_draws_nothing():
         ldp.fit(shoppers(), **options | {"range": (-20, 101)})
 
 
-@pytest.mark.parametrize("kind", [additive.Sums, additive.LaplaceSums])
+@pytest.mark.parametrize("kind", [likelihoods.Sums, likelihoods.LaplaceSums])
 def test_the_slopes_of_sums_are_those_of_their_loss(kind):
     rng = np.random.default_rng(0)
     spread = families.Spread(np.array([1, 3, 2]), 0.05, np.array([0.1, 2.0, 0.0001]))
     outputs, step = rng.normal(size=(2, 1, 1, 6))
-    for name in ["squared", "poisson"][: 1 + (kind is additive.Sums)]:
+    for name in ["squared", "poisson"][: 1 + (kind is likelihoods.Sums)]:
         evidence = kind(families.FAMILIES[name], np.array([-0.4, 2.5, 1.0]), spread)
         above, below = (
             evidence(outputs + s * step).losses.sum() for s in (1e-6, -1e-6)

@@ -10,7 +10,7 @@ import pytest
 from helpers import blobs, hold_releases, published
 
 import labeldp_jax as ldp
-from labeldp_jax import labels, learners, randomness, storage
+from labeldp_jax import labels, randomness, storage
 from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.mechanisms import Answers, ConfidentGNMax, LNMax
@@ -104,8 +104,9 @@ def test_the_caps_spend_the_budget_and_a_resume_asks_nothing(
     ).all()
     before = published(out)
     shutil.rmtree(out)
-    monkeypatch.setattr(
-        learners.Context, "public_rng", lambda *_: np.random.default_rng(1)
+    monkeypatch.setattr(  # As if another version of NumPy shuffled otherwise.
+        "labeldp_jax.learners.base.named_key",
+        lambda key, _: randomness.named_key(key, ""),
     )
     fit(out, test=TEST, **options)
     assert published(out) == before

@@ -1,4 +1,4 @@
-"""Trees and the sparse linear model, and the evidence that they learn from."""
+"""Trees and the sparse linear model, and the likelihoods that they learn from."""
 
 import jax
 import lightgbm

@@ -66,7 +66,7 @@ def test_solvers_and_encoders_multiply_in_full_precision(work, precisions, monke
 
 def test_the_gradient_on_totals_has_no_scatter_of_floats():
     given = totals.Measurements(np.ones((4, 3)), np.ones(4), np.ones(64), Y)
-    gradient = jax.jit(jax.grad(lambda z: totals._misfit(z, given).sum()))
+    gradient = jax.jit(jax.grad(lambda z: totals.misfit(z, given).sum()))
     text = gradient.lower(np.ones((64, 3), "f")).as_text()
     results = re.findall(r"stablehlo\.scatter.*?\}\) : .*?-> (\S+)", text, re.DOTALL)
     assert results and all(result.endswith("xi32>") for result in results)

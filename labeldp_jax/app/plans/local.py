@@ -106,7 +106,7 @@ def outcome_of(encoder: features.Encoder, result: MethodResult[Fitted]) -> Outco
 def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Each row is in one stage."""
     epsilon = budget.pure()
-    used = stage_mechanisms(epsilon, info.num_classes)
+    first, later = stage_mechanisms(epsilon, info.num_classes)
     pipeline = spec.any_kind(info, prefer_head=True)
     fraction = pipeline.recipe.validation_fraction
     check_rows(info.rows, own.stages, fraction)
@@ -127,7 +127,7 @@ def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -
         return outcome_of(encoder, result)
 
     releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
-    planned = budget.plan(*map(Events.of, used))
+    planned = budget.plan(Events.of(first), Events.of(later))
     return Plan(planned, releases, run, reads_sparse=pipeline.reads_sparse)
 
 

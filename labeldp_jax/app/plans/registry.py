@@ -84,15 +84,11 @@ def plan(
     Args:
       given: Every setting that the user gave, but for those that all methods take.
     """
-    method, title = (
-        _named(name),
-        "Your method" if callable(name) else f"The method {name}",
-    )
+    method = _named(name)
+    name = "of your own" if callable(name) else name
+    title = f"The method {name}"
     if info.handed_over is not None:
-        method, title = (
-            local.on_a_release("of your own" if callable(name) else name),
-            "Training on a release",
-        )
+        method, title = local.on_a_release(name), "Training on a release"
     if (kind := info.space.kind) not in method.kinds:
         able = [name for name, other in METHODS.items() if kind in other.kinds]
         raise SettingsError(f"{title} does not learn {kind}; use {', '.join(able)}.")

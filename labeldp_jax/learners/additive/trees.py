@@ -1,4 +1,4 @@
-"""Gradient boosting on any likelihood. LightGBM grows the trees, and predicting needs none of it."""
+"""Gradient boosting on any likelihood. LightGBM grows the trees, but predicting needs none."""
 
 import importlib
 from typing import Any, NamedTuple

@@ -106,10 +106,10 @@ def _train_student(
     encoder: features.Encoder,
     x: np.ndarray,
     labels: np.ndarray,
+    classes: int,
     name: str,
 ) -> protocol.Student:
     """Fits the student, which treats an answer as a label that is sometimes wrong."""
-    classes = student.num_classes
     odds = (1 - _WRONG_ANSWERS) * (classes - 1) / _WRONG_ANSWERS
     errs = mechanisms.RandomizedResponse(epsilon=math.log(odds), num_classes=classes)
     held_out = np.arange(len(x) // 5 if len(x) >= 100 and student.is_linear_head else 0)
@@ -197,7 +197,13 @@ def plan(own: options.Pate, budget: RunBudget, info: DataInfo, spec: Spec) -> Pl
                 rows: np.ndarray, labels: np.ndarray, name: str
             ) -> protocol.Student:
                 return _train_student(
-                    context, student, encoder, pool.dense[rows], labels, name
+                    context,
+                    student,
+                    encoder,
+                    pool.dense[rows],
+                    labels,
+                    info.num_classes,
+                    name,
                 )
 
             ranked = their_pool.dense if their_encoder.featurizer.ranked else None

@@ -73,7 +73,7 @@ class Views:
         self, context: Context, encoder: features.Encoder, encoded: np.ndarray
     ) -> Source:
         """Returns the views of the run's pool, whose plain encoding is `encoded`."""
-        seed = np.asarray(jax.random.bits(context.public_key("views"), (), jnp.uint32))
+        seed = np.asarray(jax.random.key_data(context.key))[-1]  # The run's own.
         if encoder.featurizer.costly:
             return self._stored(context, encoder, encoded, seed)
 

@@ -1,0 +1,139 @@
+"""The methods take a learner of the user's own, which learns from `Targets` alone."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import lightgbm
+import numpy as np
+import optax
+import pytest
+from helpers import chacha_key, wedges
+
+import labeldp_jax as ldp
+from labeldp_jax import errors, methods
+
+KEY = jax.random.key(0)
+X, Y = wedges(3000)
+TEST_X, TEST_Y = wedges(seed=1)
+SUBSET = ldp.mechanisms.SubsetSelection(epsilon=2, num_classes=3)
+OF_CLASSES = {
+    "cluster_counts": {},
+    "cluster_prior": {},
+    "label_sums": {"delta": 1e-5},
+    "lp_mst": {},
+    "staged_counts": {},
+}
+
+
+@dataclasses.dataclass
+class Function:
+    logits: object
+
+
+class ByOptax:
+    """A linear model, by gradient descent on `targets.loss` under jit."""
+
+    def fit(self, key, x, targets):
+        adam, seen = optax.adam(0.1), x[targets.rows]
+
+        def step(state, _):
+            weights, moments = state
+            slope = jax.grad(lambda w: targets.loss(seen @ w[1:] + w[0]))(weights)
+            update, moments = adam.update(slope, moments)
+            return (weights + update, moments), None
+
+        first = jnp.zeros((x.shape[1] + 1, targets.num_outputs))
+        (weights, _), _ = jax.lax.scan(step, (first, adam.init(first)), length=80)
+        return Function(lambda x: np.asarray(x @ weights[1:] + weights[0]))
+
+
+class ByLightGbm:
+    """Boosted trees, with `targets.gradient_and_hessian` as their objective."""
+
+    def fit(self, key, x, targets):
+        width = targets.num_outputs
+
+        def objective(outputs, _):
+            return map(
+                np.squeeze, targets.gradient_and_hessian(outputs.reshape(-1, width))
+            )
+
+        settings = {"objective": objective, "num_class": width, "num_leaves": 4}
+        settings |= {"verbose": -1, "num_threads": 1, "learning_rate": 0.2}
+        trees = lightgbm.train(settings, lightgbm.Dataset(x[targets.rows]), 40)
+        return Function(lambda x: trees.predict(x).reshape(-1, width))
+
+
+def run(name, learner, y=Y, num_classes=3):
+    labels = ldp.PrivateLabels(y, chacha_key(0))
+    options = {"epsilon": 2.0, "num_classes": num_classes, **OF_CLASSES[name]}
+    return getattr(methods, name)(KEY, labels, X, learner, **options), labels
+
+
+@pytest.mark.parametrize("learner", [ByOptax, ByLightGbm])
+@pytest.mark.parametrize("name", OF_CLASSES)
+def test_it_learns_classes_and_all_stages_cost_one_epsilon(name, learner):
+    result, labels = run(name, learner())
+    assert np.mean(result.predict(TEST_X) == TEST_Y) > 0.8
+    assert 1.99 < labels.guarantee(OF_CLASSES[name].get("delta")).epsilon <= 2
+
+
+@pytest.mark.parametrize("learner", [ByOptax, ByLightGbm, ldp.learners.linear])
+def test_it_learns_numbers_in_their_own_units(learner):
+    labels = ldp.PrivateLabels(150 + 10 * X[:, 0], chacha_key(0))
+    result = methods.staged_sums(
+        KEY, labels, X, learner(), epsilon=2.0, range=(100, 200)
+    )
+    errors = result.predict(TEST_X) - (150 + 10 * TEST_X[:, 0])
+    assert np.sqrt(np.mean(errors**2)) < 4  # A constant errs by 10.
+    assert 1.99 < labels.guarantee().epsilon <= 2 and len(result.info["stages"]) == 3
+
+
+class Blank:
+    def fit(self, key, x, targets):
+        return Function(lambda x: np.zeros((len(x), targets.num_outputs)))
+
+
+@pytest.mark.parametrize("num_classes", [2, 3])
+@pytest.mark.parametrize("name", ["cluster_counts", "label_sums", "lp_mst"])
+def test_the_gradient_is_the_slope_of_the_loss(name, num_classes):
+    targets = run(name, Blank(), Y % num_classes, num_classes)[0].targets
+    rng = np.random.default_rng(0)
+    outputs = 0.5 * rng.normal(size=(len(targets.rows), num_classes)).astype("f4")
+    gradient, hessian = targets.gradient_and_hessian(outputs)
+    step = 0.05 * gradient / np.abs(gradient).max()
+    rise = float(targets.loss(outputs + step)) - float(targets.loss(outputs - step))
+    assert rise == pytest.approx(2 * (gradient * step).sum(), rel=0.02)
+    np.testing.assert_allclose(jax.grad(targets.loss)(outputs), gradient, atol=1e-5)
+    assert hessian.shape == outputs.shape and (hessian > 0).all()
+    with pytest.raises(errors.DataError, match=r"x\[targets.rows\]"):
+        targets.loss(outputs[1:])
+
+
+NETWORK = ldp.learners.network(ldp.models.Linear(3), ldp.training.Recipe(epochs=1))
+COUNTS = functools.partial(methods.cluster_counts, epsilon=1, num_classes=3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"learner": NETWORK}, "cannot learn from"),
+        ({"learner": ldp.learners.linear}, "needs a method fit"),
+        ({"x": X[1:]}, "2999 rows"),
+        ({"x": X * np.nan}, "features"),
+        ({"key": chacha_key(1)}, "public"),
+        ({"rows": Y == 0}, "flatnonzero"),
+        ({"epsilon": None}, "epsilon"),
+        ({"num_classes": 2}, "from 0 to 1"),
+        ({"mechanism": SUBSET}, "Totals over clusters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_spend_nothing(changes, message):
+    labels = ldp.PrivateLabels(Y, chacha_key(0))
+    usual = {"key": KEY, "labels": labels, "x": X, "learner": Blank()}
+    with pytest.raises(errors.LabelDPError, match=message):
+        COUNTS(**usual | changes)
+    assert labels.guarantee().epsilon == 0
