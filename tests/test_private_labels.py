@@ -50,7 +50,7 @@ def test_gaussian_noise_on_other_rows_is_priced_at_the_same_delta():
 def test_a_release_past_the_budget_is_refused_and_costs_nothing():
     labels = ldp.PrivateLabels(Y, chacha_key(0), budget=Budget(1.0))
     labels.release("first", rr(0.75), THIRDS[0])
-    with pytest.raises(errors.BudgetExceededError, match="1.25"):
+    with pytest.raises(errors.BudgetExceededError, match=r"1\.25"):
         labels.release("second", rr(0.5))
     labels.release("second", rr(1.0), THIRDS[1])
     assert labels.guarantee().epsilon == 1 and [*labels.releases] == ["first", "second"]

@@ -244,7 +244,7 @@ def fit(
             warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
 
     identity = settings.describe() | given.space.describe()
-    identity["releases"] = plan.releases
+    identity["releases"] = plan.releases or ()
     if private is not None or hosts.are_many():
         identity |= given.digests()
     hosts.check_same(

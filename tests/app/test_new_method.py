@@ -96,7 +96,7 @@ def test_compare_and_the_audits_take_it_as_fit_does():
     assert scores.keys() == {"in_halves", "cluster_counts"}
     assert min(by_epsilon[2][0] for by_epsilon in scores.values()) > 0.85
     audit = ldp.audit.canaries(X, Y, method=in_halves, epsilon=2, **shared)
-    assert audit.claim.epsilon == 2
+    assert audit.claimed_epsilon == 2
 
 
 def reachable(*roots):

@@ -27,7 +27,7 @@ ORDER = ldp.features.canonical_order(named_key(NOISE, "order"), RAW_X)
 X, Y = RAW_X[ORDER], RAW_Y[ORDER]
 WHITE = ldp.features.featurizer("whiten").fit(X)(X)
 RAW_NUMBERS = special.expit(RAW_X[:, 0].astype(float))
-GRID = np.linspace(0, 1, 33).tolist()
+GRID = [point / 20 for point in range(21)]
 MODEL, ADAM = ldp.models.Linear(3), optax.adam(0.05)
 STEPS = {"epochs": 2, "batch_size": 50, "optimizer": ADAM, "ema_decay": 0.0}
 RECIPE = training.Recipe(**STEPS)
@@ -187,8 +187,8 @@ def pate_fm(_):
     recipe = training.FixMatch(
         steps=3, batch_size=8, unlabelled_batch_size=24, warm_ema=True
     )
-    both = {"teacher_recipe": recipe, "recipe": recipe}
-    method = methods.pate_fm(MODEL, MODEL, LNMAX, **BUDGET, **both)
+    member = training.members.fixmatch(MODEL, recipe, scale=lambda x: x / 127.5 - 1)
+    method = methods.pate_fm(member, member, LNMAX, **BUDGET)
     shards = method.shard(named_key(NOISE, "shards"), len(images))
     queries = methods.choose_queries(KEY, images, 600)[:60]
     votes = method.vote(KEY, images[shards], y[shards], images[queries], pool=images)
