@@ -20,7 +20,7 @@ from labeldp_jax.data import featurizers, label_readers
 from labeldp_jax.data.images import Images
 from labeldp_jax.data.label_readers import LabelReader, PairReader
 from labeldp_jax.data.pair_layout import PairLayout
-from labeldp_jax.data.tables import cells, columns, files, labels, private, spans
+from labeldp_jax.data.tables import cells, columns, files, labels, multiline, private
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.pretrained import choosing
@@ -267,7 +267,8 @@ class Reading(options.Reading):
         if isinstance(self.group, str):
             if (name := files.find(x.column_names, self.group)) == label:
                 raise DataError("The label cannot name the groups.")
-            spans.check_any_column(x)  # A cut cell would give a row another's person.
+            # A cut cell would give a row another's person.
+            multiline.check_any_column(x)
             return labels.identifiers(x[name], name)
         if np.shape(self.group) != (len(x),):
             raise DataError(
@@ -326,7 +327,7 @@ def as_released(split: data.Split, manifest: Manifest | None) -> data.Split:
     if manifest is None or manifest.space.kind == "classes":
         return split
     is_table = isinstance(split.x, pa.Table)
-    return split._replace(x=spans.unjudged(split.x)) if is_table else split
+    return split._replace(x=multiline.unjudged(split.x)) if is_table else split
 
 
 def check_paid(

@@ -13,7 +13,7 @@ from labeldp_jax.data.label_readers import (
     LabelReader,
     PairReader,
 )
-from labeldp_jax.data.tables import files, giveaways, sides
+from labeldp_jax.data.tables import files, giveaways, pair_columns
 from labeldp_jax.refusals import Allowed
 
 
@@ -59,7 +59,7 @@ def _is_matrix(x: Any) -> bool:
 def _items(space: PairReader, pairs: object) -> np.ndarray:
     """Returns uint64[pairs, 2] of hashes."""
     if space.pairing.columns is not None:
-        return sides.contents(pairs, space.pairing.columns)
+        return pair_columns.contents(pairs, space.pairing.columns)
     return np.column_stack(
         [row_hashes(np.asarray(pairs)[:, side]) for side in range(2)]
     )

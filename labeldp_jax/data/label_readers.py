@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from labeldp_jax import data
 from labeldp_jax.data.pairs import Pairing
-from labeldp_jax.data.tables import files, giveaways, sides, spans
+from labeldp_jax.data.tables import files, giveaways, multiline, pair_columns
 from labeldp_jax.data.tables import labels as label_cells
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels import ClassSpace, LabelSpace, NumberSpace, PairSpace
@@ -62,7 +62,7 @@ class ClassReader(ClassSpace):
         return label_cells.find(table, wanted, self.spellings)
 
     def check_cells(self, table: pa.Table, label: str) -> None:
-        spans.check_labels(table, label, self.spellings)
+        multiline.check_labels(table, label, self.spellings)
 
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
@@ -93,7 +93,7 @@ class NumberReader(NumberSpace):
         return label_cells.find(table, wanted, None)
 
     def check_cells(self, table: pa.Table, label: str) -> None:
-        spans.check_any_column(table)
+        multiline.check_any_column(table)
 
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
@@ -143,7 +143,7 @@ class PairReader(ClassReader, PairSpace):
     def check_others(self, table: pa.Table, remedy: str, allowed: Allowed) -> None:
         """Raises if another column of an `arranged` table seems to tell the preferred side."""
         assert self.pairing.columns is not None
-        sides.check_others(
+        pair_columns.check_others(
             table,
             self.pairing.columns,
             self.pairing.label,

@@ -11,23 +11,25 @@ from scipy import sparse
 
 from labeldp_jax import array_ops
 from labeldp_jax.data.featurizers import Columns, Layout
-from labeldp_jax.data.tables import files, sides
+from labeldp_jax.data.tables import files, pair_columns
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.data.tables.fields import kind_of
 from labeldp_jax.errors import DataError
 
 
-def _item_name(columns: sides.Names) -> str:
+def _item_name(columns: pair_columns.Names) -> str:
     return " or ".join(columns)
 
 
-def _length_name(columns: sides.Names) -> str:
+def _length_name(columns: pair_columns.Names) -> str:
     return f"length of {_item_name(columns)}"
 
 
-def _items(table: pa.Table, columns: sides.Names, present: Sequence[str]) -> pa.Table:
+def _items(
+    table: pa.Table, columns: pair_columns.Names, present: Sequence[str]
+) -> pa.Table:
     """Adds each item's length, which the n-grams of a text are scaled to hide."""
-    items = sides.items(table, present, _item_name(columns))
+    items = pair_columns.items(table, present, _item_name(columns))
     texts = pc.utf8_trim_whitespace(items[_item_name(columns)])
     lengths = pc.utf8_length(texts).to_numpy()
     return items.append_column(_length_name(columns), pa.array(np.log1p(lengths)))
@@ -37,11 +39,11 @@ def _items(table: pa.Table, columns: sides.Names, present: Sequence[str]) -> pa.
 class PairLayout(Layout):
     """A `Layout` of a table whose `columns` hold two items. Its schema is that of one."""
 
-    columns: sides.Names
+    columns: pair_columns.Names
 
     @classmethod
     def fit(
-        cls, featurizer: Columns, table: pa.Table, columns: sides.Names
+        cls, featurizer: Columns, table: pa.Table, columns: pair_columns.Names
     ) -> "PairLayout":
         """Fits `featurizer` to all items. What it says of one side holds for both."""
         name = _item_name(columns)

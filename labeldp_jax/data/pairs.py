@@ -14,7 +14,7 @@ import pyarrow as pa
 from labeldp_jax.array_ops.checks import check_features
 from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.data.dataset import Split
-from labeldp_jax.data.tables import files, labels, sides, spans
+from labeldp_jax.data.tables import files, labels, multiline, pair_columns
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
 
@@ -119,7 +119,7 @@ class Pairing:
         """Returns the table with ordered sides, and the column `self.label` for any label."""
         assert self.columns is not None
         table, preferred = self.preferred(table, label, y, first_row)
-        return sides.arranged(table, self.columns, preferred, self.label)
+        return pair_columns.arranged(table, self.columns, preferred, self.label)
 
     def preferred(
         self,
@@ -130,7 +130,7 @@ class Pairing:
     ) -> tuple[pa.Table, np.ndarray]:
         """Returns the table without its labels, and which of `columns` each row prefers."""
         assert self.columns is not None
-        spans.check_any_column(table)
+        multiline.check_any_column(table)
         if self.spellings is None:
             if y is not None or label is not None:
                 raise DataError("With --chosen and --rejected, give no label.")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax.data import sources
-from labeldp_jax.data.tables import decoding, files, labels, objects, sheets, spans
+from labeldp_jax.data.tables import decoding, files, labels, multiline, objects, sheets
 from labeldp_jax.errors import DataError
 from labeldp_jax.refusals import NOTHING, Allowed
 
@@ -83,7 +83,7 @@ def read(
         table = files.read(source, encoding=encoding)
         files.check_certain(table)
         files.check_visible(table, allowed)
-        spans.check_any_column(table)
+        multiline.check_any_column(table)
     elif column or user:
         raise DataError(
             "Plain lines have no columns. For a column or users, give a table or JSON Lines."

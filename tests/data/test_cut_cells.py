@@ -9,7 +9,7 @@ import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax.data import records
-from labeldp_jax.data.tables import files, quotes, spans
+from labeldp_jax.data.tables import files, multiline, quotes
 from labeldp_jax.errors import DataError
 
 CLASSES = ["no", "yes"]
@@ -34,7 +34,7 @@ CUT = {
 
 def read_labelled(path):
     table = files.read(path)
-    spans.check_labels(table, files.find(table.column_names, "ill"), CLASSES)
+    multiline.check_labels(table, files.find(table.column_names, "ill"), CLASSES)
     return table
 
 

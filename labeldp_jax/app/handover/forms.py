@@ -21,7 +21,7 @@ from labeldp_jax.data.label_readers import (
     PairReader,
 )
 from labeldp_jax.data.pairs import Pairing
-from labeldp_jax.data.tables import files, giveaways, objects, sides, writing
+from labeldp_jax.data.tables import files, giveaways, objects, pair_columns, writing
 from labeldp_jax.data.tables.labels import UNLABELLED
 from labeldp_jax.refusals import Allowed
 
@@ -92,7 +92,7 @@ class InOrder(InColumn):
       source: The preferences as they came, with their labels under `source_label`.
     """
 
-    names: sides.Names
+    names: pair_columns.Names
     source: PairReader
     source_label: str | None
     drop: Sequence[str]
@@ -151,17 +151,17 @@ class InOrder(InColumn):
         ):  # Only so many pairs go out. Any such choice will do here.
             cap = manifest.max_rows_per_group or 1
             rows = rows[caps.capped(jax.random.key(0), found.groups[rows], cap)]
-        items = sides.contents(table, self.names)
+        items = pair_columns.contents(table, self.names)
         giveaways.check_repeats(items[rows], found.true_labels[rows], allowed)
 
     def question(self, found: Survey) -> str:
         return files.key(f"{self.source_label or ''} {self.source.pairing.label}")
 
     def contents(self, table: pa.Table) -> np.ndarray | None:
-        return sides.contents(table, self.names)
+        return pair_columns.contents(table, self.names)
 
     def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
-        return sides.settled(batch, self.names, release)
+        return pair_columns.settled(batch, self.names, release)
 
     def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         left_out = 0
@@ -169,7 +169,7 @@ class InOrder(InColumn):
         def laid_out(batch: pa.Table) -> pa.Table:
             nonlocal left_out
             left_out += batch[self.label].null_count
-            return sides.laid_out(batch, self.names, str(self.label))
+            return pair_columns.laid_out(batch, self.names, str(self.label))
 
         yield from writing.evenly(map(laid_out, batches))
         if left_out:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labeldp_jax.data.label_readers import LabelReader
-from labeldp_jax.data.tables import files, labels, spans, writing
+from labeldp_jax.data.tables import files, labels, multiline, writing
 from labeldp_jax.errors import DataError
 
 
@@ -68,7 +68,7 @@ def survey(
         None,
         None,
     ):  # No cell may carry those into another row.
-        spans.check_any_column(table)
+        multiline.check_any_column(table)
     true_labels = space.encode_cells(table, label, allow_empty=allow_unlabelled)
     ids, groups = (
         None if name is None else labels.identifiers(table[name], name)

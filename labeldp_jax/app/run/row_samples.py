@@ -18,7 +18,7 @@ from labeldp_jax.data.label_readers import (
     NumberReader,
     PairReader,
 )
-from labeldp_jax.data.tables import files, fingerprints, sides
+from labeldp_jax.data.tables import files, fingerprints, pair_columns
 
 _MAX_MARKS = 4096
 _FIRST_LABELS = 64, 256, 1024
@@ -66,7 +66,7 @@ def _as_table(features: object, rows: int, space: LabelReader | None) -> pa.Tabl
             return pa.table({"row": row_hashes(cast(np.ndarray, features)) >> 16})
         return pa.table({"": pa.nulls(rows)})
     if isinstance(space, PairReader) and (pair := space.pairing.columns):
-        items = sides.contents(features, pair) >> 16
+        items = pair_columns.contents(features, pair) >> 16
         others = features.drop_columns(
             [files.find(features.column_names, n) for n in pair]
         )

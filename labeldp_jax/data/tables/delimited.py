@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from labeldp_jax.data.tables import decoding, dialect, quotes, spans
+from labeldp_jax.data.tables import decoding, dialect, multiline, quotes
 from labeldp_jax.data.tables.names import check_names
 from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
@@ -107,5 +107,5 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     for offset, rows in _runs(source, found.skipped):
         columns = _parsed(source, offset, rows, len(names))
         table = pa.table(columns, names, metadata=metadata)
-        spans.check_evident(table)
+        multiline.check_evident(table)
         yield table if request.keep_empty_rows else _without_blank_rows(table)

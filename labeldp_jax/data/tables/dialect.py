@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from labeldp_jax.data.tables import decoding, names, quotes, spans
+from labeldp_jax.data.tables import decoding, multiline, names, quotes
 from labeldp_jax.errors import DataError
 
 SAMPLE_LINES = 200
@@ -198,7 +198,7 @@ def sniff(path: Path, codec: str = "utf-8") -> Dialect:
     else:
         skipped, chosen = header(path, records)
     titles = [row for line, row in records if line < skipped]
-    spans.check_head(source, titles, chosen)
+    multiline.check_head(source, titles, chosen)
     own = next(row for line, row in records if line == skipped)
     rivals = [
         cell

@@ -1,7 +1,7 @@
 """Checks the quotes of a text table, which Arrow's parser accepts in any state.
 
 A cell that was cut short loses its closing quote, and runs on over the cells and rows after
-it. This module refuses what no writer of RFC 4180 produces. `spans` judges the rest.
+it. This module refuses what no writer of RFC 4180 produces. `multiline` checks the rest.
 """
 
 import dataclasses
