@@ -166,7 +166,7 @@ class Pretrained:
                 else sentences.Sentences(files)
             )
             self._identity: dict[str, Any] = {
-                "sha256": array_ops.digest,
+                "sha256": files.digest,
                 "image_size": image_size,
                 "bfloat16": bool(bfloat16),
             }

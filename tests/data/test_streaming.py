@@ -8,7 +8,7 @@ from helpers import blobs
 from pyarrow import parquet
 
 import labeldp_jax as ldp
-from labeldp_jax import storage
+from labeldp_jax import array_ops
 from labeldp_jax.data.tables import schema
 
 X, Y = blobs(400)
@@ -58,7 +58,7 @@ def test_a_mapped_array_is_never_copied_whole(tmp_path, monkeypatch):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (4000, 10_000))
     x[:, :5], y = np.tile(X, (10, 1)) + 100, np.tile(Y, 10)
     monkeypatch.setenv("LABELDP_STREAM_MB", "1")
-    monkeypatch.setattr(storage.rows, "_VALUES_PER_CHUNK", 2**17)
+    monkeypatch.setattr(array_ops.rows, "_VALUES_PER_CHUNK", 2**17)
     options = {"method": "alibi", "epsilon": 4, "epochs": 1, "batch_size": 16}
     tracemalloc.start()
     result = ldp.fit(x, y, classes=3, private_dir=tmp_path / "private", **options)
@@ -74,7 +74,7 @@ def test_damage_and_lack_of_room_get_clear_errors(tmp_path, monkeypatch):
     path.write_bytes(content)
     with pytest.raises(ldp.errors.DataError, match="damaged"):
         ldp.data.read(path)
-    monkeypatch.setattr(storage.rows, "_VALUES_PER_CHUNK", 100)
+    monkeypatch.setattr(array_ops.rows, "_VALUES_PER_CHUNK", 100)
     with pytest.raises(ldp.errors.DataError, match="in row 399"):
         ldp.fit(np.vstack([X[1:], np.nan * X[:1]]), Y, classes=3, epsilon=1)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
