@@ -1,74 +1,73 @@
 """Compute the privacy cost of PATE's queries from a file of votes."""
 
+from __future__ import annotations
+
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
 import labeldp_jax as ldp
+from labeldp_jax.cli import flags
 from labeldp_jax.errors import SettingsError, StorageError
+from labeldp_jax.options import flag
+
+
+@dataclasses.dataclass
+class _Queries:
+    """The queries and their aggregator."""
+
+    votes: str = flag("FILE.npy", "a row of counts a query", required=True)
+    delta: float = flag("D", required=True)
+    aggregator: str | None = flag(
+        "A",
+        "gnmax, lnmax, confident, margin or interactive "
+        "(default: confident with a threshold, else gnmax)",
+    )
+    threshold: float | None = flag("T", "in votes")
+    sigma1: float | None = flag("S", "the noise of the threshold check")
+    sigma2: float = flag("S", "the noise of an answer", required=True)
+    max_answers: int | None = flag("N", "the cap, if one was fixed")
+    answered: str | None = flag("FILE.npy", "which queries were answered")
+    student: str | None = flag("FILE.npy", "for interactive: its probabilities")
+    plot: str | None = flag("FILE.png", "epsilon against queries; private")
+
+
+@dataclasses.dataclass
+class _Release:
+    """Release an epsilon that may be published."""
+
+    release_order: float | None = flag("A", "the Renyi order; fix it in advance")
+    beta: float | None = flag("B", "default: 0.4 / order")
+    sigma_ss: float | None = flag("S", "default: sqrt(2 order)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags."""
-    add = parser.add_argument
-    add("--votes", required=True, metavar="FILE.npy", help="a row of counts a query")
-    add("--delta", required=True, type=float, metavar="D")
-    add(
-        "--aggregator",
-        metavar="A",
-        help="gnmax, lnmax, confident, margin or interactive "
-        "(default: confident with a threshold, else gnmax)",
-    )
-    add("--threshold", type=float, metavar="T", help="in votes")
-    add("--sigma1", type=float, metavar="S", help="the noise of the threshold check")
-    add(
-        "--sigma2",
-        required=True,
-        type=float,
-        metavar="S",
-        help="the noise of an answer",
-    )
-    add("--max-answers", type=int, metavar="N", help="the cap, if one was fixed")
-    add("--answered", metavar="FILE.npy", help="which queries were answered")
-    add("--student", metavar="FILE.npy", help="for interactive: its probabilities")
-    add(
-        "--plot", type=Path, metavar="FILE.png", help="epsilon against queries; private"
-    )
-    add("--json", dest="as_json", action="store_true", help="print JSON")
-
-    add = parser.add_argument_group(
-        "release an epsilon that may be published"
-    ).add_argument
-    add(
-        "--release-order",
-        type=float,
-        metavar="A",
-        help="the Renyi order; fix it in advance",
-    )
-    add("--beta", type=float, metavar="B", help="default: 0.4 / order")
-    add("--sigma-ss", type=float, metavar="S", help="default: sqrt(2 order)")
+    flags.add_options(parser, _Queries, _Release)
+    flags.add_json(parser)
 
 
-def _lines(found: dict[str, Any]) -> list[str]:
+def _lines(summary: dict[str, Any]) -> list[str]:
     def up(epsilon: float) -> str:
         return ldp.accounting.rounded_up(epsilon)
 
     lines = [
         "{queries} queries of {teachers} teachers, at most {max_answers} answers, "
-        "delta {delta:g}".format(**found),
-        f"worst case:      epsilon = {up(found['worst_case_epsilon'])}",
-        f"data-dependent:  epsilon = {up(found['data_dependent_epsilon'])}, "
-        f"{found['expected_answered']:.1f} answers  (PRIVATE: do not publish)",
+        "delta {delta:g}".format(**summary),
+        f"worst case:      epsilon = {rounded(summary['worst_case_epsilon'])}",
+        f"data-dependent:  epsilon = {rounded(summary['data_dependent_epsilon'])}, "
+        f"{summary['expected_answered']:.1f} answers  (PRIVATE: do not publish)",
     ]
-    if "moments_epsilon" in found:
+    if "moments_epsilon" in summary:
         lines.append(
-            f"2017 moments:    epsilon = {up(found['moments_epsilon'])}  (PRIVATE)"
+            f"2017 moments:    epsilon = {rounded(summary['moments_epsilon'])}  (PRIVATE)"
         )
-    if released := found.get("released"):
+    if released := summary.get("released"):
         lines.append(
             f"released:        epsilon = {released['epsilon']:g}, a noisy estimate that may "
-            f"be published; it raises the worst case to {up(released['worst_case_epsilon'])}"
+            f"be published; it raises the worst case to {rounded(released['worst_case_epsilon'])}"
         )
     return [
         *lines,
@@ -91,31 +90,33 @@ def run(
     max_answers: int | None,
     answered: str | None,
     student: str | None,
-    plot: Path | None,
+    plot: str | None,
     as_json: bool,
     release_order: float | None,
     beta: float | None,
     sigma_ss: float | None,
-    **rule: Any,
+    **aggregator: Any,
 ) -> None:
-    """Reads, prices and prints."""
+    """Prints the epsilon of the queries in a file of votes."""
     if release_order is None and (beta, sigma_ss) != (None, None):
         raise SettingsError("--beta and --sigma-ss go with --release-order.")
     if plot is not None:
-        _check_plot(plot, [votes, answered, student])
+        _check_plot(Path(plot), [votes, answered, student])
     counts = ldp.data.read_votes(votes)
     analysis = ldp.account(
         counts,
-        ldp.mechanisms.build_aggregator(**rule, teachers=int(counts[0].sum())),
+        ldp.mechanisms.build_aggregator(**aggregator, teachers=int(counts[0].sum())),
         delta=delta,
         max_answers=max_answers,
         answered=answered and ldp.data.read_array(answered),
         student=student and ldp.data.read_array(student),
     )
-    found = analysis.summary()
+    summary = analysis.summary()
     if plot is not None:
-        analysis.save_plot(plot)
+        analysis.save_plot(Path(plot))
     if release_order is not None:
-        options = {"order": release_order, "beta": beta, "sigma_ss": sigma_ss}
-        found["released"] = analysis.release(ldp.secret_key(), **options)._asdict()  # type: ignore[arg-type]
-    print(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
+        released = analysis.release(
+            ldp.secret_key(), order=release_order, beta=beta, sigma_ss=sigma_ss
+        )
+        summary["released"] = released._asdict()
+    print(json.dumps(summary, indent=2) if as_json else "\n".join(_lines(summary)))

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import labeldp_jax as ldp
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares both audits, which take the flags of `train`."""
     kinds = parser.add_subparsers(dest="kind", required=True, metavar="KIND")
 
-    def kind(name: str, summary: str) -> Any:
+    def kind(name: str, summary: str) -> Callable[..., argparse.Action]:
         subparser = kinds.add_parser(
             name, help=summary, description=f"{summary} {parser.description}"
         )
@@ -47,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--canaries", type=int, metavar="N", help="attack only N mislabelled rows")
 
 
-def _imported(name: str) -> Any:
+def _imported(name: str) -> Callable[..., object]:
+    """Returns the function that MODULE:FUNCTION names."""
     module, _, function = name.partition(":")
     sys.path.append("")  # The current folder.
     try:
@@ -69,16 +71,16 @@ def run(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Audits and prints."""
+    """Runs an audit and prints it. Returns 1 if it refutes the claimed epsilon, else 0."""
     from labeldp_jax.audit.subject import PRIVATE
 
-    options = flags.given(options)
-    found = getattr(ldp.audit, kind)(
+    options = flags.to_arguments(options)
+    audit = getattr(ldp.audit, kind)(
         data, label, train=function and _imported(function), progress=True, **options
     )
     print(
-        json.dumps(found.summary() | {"private": PRIVATE}, indent=2)
+        json.dumps(audit.summary() | {"private": PRIVATE}, indent=2)
         if as_json
-        else f"{found}\nPRIVATE: {PRIVATE}"
+        else f"{audit}\nPRIVATE: {PRIVATE}"
     )
-    return int(getattr(found, "violated", False))
+    return int(getattr(audit, "violated", False))

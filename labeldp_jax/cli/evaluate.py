@@ -36,9 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
     add("--out", metavar="DIR", help="figures, plot and statement; safe to share")
     add("--private-dir", metavar="DIR", help="keeps the noise (default: DIR.private)")
-    add("--json", dest="as_json", action="store_true", help="print JSON")
-    flags.add_table(parser, has_id=False)
-    flags.add_ledger(parser)
+    flags.add_json(parser)
+    flags.add_options(parser, flags.Table, flags.Ledger, without=["id"])
     flags.add_allow(parser)
 
 
@@ -51,13 +50,15 @@ def run(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Evaluates and prints."""
+    """Scores the models and prints the estimates."""
     if not (models := [*folders, *map(tuple, scores)]):
         raise SettingsError("Name a run's folder, or a column of scores with --scores.")
-    found = ldp.evaluate(models, data, label, progress=True, **flags.given(options))
+    evaluation = ldp.evaluate(
+        models, data, label, progress=True, **flags.to_arguments(options)
+    )
     if as_json:
-        print(json.dumps(found.report, indent=2))
+        print(json.dumps(evaluation.report, indent=2))
         return
-    print(found)
+    print(evaluation)
     if options["out"]:
         flags.show(f"saved:      {options['out']}")

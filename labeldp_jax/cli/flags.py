@@ -1,13 +1,16 @@
-"""Flags that several commands share."""
+"""Command-line flags: their parsers, and the groups that several commands share."""
+
+from __future__ import annotations
 
 import argparse
 import csv
 import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import labeldp_jax as ldp
 from labeldp_jax.errors import SettingsError, printable
-from labeldp_jax.options import ALLOW_HELP
+from labeldp_jax.options import ALLOW_HELP, flag
 
 SOURCES = (
     "a table, a folder of images, an .npz file, digits, fashion_mnist or tfds:NAME"
@@ -25,18 +28,18 @@ def names(text: str) -> list[str]:
 
 def classes(text: str) -> int | list[int] | list[str]:
     """Reads a count, or a list of numbers or names. Numbers such as 01 keep their spelling."""
-    given = names(text)
+    spellings = names(text)
     try:
-        numbers = [int(name) for name in given]
+        numbers = [int(name) for name in spellings]
     except ValueError:
-        return given
+        return spellings
     if len(numbers) == 1:
         return numbers[0]
-    return numbers if [*map(str, numbers)] == given else given
+    return numbers if [*map(str, numbers)] == spellings else spellings
 
 
 def ends(text: str) -> tuple[float, float]:
-    """Reads a range."""
+    """Reads LOW,HIGH as two floats."""
     try:
         low, high = map(float, text.split(","))
     except ValueError:
@@ -50,76 +53,82 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "str": {},
     "bool": {"action": argparse.BooleanOptionalAction},
     "Sequence[str]": {"type": names, "action": "extend"},
+    "Classes": {"type": classes},
+    "Sequence[float]": {"type": ends},
+    "tuple[str, str]": {"type": names},
 }
 
 
-def add_options(parser: argparse.ArgumentParser, options: type) -> None:
-    """Declares a flag for each setting that this class of `labeldp_jax.options` adds."""
-    group = parser.add_argument_group(str(options.__doc__).rstrip("."))
-    for field in dataclasses.fields(options):
-        if field.metadata and field.name in options.__annotations__:
-            described = {name: value for name, value in field.metadata.items() if value}
-            how = _BY_TYPE[str(field.type).partition(" |")[0]]
-            group.add_argument(f"--{field.name.replace('_', '-')}", **described, **how)
+def add_options(
+    parser: argparse.ArgumentParser, *groups: type, without: Collection[str] = ()
+) -> None:
+    """Declares a group of flags for each dataclass, with a flag for each field that it adds.
+
+    Args:
+      groups: Each one's docstring is its title, and a field's annotation picks its parser.
+      without: The fields to leave out.
+    """
+    for options in groups:
+        group = parser.add_argument_group(str(options.__doc__).rstrip("."))
+        for field in dataclasses.fields(options):
+            is_inherited = field.name not in options.__annotations__
+            if is_inherited or not field.metadata or field.name in without:
+                continue
+            by_type = _BY_TYPE[str(field.type).partition(" |")[0]]
+            declared = {key: value for key, value in field.metadata.items() if value}
+            group.add_argument(
+                f"--{field.name.replace('_', '-')}", **by_type | declared
+            )
 
 
-def add_table(parser: argparse.ArgumentParser, *, has_id: bool = True) -> Any:
-    """Declares the columns that have a role, and returns the group's `add_argument`."""
-    add = parser.add_argument_group("tables").add_argument
-    add("--label", metavar="COLUMN", help="default: label, target, class or y")
-    add(
-        "--allow-unlabelled",
-        action="store_true",
-        help="take rows with an empty label as unlabelled",
+@dataclasses.dataclass
+class Table:
+    """The roles of a table's columns."""
+
+    label: str | None = flag("COLUMN", "default: label, target, class or y")
+    allow_unlabelled: bool = flag(
+        None, "take rows with an empty label as unlabelled", action="store_true"
     )
-    if has_id:
-        add("--id", metavar="COLUMN", help="names each row")
-    add(
-        "--group",
-        metavar="COLUMN",
-        help="names each row's person, who is then protected",
-    )
-    add(
-        "--max-rows-per-group",
-        type=int,
-        metavar="N",
-        help="labelled rows of a person (default: 1)",
-    )
-    return add
+    id: str | None = flag("COLUMN", "names each row")
+    group: str | None = flag("COLUMN", "names each row's person, who is then protected")
+    max_rows_per_group: int | None = flag("N", "labelled rows of a person (default: 1)")
 
 
-def add_other_labels(parser: argparse.ArgumentParser) -> Any:
-    """Declares the labels that are not classes, and returns the group's `add_argument`."""
-    add = parser.add_argument_group("numbers and preferences").add_argument
-    add("--range", type=ends, metavar="LOW,HIGH", help="the public bounds of a number")
-    add(
-        "--pair", type=names, metavar="A,B", help="the label names the preferred column"
-    )
-    add("--chosen", metavar="COLUMN", help="the preferred items, in place of a label")
-    add("--rejected", metavar="COLUMN", help="and the others")
-    return add
+@dataclasses.dataclass
+class OtherLabels:
+    """Numbers and preferences."""
+
+    range: Sequence[float] | None = flag("LOW,HIGH", "the public bounds of a number")
+    pair: tuple[str, str] | None = flag("A,B", "the label names the preferred column")
+    chosen: str | None = flag("COLUMN", "the preferred items, in place of a label")
+    rejected: str | None = flag("COLUMN", "and the others")
+    loss: str | None = flag("squared|poisson", "for numbers (default: squared)")
 
 
-def add_ledger(parser: argparse.ArgumentParser) -> None:
-    """Declares the ledger and its budget."""
-    add = parser.add_argument_group("spending across runs").add_argument
-    add(
-        "--ledger",
-        metavar="FILE",
-        help="adds up releases, and refuses to pass its budget",
+@dataclasses.dataclass
+class Ledger:
+    """Spending across runs."""
+
+    ledger: str | None = flag(
+        "FILE", "adds up releases, and refuses to pass its budget"
     )
-    add("--budget", type=float, metavar="E", help="the total epsilon of a new ledger")
-    add(
-        "--budget-delta",
-        type=float,
-        metavar="D",
-        help="and its total delta (default: 0)",
+    budget: float | None = flag("E", "the total epsilon of a new ledger")
+    budget_delta: float | None = flag("D", "and its total delta (default: 0)")
+    composition: str | None = flag(
+        "sum|gaussian",
+        "how a new ledger adds up (default: gaussian if its first release is)",
     )
-    add(
-        "--composition",
-        metavar="sum|gaussian",
-        help="how a new ledger adds up (default: gaussian if its first release is)",
+
+
+@dataclasses.dataclass
+class Hosts:
+    """Several hosts."""
+
+    coordinator: str | None = flag(
+        "auto|HOST:PORT", "auto under SLURM or on a TPU pod; else host 0's address"
     )
+    hosts: int | None = flag("N", "the number of processes")
+    host: int | None = flag("I", "this one's number, from 0")
 
 
 def add_allow(parser: argparse.ArgumentParser) -> None:
@@ -129,20 +138,15 @@ def add_allow(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_hosts(parser: argparse.ArgumentParser) -> None:
-    """Declares the flags that `main` joins other hosts by."""
-    add = parser.add_argument_group("several hosts").add_argument
-    add(
-        "--coordinator",
-        metavar="auto|HOST:PORT",
-        help="auto under SLURM or on a TPU pod; else host 0's address",
+def add_json(parser: argparse.ArgumentParser) -> None:
+    """Declares the flag that prints the result as JSON."""
+    parser.add_argument(
+        "--json", dest="as_json", action="store_true", help="print JSON"
     )
-    add("--hosts", type=int, metavar="N", help="the number of processes")
-    add("--host", type=int, metavar="I", help="this one's number, from 0")
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the flags that were given, with both budget flags as one argument."""
+def to_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that are set, with both budget flags as one argument."""
     options = dict(options)
     if (delta := options.pop("budget_delta")) is not None:
         if options["budget"] is None:

@@ -59,19 +59,21 @@ def _with_ranges_joined(words: Sequence[str]) -> list[str]:
     return joined
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"labeldp: warning: {printable(str(message))}", file=sys.stderr)
 
 
-def _started(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+def _set_up(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
     """Sets the process up, and silences the results of all hosts but the first."""
     from labeldp_jax.runtime import hosts
 
     ldp.setup()
-    place = [arguments.pop(name, None) for name in ("coordinator", "hosts", "host")]
-    if place == [None] * 3:
+    host_flags = [
+        arguments.pop(name, None) for name in ("coordinator", "hosts", "host")
+    ]
+    if host_flags == [None] * 3:
         return contextlib.nullcontext()
-    hosts.join(place[0] or "", *place[1:])
+    hosts.join(host_flags[0] or "", *host_flags[1:])
     # The collectives' library greets on standard output, which must hold results alone.
     results = os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace")
     os.dup2(2, 1)
@@ -82,19 +84,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0; 1 for a failed audit, 2 for bad input, 130 if interrupted."""
     words = _with_ranges_joined(sys.argv[1:] if argv is None else argv)
     arguments = vars(_parser().parse_args(words))
-    # Without a folder an evaluation keeps nothing. `randomize` has the history.
+    # Only `generate`, and `evaluate` without a folder, keep no noise to resume from.
     resumes = arguments["run"] is not generate.run and (
         arguments["run"] is not evaluate.run
         or any(map(arguments.get, ("out", "private_dir")))
     )
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A name must not fail a finished release.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show must not fail a finished release.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            with _started(arguments):
+            with _set_up(arguments):
                 status = arguments.pop("run")(**arguments)
     except LabelDPError as error:
         print(f"labeldp: error: {printable(str(error))}", file=sys.stderr)

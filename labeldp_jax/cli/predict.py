@@ -38,7 +38,7 @@ def run(
     encoder: str | None,
     out: Path,
 ) -> None:
-    """Loads, predicts and writes."""
+    """Writes a saved model's predictions for the rows of `data`."""
     from labeldp_jax.app import predictions
 
     inputs = [data, *Path(folder).glob("model.*"), Path(folder, "report.json")]

@@ -1,66 +1,53 @@
 """Write a table with randomized labels, to hand to a partner."""
 
+from __future__ import annotations
+
 import argparse
+import dataclasses
 import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import labeldp_jax as ldp
 from labeldp_jax.cli import flags
+from labeldp_jax.options import flag
 
 if TYPE_CHECKING:
     from labeldp_jax.app.handover.manifest import Manifest
+    from labeldp_jax.labels.class_values import Classes
+
+
+@dataclasses.dataclass
+class _Release:
+    """The table and its release."""
+
+    data: str = flag(
+        "FILE", "a table: CSV, TSV, Parquet, JSON Lines or xlsx", required=True
+    )
+    encoding: str | None = flag("NAME", "of a text file, such as cp1252")
+    classes: Classes | None = flag("N|a,b,c", "the public class set")
+    epsilon: float = flag("E", required=True)
+    mechanism: str | None = flag(
+        "M",
+        "rr (default), subset or laplace; for numbers, unbiased (default) or laplace",
+    )
+    drop: Sequence[str] | None = flag("A,B", "columns to leave out")
+    keep_order: bool = flag(
+        None, "do not shuffle; refused for rows sorted by label", action="store_true"
+    )
+    noise_seed: int | None = flag("N", "repeatable noise: NOT private")
+    out: str = flag("FILE", ".csv, .tsv, .csv.gz, .jsonl or .parquet", required=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags, which are the arguments of `randomize`."""
-    add = parser.add_argument
-    add(
-        "--data",
-        required=True,
-        metavar="FILE",
-        help="a table: CSV, TSV, Parquet, JSON Lines or xlsx",
-    )
-    add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
-    add(
-        "--classes",
-        type=flags.classes,
-        metavar="N|a,b,c",
-        help="the public class set",
-    )
-    add("--epsilon", required=True, type=float, metavar="E")
-    add(
-        "--mechanism",
-        metavar="M",
-        help="rr (default), subset or laplace; for numbers, unbiased (default) or laplace",
-    )
-    add(
-        "--keep-order",
-        action="store_true",
-        help="do not shuffle; refused for rows sorted by label",
-    )
-    add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
-    add(
-        "--out",
-        required=True,
-        metavar="FILE",
-        help=".csv, .tsv, .csv.gz, .jsonl or .parquet",
-    )
-    add("--json", dest="as_json", action="store_true", help="print JSON")
-    flags.add_other_labels(parser)
-    add = flags.add_table(parser)
-    add(
-        "--drop",
-        type=flags.names,
-        action="extend",
-        default=[],
-        metavar="A,B",
-        help="columns to leave out",
-    )
-    flags.add_ledger(parser)
+    groups = _Release, flags.OtherLabels, flags.Table, flags.Ledger
+    flags.add_options(parser, *groups, without=["loss"])
+    flags.add_json(parser)
     flags.add_allow(parser)
 
 
-def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
+def _effect_and_advice(manifest: Manifest) -> tuple[str, list[str]]:
     """Returns what the noise did, and lines on how another tool should allow for it."""
     from labeldp_jax.app.handover.number_manifest import NumberManifest
 
@@ -84,17 +71,17 @@ def _for_the_partner(manifest: "Manifest") -> tuple[str, list[str]]:
 
 
 def run(*, data: str, as_json: bool, **options: Any) -> None:
-    """Randomizes and prints."""
+    """Writes the randomized table, and prints what was released."""
     from labeldp_jax.app.handover.release import statement_path
 
-    release = ldp.randomize(data, progress=True, **flags.given(options))
+    release = ldp.randomize(data, progress=True, **flags.to_arguments(options))
     manifest, out = release.manifest, options["out"]
     if as_json:
-        found = {"unprotected": release.unprotected, "reused": release.reused}
-        print(json.dumps(manifest.describe() | found, indent=2))
+        extras = {"unprotected": release.unprotected, "reused": release.reused}
+        print(json.dumps(manifest.describe() | extras, indent=2))
         return
     unprotected = ", ".join(name.strip() or "(unnamed)" for name in release.unprotected)
-    effect, advice = _for_the_partner(manifest)
+    effect, advice = _effect_and_advice(manifest)
     lines = [
         f"guarantee:    {release.guarantee}",
         f"labels:       {manifest.rows:,}, {effect}",

@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
         "--test", metavar="SRC", help="public test data (default: a built-in set's own)"
     )
     add("--classes", type=flags.classes, metavar="N|a,b,c", help="the public class set")
-
     add(
         "--public",
         metavar="SRC",
@@ -39,14 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
         help="of a randomized table, if it is not beside it",
     )
     add("--test-manifest", metavar="FILE", help="the same for --test")
-    flags.add_table(parser)
+    flags.add_options(parser, flags.Table)
     if not is_audit:
-        add = flags.add_other_labels(parser)
-        add("--loss", metavar="squared|poisson", help="for numbers (default: squared)")
-    for options in WITH_FLAGS:
-        flags.add_options(parser, options)
-    flags.add_ledger(parser)
-    flags.add_hosts(parser)
+        flags.add_options(parser, flags.OtherLabels)
+    flags.add_options(parser, *WITH_FLAGS, flags.Ledger, flags.Hosts)
     add = parser.add_argument_group("output").add_argument
     add(
         "--out",
@@ -58,23 +53,22 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     add("--json", dest="as_json", action="store_true", help="print the report as JSON")
 
 
-def _measures(quality: dict[str, Any]) -> list[str]:
+def _quality_lines(quality: dict[str, Any]) -> list[str]:
+    """Returns an indented line for each estimate of a model's quality."""
     from labeldp_jax.metrics import in_words
 
     return [f"{'':12}{line}" for line in in_words(quality, is_brief=True)]
 
 
 def _test_scores(report: dict[str, Any]) -> list[str]:
+    """Returns the scores on the test rows in words, the most telling first."""
     if report["test_rmse"] is not None:
         errors = ["RMSE {test_rmse:,.5g}", "MAE {test_mae:,.5g}"]
         forms = ["R^2 {test_r2:.4f}"] * (report["test_r2"] is not None) + errors
         return [form.format(**report) for form in forms]
     if "pair" in report:
-        return [
-            "accuracy {test_accuracy:.2%}, log loss {test_log_loss:.4f}".format(
-                **report
-            )
-        ]
+        form = "accuracy {test_accuracy:.2%}, log loss {test_log_loss:.4f}"
+        return [form.format(**report)]
     scores = [
         f"log loss {report['test_log_loss']:.4f}",
         f"accuracy {report['test_accuracy']:.2%} (majority class "
@@ -89,36 +83,35 @@ def _test_scores(report: dict[str, Any]) -> list[str]:
 
 
 def _summary(result: "ldp.Result") -> list[str]:
+    """Returns the lines that are printed after training."""
     from labeldp_jax.app.run.ledger_file import balance
 
     report = result.report
-    method = report["method"]
-    if "reason" in report["chosen"]:
-        method += " chose {method}: {reason}".format(**report["chosen"])
+    method, choices = report["method"], report["chosen"]
+    if "reason" in choices:
+        method += " chose {method}: {reason}".format(**choices)
     lines = [f"method:     {method}", f"guarantee:  {result.guarantee}"]
     lines += [
         f"and also:   {ldp.Guarantee(**other)}" for other in report["other_guarantees"]
     ]
-    if "teachers" in report["chosen"]:
+    if "teachers" in choices:
         lines.append(
-            "teachers:   {teachers}, who gave {answers} answers".format(
-                **report["chosen"]
-            )
+            "teachers:   {teachers}, who gave {answers} answers".format(**choices)
         )
-    if report["chosen"].get("signal") is False:
+    if choices.get("signal") is False:
         lines.append("signal:     none was found, so it predicts nearly the base rate")
-    if importance := report["chosen"].get("importance"):
+    if importance := choices.get("importance"):
         shares = [f"{name} {share:.0%}" for name, share in importance.items()]
         lines.append(f"rests on:   {', '.join(shares[:5])}")
     tested = report["test_quality"]
     if tested and tested["basis"] == "randomized test":
         lines.append("test:       its labels are randomized, which is corrected for")
-        lines += _measures(tested)
+        lines += _quality_lines(tested)
     elif tested:
         lines.append(f"test:       {', '.join(_test_scores(report))}")
     if quality := report["quality"]:
         lines.append("quality:    estimated on {rows:,} {basis} rows".format(**quality))
-        lines += _measures(quality)
+        lines += _quality_lines(quality)
     elif not tested:
         lines.append("quality:    not estimated; score it on other rows with evaluate")
     if report["ledger"]:
@@ -127,8 +120,8 @@ def _summary(result: "ldp.Result") -> list[str]:
 
 
 def run(*, data: str, label: str | None, as_json: bool, **options: Any) -> None:
-    """Fits and prints."""
-    result = ldp.fit(data, label, progress=True, **flags.given(options))
+    """Trains a model, and prints its summary or its report."""
+    result = ldp.fit(data, label, progress=True, **flags.to_arguments(options))
     if as_json:
         print(json.dumps(result.report, indent=2))
     else:
