@@ -1,6 +1,5 @@
 """Reads sensitive texts: a line each, JSON Lines, or a column of a table."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,39 +22,25 @@ class Records(NamedTuple):
 
 def _lines(path: Path, encoding: str | None) -> list[str]:
     with files.reading(path):
-        return [
-            *decoding.lines(
-                path, decoding.codec_of(path, encoding, starts_private=True)
-            )
-        ]
-
-
-def _valid(text: str) -> str:
-    """Replaces lone surrogates, since an error on one would reveal its record."""
-    return text.encode(errors="replace").decode()
+        codec = decoding.codec_of(path, encoding, starts_private=True)
+        return [*decoding.lines(path, codec)]
 
 
 def _json_table(path: Path, wanted: list[str], encoding: str | None) -> pa.Table:
-    rows = []
-    for number, line in enumerate(_lines(path, encoding), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-            row = {
-                files.key(k): v
-                for k, v in ({wanted[0]: row} if isinstance(row, str) else row).items()
-            }
-            cells = [row[files.key(name)] for name in wanted]
-        except (ValueError, AttributeError, KeyError):
-            raise DataError(
-                f"Line {number} of {path} is not a JSON object with {' and '.join(wanted)}."
-            ) from None
-        rows.append([None if cell is None else _valid(str(cell)) for cell in cells])
-    return pa.table(
-        [pa.array([row[i] for row in rows], pa.string()) for i in range(len(wanted))],
-        wanted,
-    )
+    """Returns the columns `wanted` as text. Each line may spell their names in its own way."""
+    keys = [*map(files.key, wanted)]
+    columns: list[list[str | None]] = [[] for _ in keys]
+    with files.reading(path):
+        codec = decoding.codec_of(path, encoding, starts_private=True)
+        for number, row in objects.json_rows(path, codec, string_key=wanted[0]):
+            cells = {files.key(name): cell for name, cell in row.items()}
+            if not all(key in cells for key in keys):
+                raise DataError(
+                    f"Line {number} of {path} is not a JSON object with {' and '.join(wanted)}."
+                )
+            for column, key in zip(columns, keys, strict=True):
+                column.append(objects.json_cell(cells[key]))
+    return pa.table([pa.array(column, pa.string()) for column in columns], wanted)
 
 
 def _is_table(path: Path) -> bool:
@@ -92,7 +77,8 @@ def read(
         texts = _lines(path, encoding) if path else [*source]
         if not all(isinstance(text, str) for text in texts):
             raise DataError("Each record must be a text.")
-        table = pa.table({"text": pa.array(map(_valid, texts), pa.string())})
+        # `objects.text` replaces lone surrogates: an error on one would reveal its record.
+        table = pa.table({"text": pa.array(map(objects.text, texts), pa.string())})
     cells = table[files.find(table.column_names, column or "text")].to_pylist()
     texts = [(objects.text(cell) or "").strip() for cell in cells]
     kept = [row for row, text in enumerate(texts) if text]

@@ -167,6 +167,16 @@ def test_the_order_of_json_rows_does_not_order_the_columns(saved):
         assert [*read(saved("\n".join(ordered), "a.jsonl"))] == ["a", "b", "y"]
 
 
+def test_records_in_json_lines_are_strings_or_objects(saved):
+    lines = ['"a"', '{"Text": "b\\ud800"}', "", '{"text": 1.50}', '{"text": ["c"]}']
+    path = saved("\n".join(lines), "a.jsonl")
+    assert records.read(path).texts == ["a", "b?", "1.50", '["c"]']
+    with pytest.raises(DataError, match=r"Line 1 .* with text and user"):
+        records.read(path, user="user")
+    with pytest.raises(DataError, match=r"Line 2 .* not a JSON object"):
+        records.read(saved('"a"\n7', "b.jsonl"))
+
+
 def test_a_workbook_gives_its_first_sheet(tmp_path, saved):
     book = openpyxl.Workbook()
     day = datetime.date(2024, 2, 3)

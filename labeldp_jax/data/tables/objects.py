@@ -73,11 +73,19 @@ def with_raw_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
     return table.replace_schema_metadata((table.schema.metadata or {}) | about)
 
 
-def _json_cell(value: object) -> str | None:
+def json_cell(value: object) -> str | None:
+    """Returns a value of `json_rows` as text: a string itself, and anything else as JSON."""
     return text(value if value is None or isinstance(value, str) else _json(value))
 
 
-def _json_rows(path: Path, codec: str) -> Iterator[dict[str, object]]:
+def json_rows(
+    path: Path, codec: str, *, string_key: str | None = None
+) -> Iterator[tuple[int, dict[str, object]]]:
+    """Yields each object of a JSON Lines file with its line's number. Numbers stay as spelt.
+
+    Args:
+      string_key: If set, a line may be a bare string, which is then the value of this key.
+    """
     decoder = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
     for number, line in enumerate(decoding.lines(path, codec), 1):
         if not line.strip():
@@ -86,12 +94,14 @@ def _json_rows(path: Path, codec: str) -> Iterator[dict[str, object]]:
             row = decoder.decode(line)
         except (ValueError, RecursionError):
             row = None
+        if string_key is not None and type(row) is str:
+            row = {string_key: row}
         if not isinstance(row, dict):
             raise DataError(
                 f"Line {number} of {path} is not a JSON object. Write one object a line, "
                 'as pandas does with to_json(orient="records", lines=True).'
             )
-        yield row
+        yield number, row
 
 
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
@@ -99,15 +109,15 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     codec = decoding.codec_of(path, request.encoding)
     headers: set[tuple[str, ...]] = set()
     with_strings: set[str] = set()
-    for row in _json_rows(path, codec):
+    for _, row in json_rows(path, codec):
         headers.add(tuple(row))
         with_strings.update(name for name, cell in row.items() if type(cell) is str)
     header = names.united(headers)
     names.check_names(header)
-    rows = _json_rows(path, codec)
+    rows = (row for _, row in json_rows(path, codec))
     size = _CELLS_PER_BATCH // max(len(header), 1)
     while some := [*itertools.islice(rows, size)]:
-        columns = [[_json_cell(row.get(name)) for row in some] for name in header]
+        columns = [[json_cell(row.get(name)) for row in some] for name in header]
         table = pa.table([pa.array(cells, pa.string()) for cells in columns], header)
         yield with_raw_columns(table, [*{*header} - with_strings])
 
