@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from labeldp_jax.data import fashion_mnist, idx, images, npz, tfds
+from labeldp_jax.data import fashion_mnist, idx, images, numpy_files, tfds
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.data.tables import files, objects, parquet
 from labeldp_jax.errors import DataError
@@ -95,7 +95,7 @@ def read(
                 else images.read_folder(path)
             )
         if path.suffix.lower() == ".npz":
-            return npz.read(path)
+            return numpy_files.read_npz(path)
     table = files.read(
         source,
         encoding=encoding,

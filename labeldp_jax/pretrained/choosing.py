@@ -5,8 +5,8 @@ from typing import Any
 
 from labeldp_jax import errors
 from labeldp_jax.pretrained.embedding import Pretrained
+from labeldp_jax.pretrained.function import FunctionEmbedder
 from labeldp_jax.pretrained.items import Embedder
-from labeldp_jax.pretrained.own import OwnEncoder
 
 _PREFIX = "pretrained:"
 
@@ -44,7 +44,7 @@ def embedder(
     if bfloat16:
         raise errors.SettingsError("An encoder that you pass sets its own precision.")
     if not isinstance(encoder, Pretrained):
-        return OwnEncoder(encoder, image_size)
+        return FunctionEmbedder(encoder, image_size)
     if image_size is not None:
         raise errors.SettingsError("Give image_size to Pretrained itself.")
     described = encoder.describe()
@@ -73,7 +73,7 @@ def _restored(described: Mapping[str, Any], encoder: object) -> Embedder:
             raise errors.SettingsError(
                 "This model needs the function that it was trained on."
             )
-        return OwnEncoder(encoder, described["image_size"])
+        return FunctionEmbedder(encoder, described["image_size"])
     if encoder is None:
         return Pretrained.saved(described)
     if not isinstance(encoder, Pretrained):

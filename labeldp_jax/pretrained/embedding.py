@@ -179,7 +179,7 @@ class Pretrained:
         return source | self._identity | {"private": self._is_private}
 
     @property
-    def about(self) -> str:
+    def description(self) -> str:
         """The encoder's name and how much of an item it reads, for messages."""
         return f"{self.name}, {self._engine.backbone.reads}"
 

@@ -24,7 +24,7 @@ class Embedder(Protocol):
     """A fixed function from an item to a vector, which is the first step of a model."""
 
     @property
-    def about(self) -> str:
+    def description(self) -> str:
         """What it is, in a few words."""
 
     def vectors(self, items: Items) -> np.ndarray:

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from labeldp_jax.array_ops import checksum
 from labeldp_jax.errors import StorageError
-from labeldp_jax.storage import fields
+from labeldp_jax.storage import validation
 from labeldp_jax.storage.drafts import drafted
 
 VERSIONS = {
@@ -128,7 +128,7 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise _unreadable(path, error) from error
     _check_header(path, kind, document)
-    if wrong := fields.first_wrong(kind, document):
+    if wrong := validation.first_wrong(kind, document):
         raise _unreadable(path, ValueError(f"wrong {wrong}"))
     return document
 

@@ -18,6 +18,7 @@ from scipy import sparse
 from labeldp_jax.data.tables import cells, columns, ngrams
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.errors import DataError
+from labeldp_jax.pretrained.items import Embedder
 
 MAX_CATEGORIES = 10_000_000
 KEPT_CATEGORIES = 200
@@ -29,17 +30,6 @@ _WORDS_OF_TEXT = 3
 _DAY = 86_400
 _HUGE = 1e37
 _FAR = 2**10  # So many spreads from zero, float32 has 14 bits left for the spread.
-
-
-class TextEncoder(Protocol):
-    """A fixed function from a text to a vector."""
-
-    @property
-    def about(self) -> str:
-        """What it is, in a few words."""
-
-    def vectors(self, items: Sequence[str]) -> np.ndarray:
-        """Returns float32[items, width]."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +50,7 @@ class Field:
       arrays: What is too large for JSON: the hashes of ids, or of a text's n-grams. A field
         that has any also gives **terms**, which are sparse features.
       dimensions: The width of an embedding.
-      encoder: What makes the embedding. It is saved apart.
+      embedder: What makes the embedding. It is saved apart.
       vectors: Those of the table that is being read; see `for_column`.
     """
 
@@ -78,7 +68,7 @@ class Field:
         default=None, repr=False, compare=False
     )
     dimensions: int = 0
-    encoder: TextEncoder | None = dataclasses.field(
+    embedder: Embedder | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
     vectors: np.ndarray | None = dataclasses.field(
@@ -99,7 +89,7 @@ class Field:
             "centre": math.isfinite(self.centre),
             "ignores_zeros": isinstance(self.ignores_zeros, bool),
             "dimensions": isinstance(self.dimensions, int),
-            "encoder": self.kind != "embedding" or self.encoder is not None,
+            "encoder": self.kind != "embedding" or self.embedder is not None,
         }
         if wrong := [name for name, is_right in checks.items() if not is_right]:
             raise ValueError(f"the column {self.name!r} has no valid {wrong[0]}")
@@ -114,9 +104,9 @@ class Field:
 
         Encoding part by part would show the rows' order to the encoder and its cache.
         """
-        if self.encoder is None or self.kind != "embedding":
+        if self.embedder is None or self.kind != "embedding":
             return self
-        return dataclasses.replace(self, vectors=self.encoder.vectors(column.texts()))
+        return dataclasses.replace(self, vectors=self.embedder.vectors(column.texts()))
 
     def for_new_rows(self) -> "Field":
         """Returns it with counts that include a new row, as a training row's includes itself."""
@@ -431,20 +421,20 @@ class Embedded:
 
     lost = "have no vector."
 
-    def __init__(self, encoder: TextEncoder | None = None) -> None:
-        self._encoder = encoder
+    def __init__(self, embedder: Embedder | None = None) -> None:
+        self._embedder = embedder
 
     def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
-        assert self._encoder is not None
-        width = self._encoder.vectors(["a text"]).shape[1]
+        assert self._embedder is not None
+        width = self._embedder.vectors(["a text"]).shape[1]
         field = Field(
             name,
             "embedding",
             rules=column.rules,
             dimensions=width,
-            encoder=self._encoder,
+            embedder=self._embedder,
         )
-        return Fitted(field, f"text, by {self._encoder.about}", (), True)
+        return Fitted(field, f"text, by {self._embedder.description}", (), True)
 
     def width(self, field: Field) -> int:
         return field.dimensions

@@ -23,13 +23,13 @@ from labeldp_jax.data.tables.fields import (
     Field,
     Fitted,
     Kind,
-    TextEncoder,
     hashed,
     kind_of,
     share,
 )
 from labeldp_jax.errors import DataError, DataWarning
 from labeldp_jax.features.column_map import ColumnMap
+from labeldp_jax.pretrained.items import Embedder
 
 _VALUES_PER_BATCH = 2**23
 
@@ -175,7 +175,7 @@ class Schema:
         categorical: Sequence[str] = (),
         text: Sequence[str] = (),
         rules: int = RULES,
-        embedder: TextEncoder | None = None,
+        embedder: Embedder | None = None,
     ) -> "Schema":
         """Reads every column that has a name and is not in `ignore`, the label above all."""
         spellings, ignored = table.column_names, {*map(files.key, ignore)}
@@ -306,7 +306,7 @@ class Schema:
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the JSON half of the stored form."""
-        apart = ("arrays", "encoder", "vectors")
+        apart = ("arrays", "embedder", "vectors")
         return [
             {name: value for name, value in vars(field).items() if name not in apart}
             for field in self.fields
@@ -321,14 +321,14 @@ class Schema:
         cls,
         description: list[dict[str, Any]],
         arrays: Mapping[str, np.ndarray] | None = None,
-        embedder: TextEncoder | None = None,
+        embedder: Embedder | None = None,
     ) -> "Schema":
         """Rebuilds it from both halves."""
         fields = (
             Field(
                 **field,
                 arrays=array_ops.under(arrays or {}, f"table/{place}") or None,
-                encoder=embedder,
+                embedder=embedder,
             )
             for place, field in enumerate(description)
         )

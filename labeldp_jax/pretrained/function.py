@@ -17,7 +17,7 @@ _USUAL_SIDE = 224
 
 
 @dataclasses.dataclass(frozen=True)
-class OwnEncoder:
+class FunctionEmbedder:
     """An `Embedder` that calls `function` on a list of texts, or on a batch of an array.
 
     Attributes:
@@ -30,7 +30,7 @@ class OwnEncoder:
     is_private: bool = False
     bar: Bar = dataclasses.field(default=no_bar, compare=False)
 
-    about = "your own encoder"
+    description = "your own encoder"
 
     def __post_init__(self) -> None:
         if self.image_size is not None:
@@ -39,10 +39,10 @@ class OwnEncoder:
     def describe(self) -> dict[str, Any]:
         return {"name": None, "image_size": self.image_size, "private": self.is_private}
 
-    def showing(self, bar: Bar) -> "OwnEncoder":
+    def showing(self, bar: Bar) -> "FunctionEmbedder":
         return dataclasses.replace(self, bar=bar)
 
-    def for_private_items(self) -> "OwnEncoder":
+    def for_private_items(self) -> "FunctionEmbedder":
         return dataclasses.replace(self, is_private=True)
 
     def _batch(self, items: Items, rows: np.ndarray) -> Any:

@@ -1,6 +1,7 @@
 """Reads NumPy's .npz archives."""
 
 import math
+import os
 import struct
 import zipfile
 import zlib
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labeldp_jax import array_ops
 from labeldp_jax.data import scratch
@@ -79,7 +81,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         ) from error
 
 
-def read(path: Path) -> Dataset:
+def read_npz(path: Path) -> Dataset:
     """Reads `x` and `y`, or `x_train` and `y_train`; `x_test`, `y_test`, `classes`."""
     arrays = _arrays(path)
     if "x" in arrays and "x_train" in arrays:
@@ -99,3 +101,22 @@ def read(path: Path) -> Dataset:
         splits[1] if len(splits) > 1 else None,
         classes.item() if classes is not None and classes.ndim == 0 else classes,
     )
+
+
+def read_array(path: str | os.PathLike[str]) -> np.ndarray:
+    """Reads an .npy file."""
+    try:
+        with Path(path).open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError) as error:
+        raise DataError(
+            f"{path} is not a whole .npy file of numbers. Write it with numpy.save."
+        ) from error
+
+
+def read_votes(votes: ArrayLike | os.PathLike[str]) -> np.ndarray:
+    """Returns int32[queries, classes] of counts, from an array or an .npy file."""
+    is_path = isinstance(votes, str | os.PathLike)
+    return array_ops.check_votes(read_array(votes) if is_path else votes)  # type: ignore[arg-type]
