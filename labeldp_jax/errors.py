@@ -1,4 +1,4 @@
-"""Defines the exceptions and warnings that the library raises.
+"""Exceptions and warnings.
 
 It also holds the checks of scalar arguments and the escaping of messages, which are internal.
 """
@@ -22,7 +22,7 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class LabelDPError(ValueError):
-    """Is the base class of every error that a user can put right. It is a `ValueError`."""
+    """The base class of every error that a user can put right. It is a `ValueError`."""
 
 
 class SettingsError(LabelDPError):

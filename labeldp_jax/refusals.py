@@ -45,7 +45,7 @@ class Allowed:
 
     @classmethod
     def of(cls, allow: Sequence[str] | None) -> "Allowed":
-        """Checks the user's argument."""
+        """Returns the names in the user's argument `allow`. An unknown one raises."""
         names = [allow] if isinstance(allow, str) else [*(allow or ())]
         for name in names:
             if not (

@@ -50,9 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
-    def up(epsilon: float) -> str:
-        return ldp.accounting.rounded_up(epsilon)
-
+    """Returns an analysis's summary in words."""
+    rounded = ldp.accounting.rounded_up
     lines = [
         "{queries} queries of {teachers} teachers, at most {max_answers} answers, "
         "delta {delta:g}".format(**summary),
@@ -76,6 +75,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
 
 
 def _check_plot(plot: Path, inputs: list[str | None]) -> None:
+    """Raises unless `plot` names a PNG file that this command may write."""
     from labeldp_jax import storage
 
     if plot.suffix.lower() != ".png":

@@ -13,7 +13,7 @@ from labeldp_jax.cli import flags
 from labeldp_jax.options import flag
 
 if TYPE_CHECKING:
-    from labeldp_jax.app.generating import Token
+    from labeldp_jax.methods.hot_pate.decoding import Token
 
 
 @dataclasses.dataclass

@@ -25,7 +25,7 @@ class _Release:
         "FILE", "a table: CSV, TSV, Parquet, JSON Lines or xlsx", required=True
     )
     encoding: str | None = flag("NAME", "of a text file, such as cp1252")
-    classes: Classes | None = flag("N|a,b,c", "the public class set")
+    classes: Classes | None = flag("N|a,b,c", "the public class set")  # noqa: RUF009
     epsilon: float = flag("E", required=True)
     mechanism: str | None = flag(
         "M",

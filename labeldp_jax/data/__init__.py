@@ -1,4 +1,4 @@
-"""Reads data sets from files, folders, built-in names and objects in memory."""
+"""Data sets, from files, folders, built-in names and objects in memory."""
 
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.data.numpy_files import read_array, read_votes

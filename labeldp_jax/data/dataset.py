@@ -1,4 +1,4 @@
-"""Defines `Dataset` and `Split`, which every reader returns."""
+"""`Dataset` and `Split`, which every reader returns."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -36,11 +36,11 @@ class Dataset:
         return self.train if name == "train" or self.test is None else self.test
 
     def labelled(self) -> "Dataset":
-        """Returns it for a use that needs every row's label."""
+        """Returns the data set without the rows that its source cannot label."""
         return self
 
     def with_classes(self, classes: Classes | None) -> "Dataset":
-        """Returns the data under the user's class set, or else under its own.
+        """Returns the data under the user's class set, or else under the source's.
 
         Labels that are positions in the source's own names keep their meaning when
         `classes` lists those names in another order.
@@ -53,15 +53,17 @@ class Dataset:
                     "their bounds, as in --range 0,100."
                 )
             return self
-        own = None if self.classes is None else class_values(self.classes)
-        if own is None or {own.dtype.kind, class_values(classes).dtype.kind} != {"U"}:
+        names = None if self.classes is None else class_values(self.classes)
+        if names is None or {names.dtype.kind, class_values(classes).dtype.kind} != {
+            "U"
+        }:
             return dataclasses.replace(self, classes=classes)
 
         def named(split: Split) -> Split:
             return (
                 split
                 if split.y is None
-                else Split(split.x, own[encode_labels(split.y, own)])
+                else Split(split.x, names[encode_labels(split.y, names)])
             )
 
         test = self.test and named(self.test)

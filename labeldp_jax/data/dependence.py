@@ -7,9 +7,8 @@ as a share of how often they would in a random order.
 import numpy as np
 from scipy import special
 
-MIN_EVIDENCE = (
-    10  # Rows outside the commonest value. With fewer, a near match may be chance.
-)
+# Rows outside the commonest value. With fewer, a near match may be chance.
+MIN_EVIDENCE = 10
 COPY = 0.03  # For two even classes, this share of changes is an accuracy above 99%.
 
 _SORTED = 0.25
@@ -25,6 +24,7 @@ def has_evidence(values: np.ndarray) -> bool:
 
 
 def _chance_of_change(values: np.ndarray) -> float:
+    """Returns the chance that two neighbours differ in a random order."""
     shares = np.bincount(values) / len(values)
     return float(1 - shares @ shares)
 
@@ -71,10 +71,11 @@ def _is_periodic(values: np.ndarray) -> bool:
     values = values[:_PERIOD_ROWS]
     if not has_evidence(values):
         return False
-    most = COPY * _chance_of_change(values)
+    max_changes = COPY * _chance_of_change(values)
     periods = range(2, min(_MAX_PERIOD, len(values) // 10) + 1)
     return any(
-        np.mean(values[period:] != values[:-period]) <= most for period in periods
+        np.mean(values[period:] != values[:-period]) <= max_changes
+        for period in periods
     )
 
 

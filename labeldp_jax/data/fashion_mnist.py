@@ -50,16 +50,18 @@ def _download(name: str, checksum: str, folder: Path) -> Path:
 
 
 def read() -> Dataset:
-    """Reads $LABELDP_FASHION_MNIST, or Debian's copy, or else a cached download."""
-    chosen = os.environ.get("LABELDP_FASHION_MNIST")
+    """Returns the data set from $LABELDP_FASHION_MNIST, Debian's copy, or a cached download."""
+    configured = os.environ.get("LABELDP_FASHION_MNIST")
     cache = storage.cache_dir() / "fashion_mnist"
     arrays = []
     for name, checksum in zip(idx.FILES, SHA256, strict=True):
-        if not chosen:
+        if not configured:
             path = idx.find(DEBIAN_FOLDER, name) or idx.find(cache, name)
             path = path or _download(name, checksum, cache)
-        elif (path := idx.find(Path(chosen), name)) is None:
-            raise DataError(f"LABELDP_FASHION_MNIST is {chosen}, which has no {name}.")
+        elif (path := idx.find(Path(configured), name)) is None:
+            raise DataError(
+                f"LABELDP_FASHION_MNIST is {configured}, which has no {name}."
+            )
         raw = idx.contents(path)
         _verify(raw, checksum, path)
         arrays.append(idx.parse(raw, path))

@@ -1,4 +1,4 @@
-"""The first featurizer of a chain: from a table, image files or an array to checked rows."""
+"""Input featurizers, the first of a chain: from a table, images or an array to checked rows."""
 
 import dataclasses
 import warnings
@@ -18,11 +18,11 @@ from labeldp_jax.pretrained.items import Embedder
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Reads features as a model takes them: by a table's `schema`, and in one `shape`.
+    """The fitted encoder of a model's inputs, which reads them by a `schema` or to a `shape`.
 
     Attributes:
       embedder: What turns images or an array into vectors. A table's is in its schema.
-      is_paired: Whether each row of an array holds two items for it.
+      is_paired: Whether each row of an array holds two items to embed.
     """
 
     schema: Schema | None = None
@@ -30,15 +30,15 @@ class Layout:
     embedder: Embedder | None = None
     is_paired: bool = False
 
-    def __call__(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
-        """Returns a row for each row, even an empty one, of what `data.read` takes."""
+    def __call__(self, x: object, *, encoding: str | None = None) -> np.ndarray:
+        """Returns [rows, ...] for any source of `data.read`, with its empty rows kept."""
         dataset = data.read(x, encoding=encoding, keep_empty_rows=True)
         return self.rows(dataset.split().x)
 
     def rows(
         self, x: Any, name: str = "features", *, row_by_row: bool = False
     ) -> np.ndarray:
-        """Returns the rows of a `Split`'s features, which messages call `name`."""
+        """Returns a `Split`'s features as a checked array [rows, ...]. Messages call it `name`."""
         if self.embedder is not None:
             x = self._embedded(self.embedder, x, name)
         elif isinstance(x, Images):
@@ -51,6 +51,7 @@ class Layout:
         return array_ops.check_features(x, shape=self.shape, name=name)
 
     def _embedded(self, embedder: Embedder, x: Any, name: str) -> np.ndarray:
+        """Returns float32[rows, width] for images or an array; for pairs, [rows, 2, width]."""
         if isinstance(x, Images):
             return embedder.vectors(x.paths)
         if isinstance(x, pa.Table):
@@ -64,14 +65,14 @@ class Layout:
         items = np.asarray(x).reshape(-1, *x.shape[2:])
         return embedder.vectors(items).reshape(*x.shape[:2], -1)
 
-    def sparse_x(self, x: Any) -> sparse.csr_array | None:
-        """Returns the sparse features of a `Split`'s features, if it has ids or text."""
-        return (
-            self.schema.sparse_x(x) if self.schema and isinstance(x, pa.Table) else None
-        )
+    def sparse_x(self, x: object) -> sparse.csr_array | None:
+        """Returns float32[rows, sparse features], or None without a table's ids or text."""
+        if self.schema is None or not isinstance(x, pa.Table):
+            return None
+        return self.schema.sparse_x(x)
 
-    def fingerprints(self, table: Any, x: np.ndarray) -> np.ndarray | None:
-        """Returns what tells a table's rows apart, if their features `x` may not."""
+    def fingerprints(self, table: object, x: np.ndarray) -> np.ndarray | None:
+        """Returns uint64[rows, hashes] that tell a table's rows apart, or None if `x` does."""
         if self.schema is None or not isinstance(table, pa.Table):
             return None
         return self.schema.fingerprints(table, x)
@@ -96,7 +97,7 @@ class Columns:
     embedder: Embedder | None = None
     reads_data: ClassVar[bool] = True
 
-    def fit(self, x: Any) -> Layout:
+    def fit(self, x: object) -> Layout:
         """Returns the encoder for a table or its file, and warns of what it cannot use."""
         table = data.read(x).train.x
         if not isinstance(table, pa.Table):
@@ -128,7 +129,7 @@ class Pixels:
     side: int | None = None
     reads_data: bool = True
 
-    def fit(self, x: Any) -> Layout:
+    def fit(self, x: object) -> Layout:
         """Returns the encoder for a folder of images."""
         if not self.reads_data:
             side = errors.integer("image_size", self.side or 32, 8, MAX_SIDE)
@@ -151,7 +152,7 @@ class Embeddings:
     is_paired: bool
     reads_data: bool
 
-    def fit(self, x: Any) -> Layout:
+    def fit(self, x: object) -> Layout:
         """Returns the encoder, which has learnt nothing."""
         if self.reads_data and isinstance(x, Images):
             x.warn()
@@ -163,6 +164,6 @@ class Arrays:
 
     reads_data = False
 
-    def fit(self, x: Any) -> Layout:
+    def fit(self, x: object) -> Layout:
         """Returns an encoder that only checks its rows."""
         return Layout()

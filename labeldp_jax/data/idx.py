@@ -1,4 +1,4 @@
-"""Reads IDX files, the format of MNIST and its relatives."""
+"""IDX files, the format of MNIST and its relatives."""
 
 import gzip
 import math
@@ -38,11 +38,8 @@ def contents(path: Path) -> bytes:
 
 def parse(raw: bytes, path: Path) -> np.ndarray:
     """Returns the array of unsigned bytes in `raw`."""
-    if (
-        len(raw) >= 4
-        and raw[:3] == b"\0\0\x08"
-        and len(raw) >= (start := 4 + 4 * raw[3])
-    ):
+    has_magic = len(raw) >= 4 and raw[:3] == b"\0\0\x08"
+    if has_magic and len(raw) >= (start := 4 + 4 * raw[3]):
         shape = np.frombuffer(raw[4:start], ">u4").tolist()
         if len(raw) - start == math.prod(shape):
             return np.frombuffer(raw, np.uint8, offset=start).reshape(shape)

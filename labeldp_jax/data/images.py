@@ -1,4 +1,4 @@
-"""Reads folders of images, with a folder for each class."""
+"""Image folders, with a subfolder for each class."""
 
 import dataclasses
 import itertools
@@ -16,14 +16,14 @@ from labeldp_jax.errors import DataError
 from labeldp_jax.labels.class_values import Classes
 
 MAX_SIDE = 512
-_USUAL_SIDE, _LARGEST_KEPT = 32, 64
+_DEFAULT_SIDE, _MAX_KEPT_SIDE = 32, 64
 # Systems leave one in each folder, so their number would tell how many classes occur.
 _LITTER = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 @dataclasses.dataclass(frozen=True)
 class Images:
-    """Files that are not read yet, since their size is for the model to say.
+    """Image files that are not decoded yet, since the model decides their size.
 
     Attributes:
       loose: Images beside the class folders. They have no label, and are not in `paths`.
@@ -39,15 +39,15 @@ class Images:
         return len(self.paths)
 
     def warn(self) -> None:
-        """Counts what is left out, over all classes together. Not for private records."""
-        animated, spans = 0, set()
+        """Warns of what is left out, counted over all classes together. Not for private records."""
+        animated, ranges = 0, set()
         for path in self.paths:
             with pictures.opened(path) as image:
                 # A camera's MPO file is one photograph and its previews.
                 if getattr(image, "is_animated", False) and image.format != "MPO":
                     animated += 1
                 if pictures.is_deep(image):
-                    spans.add(pictures.span(image))
+                    ranges.add(pictures.black_and_white(image))
         counts = {
             "Files skipped: {}. They are not images of a known format, or lie outside the "
             "folders that are read. Convert or move any that you need.": self.skipped,
@@ -57,7 +57,7 @@ class Images:
             "that you need as a file of its own.": animated,
             "Images of more than 8 bits are read on {} different scales, each by its own "
             "values. If their brightness must be comparable, convert all to 8 bits on one "
-            "scale.": len(spans) if len(spans) > 1 else 0,
+            "scale.": len(ranges) if len(ranges) > 1 else 0,
         }
         for text, count in counts.items():
             if count:
@@ -65,9 +65,10 @@ class Images:
                 warnings.warn(message, errors.DataWarning, stacklevel=3)
 
     def shape(self, side: int | None = None) -> tuple[int, ...]:
-        """Returns their common size if it is small, or else 32 a side; grey if all are.
+        """Returns the shape for all images: their common size if small, or else 32 a side.
 
-        It looks at them all, so they must be public; and so it may also `warn`.
+        It has no channels if all are grey. This opens every image and may `warn`, so they must
+        be public.
         """
         sizes, modes = set(), set()
         for path in self.paths:
@@ -76,13 +77,13 @@ class Images:
                 modes.add(Image.getmodebase(image.mode))
         if side is not None:
             sizes = {(errors.integer("image_size", side, 8, MAX_SIDE),) * 2}
-        elif len(sizes) > 1 or max(max(sizes)) > _LARGEST_KEPT:
-            sizes = {(_USUAL_SIDE,) * 2}
+        elif len(sizes) > 1 or max(max(sizes)) > _MAX_KEPT_SIDE:
+            sizes = {(_DEFAULT_SIDE,) * 2}
         self.warn()
         return (*sizes.pop(), *(() if modes == {"L"} else (3,)))
 
     def pixels(self, shape: tuple[int, ...]) -> np.ndarray:
-        """Returns uint8[images, *shape]. No image sways another, and nothing is said."""
+        """Returns uint8[images, *shape]. Each image is read by itself, without warnings."""
         if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
             raise DataError(f"The model takes rows of shape {shape}, not images.")
         return scratch.join_arrays(pictures.read(p, shape)[None] for p in self.paths)
@@ -97,7 +98,7 @@ def _labelled(images: Images) -> Split:
 
 @dataclasses.dataclass(frozen=True)
 class _Folders(Dataset):
-    """Loose images are left out where labels are needed, and are predicted like any other."""
+    """A `Dataset` of class folders. Loose images are predicted, but not trained or scored on."""
 
     needs_labels: bool = False
 
@@ -134,14 +135,15 @@ def _files(folder: Path) -> set[Path]:
 
 
 def _images(folder: Path, files: set[Path]) -> Images:
-    found = sorted(filter(pictures.is_image, files))
-    if not found:
+    """Returns the images among `files`, with those beside the class folders set apart."""
+    paths = sorted(filter(pictures.is_image, files))
+    if not paths:
         raise DataError(
             f"{folder} holds no images, IDX files or parts of a table. "
             "Give a folder that does, or a file."
         )
-    inside = tuple(path for path in found if path.parent != folder)
-    beside = tuple(path for path in found if path.parent == folder)
+    inside = tuple(path for path in paths if path.parent != folder)
+    beside = tuple(path for path in paths if path.parent == folder)
     return Images(folder, inside, beside) if inside else Images(folder, beside)
 
 

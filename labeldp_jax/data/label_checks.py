@@ -1,4 +1,4 @@
-"""Checks that the features of any kind of label do not give it away."""
+"""Target leakage checks, chosen by the kind of label and of features."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def check_features(
       groups: Each row's person, if the guarantee is for each person.
     """
     if isinstance(space, PairReader):
-        giveaways.check_repeats(_items(space, features), labels, allowed)
+        giveaways.check_repeats(_item_hashes(space, features), labels, allowed)
     elif isinstance(features, pa.Table):
         giveaways.check(features, labels, allowed, remedy=remedy, groups=groups)
     elif isinstance(space, ClassReader) and _is_matrix(features):
@@ -56,8 +56,8 @@ def _is_matrix(x: Any) -> bool:
     )
 
 
-def _items(space: PairReader, pairs: object) -> np.ndarray:
-    """Returns uint64[pairs, 2] of hashes."""
+def _item_hashes(space: PairReader, pairs: object) -> np.ndarray:
+    """Returns a hash of each item of each pair, uint64[pairs, 2]."""
     if space.pairing.columns is not None:
         return pair_columns.contents(pairs, space.pairing.columns)
     return np.column_stack(

@@ -1,4 +1,4 @@
-"""Label spaces that also read their labels from a table's cells or a user's array."""
+"""Label readers: label spaces that also parse a table's cells or a user's array."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -31,18 +31,18 @@ class LabelReader(LabelSpace, Protocol):
         """Returns the rows in a form whose layout tells no label, and their label's column."""
 
     def find(self, table: pa.Table, wanted: str | None) -> str:
-        """Returns the table's own name for the column of its labels."""
+        """Returns the label's column, as the table spells it."""
 
     def check_cells(self, table: pa.Table, label: str) -> None:
         """Raises if a cell that was cut short may hold another row's label."""
 
     def encode(self, column: np.ndarray | pa.ChunkedArray, *, name: str) -> np.ndarray:
-        """Returns the labels as mechanisms and losses take them."""
+        """Returns the encoded labels, [rows]: positions of classes, or scaled numbers."""
 
     def encode_cells(
         self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
     ) -> np.ndarray:
-        """The same for a table's column. An empty cell, if allowed, is below 0."""
+        """Returns the encoded labels of a table's column. An allowed empty cell is below 0."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class ClassReader(ClassSpace):
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
     ) -> np.ndarray:
-        """Matches by value. In an array, numbers beside named classes are positions."""
+        """Returns class positions, int[rows]. Numbers beside named classes are positions."""
         return encode_labels(column, self.spellings, name=name)
 
     def encode_cells(
@@ -111,14 +111,14 @@ class NumberReader(NumberSpace):
     def encode_cells(
         self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
     ) -> np.ndarray:
-        found = label_cells.numbers(
+        numbers = label_cells.numbers(
             table[label],
             files.delimiter(table.schema),
             allow_empty=allow_empty,
             first_row=first_row,
         )
         # Adding 0.0 drops the sign of a zero, which is only a spelling.
-        scaled = self.scaled(found.clip(self.low, self.high)) + 0.0
+        scaled = self.scaled(numbers.clip(self.low, self.high)) + 0.0
         return np.nan_to_num(scaled, nan=label_cells.UNLABELLED)
 
 
@@ -141,7 +141,7 @@ class PairReader(ClassReader, PairSpace):
         return super().describe() | {"pair": self.pairing.describe()}
 
     def check_others(self, table: pa.Table, remedy: str, allowed: Allowed) -> None:
-        """Raises if another column of an `arranged` table seems to tell the preferred side."""
+        """Raises if another column of an `arranged` table seems to tell the preferred item."""
         assert self.pairing.columns is not None
         pair_columns.check_others(
             table,
@@ -163,7 +163,7 @@ class PairReader(ClassReader, PairSpace):
         is_published: bool = False,
         keeps_order: bool = False,
     ) -> None:
-        """Checks a table as it came, where the side that won is a label like any other."""
+        """Raises if a column of the table, before it is `arranged`, tells which item won."""
         if self.pairing.spellings is None or self.pairing.columns is None:
             return
         others, preferred = self.pairing.preferred(split.x, label, split.y)
@@ -191,7 +191,7 @@ def chosen(
     chosen: str | None = None,
     rejected: str | None = None,
 ) -> LabelReader | None:
-    """Returns the space that these arguments of `fit` name; None if they leave it open."""
+    """Returns the reader that these arguments of `fit` name; None if they leave it open."""
     pairing = Pairing.of(pair, chosen, rejected, classes)
     if range is not None:
         if classes is not None or pairing is not None:
@@ -207,7 +207,7 @@ def chosen(
 
 
 def restored(described: Mapping[str, Any]) -> LabelReader:
-    """Returns the space that gave this `describe`."""
+    """Returns the reader whose `describe` gave this JSON."""
     if described.get("range") is not None:
         return NumberReader.of(described["range"], described["loss"])
     if described.get("pair") is not None:

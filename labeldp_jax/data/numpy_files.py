@@ -1,4 +1,4 @@
-"""Reads NumPy's .npz archives."""
+"""NumPy's files: .npz archives of a data set, and .npy arrays such as teachers' votes."""
 
 import math
 import os
@@ -6,7 +6,6 @@ import struct
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,13 +18,13 @@ from labeldp_jax.errors import DataError, StorageError
 _NAMES = ("x", "y", "x_train", "y_train", "x_test", "y_test", "classes")
 
 
-def _large(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
-    """Maps an array where it lies, or unzips it to disk. Reading it through checks its CRC."""
+def _mapped(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    """Memory-maps a large array in place, or unzipped on disk, after checking its CRC."""
     with archive.open(entry) as file:
-        is_first = np.lib.format.read_magic(file) == (1, 0)
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
         header = (
             np.lib.format.read_array_header_1_0
-            if is_first
+            if is_version_1
             else np.lib.format.read_array_header_2_0
         )
         (shape, is_fortran, dtype), start = header(file), file.tell()
@@ -49,11 +48,12 @@ def _large(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.n
     return content.view(dtype).reshape(shape, order="F" if is_fortran else "C")
 
 
-def _array(path: Path, archive: Any, name: str) -> np.ndarray:
+def _array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
+    assert archive.zip is not None
     entry = archive.zip.NameToInfo.get(f"{name}.npy")
-    is_features = entry is not None and name.lower().startswith("x")
-    if is_features and entry.file_size > max(array_ops.most_bytes(), 2**10):
-        return _large(path, archive.zip, entry)
+    is_features = name.lower().startswith("x")
+    if is_features and entry and entry.file_size > max(array_ops.most_bytes(), 2**10):
+        return _mapped(path, archive.zip, entry)
     return archive[name]
 
 
@@ -82,7 +82,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_npz(path: Path) -> Dataset:
-    """Reads `x` and `y`, or `x_train` and `y_train`; `x_test`, `y_test`, `classes`."""
+    """Returns the arrays `x` and `y` (or `x_train`, `y_train`), `x_test`, `y_test`, `classes`."""
     arrays = _arrays(path)
     if "x" in arrays and "x_train" in arrays:
         raise DataError(f"{path} holds both x and x_train. Keep one of them.")
@@ -104,7 +104,7 @@ def read_npz(path: Path) -> Dataset:
 
 
 def read_array(path: str | os.PathLike[str]) -> np.ndarray:
-    """Reads an .npy file."""
+    """Returns the array in an .npy file, without pickle."""
     try:
         with Path(path).open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -118,5 +118,6 @@ def read_array(path: str | os.PathLike[str]) -> np.ndarray:
 
 def read_votes(votes: ArrayLike | os.PathLike[str]) -> np.ndarray:
     """Returns int32[queries, classes] of counts, from an array or an .npy file."""
-    is_path = isinstance(votes, str | os.PathLike)
-    return array_ops.check_votes(read_array(votes) if is_path else votes)  # type: ignore[arg-type]
+    if isinstance(votes, str | os.PathLike):
+        votes = read_array(votes)
+    return array_ops.check_votes(votes)

@@ -1,4 +1,4 @@
-"""Reads both items of a preference by one schema, so that one reward model takes either."""
+"""Features of preference pairs: one schema reads both items, so one reward model takes either."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def _length_name(columns: pair_columns.Names) -> str:
 def _items(
     table: pa.Table, columns: pair_columns.Names, present: Sequence[str]
 ) -> pa.Table:
-    """Adds each item's length, which the n-grams of a text are scaled to hide."""
+    """Returns a row for each item, with its length, which scaled n-grams would hide."""
     items = pair_columns.items(table, present, _item_name(columns))
     texts = pc.utf8_trim_whitespace(items[_item_name(columns)])
     lengths = pc.utf8_length(texts).to_numpy()
@@ -37,7 +37,7 @@ def _items(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PairLayout(Layout):
-    """A `Layout` of a table whose `columns` hold two items. Its schema is that of one."""
+    """A `Layout` of a table whose `columns` hold two items. Its schema describes one item."""
 
     columns: pair_columns.Names
 
@@ -45,52 +45,52 @@ class PairLayout(Layout):
     def fit(
         cls, featurizer: Columns, table: pa.Table, columns: pair_columns.Names
     ) -> "PairLayout":
-        """Fits `featurizer` to all items. What it says of one side holds for both."""
+        """Fits `featurizer` to all items. A setting for one of `columns` holds for both."""
         name = _item_name(columns)
         keys = {*map(files.key, columns)}
 
         def renamed(names: Sequence[str]) -> list[str]:
-            return [name if files.key(own) in keys else own for own in names]
+            return [name if files.key(column) in keys else column for column in names]
 
         ignore = renamed(featurizer.ignore)
         text, categorical = renamed(featurizer.text), renamed(featurizer.categorical)
         if name in ignore:
             raise DataError("A side of the pair cannot be ignored, an id or a group.")
         items = _items(table, columns, columns)
-        looks_so = kind_of(Column(name, items[name]).under(featurizer.rules)) == "text"
-        if not (name in text or (looks_so and name not in categorical)):
+        kind = kind_of(Column(name, items[name]).under(featurizer.rules))
+        if not (name in text or (kind == "text" and name not in categorical)):
             ignore.append(_length_name(columns))
-        own = dataclasses.replace(
+        item_featurizer = dataclasses.replace(
             featurizer, ignore=ignore, text=text, categorical=categorical
         )
-        return cls(own.fit(items).schema, columns=columns)
+        return cls(item_featurizer.fit(items).schema, columns=columns)
 
     def rows(
         self, x: Any, name: str = "features", *, row_by_row: bool = False
     ) -> np.ndarray:
-        """Returns [rows, 2, features]."""
+        """Returns the dense features of both items, [rows, 2, features]."""
         if not isinstance(x, pa.Table):
             return array_ops.check_features(x, shape=self.shape, name=name)
         items = _items(x, self.columns, self.columns)
         rows = Layout(self.schema).rows(items, name, row_by_row=row_by_row)
         return np.asarray(rows).reshape(len(x), 2, -1)
 
-    def sparse_x(self, x: Any) -> sparse.csr_array | None:
-        """Returns the terms of the first item, and then those of the second."""
+    def sparse_x(self, x: object) -> sparse.csr_array | None:
+        """Returns the sparse features of the first item beside those of the second."""
         if not isinstance(x, pa.Table):
             return None
         sparse_x = super().sparse_x(_items(x, self.columns, self.columns))
         return None if sparse_x is None else sparse_x.reshape((len(x), -1)).tocsr()
 
-    def fingerprints(self, table: Any, x: np.ndarray) -> np.ndarray | None:
+    def fingerprints(self, table: object, x: np.ndarray) -> np.ndarray | None:
         if not isinstance(table, pa.Table):
             return None
         items = _items(table, self.columns, self.columns)
-        found = super().fingerprints(items, x.reshape(len(items), -1))
-        return None if found is None else found.reshape(len(table), -1)
+        hashes = super().fingerprints(items, x.reshape(len(items), -1))
+        return None if hashes is None else hashes.reshape(len(table), -1)
 
     def single(self, table: pa.Table) -> pa.Table:
-        """Returns the rows for the schema, from a table that has one of the two columns."""
+        """Returns the rows of single items, from a table that has one of the two columns."""
         keys = {*map(files.key, table.column_names)}
         present = [name for name in self.columns if files.key(name) in keys]
         if len(present) != 1:

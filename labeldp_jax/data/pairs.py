@@ -1,7 +1,7 @@
-"""Puts the two items of a preference in an order that follows from their content alone.
+"""Preference pairs in a canonical order, which follows from the items' content alone.
 
 In a chosen/rejected file the layout is the label. So before anything else reads a pair, its
-sides are ordered by a hash, and the label becomes the place, 0 or 1, of the preferred one.
+items are ordered by a hash, and the label becomes the place, 0 or 1, of the preferred one.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from labeldp_jax.array_ops.checks import check_features
 from labeldp_jax.array_ops.order import row_hashes
@@ -19,7 +20,8 @@ from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
 
 
-def _arranged_arrays(x: Any, y: np.ndarray) -> Split:
+def _arranged_arrays(x: ArrayLike, y: np.ndarray) -> Split:
+    """Returns pairs [rows, 2, ...] in canonical order, with each preferred place, int32[rows]."""
     x = np.asarray(check_features(x))
     if x.ndim < 3 or x.shape[1] != 2:
         raise DataError(
@@ -41,7 +43,7 @@ class Pairing:
     """Where the items of a preference are, and how the preferred one is told.
 
     Attributes:
-      columns: Those of the two items; None for an array of the shape [rows, 2, ...].
+      columns: The columns of the two items; None for an array of the shape [rows, 2, ...].
       spellings: The labels that stand for each side; None if the first is always preferred.
     """
 
@@ -56,7 +58,7 @@ class Pairing:
         rejected: str | None,
         classes: Classes | None,
     ) -> "Pairing | None":
-        """Checks these arguments of `fit`. Returns None if they name no pair."""
+        """Returns the pairing that these arguments of `fit` name, or None if they name none."""
         if chosen is not None or rejected is not None:
             if pair or classes is not None or chosen is None or rejected is None:
                 raise SettingsError(
@@ -81,12 +83,12 @@ class Pairing:
         return names[0], names[1]
 
     def describe(self) -> dict[str, Any]:
-        """Returns it as JSON."""
+        """Returns the fields as JSON, for a saved model or a manifest."""
         return {name: value and [*value] for name, value in vars(self).items()}
 
     @classmethod
     def restore(cls, described: Mapping[str, Any]) -> "Pairing":
-        """Undoes `describe`."""
+        """Returns the pairing whose `describe` gave this JSON."""
         columns, spellings = described["columns"], described["spellings"]
         return cls(columns and cls._checked(columns), spellings and tuple(spellings))
 
@@ -116,7 +118,7 @@ class Pairing:
         y: np.ndarray | None = None,
         first_row: int = 1,
     ) -> pa.Table:
-        """Returns the table with ordered sides, and the column `self.label` for any label."""
+        """Returns the table with ordered items, and the preferred place under `self.label`."""
         assert self.columns is not None
         table, preferred = self.preferred(table, label, y, first_row)
         return pair_columns.arranged(table, self.columns, preferred, self.label)

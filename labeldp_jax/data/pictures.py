@@ -1,4 +1,4 @@
-"""Turns one image file into pixels, by its own content alone."""
+"""Image decoding: turns one file into pixels, by its own content alone."""
 
 import contextlib
 import functools
@@ -74,8 +74,8 @@ def _values(image: Image.Image) -> np.ndarray:
     return np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
 
 
-def span(image: Image.Image) -> tuple[float, float]:
-    """Returns the values that are black and white in a deep image.
+def black_and_white(image: Image.Image) -> tuple[float, float]:
+    """Returns the values that stand for black and for white in an image of over 8 bits.
 
     Cameras and scanners put 8 or 12 bits into 16-bit files, and do not say so.
     """
@@ -89,7 +89,7 @@ def span(image: Image.Image) -> tuple[float, float]:
 
 
 def _as_bytes(image: Image.Image) -> Image.Image:
-    black, white = span(image)
+    black, white = black_and_white(image)
     levels = 256 * (_values(image) - black) / max(white - black, 1e-6)
     return Image.fromarray(levels.clip(max=255).astype(np.uint8))
 
@@ -108,20 +108,20 @@ def _plain(image: Image.Image, mode: str) -> Image.Image:
 
 
 def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns bytes of `shape`: the centre of the image, scaled."""
+    """Returns the centre of the image, scaled to uint8[*shape]."""
     image = _plain(image, "RGB" if shape[2:] == (3,) else "L")
     return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)
 
 
 def read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns the file's first frame, upright and `resized`."""
+    """Returns a file's first frame, upright and scaled to uint8[*shape]."""
     with opened(path) as image:
         image.draft(None, (2 * max(shape),) * 2)
         return resized(ImageOps.exif_transpose(image), shape)
 
 
 def in_colour(source: Path | np.ndarray) -> Image.Image:
-    """Returns the whole of a file's first frame, upright; or of one row of an array."""
+    """Returns an RGB image of a file's first frame, upright, or of one row of an array."""
     if isinstance(source, Path):
         with opened(source) as image:
             return _plain(ImageOps.exif_transpose(image), "RGB")

@@ -1,4 +1,4 @@
-"""Reads sensitive texts: a line each, JSON Lines, or a column of a table."""
+"""Private text records: a line each, JSON Lines, or a column of a table."""
 
 import os
 from pathlib import Path
@@ -84,9 +84,8 @@ def read(
     kept = [row for row, text in enumerate(texts) if text]
     if not kept:
         raise DataError("There are no records.")
-    users = (
-        None
-        if user is None
-        else labels.identifiers(table[files.find(table.column_names, user)], user)[kept]
-    )
+    users = None
+    if user is not None:
+        user_cells = table[files.find(table.column_names, user)]
+        users = labels.identifiers(user_cells, user)[kept]
     return Records([texts[row] for row in kept], users)

@@ -1,4 +1,4 @@
-"""Joins the parts of a large input in a temporary file, and maps that into memory.
+"""Spilling to disk: joins the parts of a large input in a memory-mapped temporary file.
 
 The file has no name, so no other user can open it and no kill leaves it behind.
 """
@@ -6,7 +6,7 @@ The file has no name, so no other user can open it and no kill leaves it behind.
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,10 @@ import pyarrow as pa
 from labeldp_jax.array_ops import rows
 from labeldp_jax.errors import StorageError
 
+_Part = TypeVar("_Part", np.ndarray, pa.Table)
 
-def _first(parts: Iterator[Any]) -> tuple[list[Any], bool]:
+
+def _in_memory(parts: Iterator[_Part]) -> tuple[list[_Part], bool]:
     """Returns as many parts as memory should hold, and whether they are all."""
     kept, room = [], rows.most_bytes()
     for part in parts:
@@ -26,6 +28,7 @@ def _first(parts: Iterator[Any]) -> tuple[list[Any], bool]:
 
 
 def _mapped(write: Callable[[IO[bytes]], None]) -> mmap.mmap:
+    """Returns a read-only map of a temporary file that `write` has filled."""
     try:
         with tempfile.TemporaryFile() as file:
             write(file)
@@ -38,7 +41,8 @@ def _mapped(write: Callable[[IO[bytes]], None]) -> mmap.mmap:
         ) from error
 
 
-def _drained(kept: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+def _drained(kept: list[_Part], rest: Iterator[_Part]) -> Iterator[_Part]:
+    """Yields `kept` and then `rest`, and frees each kept part as it goes."""
     while kept:
         yield kept.pop(0)
     yield from rest
@@ -46,7 +50,7 @@ def _drained(kept: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
 
 def join_arrays(parts: Iterable[np.ndarray]) -> np.ndarray:
     """Concatenates one or more arrays of one type and one shape of row."""
-    kept, is_all = _first(parts := iter(parts))
+    kept, is_all = _in_memory(parts := iter(parts))
     if is_all:
         return kept[0] if len(kept) == 1 else np.concatenate(kept)
     dtype, shape = kept[0].dtype, kept[0].shape[1:]
@@ -58,7 +62,7 @@ def join_arrays(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 def join_tables(parts: Iterable[pa.Table]) -> pa.Table:
     """Concatenates one or more tables of one schema."""
-    kept, is_all = _first(parts := iter(parts))
+    kept, is_all = _in_memory(parts := iter(parts))
     if is_all:
         return pa.concat_tables(kept)
 

@@ -1,10 +1,9 @@
-"""Turns the name of a source into its data."""
+"""Data sources: from a name, a path or an object to a `Dataset`."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -27,14 +26,14 @@ def _digits() -> Dataset:
     )
 
 
-def is_table(x: Any) -> bool:
+def is_table(x: object) -> bool:
     """Tells whether `x` is a pandas, Arrow or other table of named columns."""
     return hasattr(x, "columns") and (
         hasattr(x, "iloc") or hasattr(x, "__arrow_c_stream__")
     )
 
 
-def is_tabular(source: Any) -> bool:
+def is_tabular(source: object) -> bool:
     """Tells whether `source` is a table, dicts, or a path that may hold a table."""
     is_path = isinstance(source, str | os.PathLike)
     return is_path or is_table(source) or objects.is_dicts(source)
@@ -44,13 +43,13 @@ def name_of(source: object) -> str | None:
     """Returns the name of a data set or a file, without the folders above it; or None."""
     if not isinstance(source, str | os.PathLike):
         return None
-    return (
-        str(source) if str(source).startswith("tfds:") else Path(source).absolute().name
-    )
+    if str(source).startswith("tfds:"):
+        return str(source)
+    return Path(source).absolute().name
 
 
 def read(
-    source: Any,
+    source: object,
     *,
     encoding: str | None = None,
     keep_empty_rows: bool = False,
@@ -89,16 +88,9 @@ def read(
                 "digits, fashion_mnist or tfds:NAME."
             )
         if path.is_dir() and not parquet.is_folder(path):
-            return (
-                idx.read_folder(path)
-                if idx.find(path, idx.FILES[0])
-                else images.read_folder(path)
-            )
+            is_idx = idx.find(path, idx.FILES[0]) is not None
+            return idx.read_folder(path) if is_idx else images.read_folder(path)
         if path.suffix.lower() == ".npz":
             return numpy_files.read_npz(path)
-    table = files.read(
-        source,
-        encoding=encoding,
-        keep_empty_rows=keep_empty_rows,
-    )
+    table = files.read(source, encoding=encoding, keep_empty_rows=keep_empty_rows)
     return Dataset(Split(table, None))

@@ -1,4 +1,4 @@
-"""Reads classification data sets of TensorFlow Datasets, without TensorFlow."""
+"""TensorFlow Datasets: its classification data sets, read without TensorFlow."""
 
 import contextlib
 import importlib.util
@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,10 +60,8 @@ def _sources(name: str) -> dict[str, Any]:
             return tfds.data_source(
                 name, data_dir=folder, builder_kwargs={"file_format": "array_record"}
             )
-    if getattr(builder.info.file_format, "value", None) not in (
-        "array_record",
-        "parquet",
-    ):
+    file_format = getattr(builder.info.file_format, "value", None)
+    if file_format not in ("array_record", "parquet"):
         raise DataError(
             f"tfds:{name} was prepared in a format that only TensorFlow reads. Prepare it "
             "in another TFDS_DATA_DIR with the file format array_record."
@@ -83,6 +81,7 @@ def _is_in_catalogue(name: str) -> bool:
 
 
 def _keys(info: Any, name: str) -> tuple[str, str]:
+    """Returns the names of a data set's input and of its label."""
     keys = info.supervised_keys or ("image", "label")
     if not (
         all(isinstance(k, str) and k in info.features for k in keys)
@@ -93,6 +92,7 @@ def _keys(info: Any, name: str) -> tuple[str, str]:
 
 
 def _inputs(rows: Iterator[Any], feature: Any, name: str) -> Any:
+    """Returns the rows as an array, or as a table if each is a dict."""
     rows = itertools.chain([first := next(rows)], rows)
     if isinstance(first, dict):
         import pyarrow as pa
@@ -107,7 +107,8 @@ def _inputs(rows: Iterator[Any], feature: Any, name: str) -> Any:
     return scratch.join_arrays(np.asarray(row)[None] for row in rows)
 
 
-def _small(row: Any, feature: Any) -> Any:
+def _resized(row: Any, feature: Any) -> Any:
+    """Returns an image of a data set with mixed sizes at one size, and any other row as it is."""
     if isinstance(row, dict) or None not in feature.shape or len(feature.shape) != 3:
         return row
     from PIL import Image
@@ -126,28 +127,27 @@ def _dataset(name: str) -> Dataset:
     info = sources["train"].dataset_info
     inputs, label = _keys(info, name)
 
-    def split(source: Any) -> Split | None:
+    def split(source: Iterable[Mapping[str, Any]]) -> Split:
         labels = []
 
         def rows() -> Iterator[Any]:
             for row in source:
                 labels.append(row[label])
-                yield _small(row[inputs], info.features[inputs])
+                yield _resized(row[inputs], info.features[inputs])
 
         x, y = _inputs(rows(), info.features[inputs], name), np.array(labels)
         # TFDS gives -1 for the labels that a competition withholds.
         return Split(x, y if y.min() >= 0 else None)
 
-    train: Any = split(sources["train"])
+    train = split(sources["train"])
     test = sources.get("test", sources.get("validation"))
     names = info.features[label].names
-    is_plain = any(text.strip().isdigit() for text in names) or len(set(names)) < len(
-        names
-    )
+    has_numbers = any(text.strip().isdigit() for text in names)
+    is_named = names and not has_numbers and len(set(names)) == len(names)
     return Dataset(
         train,
         None if test is None else split(test),
-        info.features[label].num_classes if is_plain or not names else names,
+        names if is_named else info.features[label].num_classes,
         is_public=_is_in_catalogue(name),
     )
 

@@ -1,1 +1,1 @@
-"""Frozen public networks that turn an image or a text into a vector."""
+"""Pretrained networks: frozen encoders of images and text, and Llama models."""

@@ -1,13 +1,17 @@
-"""Renders a model's chat template as Hugging Face's transformers does."""
+"""Chat templates, rendered as Hugging Face's transformers does."""
 
 import datetime
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from labeldp_jax import errors
 from labeldp_jax.storage import hub
+
+if TYPE_CHECKING:
+    import jinja2
+    import jinja2.parser
 
 FILES = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
@@ -22,13 +26,13 @@ def _now(form: str) -> str:
     return datetime.datetime.now().strftime(form)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape the characters that HTML reserves."""
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Returns JSON without the escapes for HTML that Jinja's own filter adds."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _compiled(source: str) -> Any:
-    """A template is a stranger's code, so it runs in Jinja's sandbox."""
+def _compiled(source: str) -> "jinja2.Template":
+    """Returns the template in Jinja's sandbox, since it is a stranger's code."""
     from jinja2 import ext, nodes, sandbox
 
     class Generation(ext.Extension):
@@ -36,7 +40,7 @@ def _compiled(source: str) -> Any:
 
         tags = {"generation"}  # noqa: RUF012
 
-        def parse(self, parser: Any) -> nodes.Node:
+        def parse(self, parser: "jinja2.parser.Parser") -> nodes.Node:
             line = next(parser.stream).lineno
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
             return nodes.Scope(body, lineno=line)
@@ -49,7 +53,7 @@ def _compiled(source: str) -> Any:
     return environment.from_string(source)
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+def _special_tokens(settings: Mapping[str, object]) -> dict[str, str]:
     texts = {
         name: token.get("content") if isinstance(token, dict) else token
         for name, token in settings.items()
@@ -78,15 +82,15 @@ class Chat(NamedTuple):
         if "added_tokens_decoder" not in settings:  # The older layout.
             settings |= hub.settings(folder, "special_tokens_map.json") or {}
         path = folder / "chat_template.jinja"
-        given = (
+        templates = (
             path.read_text("utf8") if path.exists() else settings.get("chat_template")
         )
-        if isinstance(given, list):
-            given = {entry["name"]: entry["template"] for entry in given}
-        elif isinstance(given, str):
-            given = {"default": given}
+        if isinstance(templates, list):
+            templates = {entry["name"]: entry["template"] for entry in templates}
+        elif isinstance(templates, str):
+            templates = {"default": templates}
         adds_start = bool(settings.get("add_bos_token"))
-        return cls(given or {}, _special_tokens(settings), adds_start)
+        return cls(templates or {}, _special_tokens(settings), adds_start)
 
     def render(self, message: str) -> str:
         """Returns the prompt that asks the model to answer a user's message."""

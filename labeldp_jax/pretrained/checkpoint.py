@@ -1,4 +1,4 @@
-"""The files of a model in the format of Hugging Face's transformers."""
+"""Checkpoints in the format of Hugging Face's transformers."""
 
 import functools
 import hashlib
@@ -21,10 +21,10 @@ _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 
 
 class Checkpoint:
-    """Fetches the weights only once the configuration is known to be of one of `families`.
+    """A model's configuration and weights. It fetches weights only for one of `families`.
 
     Args:
-      bfloat16: Whether the weights of dense layers are rounded to that.
+      bfloat16: Whether the weights of dense layers are rounded to bfloat16.
     """
 
     def __init__(
@@ -87,15 +87,15 @@ class Checkpoint:
         return tensors.Tensors(self._weight_files, self._quantized(), self._plain_name)
 
     def has(self, name: str) -> bool:
-        """Tells whether there is such a tensor."""
+        """Tells whether the weights have a tensor of this name."""
         return name in self._tensors
 
     def tensor(self, name: str) -> np.ndarray:
-        """Returns it as float32."""
+        """Returns the tensor `name` as float32."""
         return self._tensors.read(name).astype(np.float32)
 
     def norm(self, name: str) -> transformer.Affine:
-        """Returns a layer normalisation."""
+        """Returns the scale and bias of the layer normalisation `name`."""
         return transformer.Affine(
             *(self.tensor(f"{name}.{p}") for p in ("weight", "bias"))
         )
@@ -112,7 +112,7 @@ class Checkpoint:
         return transformer.Affine(scaled, bias * factors)
 
     def design(self, *, normalises_first: bool) -> transformer.Design:
-        """Reads the configuration, under BERT's names or DistilBERT's."""
+        """Returns the transformer's settings, which have BERT's names or DistilBERT's."""
         config = self.config
         activation = config.get("hidden_act") or config["activation"]
         if config.get("use_swiglu_ffn"):

@@ -1,4 +1,4 @@
-"""Builds the `Embedder` that the argument `encoder`, or a saved model, asks for."""
+"""The choice of an `Embedder`, from the argument `encoder` or from a saved model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _PREFIX = "pretrained:"
 
 
 def is_embedder(encoder: object) -> bool:
-    """Tells whether `encoder` is a pretrained one or a function, and not one of our own."""
+    """Tells whether `encoder` names a pretrained network or is a function."""
     return callable(encoder) or (
         isinstance(encoder, str) and encoder.startswith(_PREFIX)
     )
@@ -30,7 +30,7 @@ def _name(encoder: object) -> str:
 def embedder(
     encoder: object, image_size: int | None, bfloat16: bool, revision: str | None = None
 ) -> Embedder | None:
-    """Returns what these arguments of `fit` ask for; None for any other encoder.
+    """Returns the embedder that these arguments of `fit` ask for; None for other encoders.
 
     Args:
       revision: The commit of a hub's model that a resumed run was begun with.
@@ -57,14 +57,14 @@ def embedder(
 
 
 def restored(described: Mapping[str, Any] | None, encoder: object) -> Embedder | None:
-    """Returns that of a saved model. `encoder` is the user's, and None if they gave none."""
+    """Returns a saved model's embedder, if it has one. `encoder` is the user's, or None."""
     if described is None:
         if encoder is not None:
             raise errors.SettingsError("This model holds its encoder; leave yours out.")
         return None
-    found = _restored(described, encoder)
+    saved = _restored(described, encoder)
     # It may be asked about the private records again, and must not cache them then either.
-    return found.for_private_items() if described["private"] else found
+    return saved.for_private_items() if described["private"] else saved
 
 
 def _restored(described: Mapping[str, Any], encoder: object) -> Embedder:

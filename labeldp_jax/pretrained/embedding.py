@@ -1,6 +1,5 @@
-"""Runs a published network over many items, in batches, through the cache."""
+"""Pretrained embeddings: runs a published network over many items, in cached batches."""
 
-import collections
 import functools
 import json
 import os
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+import chex
 import jax
 import numpy as np
 
@@ -17,7 +17,7 @@ from labeldp_jax.data.images import Images
 from labeldp_jax.features.encoder import is_planar
 from labeldp_jax.pretrained import sentences, vision
 from labeldp_jax.pretrained.checkpoint import Checkpoint
-from labeldp_jax.pretrained.items import Bar, Distinct, Items, no_bar
+from labeldp_jax.pretrained.items import Bar, Distinct, Item, Items, no_bar
 from labeldp_jax.runtime import devices
 from labeldp_jax.storage import cache, hub
 
@@ -25,7 +25,7 @@ _FILES = (
     "config.json, model.safetensors, and preprocessor_config.json or tokenizer.json"
 )
 _IDENTITY = ("sha256", "image_size", "bfloat16")
-_WORTH_CACHING = 16  # Items.
+_MIN_CACHED = 16  # Items.
 _TOKENS_ON_A_CPU = 640  # In a batch. More fall out of the processor's cache.
 _TOKENS_ON_AN_ACCELERATOR = 16_384
 
@@ -45,8 +45,8 @@ class Backbone(Protocol):
     def embed(self) -> Callable[[Any, jax.Array], jax.Array]:
         """Maps the weights and a batch of prepared items to vectors. Pure."""
 
-    def weights(self) -> Any:
-        """Reads them."""
+    def weights(self) -> chex.ArrayTree:
+        """Returns the pytree of weights, read from the model's files."""
 
     def prepared(self, item: Any) -> np.ndarray:
         """Returns pixels or tokens, in one of a few shapes that the item alone decides."""
@@ -65,31 +65,31 @@ class _Engine:
         self._embed = self._team.jit(backbone.embed)
 
     @functools.cached_property
-    def _weights(self) -> Any:
+    def _weights(self) -> chex.ArrayTree:
         with hub.reading(self._name, _FILES):
             return self._team.copy(self.backbone.weights())
 
-    def _rows(self, prepared: np.ndarray, singly: bool) -> int:
+    def _batch_size(self, prepared: np.ndarray, singly: bool) -> int:
         is_cpu = self._team.devices[0].platform == "cpu"
         tokens = _TOKENS_ON_A_CPU if is_cpu else _TOKENS_ON_AN_ACCELERATOR
-        each = 1 if singly else max(1, tokens // self.backbone.count_tokens(prepared))
-        return each * len(self._team.devices)
+        per_device = (
+            1 if singly else max(1, tokens // self.backbone.count_tokens(prepared))
+        )
+        return per_device * len(self._team.devices)
 
     def _batches(
-        self, items: Iterable[Any], singly: bool
+        self, items: Iterable[Item], singly: bool
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields the places of items of one shape, and those items padded to a whole batch."""
-        waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = collections.defaultdict(
-            dict
-        )
+        waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
         for place, prepared in enumerate(map(self.backbone.prepared, items)):
-            alike = waiting[prepared.shape]
+            alike = waiting.setdefault(prepared.shape, {})
             alike[place] = prepared
-            if len(alike) == self._rows(prepared, singly):
+            if len(alike) == self._batch_size(prepared, singly):
                 yield [*alike], np.stack([*waiting.pop(prepared.shape).values()])
         for alike in waiting.values():
             rows = [*alike.values()]
-            rows += rows[:1] * (self._rows(rows[0], singly) - len(rows))
+            rows += rows[:1] * (self._batch_size(rows[0], singly) - len(rows))
             yield [*alike], np.stack(rows)
 
     def run(
@@ -100,7 +100,7 @@ class _Engine:
         *,
         singly: bool,
     ) -> np.ndarray:
-        """Encodes `rows` of the items. Several batches are under way while more are read."""
+        """Returns float32[rows, width] for `rows` of the items, while more are being read."""
         weights = self._weights
 
         def encoded(
@@ -111,8 +111,8 @@ class _Engine:
 
         vectors = np.empty((len(rows), self.backbone.width), np.float32)
         batches = self._batches((items[row] for row in rows), singly)
-        for places, found in array_ops.prefetched(encoded, batches):
-            vectors[places] = found[: len(places)]
+        for places, batch_vectors in array_ops.prefetched(encoded, batches):
+            vectors[places] = batch_vectors[: len(places)]
             for _ in places:
                 advance()
         return vectors
@@ -185,18 +185,17 @@ class Pretrained:
 
     @classmethod
     def saved(cls, described: Mapping[str, Any]) -> "Pretrained":
-        """Undoes `describe`. It looks for the weights when they are first needed."""
-        found = cls.__new__(cls)
-        found.name, found._revision = described["name"], described["revision"]
-        found._identity = {name: described[name] for name in _IDENTITY}
-        found._is_private = described["private"]
-        if not isinstance(found.name, str) or not isinstance(
-            found._revision, str | None
-        ):
+        """Returns the encoder whose `describe` gave this JSON. Its weights load on first use."""
+        encoder = cls.__new__(cls)
+        encoder.name, encoder._revision = described["name"], described["revision"]
+        encoder._identity = {name: described[name] for name in _IDENTITY}
+        encoder._is_private = described["private"]
+        has_name = isinstance(encoder.name, str)
+        if not (has_name and isinstance(encoder._revision, str | None)):
             raise TypeError("the encoder's name is not text")
-        return found
+        return encoder
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self.saved, (self.describe(),)
 
     @functools.cached_property
@@ -206,7 +205,7 @@ class Pretrained:
         A model's file may name anything, so nothing is downloaded.
         """
         try:
-            found = Pretrained(
+            loaded = Pretrained(
                 self.name,
                 image_size=self._identity["image_size"],
                 bfloat16=self._identity["bfloat16"],
@@ -220,12 +219,12 @@ class Pretrained:
                 "Give predict or load their folder as --encoder pretrained:FOLDER"
                 f"{download if self._revision else ''}."
             ) from error
-        found.check_is(self.describe())
-        return found._engine
+        loaded.check_is(self.describe())
+        return loaded._engine
 
     def check_is(self, described: Mapping[str, Any]) -> None:
-        """Raises unless it computes what a saved model was trained on."""
-        if any(described[name] != own for name, own in self._identity.items()):
+        """Raises unless this is the encoder that a saved model was trained on."""
+        if any(described[name] != value for name, value in self._identity.items()):
             raise errors.StorageError(
                 f"{self.name} is not the encoder that the model was trained on: its files or "
                 f"settings differ. That was {json.dumps(described)}."
@@ -244,12 +243,12 @@ class Pretrained:
         """Returns a copy for private features, which encodes each item alone and caches nothing."""
         return self._with(_is_private=True)
 
-    def fit(self, x: Any) -> "Pretrained":
+    def fit(self, x: object) -> "Pretrained":
         """Returns the encoder itself, since it learns nothing from `x`."""
         return self
 
     def __call__(self, x: Any) -> np.ndarray:
-        """Returns float32[items, width]."""
+        """Returns float32[items, width] for texts, an array of images, or their folder."""
         if isinstance(x, str | os.PathLike):
             x = data.read(x).split().x
         if isinstance(x, Images):
@@ -261,14 +260,14 @@ class Pretrained:
         if not len(items):
             raise errors.DataError("There are no rows to encode.")
         takes = self._engine.backbone.takes
-        given = "texts" if isinstance(items[0], str) else "images"
+        received = "texts" if isinstance(items[0], str) else "images"
         shape = getattr(items[0], "shape", None)
         if shape is not None and not is_planar(shape):
-            given = f"rows of the shape {shape}"
-        if given != takes:
+            received = f"rows of the shape {shape}"
+        if received != takes:
             form = ", with their channels last" * (takes == "images")
             raise errors.SettingsError(
-                f"The encoder {self.name} takes {takes}{form}, and was given {given}."
+                f"The encoder {self.name} takes {takes}{form}, and was given {received}."
             )
 
     def vectors(self, items: Items) -> np.ndarray:
@@ -283,25 +282,25 @@ class Pretrained:
                     items, np.arange(len(items)), advance, singly=True
                 )
         # The items' order may tell their labels, so their content alone arranges the work.
-        marks, first, places = Distinct.of(items)
+        hashes, first, places = Distinct.of(items)
         name = self._cache_name(items)
-        is_worth_caching = len(marks) >= _WORTH_CACHING
-        vectors = np.empty((len(marks), backbone.width), np.float32)
-        missing = np.arange(len(marks))
+        is_worth_caching = len(hashes) >= _MIN_CACHED
+        vectors = np.empty((len(hashes), backbone.width), np.float32)
+        missing = np.arange(len(hashes))
         if is_worth_caching:
-            missing = missing[~cache.find_rows(name, marks, vectors)]
+            missing = missing[~cache.find_rows(name, hashes, vectors)]
         with self._bar(title, len(missing)) as advance:
             for start in range(0, len(missing), backbone.chunk):
-                own = missing[start : start + backbone.chunk]
-                vectors[own] = self._engine.run(
-                    items, first[own], advance, singly=False
+                chunk = missing[start : start + backbone.chunk]
+                vectors[chunk] = self._engine.run(
+                    items, first[chunk], advance, singly=False
                 )
                 if is_worth_caching:
-                    cache.keep_rows(name, marks[own], vectors[own])
+                    cache.keep_rows(name, hashes[chunk], vectors[chunk])
         return vectors[places]
 
     def _cache_name(self, items: Items) -> str:
-        """An array's rows are hashed as bytes, so their shape and type count too."""
+        """Returns the cache's key for this encoder, and an array's row shape and type."""
         form = getattr(items, "shape", (0,))[1:], str(getattr(items, "dtype", ""))
-        about = np.frombuffer(json.dumps([self._identity, form]).encode(), np.uint8)
-        return f"{__version__}-pretrained-{array_ops.digest(about)[:32]}"
+        identity = np.frombuffer(json.dumps([self._identity, form]).encode(), np.uint8)
+        return f"{__version__}-pretrained-{array_ops.digest(identity)[:32]}"

@@ -1,4 +1,4 @@
-"""The user's own function as an encoder."""
+"""The user's function as an `Embedder`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labeldp_jax import array_ops, errors
 from labeldp_jax.data import pictures
 from labeldp_jax.data.images import MAX_SIDE
 from labeldp_jax.pretrained.items import Bar, Distinct, Items, no_bar
 
-_ROWS = 64
-_USUAL_SIDE = 224
+_BATCH_SIZE = 64
+_DEFAULT_SIDE = 224
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class FunctionEmbedder:
       image_size: The side to which image files are scaled.
     """
 
-    function: Callable[[Any], Any] | None
+    function: Callable[[Any], ArrayLike] | None
     image_size: int | None = None
     is_private: bool = False
     bar: Bar = dataclasses.field(default=no_bar, compare=False)
@@ -45,10 +46,10 @@ class FunctionEmbedder:
     def for_private_items(self) -> "FunctionEmbedder":
         return dataclasses.replace(self, is_private=True)
 
-    def _batch(self, items: Items, rows: np.ndarray) -> Any:
+    def _batch(self, items: Items, rows: np.ndarray) -> np.ndarray | list[str | Path]:
         if not isinstance(items, Sequence):
             return items[rows]
-        shape = (*(self.image_size or _USUAL_SIDE,) * 2, 3)
+        shape = (*(self.image_size or _DEFAULT_SIDE,) * 2, 3)
         batch = [items[row] for row in rows]
         paths = [item for item in batch if isinstance(item, Path)]
         return np.stack([pictures.read(p, shape) for p in paths]) if paths else batch
@@ -63,19 +64,21 @@ class FunctionEmbedder:
             rows = places = np.arange(len(items))
         else:  # The items' order may tell their labels, so the function never sees it.
             _, rows, places = Distinct.of(items)
-        size = 1 if self.is_private else _ROWS
+        size = 1 if self.is_private else _BATCH_SIZE
         parts: list[np.ndarray] = []
         with self.bar("encoding with your own function", len(rows)) as advance:
-            for own in np.split(rows, range(size, len(rows), size)):
-                found = np.array(self.function(self._batch(items, own)), np.float32)
-                width = (parts[0] if parts else found).shape[-1:]
-                if found.ndim != 2 or found.shape != (len(own), *width):
+            for batch_rows in np.split(rows, range(size, len(rows), size)):
+                vectors = np.array(
+                    self.function(self._batch(items, batch_rows)), np.float32
+                )
+                width = (parts[0] if parts else vectors).shape[-1:]
+                if vectors.ndim != 2 or vectors.shape != (len(batch_rows), *width):
                     raise errors.SettingsError(
                         "An encoder must return a vector of one length for each row. For "
-                        f"{len(own)} rows, yours gave the shape {found.shape}."
+                        f"{len(batch_rows)} rows, yours gave the shape {vectors.shape}."
                     )
-                parts.append(found)
-                for _ in own:
+                parts.append(vectors)
+                for _ in batch_rows:
                     advance()
         return array_ops.check_features(
             np.concatenate(parts)[places], name="encoder's vectors"

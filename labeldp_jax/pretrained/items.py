@@ -1,4 +1,4 @@
-"""What an encoder takes: texts, image files, or the rows of an array."""
+"""The `Embedder` protocol, and the items that it takes: texts, image files, or rows."""
 
 import contextlib
 import hashlib
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+Item: TypeAlias = str | Path | np.ndarray
 Items: TypeAlias = Sequence[str] | Sequence[Path] | np.ndarray
 
 Bar = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], None]]]
@@ -16,7 +17,7 @@ Bar = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], None]]
 
 @contextlib.contextmanager
 def no_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Shows nothing."""
+    """Yields a progress bar that shows nothing."""
     yield lambda: None
 
 
@@ -25,22 +26,22 @@ class Embedder(Protocol):
 
     @property
     def description(self) -> str:
-        """What it is, in a few words."""
+        """The embedder in a few words, for messages."""
 
     def vectors(self, items: Items) -> np.ndarray:
-        """Returns float32[items, width]."""
+        """Returns one vector an item, float32[items, width]."""
 
     def describe(self) -> dict[str, Any]:
-        """Returns what a saved model keeps of it."""
+        """Returns the JSON by which a saved model identifies the embedder."""
 
     def showing(self, bar: Bar) -> "Embedder":
-        """Returns it with a progress bar."""
+        """Returns a copy that reports its progress to `bar`."""
 
     def for_private_items(self) -> "Embedder":
-        """Returns one that encodes each item by itself, and caches none."""
+        """Returns a copy that encodes each item by itself, and caches none."""
 
 
-def _content(item: str | Path | np.ndarray) -> bytes:
+def _content(item: Item) -> bytes:
     if isinstance(item, Path):
         return item.read_bytes()
     return item.encode() if isinstance(item, str) else item.tobytes()
@@ -50,18 +51,18 @@ class Distinct(NamedTuple):
     """The different items, in an order that their content alone decides.
 
     Attributes:
-      marks: Their hashes, sorted. Were two to collide, the items' order would choose one.
+      hashes: Their hashes, sorted. Were two to collide, the items' order would choose one.
       rows: Where each of them is among the items.
       places: Where each item is among them.
     """
 
-    marks: np.ndarray
+    hashes: np.ndarray
     rows: np.ndarray
     places: np.ndarray
 
     @classmethod
     def of(cls, items: Items) -> "Distinct":
-        """Reads every item once."""
+        """Returns the distinct ones of `items`, reading each once."""
         contents = (_content(items[row]) for row in range(len(items)))
-        marks = np.array([hashlib.sha256(c).digest()[:16] for c in contents], "S16")
-        return cls(*np.unique(marks, return_index=True, return_inverse=True))
+        hashes = np.array([hashlib.sha256(c).digest()[:16] for c in contents], "S16")
+        return cls(*np.unique(hashes, return_index=True, return_inverse=True))

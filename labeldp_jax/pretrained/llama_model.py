@@ -7,8 +7,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from labeldp_jax import errors
 from labeldp_jax.methods.hot_pate.language_models import Prompt, Teachers
@@ -24,14 +26,14 @@ _CHARACTERS_PER_TOKEN = 64
 
 
 def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
-    """Returns those of the first configuration that names any."""
+    """Returns the end-of-text tokens of the first configuration that names any."""
     for config in configs:
         if (ends := config.get("eos_token_id")) is not None:
             return tuple(np.ravel(ends).tolist())
     return ()
 
 
-def _weight_type(team: Sequence[Any], bfloat16: bool | None) -> Any:
+def _weight_type(team: Sequence[jax.Device], bfloat16: bool | None) -> DTypeLike:
     if bfloat16 is None:
         bfloat16 = team[0].platform != "cpu"
     return jnp.bfloat16 if bfloat16 else np.float32
@@ -62,9 +64,9 @@ class LlamaModel:
             self.shape = llama.Shape.of(self._config)
             if tensors.is_quantized(self._config):
                 raise self._quantized()
-            described = json.loads((folder / "tokenizer.json").read_bytes())
-            described |= {"padding": None, "truncation": None}
-            self._tokenizer = hub.tokenizer(json.dumps(described))
+            tokenizer_json = json.loads((folder / "tokenizer.json").read_bytes())
+            tokenizer_json |= {"padding": None, "truncation": None}
+            self._tokenizer = hub.tokenizer(json.dumps(tokenizer_json))
             self._chat = chat.Chat.of(folder)
             generation = hub.settings(folder, "generation_config.json") or {}
             self.ends = _end_tokens(generation, self._config)
@@ -114,26 +116,28 @@ class LlamaModel:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([*tokens])
 
-    def _record_tokens(self, text: str, most: int) -> list[int]:
+    def _record_tokens(self, text: str, max_tokens: int) -> list[int]:
         """Returns a teacher's tokens. It never raises, since that would reveal a record."""
         try:
-            tokens = self.encode(text[: most * _CHARACTERS_PER_TOKEN])
+            tokens = self.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN])
         except Exception:  # What a tokenizer without an unknown token raises.
             return []
         # A tokenizer may have added tokens, such as <pad>, that the model has no row for.
-        return [token for token in tokens if token < self.size][:most]
+        return [token for token in tokens if token < self.size][:max_tokens]
 
     def teachers(self, prompt: Prompt, records: Sequence[str]) -> Teachers:
-        """Each teacher's records are cut to the same limit, whatever the others hold."""
+        """Returns a teacher for each text, cut to one limit whatever the others hold."""
         before, after = self.encode(prompt.before), self.encode(prompt.after)
         if not after:  # A teacher without records needs a token to continue from.
             after = self.encode("\n")
-        length, most = prompt.record_tokens + len(after), prompt.record_tokens
+        length = prompt.record_tokens + len(after)
         if len(before) + length + prompt.max_tokens > self.shape.context:
             raise errors.SettingsError(
                 f"The prompt and the text pass the model's {self.shape.context} tokens."
             )
-        own = [self._record_tokens(text, most) + after for text in records]
+        prompts = [
+            self._record_tokens(text, prompt.record_tokens) + after for text in records
+        ]
         return LlamaTeachers(
-            self.shape, self._copies, before, own, length, prompt.max_tokens
+            self.shape, self._copies, before, prompts, length, prompt.max_tokens
         )

@@ -1,10 +1,10 @@
-"""Many prompts of one Llama model that continue one response, in chunks over devices."""
+"""Llama teachers: many prompts that continue one response, in chunks over devices."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
 from labeldp_jax.models import llama
@@ -13,7 +13,7 @@ _TOKENS_PER_CHUNK = 24_000
 
 
 def _chunk_size(prompts: int, length: int, devices: int) -> int:
-    """Gives the devices equally many chunks. It follows from public numbers alone."""
+    """Returns the prompts in a chunk, from public numbers alone. Devices get equally many."""
     rounds = math.ceil(prompts * length / (_TOKENS_PER_CHUNK * devices))
     return math.ceil(prompts / (rounds * devices))
 
@@ -46,7 +46,7 @@ class LlamaTeachers:
         self._length = length
         self._weights: list[llama.Weights] = []
         self._states: list[llama.Prompts] = []
-        self._first: list[Any] = []
+        self._first: list[jax.Array] = []
         self._cached: list[int] = []
         size = _chunk_size(len(prompts), length, len(copies))
         homes = [(copy, llama.read_prefix(shape, copy, before)) for copy in copies]
@@ -60,22 +60,22 @@ class LlamaTeachers:
             self._states.append(state)
             self._first.append(logits)
 
-    def _read(self, token: int, place: int) -> list[Any]:
-        """Nothing here waits for a result, so the devices work side by side."""
-        found = []
+    def _read(self, token: int, place: int) -> list[jax.Array]:
+        """Returns each chunk's logits after one more token, without waiting for a device."""
+        chunk_logits = []
         for index, weights in enumerate(self._weights):
             state = self._states[index]
             tokens = np.full((len(state.padding), 1), token)
             logits, self._states[index] = llama.extend(
                 self._shape, weights, state, tokens, self._length + place
             )
-            found.append(logits)
-        return found
+            chunk_logits.append(logits)
+        return chunk_logits
 
-    def __call__(self, response: Sequence[int]) -> list[Any]:
-        found = self._first
+    def __call__(self, response: Sequence[int]) -> list[jax.Array]:
+        logits = self._first
         known = _shared_length(self._cached, response[:-1])
         for place in range(known, len(response)):
-            found = self._read(response[place], place)
+            logits = self._read(response[place], place)
         self._cached = [*response]
-        return found
+        return logits

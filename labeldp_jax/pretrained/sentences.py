@@ -1,4 +1,4 @@
-"""Encoders like BERT (Devlin et al., 2019), pooled as sentence-transformers does."""
+"""Sentence encoders like BERT (Devlin et al., 2019), pooled as sentence-transformers does."""
 
 import functools
 import json
@@ -40,7 +40,7 @@ _POOLINGS = {
 
 
 class Weights(NamedTuple):
-    """The arrays of a text encoder. `places` is what is added to each token."""
+    """The arrays of a text encoder. `places` are the position embeddings."""
 
     words: np.ndarray
     places: np.ndarray
@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """The summaries of a text's tokens that stand side by side, and whether at length 1."""
+    """How a text's tokens become one vector: summaries side by side, perhaps at length 1."""
 
     modes: tuple[str, ...] = ("mean",)
     is_normalised: bool = False
@@ -84,9 +84,9 @@ class Pooling(NamedTuple):
 
 
 def _modes(files: Checkpoint, folder: str) -> tuple[str, ...]:
-    if not re.fullmatch(
-        r"\d_Pooling", folder
-    ):  # No other is downloaded, or in the digest.
+    """Returns the pooling modes that the configuration in `folder` turns on."""
+    # No other folder is downloaded, or in the digest.
+    if not re.fullmatch(r"\d_Pooling", folder):
         raise files.refusal(
             f"has its pooling in {folder}", "a folder such as 1_Pooling"
         )
@@ -131,13 +131,20 @@ class Sentences:
         )
         settings = files.settings("sentence_bert_config.json") or {}
         places = config["max_position_embeddings"] - self._first_place
-        self.most_tokens = min(settings.get("max_seq_length") or places, places)
-        self.reads = f"up to {self.most_tokens} tokens"
+        self.max_tokens = min(settings.get("max_seq_length") or places, places)
+        self.reads = f"up to {self.max_tokens} tokens"
         self._lowers = settings.get("do_lower_case", False)
-        described = json.loads((files.folder / "tokenizer.json").read_bytes())
-        cut = {"max_length": self.most_tokens, "strategy": "LongestFirst", "stride": 0}
-        described |= {"padding": None, "truncation": cut | {"direction": "Right"}}
-        self._tokenizer = hub.tokenizer(json.dumps(described))
+        tokenizer_json = json.loads((files.folder / "tokenizer.json").read_bytes())
+        truncation = {
+            "max_length": self.max_tokens,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        }
+        tokenizer_json |= {
+            "padding": None,
+            "truncation": truncation | {"direction": "Right"},
+        }
+        self._tokenizer = hub.tokenizer(json.dumps(tokenizer_json))
         pooling = Pooling.of(files)
         self.width = len(pooling.modes) * (config.get("hidden_size") or config["dim"])
         design = files.design(normalises_first=False)
@@ -145,10 +152,10 @@ class Sentences:
 
     def _layer(self, number: int) -> transformer.Layer:
         files = self._files
-        at, parts = "encoder", _BERT_PARTS
+        prefix, parts = "encoder", _BERT_PARTS
         if files.family == "distilbert":
-            at, parts = "transformer", _DISTILBERT_PARTS
-        names = (f"{at}.layer.{number}.{part}" for part in parts)
+            prefix, parts = "transformer", _DISTILBERT_PARTS
+        names = (f"{prefix}.layer.{number}.{part}" for part in parts)
         return transformer.Layer(
             *(
                 files.norm(n) if n.lower().endswith("norm") else files.dense(n)
@@ -169,10 +176,10 @@ class Sentences:
         )
 
     def prepared(self, item: str) -> np.ndarray:
-        text = item.strip()[: self.most_tokens * _CHARACTERS_PER_TOKEN]
+        text = item.strip()[: self.max_tokens * _CHARACTERS_PER_TOKEN]
         tokens = self._tokenizer.encode(text.lower() if self._lowers else text).ids
-        length = next((n for n in _LENGTHS if n >= len(tokens)), self.most_tokens)
-        padded = np.full(min(length, self.most_tokens), _PADDING, np.int32)
+        length = next((n for n in _LENGTHS if n >= len(tokens)), self.max_tokens)
+        padded = np.full(min(length, self.max_tokens), _PADDING, np.int32)
         padded[: len(tokens)] = tokens
         return padded
 

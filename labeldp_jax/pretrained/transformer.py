@@ -1,4 +1,4 @@
-"""The layers of a transformer's encoder, as pure functions of frozen weights."""
+"""Transformer encoder layers, as pure functions of frozen weights."""
 
 import functools
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Design(NamedTuple):
     """The settings of a transformer that cannot be read from its weights.
 
     Attributes:
-      epsilon: That of layer normalisation.
+      epsilon: What layer normalisation adds to the variance.
       normalises_first: Whether a layer normalises its inputs, as ViT does, or its sums.
     """
 
@@ -67,7 +67,7 @@ _product = functools.partial(
 
 
 def dense(layer: Affine, x: jax.Array) -> jax.Array:
-    """Multiplies in the precision of the weight, and adds up in float32."""
+    """Returns a dense layer's outputs, multiplied in the weight's precision, in float32."""
     weight = jnp.asarray(layer.weight)
     return _product("...i,io->...o", x.astype(weight.dtype), weight) + layer.bias
 
@@ -75,11 +75,11 @@ def dense(layer: Affine, x: jax.Array) -> jax.Array:
 def normalised(norm: Affine, x: jax.Array, epsilon: float) -> jax.Array:
     """Applies layer normalisation."""
     x = x - x.mean(-1, keepdims=True)
-    spread = jnp.square(x).mean(-1, keepdims=True) + epsilon
-    return x * jax.lax.rsqrt(spread) * norm.weight + norm.bias
+    variance = jnp.square(x).mean(-1, keepdims=True) + epsilon
+    return x * jax.lax.rsqrt(variance) * norm.weight + norm.bias
 
 
-def _attended(
+def _attention(
     design: Design, layer: Layer, x: jax.Array, is_token: jax.Array | None
 ) -> jax.Array:
     rows, length, width = x.shape
@@ -100,18 +100,18 @@ def encode(
     x: jax.Array,
     is_token: jax.Array | None = None,
 ) -> jax.Array:
-    """Maps [rows, tokens, width] to the same shape. `is_token` is false for padding."""
+    """Returns the layers' outputs, [rows, tokens, width]. `is_token` is false for padding."""
     norm = functools.partial(normalised, epsilon=design.epsilon)
 
-    def perceived(layer: Layer, x: jax.Array) -> jax.Array:
+    def mlp(layer: Layer, x: jax.Array) -> jax.Array:
         hidden = ACTIVATIONS[design.activation](dense(layer.widening, x))
         return dense(layer.narrowing, hidden)
 
     for layer in layers:
         if design.normalises_first:
-            x += _attended(design, layer, norm(layer.first_norm, x), is_token)
-            x += perceived(layer, norm(layer.second_norm, x))
+            x += _attention(design, layer, norm(layer.first_norm, x), is_token)
+            x += mlp(layer, norm(layer.second_norm, x))
         else:
-            x = norm(layer.first_norm, x + _attended(design, layer, x, is_token))
-            x = norm(layer.second_norm, x + perceived(layer, x))
+            x = norm(layer.first_norm, x + _attention(design, layer, x, is_token))
+            x = norm(layer.second_norm, x + mlp(layer, x))
     return x

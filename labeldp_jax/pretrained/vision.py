@@ -25,7 +25,7 @@ class Weights(NamedTuple):
     Attributes:
       pixels: Maps bytes to normalised values, channel by channel.
       leading: The class token and any registers.
-      places: What is added to each patch.
+      places: The position embedding of each patch.
     """
 
     pixels: transformer.Affine
@@ -68,19 +68,19 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 def _stretched(
     places: np.ndarray, down: int, across: int, *, smooth: bool
 ) -> np.ndarray:
-    """Interpolates the embeddings of a square of patches."""
+    """Returns a square's position embeddings, interpolated to [down * across, width]."""
     side = round(len(places) ** 0.5)
     square = places.reshape(side, side, -1)
     if smooth:
         shape = down, across, square.shape[2]
-        found = np.asarray(jax.image.resize(square, shape, "bicubic"))
+        resized = np.asarray(jax.image.resize(square, shape, "bicubic"))
     else:
         steps = _bicubic(side, down), _bicubic(side, across)
-        found = np.einsum("yi,xj,ijc->yxc", *steps, square, optimize=True)
-    return found.reshape(down * across, -1)
+        resized = np.einsum("yi,xj,ijc->yxc", *steps, square, optimize=True)
+    return resized.reshape(down * across, -1)
 
 
-def _layer(files: Checkpoint, at: str) -> transformer.Layer:
+def _layer(files: Checkpoint, prefix: str) -> transformer.Layer:
     if files.family == "vit":
         norms = "layernorm_before", "layernorm_after"
         widening, narrowing = "intermediate.dense", "output.dense"
@@ -91,20 +91,22 @@ def _layer(files: Checkpoint, at: str) -> transformer.Layer:
         norms = "norm1", "norm2"
         widening, narrowing = "mlp.fc1", "mlp.fc2"
     return transformer.Layer(
-        query=files.dense(f"{at}.attention.attention.query"),
-        key=files.dense(f"{at}.attention.attention.key"),
-        value=files.dense(f"{at}.attention.attention.value"),
+        query=files.dense(f"{prefix}.attention.attention.query"),
+        key=files.dense(f"{prefix}.attention.attention.key"),
+        value=files.dense(f"{prefix}.attention.attention.value"),
         mixing=files.dense(
-            f"{at}.attention.output.dense", f"{at}.layer_scale1.lambda1"
+            f"{prefix}.attention.output.dense", f"{prefix}.layer_scale1.lambda1"
         ),
-        first_norm=files.norm(f"{at}.{norms[0]}"),
-        widening=files.dense(f"{at}.{widening}"),
-        narrowing=files.dense(f"{at}.{narrowing}", f"{at}.layer_scale2.lambda1"),
-        second_norm=files.norm(f"{at}.{norms[1]}"),
+        first_norm=files.norm(f"{prefix}.{norms[0]}"),
+        widening=files.dense(f"{prefix}.{widening}"),
+        narrowing=files.dense(
+            f"{prefix}.{narrowing}", f"{prefix}.layer_scale2.lambda1"
+        ),
+        second_norm=files.norm(f"{prefix}.{norms[1]}"),
     )
 
 
-def _sides(size: Any) -> tuple[int, int]:
+def _sides(size: int | dict[str, int]) -> tuple[int, int]:
     """Returns the height and width in a preprocessor's setting."""
     if isinstance(size, int):
         return size, size
@@ -167,7 +169,7 @@ def _normalisation(settings: dict[str, Any]) -> transformer.Affine:
 
 
 class Vision:
-    """A `Backbone` of images. With `side`, they are scaled to that and not to its own size."""
+    """A `Backbone` of images, which are scaled to `side` or else to the model's own size."""
 
     takes: ClassVar[str] = "images"
     chunk: ClassVar[int] = 512

@@ -59,7 +59,7 @@ def _draft(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
 
 
 def _finished(file: IO[bytes]) -> Path:
-    """Puts the content on the disk, which is where a full disk shows."""
+    """Syncs and closes a draft, which is where a full disk shows. Returns its path."""
     file.flush()
     os.fsync(file.fileno())
     file.close()
@@ -76,6 +76,7 @@ def _sync_folder(folder: Path) -> None:
 
 
 def _move_to_new(draft: Path, path: Path) -> None:
+    """Names a draft `path`, and raises if that exists."""
     try:
         os.link(draft, path)  # Unlike a rename, it fails if another writer came first.
     except OSError:  # Or if the file system has no links.

@@ -1,20 +1,24 @@
-"""Reads and writes single files, each of which names its format and version."""
+"""Versioned files: JSON, safetensors and PNG, each of which names its format."""
 
 import io
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import ArrayLike
 
 from labeldp_jax.array_ops import checksum
 from labeldp_jax.errors import StorageError
 from labeldp_jax.storage import validation
 from labeldp_jax.storage.drafts import drafted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 VERSIONS = {
     "model": 1,
@@ -41,7 +45,7 @@ def write_bytes(path: Path, content: bytes, *, private: bool = False) -> None:
 
 
 def write_figure(
-    path: Path, figure: Any, *, private: bool = False, kind: str = "figure"
+    path: Path, figure: "Figure", *, private: bool = False, kind: str = "figure"
 ) -> None:
     """Writes a matplotlib figure as a PNG image, which names its `kind`."""
     image = io.BytesIO()
@@ -67,7 +71,7 @@ def header(kind: str) -> dict[str, Any]:
     return {"format": f"labeldp_jax.{kind}", "format_version": VERSIONS[kind]}
 
 
-def _check_header(path: Path, kind: str, document: Any) -> None:
+def _check_header(path: Path, kind: str, document: object) -> None:
     if (
         not isinstance(document, dict)
         or document.get("format") != f"labeldp_jax.{kind}"
@@ -92,14 +96,14 @@ def _unreadable(path: Path, error: Exception) -> StorageError:
     return StorageError(f"{path} is truncated or damaged ({error}). Restore a copy.")
 
 
-def json_bytes(kind: str, content: Mapping[str, Any]) -> bytes:
-    """Returns what `write_json` writes."""
+def json_bytes(kind: str, content: Mapping[str, object]) -> bytes:
+    """Returns `content` as JSON, with its format and version."""
     text = json.dumps({**header(kind), **content}, indent=2, allow_nan=False)
     return (text + "\n").encode()
 
 
 def write_json(
-    path: Path, kind: str, content: Mapping[str, Any], *, private: bool = False
+    path: Path, kind: str, content: Mapping[str, object], *, private: bool = False
 ) -> None:
     """Writes `content` with its format and version."""
     write_bytes(path, json_bytes(kind, content), private=private)
@@ -117,7 +121,7 @@ def _whole(text: str) -> int:
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
-    """Reads what `write_json` wrote, format and version included."""
+    """Returns a file of the format `kind` as a dict, with its format and version."""
     try:
         document = json.loads(
             path.read_bytes(),
@@ -134,7 +138,7 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
 
 
 def write_arrays(
-    path: Path, arrays: Mapping[str, Any], *, private: bool = False
+    path: Path, arrays: Mapping[str, ArrayLike], *, private: bool = False
 ) -> None:
     """Writes named arrays as safetensors, with a version and a checksum."""
     host = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -144,7 +148,7 @@ def write_arrays(
 
 
 def read_arrays(path: Path) -> Arrays:
-    """Reads what `write_arrays` wrote, and verifies its checksum."""
+    """Returns the named arrays of a file from `write_arrays`, after verifying its checksum."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             stored = json.loads((file.metadata() or {}).get("header", "null"))

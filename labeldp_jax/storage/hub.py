@@ -1,4 +1,4 @@
-"""Finds the files of a published model, in a folder or on the Hugging Face hub."""
+"""The Hugging Face hub: finds a published model's files there, or in a folder."""
 
 import contextlib
 import importlib.util
@@ -43,29 +43,30 @@ def folder(
     revision: str | None = None,
     may_download: bool = True,
 ) -> Path:
-    """Returns the folder `name`, or else that of the hub's model with at least those files."""
+    """Returns the local folder `name`, or else a snapshot of the hub's files that match."""
     if Path(name).is_dir():
         return Path(name)
     import huggingface_hub
 
-    found = huggingface_hub.snapshot_download(
+    snapshot = huggingface_hub.snapshot_download(
         str(name),
         allow_patterns=patterns,
         revision=revision,
         local_files_only=not may_download,
     )
-    return Path(found)
+    return Path(snapshot)
 
 
 def settings(folder: Path, name: str) -> Any:
-    """Returns the content of one of a model's JSON files, or None if it lacks that."""
+    """Returns the content of one of a model's JSON files, or None if there is no such file."""
     path = folder / name
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def tokenizer(described: str) -> Any:
+def tokenizer(tokenizer_json: str) -> Any:
     """Returns the tokenizer that a tokenizer.json with this content describes."""
     import tokenizers
 
-    found: Any = tokenizers.Tokenizer.from_str(described)
-    return found.compile() if hasattr(found, "compile") else found  # From version 1.
+    loaded: Any = tokenizers.Tokenizer.from_str(tokenizer_json)
+    # From version 1, tokenizers must be compiled.
+    return loaded.compile() if hasattr(loaded, "compile") else loaded

@@ -1,4 +1,4 @@
-"""Guards the files that a command did not write, and those that another is writing."""
+"""Overwrite guards and file locks, for a command's outputs."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from labeldp_jax.errors import StorageError
 
 
 def _is_same(first: Path, second: Path) -> bool:
-    """Sees through links of both kinds, and through names that do not exist yet."""
+    """Tells whether two paths name one file, through links, even if it does not exist yet."""
     try:
         return first.samefile(second)
     except OSError:

@@ -1,9 +1,8 @@
-"""Reads a published model's weights from its .safetensors files."""
+"""Safetensors checkpoints: a published model's weights, whole or in shards."""
 
 import glob
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -16,7 +15,7 @@ _WHOLE = "model.safetensors"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-def is_quantized(config: Mapping[str, Any]) -> bool:
+def is_quantized(config: Mapping[str, object]) -> bool:
     """Tells whether a config.json says that its weights need scales to be read."""
     return bool(config.get("quantization_config") or config.get("quantization"))
 
@@ -58,7 +57,7 @@ class Tensors:
 
     Args:
       refusal: What to raise for a tensor of integers or of 8 bits, which is quantized.
-      rename: Maps a stored name to that by which the tensor is asked for.
+      rename: Maps a stored name to the name that `read` takes.
     """
 
     def __init__(
@@ -68,20 +67,20 @@ class Tensors:
         rename: Callable[[str], str] = str,
     ) -> None:
         self._refusal = refusal
-        self._homes: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         for path in paths:
             with safetensors.safe_open(path, "numpy") as file:
                 names = file.keys()
-            self._homes |= {rename(name): (path, name) for name in names}
+            self._locations |= {rename(name): (path, name) for name in names}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._locations
 
     def read(self, name: str) -> np.ndarray:
         """Returns a tensor in the type in which it is stored."""
         if name not in self:
             raise LookupError(f"its weights lack {name}")
-        path, stored = self._homes[name]
+        path, stored = self._locations[name]
         with safetensors.safe_open(path, "numpy") as file:
             if file.get_slice(stored).get_dtype() not in _FLOATS:
                 raise self._refusal

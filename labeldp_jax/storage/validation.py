@@ -1,4 +1,4 @@
-"""Checks the fields of a JSON file that may have been edited, before anything relies on them."""
+"""Validation of stored JSON, which may have been edited, before anything relies on it."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -15,25 +15,21 @@ def _optional(check: Check) -> Check:
     return lambda value: value is None or check(value)
 
 
-def _amount(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value <= sys.float_info.max
-
-
-def _chance(value: Any) -> bool:
-    return _amount(value) and value <= 1
+def _number_up_to(high: float) -> Check:
+    return lambda value: type(value) in (int, float) and 0 <= value <= high
 
 
 def _list(check: Check) -> Check:
     return lambda value: isinstance(value, list) and all(map(check, value))
 
 
-def _named(check: Check) -> Check:
+def _dict(check: Check) -> Check:
     return lambda value: isinstance(value, dict) and all(map(check, value.values()))
 
 
-def _record(required: Mapping[str, Check], **others: Check) -> Check:
-    """The fields in `others` may be absent."""
-    checks = {**required, **others}
+def _record(required: Mapping[str, Check], **optional: Check) -> Check:
+    """Returns a check of a dict that has the `required` fields, and may have the `optional`."""
+    checks = {**required, **optional}
     return lambda value: (
         isinstance(value, dict)
         and required.keys() <= value.keys()
@@ -42,14 +38,15 @@ def _record(required: Mapping[str, Check], **others: Check) -> Check:
 
 
 _TEXT = _of(str)
-_COST = {"epsilon": _amount, "delta": _chance}
+_AMOUNT = _number_up_to(sys.float_info.max)
+_COST = {"epsilon": _AMOUNT, "delta": _number_up_to(1)}
 _CHARGE = _record(
     _COST,
-    mu=_optional(_amount),
+    mu=_optional(_AMOUNT),
     secret_noise=_optional(_of(bool)),
     group=_optional(_TEXT),
-    people=_optional(_named(_optional(_TEXT))),
-    drawn=_named(_TEXT),
+    people=_optional(_dict(_optional(_TEXT))),
+    drawn=_dict(_TEXT),
     rows=_of(int),
     label=_optional(_TEXT),
     unprotected=_list(_TEXT),
@@ -66,13 +63,13 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "neighbours": _TEXT,
         "budget": _record(_COST),
         "composition": lambda value: value in (None, "sum", "gaussian"),
-        "releases": _named(_CHARGE),
+        "releases": _dict(_CHARGE),
     },
     "manifest": {"classes": _list(_of(str, int, float, bool))},
 }
 
 
-def first_wrong(kind: str, document: Mapping[str, Any]) -> str | None:
+def first_wrong(kind: str, document: Mapping[str, object]) -> str | None:
     """Returns the name of a field that is missing or cannot be what was written."""
     checks = _FIELDS.get(kind, {})
     wrong = (name for name, check in checks.items() if not check(document.get(name)))

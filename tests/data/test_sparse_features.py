@@ -22,7 +22,7 @@ IDS = [f"u{n}" for n in RNG.integers(250, size=600)]
 
 def test_terms_have_the_inner_products_of_scikit_learns_tf_idf():
     distinct = sorted({*TEXTS})
-    sparse_x = ngrams.sparse_x(ngrams.fit(pa.array(distinct)), pa.array(distinct))
+    sparse_x = ngrams.tf_idf(ngrams.fit(pa.array(distinct)), pa.array(distinct))
     usual = {"min_df": 2, "sublinear_tf": True}
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", **usual)
     characters = TfidfVectorizer(ngram_range=(2, 4), analyzer="char_wb", **usual)

@@ -1,10 +1,9 @@
-"""Reads numbers, booleans and dates from text, the way that people write them.
+"""Cell parsers: numbers, booleans and dates in text, the way that people write them.
 
 Each function takes the distinct cells of a column, and gives NaN for one that it cannot read.
 """
 
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -81,7 +80,7 @@ def is_rounded(floats: pa.ChunkedArray) -> np.ndarray:
 
 
 def plain(cells: pa.Array) -> pa.Array:
-    """Returns text without case or outer spaces."""
+    """Returns cells of any type as lower-case text without outer spaces."""
     text = cells.cast(pa.string())
     # One blank turns a column of codes into floats.
     if pa.types.is_floating(cells.type):
@@ -96,8 +95,8 @@ def without_missing(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
 
 
-def tidy(cells: Any) -> pa.Array:
-    """Returns text without case or outer spaces; null where the cell says it is missing."""
+def tidy(cells: pa.Array) -> pa.Array:
+    """Returns cells as lower-case text without outer spaces, and null where they are missing."""
     return without_missing(plain(cells))
 
 
@@ -139,11 +138,11 @@ def numbers(text: pa.Array, decimal: str) -> np.ndarray:
 
 def booleans(text: pa.Array) -> np.ndarray:
     """Reads true and false, yes and no, and their first letters."""
-    found = pc.index_in(text, pa.array([*_BOOLEANS]))
-    return _floats(pa.array([*_BOOLEANS.values()]).take(found))
+    places = pc.index_in(text, pa.array([*_BOOLEANS]))
+    return _floats(pa.array([*_BOOLEANS.values()]).take(places))
 
 
-def seconds(stamps: Any) -> np.ndarray:
+def seconds(stamps: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Returns Arrow dates or times as whole seconds since 1970."""
     if pa.types.is_date(stamps.type):
         stamps = stamps.cast(pa.timestamp("s"))
@@ -151,10 +150,10 @@ def seconds(stamps: Any) -> np.ndarray:
     return _floats(whole.cast(pa.int64()))
 
 
-def durations(spans: pa.ChunkedArray) -> np.ndarray:
+def durations(column: pa.ChunkedArray) -> np.ndarray:
     """Returns Arrow durations in seconds, whatever their unit."""
-    ticks = spans.cast(pa.int64()).cast(pa.float64(), safe=False)
-    return ticks.to_numpy() / _TICKS_PER_SECOND[spans.type.unit]
+    ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+    return ticks.to_numpy() / _TICKS_PER_SECOND[column.type.unit]
 
 
 def times(text: pa.Array) -> np.ndarray:
@@ -179,7 +178,7 @@ def with_centuries(text: pa.Array) -> pa.Array:
 
 def dates(text: pa.Array, order: str) -> np.ndarray:
     """Reads dates, with any time, as `seconds`. `order` says how to read 01/02/2024."""
-    found = np.full(len(text), np.nan)
+    stamps = np.full(len(text), np.nan)
     rows = np.flatnonzero(
         pc.match_substring_regex(text, r"\b\d{4}\b.*\d|\d.*\b\d{4}\b").fill_null(False)
     )
@@ -192,9 +191,9 @@ def dates(text: pa.Array, order: str) -> np.ndarray:
     }:
         for time in _TIMES:
             if len(rows):
-                found[rows] = seconds(
+                stamps[rows] = seconds(
                     pc.strptime(text, day + time, "s", error_is_null=True)
                 )
-                left = np.isnan(found[rows])
-                rows, text = rows[left], text.filter(left)
-    return found
+                is_unread = np.isnan(stamps[rows])
+                rows, text = rows[is_unread], text.filter(is_unread)
+    return stamps

@@ -1,4 +1,4 @@
-"""Decides what a column holds, and reads it. Nothing here depends on the rows' order."""
+"""Type inference and parsing for one column. Nothing here depends on the rows' order."""
 
 import contextlib
 import functools
@@ -16,7 +16,9 @@ RULES = 2
 """Adds times, units, short years, words among numbers, and `NA` as a category."""
 
 STYLES = {"number": (".", ","), "date": ("day-first", "month-first")}
-_ENOUGH = 0.8  # The share of cells from which a column is taken for numbers or dates.
+_MIN_PARSED = (
+    0.8  # The share of cells that must parse, in a column of numbers or dates.
+)
 _FEW = 10  # So few distinct numbers beside a word, as in 1, 2, "more", are categories.
 
 
@@ -30,7 +32,7 @@ class Column:
     Args:
       name: For messages.
       values: Its cells.
-      delimiter: That of its file, which says something about decimal commas.
+      delimiter: Its file's delimiter, which says something about decimal commas.
       first_row: The number of its first cell, for messages.
       rules: `FIRST_RULES` or `RULES`.
       unit: What may stand beside a number, such as "kg".
@@ -49,22 +51,22 @@ class Column:
         self.name, self._values, self._delimiter = name.strip(), values, delimiter
         self.first_row, self.rules, self.unit = first_row, rules, unit
         self._readings: dict[tuple[str, str | None], np.ndarray] = {}
-        kind = values.type
-        self._typed = None
-        if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
-            self._typed = "date"
-        elif not files.holds_text(kind):
+        arrow_type = values.type
+        self._declared_kind = None
+        if pa.types.is_date(arrow_type) or pa.types.is_timestamp(arrow_type):
+            self._declared_kind = "date"
+        elif not files.holds_text(arrow_type):
             raise DataError(
-                f"The column {self.name!r} holds {kind}. Leave it out with --ignore."
+                f"The column {self.name!r} holds {arrow_type}. Leave it out with --ignore."
             )
-        elif pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
-            self._typed = None if pa.types.is_time(kind) else "number"
+        elif pa.types.is_primitive(arrow_type) or pa.types.is_decimal(arrow_type):
+            self._declared_kind = None if pa.types.is_time(arrow_type) else "number"
 
     def __len__(self) -> int:
         return len(self._values)
 
     def under(self, rules: int, unit: str | None = None) -> "Column":
-        """Returns the same cells, to be read in another way."""
+        """Returns a column of the same cells, which is read by these `rules` and `unit`."""
         place = self._delimiter, self.first_row
         return Column(self.name, self._values, *place, rules=rules, unit=unit)
 
@@ -101,16 +103,16 @@ class Column:
 
     @functools.cached_property
     def _has_digit(self) -> np.ndarray:
-        found = pc.match_substring_regex(self._text, r"\pN")
-        return np.asarray(found.fill_null(False))
+        has_digit = pc.match_substring_regex(self._text, r"\pN")
+        return np.asarray(has_digit.fill_null(False))
 
     def _parse(self, kind: str, style: str | None) -> np.ndarray:
         text = self._text
         if kind == "time":
             return cells.times(text)
         if kind == "number":
-            found = cells.numbers(text, style or ".")
-            return np.where(np.isnan(found), cells.booleans(text), found)
+            numbers = cells.numbers(text, style or ".")
+            return np.where(np.isnan(numbers), cells.booleans(text), numbers)
         if style is None:
             one, other = (self._reading(kind, order) for order in STYLES[kind])
             return np.where(one == other, one, np.nan)
@@ -119,20 +121,23 @@ class Column:
         return cells.dates(text, style)
 
     def _reading(self, kind: str, style: str | None) -> np.ndarray:
+        """Returns each distinct cell parsed as `kind`, with NaN where that fails."""
         if (kind, style) not in self._readings:
             self._readings[kind, style] = self._parse(kind, style)
         return self._readings[kind, style]
 
     def _unread(self, kind: str, style: str | None) -> np.ndarray:
+        """Returns how often each distinct cell occurs if it does not parse, and else 0."""
         return self._counts * np.isnan(self._reading(kind, style))
 
     def _holds(self, kind: str, style: str | None) -> bool:
+        """Tells whether enough cells parse for the column to be of `kind`."""
         unread, total = self._unread(kind, style), self._counts.sum()
         if not unread.any():
             return True
         if np.count_nonzero(self._counts - unread) <= _FEW:
             return False
-        if self.unit is None and unread.sum() < (1 - _ENOUGH) * total:
+        if self.unit is None and unread.sum() < (1 - _MIN_PARSED) * total:
             return True
         if self.rules == FIRST_RULES or unread[self._has_digit].any():
             return False
@@ -141,8 +146,8 @@ class Column:
 
     def kind(self) -> str:
         """Returns "number" (booleans too), "date", "time" or "category"."""
-        if self._typed:
-            return self._typed
+        if self._declared_kind:
+            return self._declared_kind
         for kind, styles in STYLES.items():
             if any(self._holds(kind, style) for style in styles):
                 return kind
@@ -151,7 +156,7 @@ class Column:
         return "category"
 
     def with_evident_unit(self) -> "Column":
-        """Returns a column of many amounts in one unit as such, and any other as it is."""
+        """Returns the column with its unit set, if it holds many amounts in one unit."""
         if self.rules == FIRST_RULES or self.kind() != "category":
             return self
         units = cells.split_units(self._text)[1].drop_null()
@@ -162,7 +167,7 @@ class Column:
 
     def evident_style(self, kind: str) -> str | None:
         """Returns the decimal mark or the date order, if the cells allow only one."""
-        if self._typed or kind not in STYLES:
+        if self._declared_kind or kind not in STYLES:
             return None
         first, second = STYLES[kind]
         gap = self._unread(kind, first).sum() - self._unread(kind, second).sum()
@@ -170,7 +175,7 @@ class Column:
 
     def style(self, kind: str, usual: str | None) -> str | None:
         """Returns the evident style, or else `usual`. None means that it does not matter."""
-        if self._typed or kind not in STYLES:
+        if self._declared_kind or kind not in STYLES:
             return None
         if evident := self.evident_style(kind):
             return evident
@@ -189,19 +194,23 @@ class Column:
         )
 
     def _first(self, is_wrong: np.ndarray) -> str:
+        """Names the first row whose distinct cell `is_wrong`, for a message."""
         row = int(np.argmax(is_wrong[self._coded[1]]))
         cell = self._values[row].as_py()
         return f"{cell!r} in row {row + self.first_row} of the column {self.name!r}"
 
     def words(self, kind: str, style: str | None) -> dict[str, int]:
         """Counts the cells that have no digit and cannot be read, such as "unknown"."""
-        if self._typed == kind or not (unread := self._unread(kind, style)).any():
+        if (
+            self._declared_kind == kind
+            or not (unread := self._unread(kind, style)).any()
+        ):
             return {}
-        found: dict[str, int] = {}
+        counts: dict[str, int] = {}
         for place in np.flatnonzero(unread * ~self._has_digit):
             word = self._text[place].as_py()
-            found[word] = found.get(word, 0) + int(unread[place])
-        return found
+            counts[word] = counts.get(word, 0) + int(unread[place])
+        return counts
 
     def read(
         self, kind: str, style: str | None, *, skip_words: bool = False
@@ -210,9 +219,9 @@ class Column:
 
         With `skip_words`, the cells that `words` counts are missing and not an error.
         """
-        if self._typed == kind == "date":
+        if self._declared_kind == kind == "date":
             return cells.seconds(self._values)
-        if self._typed == kind:
+        if self._declared_kind == kind:
             values = self._values
             if self.is_duration and self.rules > FIRST_RULES:
                 return cells.durations(values)
@@ -235,8 +244,8 @@ class Column:
         return [(objects.text(cell) or "").strip() for cell in self._values.to_pylist()]
 
     def numbers(self) -> np.ndarray:
-        """Reads a column that must hold numbers, in the style that its cells show."""
-        if not self._typed and self._delimiter != ";":
+        """Returns float64[rows] of a column that must hold numbers, in its cells' style."""
+        if not self._declared_kind and self._delimiter != ";":
             # Millions of distinct cells are slow to code, and plain ones need none of it.
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return self._values.cast(pa.float64()).to_numpy()

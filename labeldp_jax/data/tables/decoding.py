@@ -1,4 +1,4 @@
-"""Turns bytes into text: UTF-8, or what a byte order mark or the user names."""
+"""Text encodings: UTF-8, or what a byte order mark or the user names."""
 
 import codecs
 import io
@@ -23,7 +23,7 @@ def _open(path: Path) -> pa.NativeFile:
     return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else None)
 
 
-def _known(encoding: str) -> str:
+def _canonical_name(encoding: str) -> str:
     try:
         "a".encode(encoding)
     except (LookupError, TypeError, ValueError):
@@ -40,7 +40,7 @@ def codec_of(path: Path, encoding: str | None, *, starts_private: bool = False) 
       starts_private: Whether the first bytes are a private record's. They could look like a
         mark, so they then cannot overrule a name.
     """
-    named = None if encoding is None else _known(encoding)
+    named = None if encoding is None else _canonical_name(encoding)
     with _open(path) as file:
         start = file.read(4)
     marked = next(

@@ -1,4 +1,4 @@
-"""Reads CSV and its like. Every cell comes as it is, as text."""
+"""CSV and other delimited text. Every cell comes as it is, as text."""
 
 import itertools
 import os
@@ -28,8 +28,8 @@ def _without_blank_rows(table: pa.Table) -> pa.Table:
     return table.filter(pc.invert(is_blank))
 
 
-def _runs(source: quotes.Text, skipped: int) -> Iterator[tuple[int, bytes]]:
-    """Yields runs of whole rows after the first `skipped` lines, with their offsets."""
+def _blocks(source: quotes.Text, skipped: int) -> Iterator[tuple[int, bytes]]:
+    """Yields blocks of whole rows after the first `skipped` lines, with their offsets."""
     ended_in_return = False
     for offset, rows in source.sound_rows():
         start = int(ended_in_return and rows.startswith(b"\n"))
@@ -45,7 +45,7 @@ def _runs(source: quotes.Text, skipped: int) -> Iterator[tuple[int, bytes]]:
 def _parsed(
     source: quotes.Text, offset: int, rows: bytes, width: int
 ) -> list[pa.ChunkedArray]:
-    """Returns the columns of a run. Only in a table of one column is a blank line a row."""
+    """Returns the columns of a block. Only in a table of one column is a blank line a row."""
     places = [str(i) for i in range(width)]
     ragged = []
 
@@ -79,8 +79,8 @@ def _parsed(
         if not ragged:
             raise
     whole_row = rb"[\r\n]" + re.escape(ragged[0].text.encode()) + rb"[\r\n]"
-    found = re.search(whole_row, content)
-    above = content[1 : found.start() + 1] if found else b""
+    match = re.search(whole_row, content)
+    above = content[1 : match.start() + 1] if match else b""
     line = source.line_at(offset) + len(_LINE_END.findall(above))
     raise DataError(
         f"Line {line} of {source.path} has {ragged[0].actual_columns} cells and the header "
@@ -90,21 +90,21 @@ def _parsed(
 
 
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
-    """Yields the rows."""
+    """Yields the rows under the header, in tables whose metadata tell how they were read."""
     codec = decoding.codec_of(path, request.encoding)
-    found = dialect.sniff(path, codec)
-    source = quotes.Text(path, codec, found.delimiter)
-    names = found.names
+    sniffed = dialect.sniff(path, codec)
+    source = quotes.Text(path, codec, sniffed.delimiter)
+    names = sniffed.names
     check_names(names)
-    request.note_titles(path, found.titles, found.skipped)
+    request.note_titles(path, sniffed.titles, sniffed.skipped)
     metadata = {
-        "delimiter": found.delimiter,
+        "delimiter": sniffed.delimiter,
         "encoding": source.encoding,
         "path": os.fsencode(path),
-        "header": "certain" if found.is_certain else "uncertain",
-        "titles": str(found.titles),
+        "header": "certain" if sniffed.is_certain else "uncertain",
+        "titles": str(sniffed.titles),
     }
-    for offset, rows in _runs(source, found.skipped):
+    for offset, rows in _blocks(source, sniffed.skipped):
         columns = _parsed(source, offset, rows, len(names))
         table = pa.table(columns, names, metadata=metadata)
         multiline.check_evident(table)

@@ -1,4 +1,4 @@
-"""Finds how a text table was saved: its delimiter and its header."""
+"""CSV dialect sniffing: a text table's delimiter and header."""
 
 import collections
 import contextlib
@@ -43,7 +43,10 @@ class Record(NamedTuple):
 
 
 def _first_lines(path: Path, codec: str) -> list[bytes]:
-    """Counts in lines, since a sample of so many bytes would depend on the labels' lengths."""
+    """Returns the sample: the first `SAMPLE_LINES` lines.
+
+    A sample of so many bytes would depend on the labels' lengths.
+    """
     sample = b""
     lines: list[bytes] = []
     for block in decoding.blocks(path, codec, quotes.BLOCK_BYTES):
@@ -69,7 +72,7 @@ def _long_cells() -> Iterator[None]:
 
 
 def _records(lines: list[bytes], delimiter: str) -> list[Record]:
-    """Returns each record that holds anything."""
+    """Returns the records that are not blank."""
     content = quotes.with_literal_quotes(b"".join(lines), delimiter)
     text = io.StringIO(content.decode(), newline="")
     reader = csv.reader(text, delimiter=delimiter)
@@ -173,9 +176,9 @@ def _has_row_names(lines: list[bytes], records: list[Record]) -> bool:
     )
 
 
-def is_certain(chosen: list[str], rivals: list[str]) -> bool:
-    """Tells whether none of the cells that might have been the header has a chosen name."""
-    return not ({*map(names.key, chosen)} & {*map(names.key, rivals)}) - {""}
+def is_certain(header: list[str], rivals: list[str]) -> bool:
+    """Tells whether `header` shares no name with the cells that might have been the header."""
+    return not ({*map(names.key, header)} & {*map(names.key, rivals)}) - {""}
 
 
 def sniff(path: Path, codec: str = "utf-8") -> Dialect:
@@ -192,18 +195,20 @@ def sniff(path: Path, codec: str = "utf-8") -> Dialect:
     source.check()
     records = parsed[delimiter]
     if is_one_column:
-        skipped, chosen = records[0]
+        skipped, column_names = records[0]
     elif _has_row_names(lines, records):
-        skipped, chosen = records[0].last_line, ["", *records[0].cells]
+        skipped, column_names = records[0].last_line, ["", *records[0].cells]
     else:
-        skipped, chosen = header(path, records)
+        skipped, column_names = header(path, records)
     titles = [row for line, row in records if line < skipped]
-    multiline.check_head(source, titles, chosen)
-    own = next(row for line, row in records if line == skipped)
+    multiline.check_head(source, titles, column_names)
+    header_cells = next(row for line, row in records if line == skipped)
     rivals = [
         cell
         for line, row in itertools.chain(*parsed.values())
-        if line < skipped or (line == skipped and row != own)
+        if line < skipped or (line == skipped and row != header_cells)
         for cell in row
     ]
-    return Dialect(delimiter, skipped, len(titles), chosen, is_certain(chosen, rivals))
+    return Dialect(
+        delimiter, skipped, len(titles), column_names, is_certain(column_names, rivals)
+    )

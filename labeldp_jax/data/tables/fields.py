@@ -1,4 +1,4 @@
-"""The kinds of column: how each is fitted, how wide it is, and how it is written.
+"""Column encoders: how each kind of column is fitted, and written as features.
 
 A new kind is a class here and an entry in `KINDS`. A new attribute of `Field` needs a
 default that means what saved models did without it.
@@ -42,16 +42,16 @@ class Field:
       style: The decimal mark or the date order that training saw.
       fill: What stands for a missing number, date or time: the median.
       flags_missing: Whether a further feature says that it was missing.
-      categories: Those that have a feature each. Any other has none.
+      categories: The values that have a feature each. Any other has none.
       rules: The edition of the rules by which its cells are read.
       unit: What may stand beside a number.
       centre: What is taken from a number before it is rounded to float32.
       ignores_zeros: Whether 2134 is the category 02134.
       arrays: What is too large for JSON: the hashes of ids, or of a text's n-grams. A field
-        that has any also gives **terms**, which are sparse features.
+        that has any also gives sparse features.
       dimensions: The width of an embedding.
       embedder: What makes the embedding. It is saved apart.
-      vectors: Those of the table that is being read; see `for_column`.
+      vectors: The embeddings of the column that is being read; see `for_column`.
     """
 
     name: str
@@ -96,11 +96,11 @@ class Field:
 
     @property
     def width(self) -> int:
-        """The number of features."""
+        """The number of dense features."""
         return KINDS[self.kind].width(self)
 
     def for_column(self, column: Column) -> "Field":
-        """Returns it with any embedding of a whole column, which may then be written in parts.
+        """Returns the field with the embeddings of a whole column, to be written in parts.
 
         Encoding part by part would show the rows' order to the encoder and its cache.
         """
@@ -109,7 +109,7 @@ class Field:
         return dataclasses.replace(self, vectors=self.embedder.vectors(column.texts()))
 
     def for_new_rows(self) -> "Field":
-        """Returns it with counts that include a new row, as a training row's includes itself."""
+        """Returns the field with each id counted once more, as a training row counts itself."""
         if not self.arrays or "counts" not in self.arrays:
             return self
         arrays = {**self.arrays, "counts": self.arrays["counts"] + 1}
@@ -133,32 +133,32 @@ class Fitted(NamedTuple):
 
 
 class Kind(Protocol):
-    """One kind of column."""
+    """The encoder of one kind of column, such as numbers or categories."""
 
     lost: str
-    """Says of the cells that `write` counts what they are, and the remedy."""
+    """Ends the warning about the unusable cells that `write` counts, with the remedy."""
 
     def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
-        """Settles how the column is read. `usual` is the style of the table's others."""
+        """Returns how the column is read. `usual` is the style of the table's other columns."""
 
     def width(self, field: Field) -> int:
-        """Returns the number of features."""
+        """Returns the number of dense features."""
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
-        """Fills `out`, which is [rows, width] of zeros, and counts the cells of no use."""
+        """Fills `out`, which is [rows, width] of zeros. Returns the number of unusable cells."""
 
 
 class SparseKind(Kind, Protocol):
-    """A kind of column that can give terms."""
+    """A kind of column that can also give sparse features."""
 
-    def count_terms(self, arrays: ngrams.Arrays) -> int:
-        """Returns their number."""
+    def sparse_width(self, arrays: ngrams.Arrays) -> int:
+        """Returns the number of sparse features."""
 
     def summary_width(self, field: Field) -> int:
-        """Returns how many of the first features only repeat what the terms say."""
+        """Returns how many of the first dense features only summarise the sparse ones."""
 
     def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
-        """Returns float32 [rows, terms]."""
+        """Returns float32[rows, sparse features]."""
 
 
 def share(count: int, column: str, rows: int) -> str:
@@ -180,7 +180,7 @@ def _centre(values: np.ndarray, median: float) -> float:
     return median if len(gaps) and abs(median) > _FAR * _median(gaps) else 0.0
 
 
-class _Measured:
+class _Numbers:
     """Numbers and times: the value, and if training lacked any, whether it is missing."""
 
     def __init__(self, kind: str) -> None:
@@ -246,7 +246,7 @@ class _Measured:
         return sum(column.words(self.kind, field.style).values())
 
 
-class _Dates(_Measured):
+class _Dates(_Numbers):
     """Days from the median, the weekday, the day of the year, and the time of day."""
 
     def width(self, field: Field) -> int:
@@ -259,13 +259,14 @@ class _Dates(_Measured):
 
 
 def _comparable(names: pa.Array, ignores_zeros: bool) -> pa.Array:
+    """Returns category names in the spelling in which they are matched."""
     # A saved model may spell a long code as 1.2345678901e+10.
     names = cells.in_full(names)
     return cells.unpadded(names) if ignores_zeros else names
 
 
 def hashed(texts: pa.Array) -> np.ndarray:
-    """Returns a uint64 for each. Saved models rely on how, so that must never change."""
+    """Returns one hash a text, uint64[texts]. Saved models rely on it, so it must never change."""
     spellings = texts.cast(pa.binary()).to_pylist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(texts))
 
@@ -274,17 +275,17 @@ def _hashes(names: pa.Array, ignores_zeros: bool) -> np.ndarray:
     return hashed(_comparable(names, ignores_zeros))
 
 
-def _commonest(names: pa.Array, counts: np.ndarray, least: float) -> dict[str, int]:
+def _commonest(names: pa.Array, counts: np.ndarray, min_count: float) -> dict[str, int]:
     """Returns the values that get a dense feature, with their counts. Ties go by name."""
-    found = pa.table({"name": names, "count": counts}).filter(
-        pc.field("count") >= least
+    frequent = pa.table({"name": names, "count": counts}).filter(
+        pc.field("count") >= min_count
     )
-    ranked = found.sort_by([("count", "descending"), ("name", "ascending")])
+    ranked = frequent.sort_by([("count", "descending"), ("name", "ascending")])
     return dict(zip(*ranked[:KEPT_CATEGORIES].to_pydict().values(), strict=True))
 
 
 class _Categories:
-    """A feature for each common value. Of many values, each is also a term."""
+    """One-hot features of the common values. A column of many values is also kept sparse."""
 
     lost = (
         "hold a value that training never saw, or saw too rarely to give it a feature. "
@@ -308,10 +309,10 @@ class _Categories:
             return Fitted(None, "not used: no text occurs twice", [concern])
         is_current = column.rules > columns.FIRST_RULES
         has_twins = len(pc.unique(cells.unpadded(names))) < len(names)
-        least = (
+        min_count = (
             _COMMON * len(column) if is_current and len(names) > KEPT_CATEGORIES else 0
         )
-        kept = _commonest(names, counts, max(least, 2))
+        kept = _commonest(names, counts, max(min_count, 2))
         field = Field(
             name,
             "category",
@@ -320,10 +321,13 @@ class _Categories:
             ignores_zeros=is_current and not has_twins,
         )
         if is_current and len(names) > _MANY_VALUES:
-            ids, which = np.unique(
+            ids, id_places = np.unique(
                 _hashes(names, field.ignores_zeros), return_inverse=True
             )
-            arrays = {"ids": ids, "counts": np.bincount(which, counts).astype(np.int32)}
+            arrays = {
+                "ids": ids,
+                "counts": np.bincount(id_places, counts).astype(np.int32),
+            }
             field = dataclasses.replace(field, arrays=arrays)
             return Fitted(
                 field, f"category of {len(ids):,} values, kept sparse", (), True
@@ -345,29 +349,31 @@ class _Categories:
     def summary_width(self, field: Field) -> int:
         return len(field.categories)
 
-    def count_terms(self, arrays: ngrams.Arrays) -> int:
+    def sparse_width(self, arrays: ngrams.Arrays) -> int:
         return len(arrays["ids"])
 
     def _find_ids(self, field: Field, column: Column) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows whose value training saw, and the term of each."""
+        """Returns the rows whose value training saw, and the sparse feature of each."""
         assert field.arrays is not None
         ids = field.arrays["ids"]
         names, places = column.categories()
         hashes = _hashes(names, field.ignores_zeros)
-        found = np.searchsorted(ids, hashes).clip(max=len(ids) - 1)
-        rows = np.flatnonzero((ids[found] == hashes)[places])
-        return rows, found[places[rows]]
+        id_places = np.searchsorted(ids, hashes).clip(max=len(ids) - 1)
+        rows = np.flatnonzero((ids[id_places] == hashes)[places])
+        return rows, id_places[places[rows]]
 
     def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
         assert field.arrays is not None
         rows, ids = self._find_ids(field, column)
-        shape = len(column), self.count_terms(field.arrays)
+        shape = len(column), self.sparse_width(field.arrays)
         return sparse.csr_array((np.ones(len(rows), np.float32), (rows, ids)), shape)
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         names, places = column.categories()
         categories = pa.array(field.categories, pa.string())
-        alike = (_comparable(one, field.ignores_zeros) for one in (names, categories))
+        alike = (
+            _comparable(texts, field.ignores_zeros) for texts in (names, categories)
+        )
         known = pc.coalesce(pc.index_in(names, categories), pc.index_in(*alike))
         places = known.fill_null(-1).to_numpy()[places]
         rows = np.flatnonzero(places >= 0)
@@ -380,7 +386,7 @@ class _Categories:
 
 
 class _Text:
-    """Free text: its n-grams as terms, and their strongest directions as features."""
+    """Free text: sparse TF-IDF of its n-grams, and their strongest directions as dense features."""
 
     lost = "share no word or part of one with the texts of training."
 
@@ -399,13 +405,13 @@ class _Text:
     def summary_width(self, field: Field) -> int:
         return self.width(field)
 
-    def count_terms(self, arrays: ngrams.Arrays) -> int:
+    def sparse_width(self, arrays: ngrams.Arrays) -> int:
         return ngrams.count_terms(arrays)
 
     def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
         assert field.arrays is not None
         texts, places = column.categories()
-        return ngrams.terms(field.arrays, texts)[places]
+        return ngrams.tf_idf(field.arrays, texts)[places]
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         assert field.arrays is not None
@@ -417,7 +423,7 @@ class _Text:
 
 
 class Embedded:
-    """Free text as the vector that an encoder gives it. A run makes one for its encoder."""
+    """Free text as the vector that an `Embedder` gives it. Only `fit` needs the embedder."""
 
     lost = "have no vector."
 
@@ -446,7 +452,7 @@ class Embedded:
 
 
 def kind_of(column: Column) -> str:
-    """Returns the key of `KINDS`. Text has several words a cell, and few cells alike."""
+    """Returns a column's key in `KINDS`. Text has several words a cell, and few cells alike."""
     kind = column.kind()
     if kind != "category" or column.rules == columns.FIRST_RULES:
         return kind
@@ -458,8 +464,8 @@ def kind_of(column: Column) -> str:
 
 SPARSE_KINDS: dict[str, SparseKind] = {"category": _Categories(), "text": _Text()}
 KINDS: dict[str, Kind] = {
-    "number": _Measured("number"),
-    "time": _Measured("time"),
+    "number": _Numbers("number"),
+    "time": _Numbers("time"),
     "date": _Dates("date"),
     "embedding": Embedded(),
     **SPARSE_KINDS,

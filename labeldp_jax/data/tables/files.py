@@ -1,11 +1,10 @@
-"""Reads tables of every format, whole or in batches."""
+"""Tables of every format, read whole or in batches."""
 
 import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -24,7 +23,7 @@ from labeldp_jax.refusals import Allowed
 
 
 def delimiter(schema: pa.Schema) -> str:
-    """Returns that of the file which the table came from, or a comma."""
+    """Returns the delimiter of the file that a table came from, or a comma."""
     return (schema.metadata or {}).get(b"delimiter", b",").decode()
 
 
@@ -39,8 +38,8 @@ def check_certain(table: pa.Table) -> None:
     The caller needs some column by name. If no other reading of the file's top has any of
     the header's names, then a record that sways the choice only gets the file refused.
     """
-    about = table.schema.metadata or {}
-    if about.get(b"header") == b"uncertain":
+    metadata = table.schema.metadata or {}
+    if metadata.get(b"header") == b"uncertain":
         raise DataError(
             "The header of a file of private records can be found in two ways. Remove "
             "the lines above it, and any other delimiter from its names."
@@ -66,18 +65,18 @@ def without(table: pa.Table, columns: Sequence[str]) -> pa.Table:
     )
 
 
-def holds_text(kind: pa.DataType) -> bool:
+def holds_text(arrow_type: pa.DataType) -> bool:
     """Tells whether cells of this type have a form as text."""
     return not (
-        pa.types.is_nested(kind)
-        or "binary" in str(kind)
-        or isinstance(kind, pa.BaseExtensionType)
+        pa.types.is_nested(arrow_type)
+        or "binary" in str(arrow_type)
+        or isinstance(arrow_type, pa.BaseExtensionType)
     )
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns the errors of reading a file into ours."""
+    """Turns the errors of reading a file into a `DataError` that names it."""
     try:
         yield
     except FileNotFoundError:
@@ -108,7 +107,7 @@ def _file_batches(path: Path, request: Request) -> Iterator[pa.Table]:
             yield from delimited.batches(path, request)
 
 
-def batches(source: Any, request: Request | None = None) -> Iterator[pa.Table]:
+def batches(source: object, request: Request | None = None) -> Iterator[pa.Table]:
     """Yields the rows of a table's file or folder, or of a table in memory."""
     if isinstance(source, str | os.PathLike):
         parts = _file_batches(Path(source), request or Request())
@@ -126,9 +125,9 @@ def batches(source: Any, request: Request | None = None) -> Iterator[pa.Table]:
 
 
 def read(
-    source: Any, *, encoding: str | None = None, keep_empty_rows: bool = False
+    source: object, *, encoding: str | None = None, keep_empty_rows: bool = False
 ) -> pa.Table:
-    """Returns all of `batches`; of a large file, from a copy on disk. See `data.read`."""
+    """Returns a whole table, which is memory-mapped if its file is large. See `data.read`."""
     request = Request(encoding, keep_empty_rows)
     parts = batches(source, request)
     is_file = isinstance(source, str | os.PathLike)

@@ -1,4 +1,4 @@
-"""Hashes cells so that a trip through pandas, a spreadsheet or Parquet changes nothing.
+"""Row fingerprints: hashes that survive a trip through pandas, a spreadsheet or Parquet.
 
 Manifests, ledgers and the history store these hashes, so every rule here is part of their formats.
 That is why none is shared with the readers of features, which are free to improve. A cell's hash
@@ -47,7 +47,7 @@ def mixed(values: np.ndarray) -> np.ndarray:
 
 
 def _of_numbers(column: pa.Array) -> np.ndarray:
-    """Keeps whole numbers, which may be ids, and rounds the others. Blank is NaN."""
+    """Returns one hash a number, uint64[rows]. Whole ones, which may be ids, are not rounded."""
     values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     with np.errstate(over="ignore", invalid="ignore"):
         values = values + 0.0  # Minus zero becomes zero.
@@ -86,25 +86,25 @@ def _of_text(text: pa.Array) -> np.ndarray:
 
 
 def of_cells(column: pa.ChunkedArray) -> np.ndarray:
-    """Returns a uint64 for each cell: one for "007", 7 and 7.0, and one for "A " and "a"."""
-    kind = column.type
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+    """Returns one hash a cell, uint64[rows]. "007", 7 and 7.0 hash alike, as do "A " and "a"."""
+    arrow_type = column.type
+    if pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type):
         return _of_text(column.cast(pa.large_string()).combine_chunks())
     if (
-        pa.types.is_integer(kind)
-        or pa.types.is_floating(kind)
-        or pa.types.is_decimal(kind)
-        or pa.types.is_boolean(kind)
+        pa.types.is_integer(arrow_type)
+        or pa.types.is_floating(arrow_type)
+        or pa.types.is_decimal(arrow_type)
+        or pa.types.is_boolean(arrow_type)
     ):
         return _of_numbers(column.combine_chunks())
     return np.full(len(column), _OF_BLANK)
 
 
 def _of_values(column: pa.ChunkedArray) -> np.ndarray:
+    """Returns one hash a list, record or byte string, uint64[rows]."""
     if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
-        column = pc.list_slice(
-            column, 0, _MAX_COLUMNS
-        )  # Enough to tell embeddings apart.
+        # So many entries are enough to tell embeddings apart.
+        column = pc.list_slice(column, 0, _MAX_COLUMNS)
     texts = (
         repr(cell).encode() for chunk in column.chunks for cell in chunk.to_pylist()
     )
@@ -112,9 +112,10 @@ def _of_values(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def of_whole_cells(column: pa.ChunkedArray) -> np.ndarray:
-    """Is `of_cells`, but also tells times, lists, records and bytes apart.
+    """Returns one hash a cell, uint64[rows], that also tells times, lists and bytes apart.
 
-    Those change on a trip through another tool, but a partner can join two exports on them.
+    `of_cells` takes those for blank, since they change on a trip through another tool. But a
+    partner can join two exports on them.
     """
     if not files.holds_text(column.type):
         return _of_values(column)
@@ -136,7 +137,7 @@ def of_whole_cells(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def views(columns: Sequence[str]) -> list[View]:
-    """Returns a view of the whole row, and then of parts, which outlive a change to the others."""
+    """Returns the column sets to hash: the whole row, then parts that outlive edits to others."""
     named = [name for name in columns if names.key(name)]
     count = min(len(named), _MAX_COLUMNS)
     whole = tuple(named[i * len(named) // count] for i in range(count))
@@ -154,7 +155,7 @@ def of_rows(
     views: Sequence[Sequence[str]],
     hash_cells: Callable[[pa.ChunkedArray], np.ndarray] = of_whole_cells,
 ) -> np.ndarray:
-    """Returns uint64[views, rows]."""
+    """Returns a hash of each row under each view, uint64[views, rows]."""
     places = {names.key(name): place for place, name in enumerate(table.column_names)}
     columns = {
         name: table.column(places[names.key(name)]) for view in views for name in view

@@ -1,4 +1,4 @@
-"""Turns pandas, polars and Arrow tables into Arrow tables of plain types."""
+"""Data frames: turns pandas, polars and Arrow tables into Arrow tables of plain types."""
 
 import datetime
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,22 +21,22 @@ _METADATA = (
 )
 
 
-def _plain_type(kind: pa.DataType, *, keep_dictionaries: bool = False) -> pa.DataType:
-    """Returns the type that holds each value itself, at any depth."""
-    if pa.types.is_string_view(kind):
+def _plain_type(dtype: pa.DataType, *, keep_dictionaries: bool = False) -> pa.DataType:
+    """Returns the type without dictionaries or string views, at any depth."""
+    if pa.types.is_string_view(dtype):
         return pa.large_string()
-    if pa.types.is_dictionary(kind):
-        values = _plain_type(kind.value_type)
-        return pa.dictionary(kind.index_type, values) if keep_dictionaries else values
-    if "dictionary<" not in str(kind) and "string_view" not in str(kind):
-        return kind
+    if pa.types.is_dictionary(dtype):
+        values = _plain_type(dtype.value_type)
+        return pa.dictionary(dtype.index_type, values) if keep_dictionaries else values
+    if "dictionary<" not in str(dtype) and "string_view" not in str(dtype):
+        return dtype
     fields = [
         field.with_type(_plain_type(field.type, keep_dictionaries=keep_dictionaries))
-        for field in map(kind.field, range(kind.num_fields))
+        for field in map(dtype.field, range(dtype.num_fields))
     ]
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(dtype):
         return pa.struct(fields)
-    return pa.map_(*fields[0].type) if pa.types.is_map(kind) else pa.list_(fields[0])
+    return pa.map_(*fields[0].type) if pa.types.is_map(dtype) else pa.list_(fields[0])
 
 
 def _plain_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -57,34 +57,34 @@ def plain(table: pa.Table) -> pa.Table:
     return pa.table([*map(_plain_column, table.columns)], names=table.column_names)
 
 
-def orderless(kind: pa.DataType, *, in_utc: bool = False) -> pa.DataType:
-    """Sorts the fields of structs by name, at any depth. Arrow lists them as they come.
+def orderless(dtype: pa.DataType, *, in_utc: bool = False) -> pa.DataType:
+    """Returns the type with the fields of its structs sorted, which Arrow lists as they come.
 
     Args:
       in_utc: Whether to replace time zones too, which Arrow takes from the first cell.
     """
-    if pa.types.is_timestamp(kind) and kind.tz and in_utc:
-        return pa.timestamp(kind.unit, "UTC")
-    if pa.types.is_map(kind):
-        key = orderless(kind.key_type, in_utc=in_utc)
-        return pa.map_(key, orderless(kind.item_type, in_utc=in_utc))
+    if pa.types.is_timestamp(dtype) and dtype.tz and in_utc:
+        return pa.timestamp(dtype.unit, "UTC")
+    if pa.types.is_map(dtype):
+        key = orderless(dtype.key_type, in_utc=in_utc)
+        return pa.map_(key, orderless(dtype.item_type, in_utc=in_utc))
     fields = [
         pa.field(field.name, orderless(field.type, in_utc=in_utc))
-        for field in map(kind.field, range(kind.num_fields))
+        for field in map(dtype.field, range(dtype.num_fields))
     ]
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(dtype):
         return pa.struct(sorted(fields, key=lambda field: field.name))
-    if pa.types.is_list(kind):
+    if pa.types.is_list(dtype):
         return pa.list_(fields[0].type)
-    if pa.types.is_large_list(kind):
+    if pa.types.is_large_list(dtype):
         return pa.large_list(fields[0].type)
-    if pa.types.is_fixed_size_list(kind):
-        return pa.list_(fields[0].type, kind.list_size)
-    return kind
+    if pa.types.is_fixed_size_list(dtype):
+        return pa.list_(fields[0].type, dtype.list_size)
+    return dtype
 
 
 def _dates(cell: object, place: str = "") -> Iterator[tuple[str, str]]:
-    """Yields the place and the sort of each date in a cell, at any depth."""
+    """Yields the path to each date in a cell, and whether it is "zoned", "local" or a "day"."""
     if isinstance(cell, Mapping):
         for name, item in cell.items():
             yield from _dates(item, f"{place}/{name}")
@@ -98,11 +98,13 @@ def _dates(cell: object, place: str = "") -> Iterator[tuple[str, str]]:
         yield place, "day"
 
 
-def settled(column: Any, cells: Iterable[object]) -> Any:
-    """Returns what Arrow inferred from `cells`, in a type that their order does not change."""
+def settled(
+    column: pa.Array | pa.ChunkedArray, cells: Iterable[object]
+) -> pa.Array | pa.ChunkedArray:
+    """Returns `column`, which Arrow inferred from `cells`, in a type free of their order."""
     if "date" in str(column.type) or "timestamp" in str(column.type):
         # Arrow would convert them all to the sort of the first.
-        sorts = {found for cell in cells for found in _dates(cell)}
+        sorts = {date for cell in cells for date in _dates(cell)}
         if len(sorts) > len(dict(sorts)):
             raise ValueError(
                 "mixes dates and times, or times with and without a time zone"
@@ -110,8 +112,8 @@ def settled(column: Any, cells: Iterable[object]) -> Any:
     return column.cast(orderless(column.type, in_utc=True))
 
 
-def _with_settled(table: pa.Table, columns: Iterable[Any]) -> pa.Table:
-    """Settles the types of `table` for those of its `columns` that declared none."""
+def _with_settled(table: pa.Table, columns: Iterable[Iterable[object]]) -> pa.Table:
+    """Returns `table` with `settled` types for those of `columns` that hold Python objects."""
     typed = table.columns
     for place, cells in enumerate(columns):
         if str(getattr(cells, "dtype", "")) == "object":
@@ -126,8 +128,8 @@ def _with_settled(table: pa.Table, columns: Iterable[Any]) -> pa.Table:
 def _with_named_bins(frame: Any) -> Any:
     """Returns a frame in which the intervals of `pd.cut` are text, such as "(0, 10]"."""
     frame = frame.copy(deep=False)
-    for place, kind in enumerate(frame.dtypes):
-        if hasattr(getattr(kind, "categories", None), "closed"):
+    for place, dtype in enumerate(frame.dtypes):
+        if hasattr(getattr(dtype, "categories", None), "closed"):
             frame.isetitem(place, frame.iloc[:, place].cat.rename_categories(str))
     return frame
 
@@ -139,7 +141,7 @@ def _from_pandas(frame: Any) -> pa.Table:
 
 
 def from_memory(table: Any) -> pa.Table:
-    """Reads anything that Arrow takes for a table."""
+    """Returns a data frame, a dict of columns or an Arrow stream as a plain Arrow table."""
     try:
         if hasattr(table, "iloc"):
             table = _from_pandas(table)

@@ -88,8 +88,8 @@ class _Labels(NamedTuple):
         counts = np.bincount(strata[0])
         if groups is not None and len(np.unique(groups[rows])) >= _MIN_GROUPS:
             # A person's rows may well share a label, and the guarantee allows for that.
-            marks = fingerprints.mixed(groups[rows]) + strata[0].astype(np.uint64)
-            firsts = np.sort(np.unique(marks, return_index=True)[1])
+            hashes = fingerprints.mixed(groups[rows]) + strata[0].astype(np.uint64)
+            firsts = np.sort(np.unique(hashes, return_index=True)[1])
             rows, strata = rows[firsts], [way[firsts] for way in strata]
         size = np.clip(_MAX_CELLS // max(columns, 1), _MIN_ROWS, _MAX_ROWS)
         sample = _sample(strata[0], size)
@@ -167,9 +167,8 @@ def _text_orders(texts: pa.Array) -> Iterator[np.ndarray]:
     ranks = pc.rank(texts).to_numpy().astype(float)
     yield ranks
     yield pc.utf8_length(texts).to_numpy() * (len(texts) + 1.0) + ranks
-    if pc.any(
-        pc.match_substring_regex(texts, r"^\w{1,3}[-/. ]\w{1,3}[-/., ]+\d{4}")
-    ).as_py():
+    is_date = pc.match_substring_regex(texts, r"^\w{1,3}[-/. ]\w{1,3}[-/., ]+\d{4}")
+    if pc.any(is_date).as_py():
         yield from (cells.dates(texts, order) for order in ("day-first", "month-first"))
 
 
@@ -212,11 +211,11 @@ def _counts_each_label(numbers: np.ndarray, labels: _Labels) -> bool:
     if len(np.unique(strata)) > 20 or not has_evidence(strata):
         return False
     for stratum in np.unique(strata):
-        own = numbers[strata == stratum]
+        stratum_numbers = numbers[strata == stratum]
         count = labels.counts[stratum]
         if (
-            len(np.unique(own)) < len(own)
-            or not 0.9 * count <= np.ptp(own) + 1 <= count
+            len(np.unique(stratum_numbers)) < len(stratum_numbers)
+            or not 0.9 * count <= np.ptp(stratum_numbers) + 1 <= count
         ):
             return False
     return True
@@ -272,7 +271,7 @@ def _parts(column: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
 def refuse_column(
     name: str, cause: str, remedy: str, allowed: refusals.Allowed
 ) -> None:
-    """Raises, unless the user allows the column. `remedy` is the flag that leaves it out."""
+    """Refuses a column, unless the user allows it. `remedy` is the flag that leaves it out."""
     if files.key(name) in map(files.key, allowed.columns):
         return
     name = name.strip()
@@ -322,9 +321,8 @@ def check(
         if not _holds_labels(column, sample, is_published):
             return None
         may_name_people = groups is None and bool(column.codes.max() > MIN_EVIDENCE)
-        hint = " (if it names people, use --group)" * (
-            may_name_people and not column.is_distinct
-        )
+        needs_hint = may_name_people and not column.is_distinct
+        hint = " (if it names people, use --group)" if needs_hint else ""
         return f"gives the labels away, and is not protected{hint}"
 
     if keeps_order and order_tells():
@@ -335,12 +333,12 @@ def check(
         )
     for name, column in zip(features.column_names, features.columns, strict=True):
         parts = map(_Column.of, _parts(_taken(column, sample.rows)))
-        if found := next(filter(None, map(cause, parts)), None):
-            refuse_column(name, found, remedy, allowed)
+        if reason := next(filter(None, map(cause, parts)), None):
+            refuse_column(name, reason, remedy, allowed)
 
 
 def _taken(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
-    """Is `column.take(rows)`, which would first copy the whole column into one chunk."""
+    """Returns the cells of distinct `rows`, without `take`'s copy of the whole column."""
     is_taken = np.zeros(len(column), bool)
     is_taken[rows] = True
     return column.filter(is_taken).take(np.argsort(np.argsort(rows)))
@@ -378,13 +376,9 @@ def check_repeats(
     if len(recurring) < MIN_EVIDENCE or is_telling.mean() < 0.02:
         return
     share = np.mean(commoner == preferred)
-    if (
-        max(share, 1 - share) >= 0.9
-        and special.bdtr(
-            round(min(share, 1 - share) * len(recurring)), len(recurring), 0.5
-        )
-        < 1e-3
-    ):
+    exceptions = round(min(share, 1 - share) * len(recurring))
+    p_value = special.bdtr(exceptions, len(recurring), 0.5)
+    if max(share, 1 - share) >= 0.9 and p_value < 1e-3:
         allowed.refuse(
             "repeated-items",
             "How often an item recurs tells whether it was preferred, as when each winner is "

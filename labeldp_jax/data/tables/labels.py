@@ -1,4 +1,4 @@
-"""Reads the columns that are not features: the label, and who or what a row is."""
+"""Label and id columns: those of a table that are not features."""
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ UNLABELLED = -1
 
 
 def check_header(label: str, classes: Classes | None) -> None:
-    """Raises if the name of the label's column may be a class, or without those a number."""
+    """Raises if the label's header reads as a label: a class, or without `classes` a number."""
     if classes is None:
         is_label = not np.isnan(cells.numbers(cells.tidy(pa.array([label])), ".")[0])
     else:
@@ -27,7 +27,7 @@ def check_header(label: str, classes: Classes | None) -> None:
 
 
 def find(table: pa.Table, wanted: str | None, classes: Classes | None) -> str:
-    """Returns the label's column. Were it another, the true labels would be a feature."""
+    """Returns the name of the label's column. Were it another, the labels would be a feature."""
     titles = (table.schema.metadata or {}).get(b"titles")
     has_titles = bool(int(titles or 0))
     if wanted is None and has_titles:
@@ -46,7 +46,7 @@ def find(table: pa.Table, wanted: str | None, classes: Classes | None) -> str:
 def positions(
     column: pa.ChunkedArray, classes: Classes, *, allow_empty: bool, first_row: int = 1
 ) -> np.ndarray:
-    """Returns each label's position in `classes`, matched by value; or `UNLABELLED`."""
+    """Returns each label's position in `classes`, int[rows], or `UNLABELLED`."""
     try:
         coded = pc.dictionary_encode(
             column.cast(pa.string()).fill_null("")
@@ -55,10 +55,10 @@ def positions(
         raise DataError(f"Labels must be numbers or text, not {column.type}.") from None
     texts = coded.chunk(0).dictionary.to_pylist()
     indices = np.concatenate([chunk.indices.to_numpy() for chunk in coded.chunks])
-    found = match_labels(texts, classes)
+    class_places = match_labels(texts, classes)
     blanks = ("", "nan") if pa.types.is_floating(column.type) else ("",)
     is_empty = np.array([text.strip() in blanks for text in texts])
-    if (is_wrong := ((found < 0) & ~(is_empty & allow_empty))[indices]).any():
+    if (is_wrong := ((class_places < 0) & ~(is_empty & allow_empty))[indices]).any():
         row = int(is_wrong.argmax())
         if is_empty[indices[row]]:
             raise DataError(
@@ -66,7 +66,7 @@ def positions(
                 "--allow-unlabelled to treat such rows as unlabelled."
             )
         raise unknown_label(texts[indices[row]], f"row {row + first_row}", classes)
-    return found[indices]
+    return class_places[indices]
 
 
 def _float_identifiers(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -78,7 +78,7 @@ def _float_identifiers(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.ndarray:
-    """Returns a uint64 hash of each cell; "007", " 7" and 7.0 have the same.
+    """Returns one hash an id, uint64[rows]. "007", " 7" and 7.0 hash alike.
 
     Taking one id for two would release a label twice, so matching leans to the same.
     """
@@ -90,11 +90,8 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
         )
     text = pc.utf8_normalize(column.cast(pa.string()).fill_null(""), "NFKC")
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
-    if (
-        row := pc.index(
-            pc.match_substring_regex(text, r"^-?\d([.,]\d+)?e\+\d+$"), True
-        ).as_py()
-    ) >= 0:
+    is_rounded = pc.match_substring_regex(text, r"^-?\d([.,]\d+)?e\+\d+$")
+    if (row := pc.index(is_rounded, True).as_py()) >= 0:
         raise DataError(
             f"Row {row + first_row} of {name.strip()!r} is rounded, as {text[row]}. "
             "Export it as text."
@@ -103,9 +100,8 @@ def identifiers(column: pa.ChunkedArray, name: str, first_row: int = 1) -> np.nd
         raise DataError(
             f"Row {row + first_row} of the column {name.strip()!r} is empty. Fill it in."
         )
-    text = pc.replace_substring_regex(text, r"^0*(\d+)([.,]0*)?$", r"\1").cast(
-        pa.binary()
-    )
+    text = pc.replace_substring_regex(text, r"^0*(\d+)([.,]0*)?$", r"\1")
+    text = text.cast(pa.binary())
     spellings = (cell for chunk in text.chunks for cell in chunk.to_pylist())
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(text))
 
@@ -127,28 +123,28 @@ def repeated_id(
 def numbers(
     column: pa.ChunkedArray, delimiter: str, *, allow_empty: bool, first_row: int = 1
 ) -> np.ndarray:
-    """Returns labels that are numbers, with NaN for an empty one.
+    """Returns numeric labels, float64[rows], with NaN for an empty one.
 
     A feature's decimal mark follows from its whole column. Here each cell is read by itself,
     so that no label changes how another is read.
     """
     if not files.holds_text(column.type):
         raise DataError(f"Labels must be numbers or text, not {column.type}.")
-    kind = column.type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_():
-        found = column.cast(pa.float64(), safe=False).to_numpy()
-        is_empty = np.isnan(found)
+    dtype = column.type
+    if pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or dtype == pa.bool_():
+        values = column.cast(pa.float64(), safe=False).to_numpy()
+        is_empty = np.isnan(values)
     else:
         text = cells.tidy(column.cast(pa.large_string()).combine_chunks())
         is_empty = np.asarray(text.is_null())
         usual, other = ",." if delimiter == ";" else ".,"
-        found = cells.numbers(text, usual).copy()
+        values = cells.numbers(text, usual).copy()
         has_other = np.asarray(pc.match_substring(text, other).fill_null(False))
-        first, second = found[has_other], cells.numbers(text.filter(has_other), other)
+        first, second = values[has_other], cells.numbers(text.filter(has_other), other)
         # With the unusual mark, a cell counts only if it has one reading.
         is_clear = np.isnan(first) | np.isnan(second)
-        found[has_other] = np.where(is_clear, np.fmin(first, second), np.nan)
-    if (is_wrong := np.isnan(found) & ~(is_empty & allow_empty)).any():
+        values[has_other] = np.where(is_clear, np.fmin(first, second), np.nan)
+    if (is_wrong := np.isnan(values) & ~(is_empty & allow_empty)).any():
         row = int(is_wrong.argmax())
         remedy = (
             "empty. Fill it in, or give --allow-unlabelled"
@@ -156,4 +152,4 @@ def numbers(
             else "no number, or can be read as two. Write it as in 1234.5"
         )
         raise DataError(f"The label in row {row + first_row} is {remedy}.")
-    return found
+    return values

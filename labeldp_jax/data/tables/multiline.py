@@ -1,8 +1,8 @@
-"""Refuses a well-formed cell of several lines, where those lines can be rows of its table.
+"""Multi-line cells: refuses a well-formed one whose lines can be rows of its table.
 
 A stray quote may close a cell that was cut short, and the file then follows RFC 4180. The
 cell holds the rest of its own row, whole rows, and the start of the row that closed it.
-Only tables that were parsed from text are judged: no other can have a cut cell.
+Only tables that were parsed from text are checked: no other can have a cut cell.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from labeldp_jax.labels.class_values import Classes, match_labels
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 
 
-class Span(NamedTuple):
+class MultilineCell(NamedTuple):
     """A cell of several lines.
 
     Attributes:
@@ -47,7 +47,7 @@ class Span(NamedTuple):
         )
 
     def _later_lines(self) -> list[tuple[list[str], bool]]:
-        """Returns each later line that holds anything, and whether it can be a row.
+        """Returns the lines after the first that are not blank, and whether each can be a row.
 
         The last line can only be a row's start, up to the column that closes the quote.
         """
@@ -97,21 +97,22 @@ class Span(NamedTuple):
 
 
 def _source(table: pa.Table) -> quotes.Text | None:
-    about = table.schema.metadata or {}
-    if b"path" not in about:
+    """Returns the text file that the table was parsed from, or None."""
+    metadata = table.schema.metadata or {}
+    if b"path" not in metadata:
         return None
     return quotes.Text(
-        Path(about[b"path"].decode(errors="surrogateescape")),
-        about[b"encoding"].decode(),
-        about[b"delimiter"].decode(),
+        Path(metadata[b"path"].decode(errors="surrogateescape")),
+        metadata[b"encoding"].decode(),
+        metadata[b"delimiter"].decode(),
     )
 
 
 def unjudged(table: pa.Table) -> pa.Table:
     """Returns the table without its file's path, so that the checks in this module skip it."""
-    about = dict(table.schema.metadata or {})
-    about.pop(b"path", None)
-    return table.replace_schema_metadata(about)
+    metadata = dict(table.schema.metadata or {})
+    metadata.pop(b"path", None)
+    return table.replace_schema_metadata(metadata)
 
 
 def _has_line_break(column: pa.ChunkedArray) -> bool:
@@ -121,13 +122,13 @@ def _has_line_break(column: pa.ChunkedArray) -> bool:
     return any(b"\n" in content or b"\r" in content for content in contents)
 
 
-def _in_header(names: Sequence[str], delimiter: str) -> Iterator[Span]:
+def _in_header(names: Sequence[str], delimiter: str) -> Iterator[MultilineCell]:
     for place, name in enumerate(names):
         if _LINE_BREAK.search(name):
-            yield Span(name, place, names, delimiter)
+            yield MultilineCell(name, place, names, delimiter)
 
 
-def _spans(table: pa.Table, delimiter: str) -> Iterator[Span]:
+def _multiline_cells(table: pa.Table, delimiter: str) -> Iterator[MultilineCell]:
     names = table.column_names
     yield from _in_header(names, delimiter)
     for place, column in enumerate(table.columns):
@@ -135,11 +136,11 @@ def _spans(table: pa.Table, delimiter: str) -> Iterator[Span]:
             for chunk in column.chunks:
                 cells = chunk.filter(pc.match_substring_regex(chunk, "[\r\n]"))
                 for text in cells.to_pylist():
-                    yield Span(text, place, names, delimiter)
+                    yield MultilineCell(text, place, names, delimiter)
 
 
 def _swallowing(source: quotes.Text, cell: str) -> DataError:
-    """Returns the error, which never shows the cell: that may hold true labels."""
+    """Returns the error for a cell that may hold rows. It never shows them, or their labels."""
     line = None
     with contextlib.suppress(OSError):  # The table may have outlived its file.
         line = source.line_of(cell)
@@ -155,29 +156,29 @@ def check_head(
 ) -> None:
     """Raises if a cell of the header, or of a title above it, may hold rows."""
     for row in titles:
-        for span in _in_header(row, source.delimiter):
-            later = span._replace(names=names).lines()[1:]
+        for cell in _in_header(row, source.delimiter):
+            later = cell._replace(names=names).lines()[1:]
             if any(len(line) >= len(names) > 1 for line in later):
-                raise _swallowing(source, span.text)
-    for span in _in_header(names, source.delimiter):
-        if span.may_hold_a_cell():
-            raise _swallowing(source, span.text)
+                raise _swallowing(source, cell.text)
+    for cell in _in_header(names, source.delimiter):
+        if cell.may_hold_a_cell():
+            raise _swallowing(source, cell.text)
 
 
 def check_evident(table: pa.Table) -> None:
     """Raises if a cell consists of rows. Every reader of a text table checks this much."""
     if source := _source(table):
-        for span in _spans(table, source.delimiter):
-            if span.is_only_rows():
-                raise _swallowing(source, span.text)
+        for cell in _multiline_cells(table, source.delimiter):
+            if cell.is_only_rows():
+                raise _swallowing(source, cell.text)
 
 
 def check_any_column(table: pa.Table) -> None:
-    """Raises if a cell may hold one of another column; for use without a class set."""
+    """Raises if a cell may hold a cell of another column; for use without a class set."""
     if source := _source(table):
-        for span in _spans(table, source.delimiter):
-            if span.may_hold_a_cell():
-                raise _swallowing(source, span.text)
+        for cell in _multiline_cells(table, source.delimiter):
+            if cell.may_hold_a_cell():
+                raise _swallowing(source, cell.text)
 
 
 def check_labels(table: pa.Table, label: str, classes: Classes) -> None:
@@ -186,12 +187,12 @@ def check_labels(table: pa.Table, label: str, classes: Classes) -> None:
         return
     place = table.column_names.index(label)
     cell_with: dict[str, str] = {}
-    for span in _spans(table, source.delimiter):
-        if span.place == place and span.text != label:
-            if match_labels([span.text], classes)[0] < 0 and span.text.strip():
-                raise _swallowing(source, span.text)
+    for cell in _multiline_cells(table, source.delimiter):
+        if cell.place == place and cell.text != label:
+            if match_labels([cell.text], classes)[0] < 0 and cell.text.strip():
+                raise _swallowing(source, cell.text)
             continue
-        for piece in span.possible_labels(place):
-            cell_with.setdefault(piece, span.text)
+        for piece in cell.possible_labels(place):
+            cell_with.setdefault(piece, cell.text)
     if cell_with and (is_class := match_labels([*cell_with], classes) >= 0).any():
         raise _swallowing(source, [*cell_with.values()][is_class.argmax()])

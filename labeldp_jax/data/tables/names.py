@@ -1,4 +1,4 @@
-"""Matches and checks the names of columns."""
+"""Column names: how they are matched and checked."""
 
 import re
 import unicodedata
@@ -21,13 +21,13 @@ def key(name: str) -> str:
 
 def find(names: Sequence[str], wanted: str) -> str:
     """Returns the table's own spelling of the column `wanted`."""
-    found = [name for name in names if key(name) == key(wanted)]
-    if not found:
+    matches = [name for name in names if key(name) == key(wanted)]
+    if not matches:
         listed = ", ".join([name.strip() for name in names if name.strip()][:30])
         raise DataError(
             f"The table has no column {wanted!r}. Its columns: {printable(listed)}."
         )
-    return found[0]
+    return matches[0]
 
 
 def find_label(names: Sequence[str], wanted: str | None) -> str:
@@ -65,6 +65,6 @@ def united(headers: Iterable[Sequence[str]]) -> list[str]:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Returns the first few, for a message."""
+    """Returns the first five names and the number of others, for a message."""
     shown = ", ".join(repr(name.strip()) for name in names[:5])
     return shown if len(names) <= 5 else f"{shown} and {len(names) - 5:,} more"

@@ -1,4 +1,4 @@
-"""Text as TF-IDF of word and character n-grams, and as a short dense vector.
+"""TF-IDF of word and character n-grams, and latent semantic analysis of it.
 
 An n-gram is known by its hash, so a saved model holds none of the text itself. Saved models
 rely on how it is computed, so that must never change.
@@ -59,13 +59,15 @@ def _batches(texts: pa.Array) -> Iterator[pa.Array]:
         yield texts[start:end]
 
 
-def _commonest(frequencies: np.ndarray, most: int) -> np.ndarray:
-    return np.sort(np.argsort(-frequencies, stable=True)[:most])
+def _commonest(frequencies: np.ndarray, count: int) -> np.ndarray:
+    """Returns the sorted indices of the `count` largest frequencies."""
+    return np.sort(np.argsort(-frequencies, stable=True)[:count])
 
 
-def _tf_idf(
+def _weighted(
     counts: sparse.csr_array, buckets: np.ndarray, idf: np.ndarray
 ) -> sparse.csr_array:
+    """Returns the counts in `buckets` as sublinear TF-IDF, in rows of length 1."""
     known = counts[:, buckets].sorted_indices()
     known.data = (1 + np.log(known.data)) * idf[known.indices]
     lengths = np.sqrt(known.power(2).sum(1))
@@ -74,17 +76,17 @@ def _tf_idf(
 
 
 def count_terms(arrays: Arrays) -> int:
-    """Returns the columns of `terms`."""
+    """Returns the number of terms, which are the n-grams that have a feature."""
     return sum(len(arrays[kind]) for kind in _COUNTERS)
 
 
-def terms(arrays: Arrays, texts: pa.Array) -> sparse.csr_array:
-    """Returns [texts, terms]. Each row depends on its own text alone."""
+def tf_idf(arrays: Arrays, texts: pa.Array) -> sparse.csr_array:
+    """Returns the TF-IDF matrix, float32[texts, terms]. Each row depends on its own text alone."""
     kinds = [kind for kind in _COUNTERS if len(arrays[kind])]
     rows = [
         sparse.hstack(
             [
-                _tf_idf(_COUNTERS[k](batch), arrays[k], arrays[f"{k}-idf"])
+                _weighted(_COUNTERS[k](batch), arrays[k], arrays[f"{k}-idf"])
                 for k in kinds
             ],
             format="csr",
@@ -95,21 +97,24 @@ def terms(arrays: Arrays, texts: pa.Array) -> sparse.csr_array:
 
 
 def embed(arrays: Arrays, texts: pa.Array) -> np.ndarray:
-    """Returns [texts, axes] of length 1 or 0, by latent semantic analysis."""
+    """Returns float32[texts, axes] by latent semantic analysis, in rows of length 1 or 0."""
     axes = arrays["axes"].astype(np.float32)
     parts = [
-        terms(arrays, batch)[:, arrays["embedded"]] @ axes for batch in _batches(texts)
+        tf_idf(arrays, batch)[:, arrays["embedded"]] @ axes for batch in _batches(texts)
     ]
     vectors = np.concatenate(parts)
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
 
 
-def _spaced(texts: pa.Array, most: int) -> pa.Array:
-    return texts.take(np.linspace(0, len(texts) - 1, min(len(texts), most)).astype(int))
+def _spaced(texts: pa.Array, count: int) -> pa.Array:
+    """Returns at most `count` of the texts, evenly spaced."""
+    return texts.take(
+        np.linspace(0, len(texts) - 1, min(len(texts), count)).astype(int)
+    )
 
 
 def fit(distinct: pa.Array) -> dict[str, np.ndarray] | None:
-    """Returns the arrays for these texts, in any order; None if no two share an n-gram."""
+    """Returns the vocabulary, IDF and axes of texts in any order; None if none share an n-gram."""
     from sklearn.utils.extmath import randomized_svd
 
     is_short = pc.sum(pc.utf8_length(distinct)).as_py() <= _MAX_CHARACTERS
@@ -126,7 +131,7 @@ def fit(distinct: pa.Array) -> dict[str, np.ndarray] | None:
         arrays[f"{kind}-idf"] = idf.astype(np.float32)
     if not count_terms(arrays):
         return None
-    matrix = terms(arrays, _spaced(texts, _EMBEDDED_TEXTS))
+    matrix = tf_idf(arrays, _spaced(texts, _EMBEDDED_TEXTS))
     embedded = _commonest(matrix.power(2).sum(0), _EMBEDDED_TERMS)
     axes = randomized_svd(matrix[:, embedded], _AXES, n_iter=2, random_state=0)[2]
     return arrays | {

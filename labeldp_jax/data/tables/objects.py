@@ -1,11 +1,11 @@
-"""Reads rows that name their own cells: JSON Lines, dicts, and lists of dicts."""
+"""JSON Lines, dicts and lists of dicts: rows that name their own cells."""
 
 import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ import pyarrow as pa
 from labeldp_jax.data.tables import decoding, frames, names
 from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
+
+Dicts = Mapping[Any, object] | Sequence[Mapping[Any, object]]
 
 _CELLS_PER_BATCH = 2**19
 
@@ -23,7 +25,7 @@ def is_json_lines(path: Path) -> bool:
     return name.endswith((".jsonl", ".ndjson", ".json"))
 
 
-def is_dicts(source: object) -> bool:
+def is_dicts(source: object) -> TypeGuard[Dicts]:
     """Tells whether `source` is one row, a dict of columns, or a list of rows."""
     if isinstance(source, list | tuple) and source:
         source = source[0]
@@ -31,7 +33,7 @@ def is_dicts(source: object) -> bool:
 
 
 def text(cell: object) -> str | None:
-    """Spells a value by itself alone, and a whole number alike as an integer or a float."""
+    """Returns a cell as text, or None if it is missing. 7 and 7.0 are spelt alike."""
     if isinstance(cell, np.generic):
         cell = cell.item()
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
@@ -68,9 +70,9 @@ def raw_columns(schema: pa.Schema) -> list[str]:
 
 
 def with_raw_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
-    """Returns the table with these as its `raw_columns`."""
-    about = {b"json": json.dumps(sorted(names))}
-    return table.replace_schema_metadata((table.schema.metadata or {}) | about)
+    """Returns the table with `names` marked as columns whose cells are JSON."""
+    metadata = {b"json": json.dumps(sorted(names))}
+    return table.replace_schema_metadata((table.schema.metadata or {}) | metadata)
 
 
 def json_cell(value: object) -> str | None:
@@ -116,14 +118,14 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     names.check_names(header)
     rows = (row for _, row in json_rows(path, codec))
     size = _CELLS_PER_BATCH // max(len(header), 1)
-    while some := [*itertools.islice(rows, size)]:
-        columns = [[json_cell(row.get(name)) for row in some] for name in header]
+    while batch := [*itertools.islice(rows, size)]:
+        columns = [[json_cell(row.get(name)) for row in batch] for name in header]
         table = pa.table([pa.array(cells, pa.string()) for cells in columns], header)
         yield with_raw_columns(table, [*{*header} - with_strings])
 
 
 def _column(cells: Sequence[object]) -> pa.Array:
-    """Keeps the cells' type if they share one. Arrow would convert them to the first."""
+    """Returns the cells in the type that they share, or as text. Arrow would take the first's."""
     cells = [cell.item() if isinstance(cell, np.number) else cell for cell in cells]
     kinds = {type(cell) for cell in cells if cell is not None}
     if len(kinds) == 1 or kinds == {int, float}:
@@ -139,7 +141,9 @@ def _is_column(value: object) -> bool:
     return hasattr(value, "__len__") and not is_cell
 
 
-def from_dicts(source: Mapping[Any, Any] | Sequence[Mapping[Any, Any]]) -> pa.Table:
+def from_dicts(
+    source: Dicts,
+) -> pa.Table:
     """Reads one row, a dict of columns, or a list of rows. A cell left out is missing."""
     if isinstance(source, Mapping) and all(map(_is_column, source.values())):
         columns = {

@@ -1,4 +1,4 @@
-"""The two columns of a table that hold the items of a preference."""
+"""Pair columns: the two columns of a table that hold the items of a preference."""
 
 import contextlib
 import decimal
@@ -19,8 +19,8 @@ from labeldp_jax.refusals import Allowed
 Names = tuple[str, str]
 
 _SAMPLE_ROWS = 1000
-_TELLING_ROWS = 10  # With fewer, a match may be chance.
-_TELLING_LENGTH = 12  # A shorter text may occur in another by chance.
+_MIN_COPIES = 10  # With fewer, a match may be chance.
+_MIN_LENGTH = 12  # A shorter text may occur in another by chance.
 _LAYOUT_WORDS = {"chosen", "rejected"}
 # A number of twelve digits or more, as pandas and spreadsheets write it once it is a float.
 _ROUNDED = r"^\s*-?\d([.,]\d+)?[eE]\+?(1[1-9]|[2-9]\d)\s*$|^\s*-?\d{17,}[.,]0+\s*$"
@@ -28,47 +28,51 @@ _WHOLE_NUMBER = re.compile(r"\A(-?\d+)(\.0+|,0{1,2})\Z")
 
 
 def _text(cell: object) -> str:
-    """One fraction or gap in a column gives all its whole numbers a point, so that goes."""
+    """Returns an item as text, without the ".0" that another row's fraction or gap can add."""
     if isinstance(cell, decimal.Decimal):
         return str(int(cell)) if cell == int(cell) else f"{cell:f}".rstrip("0")
     return _WHOLE_NUMBER.sub(r"\1", objects.text(cell) or "")
 
 
 def _texts(column: pa.ChunkedArray) -> list[str]:
-    """Spells each cell by itself, since a column's type depends on which items it got."""
+    """Returns each item as text by itself, since a column's type depends on the other items."""
     spell = objects.as_json if pa.types.is_nested(column.type) else _text
     return [(cell is not None and spell(cell)) or "" for cell in column.to_pylist()]
 
 
 def _hashes(texts: Sequence[str]) -> np.ndarray:
-    """Ignores outer spaces, and the apostrophe that keeps a spreadsheet from running a cell."""
+    """Returns one hash a text, uint64[texts], blind to outer spaces and a leading apostrophe.
+
+    The apostrophe is what keeps a spreadsheet from running a cell.
+    """
     cores = (text.lstrip("' \t\r\n").strip().encode() for text in texts)
     return np.fromiter(map(xxhash.xxh3_64_intdigest, cores), np.uint64, len(texts))
 
 
-def _found(table: pa.Table, names: Names) -> list[pa.ChunkedArray]:
+def _pair(table: pa.Table, names: Names) -> list[pa.ChunkedArray]:
     return [table[files.find(table.column_names, name)] for name in names]
 
 
 def _others(table: pa.Table, names: Names) -> pa.Table:
     """Returns the other columns by name, since the keys of JSON may come in any order."""
-    own = {files.find(table.column_names, name) for name in names}
+    spellings = {files.find(table.column_names, name) for name in names}
     places = sorted(range(table.num_columns), key=table.column_names.__getitem__)
-    return table.select([p for p in places if table.column_names[p] not in own])
+    return table.select([p for p in places if table.column_names[p] not in spellings])
 
 
-def _swapped(sides: Sequence[pa.ChunkedArray], where: np.ndarray) -> list[pa.Array]:
-    both = pa.concat_arrays([side.combine_chunks() for side in sides])
+def _swapped(pair: Sequence[pa.ChunkedArray], where: np.ndarray) -> list[pa.Array]:
+    """Returns the two columns with their items exchanged in the rows `where`."""
+    both = pa.concat_arrays([column.combine_chunks() for column in pair])
     rows = np.arange(len(where))
-    return [both.take(rows + len(where) * (where ^ side)) for side in (False, True)]
+    return [both.take(rows + len(where) * (where ^ place)) for place in (False, True)]
 
 
-def _of_one_type(sides: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedArray]:
-    """Gives lists or records the type of all items together, whichever column each was in."""
-    is_nested = any(pa.types.is_nested(side.type) for side in sides)
-    if not is_nested or sides[0].type == sides[1].type:
-        return sides
-    items = [cell for side in sides for cell in side.to_pylist()]
+def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedArray]:
+    """Returns both columns of lists or records in the type of all their items together."""
+    is_nested = any(pa.types.is_nested(column.type) for column in pair)
+    if not is_nested or pair[0].type == pair[1].type:
+        return pair
+    items = [cell for column in pair for cell in column.to_pylist()]
     try:
         both = pa.chunked_array([frames.settled(pa.array(items), items)])
     except (pa.ArrowException, ValueError):
@@ -76,25 +80,27 @@ def _of_one_type(sides: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedA
             f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
             "types. Give both one type, or convert them to text."
         ) from None
-    return [both[: len(sides[0])], both[len(sides[0]) :]]
+    return [both[: len(pair[0])], both[len(pair[0]) :]]
 
 
-def _is_rounded(side: pa.ChunkedArray) -> bool:
+def _is_rounded(column: pa.ChunkedArray) -> bool:
     """Tells whether a whole number has lost digits, as a float or in the text of one."""
-    if pa.types.is_floating(side.type):
-        exact_below = 2.0 ** (np.finfo(side.type.to_pandas_dtype()).nmant + 1)
-        return bool((np.abs(side.cast(pa.float64()).to_numpy()) >= exact_below).any())
-    if not cells.is_text(side):
+    if pa.types.is_floating(column.type):
+        exact_below = 2.0 ** (np.finfo(column.type.to_pandas_dtype()).nmant + 1)
+        return bool((np.abs(column.cast(pa.float64()).to_numpy()) >= exact_below).any())
+    if not cells.is_text(column):
         return False
-    return bool(pc.any(pc.match_substring_regex(side, _ROUNDED)).as_py())
+    return bool(pc.any(pc.match_substring_regex(column, _ROUNDED)).as_py())
 
 
-def _check_unrounded(sides: Sequence[pa.ChunkedArray], names: Names) -> None:
+def _check_unrounded(pair: Sequence[pa.ChunkedArray], names: Names) -> None:
     """Raises if one column's items may have been rounded, which would mark them for good."""
-    widths = {side.type.bit_width for side in sides if pa.types.is_floating(side.type)}
-    for name, side in zip(names, sides, strict=True):
-        is_narrower = len(widths) > 1 and side.type.bit_width == min(widths)
-        if is_narrower or _is_rounded(side):
+    widths = {
+        column.type.bit_width for column in pair if pa.types.is_floating(column.type)
+    }
+    for name, column in zip(names, pair, strict=True):
+        is_narrower = len(widths) > 1 and column.type.bit_width == min(widths)
+        if is_narrower or _is_rounded(column):
             raise DataError(
                 f"The items in the column {name!r} have been rounded, as happens to long ids "
                 "once a blank makes them floats. That would tell which column each came from. "
@@ -103,12 +109,15 @@ def _check_unrounded(sides: Sequence[pa.ChunkedArray], names: Names) -> None:
 
 
 def contents(table: pa.Table, names: Names) -> np.ndarray:
-    """Returns uint64[rows, 2]: the hashes by which the items of each row are ordered."""
-    return np.column_stack([_hashes(_texts(side)) for side in _found(table, names)])
+    """Returns the hashes by which the items of each row are ordered, uint64[rows, 2]."""
+    return np.column_stack([_hashes(_texts(column)) for column in _pair(table, names)])
 
 
 def settled(table: pa.Table, names: Names, preferred: np.ndarray) -> np.ndarray:
-    """Gives each pair of equal items a label from their hash: no layout can carry its own."""
+    """Returns `preferred`, int[rows], with a label from the hash where both items are equal.
+
+    No layout can carry the label of such a pair.
+    """
     first, second = contents(table, names).T
     is_tie = (first == second) & (preferred != UNLABELLED)
     return np.where(is_tie, (first % 2).astype(np.int32), preferred)
@@ -117,20 +126,20 @@ def settled(table: pa.Table, names: Names, preferred: np.ndarray) -> np.ndarray:
 def arranged(
     table: pa.Table, names: Names, preferred: np.ndarray, label: str
 ) -> pa.Table:
-    """Returns the other columns, the ordered sides, and `label` with the preferred place."""
-    sides = _of_one_type(_found(table, names), names)
-    texts = [_texts(side) for side in sides]
-    _check_unrounded(sides, names)
+    """Returns the other columns, the ordered items, and `label` with the preferred place."""
+    pair = _of_one_type(_pair(table, names), names)
+    texts = [_texts(column) for column in pair]
+    _check_unrounded(pair, names)
     first, second = map(_hashes, texts)
     is_swapped = first > second
     for row in np.flatnonzero(first == second):
         is_swapped[row] = texts[0][row] > texts[1][row]
-    if not any(pa.types.is_nested(side.type) for side in sides):
-        sides = [pa.chunked_array([own], pa.string()) for own in texts]
+    if not any(pa.types.is_nested(column.type) for column in pair):
+        pair = [pa.chunked_array([items], pa.string()) for items in texts]
 
     result = _others(table, names)
-    for name, side in zip(names, _swapped(sides, is_swapped), strict=True):
-        result = result.append_column(name, side)
+    for name, column in zip(names, _swapped(pair, is_swapped), strict=True):
+        result = result.append_column(name, column)
     is_empty = preferred == UNLABELLED
     places = settled(result, names, preferred ^ is_swapped)
     result = result.append_column(label, pa.array(places, pa.int8(), mask=is_empty))
@@ -146,13 +155,13 @@ def arranged(
 
 
 def laid_out(table: pa.Table, names: Names, label: str) -> pa.Table:
-    """Undoes `arranged`: puts the preferred item first, and leaves out unlabelled rows."""
+    """Returns an `arranged` table's labelled rows, with each preferred item first."""
     table = table.filter(pc.is_valid(table[label]))
     is_second = table[label].to_numpy() == 1
-    own = [files.find(table.column_names, name) for name in names]
-    first, second = _swapped(_found(table, names), is_second)
-    table = table.drop_columns([*own, label])
-    return table.append_column(own[0], first).append_column(own[1], second)
+    spellings = [files.find(table.column_names, name) for name in names]
+    first, second = _swapped(_pair(table, names), is_second)
+    table = table.drop_columns([*spellings, label])
+    return table.append_column(spellings[0], first).append_column(spellings[1], second)
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -172,8 +181,9 @@ def _pieces(cell: str) -> list[str]:
 
 
 def _repeats(cell: str, item: str) -> bool:
+    """Tells whether a cell equals an item, or holds all the texts of a long one."""
     whole, pieces = "\n".join(_pieces(cell)), _pieces(item)
-    is_telling = sum(map(len, pieces)) >= _TELLING_LENGTH
+    is_telling = sum(map(len, pieces)) >= _MIN_LENGTH
     return cell == item or (is_telling and all(piece in whole for piece in pieces))
 
 
@@ -186,13 +196,13 @@ def check_others(
     remedy: str,
     allowed: Allowed,
 ) -> None:
-    """Raises if another column of an arranged table seems to tell the preferred side.
+    """Raises if another column of an arranged table seems to tell the preferred item.
 
     Args:
       is_layout: Whether the first of `names` held the preferred items.
     """
     sample = table.slice(0, _SAMPLE_ROWS)
-    items = [*zip(*map(_texts, _found(sample, names)), strict=True)]
+    items = [*zip(*map(_texts, _pair(sample, names)), strict=True)]
     telling = _LAYOUT_WORDS | ({*map(files.key, names)} if is_layout else set())
     others = _others(sample.drop_columns(label), names)
     for name, column in zip(others.column_names, others.columns, strict=True):
@@ -203,7 +213,7 @@ def check_others(
             _repeats(cell, first) != _repeats(cell, second)
             for cell, (first, second) in zip(_texts(column), items, strict=True)
         )
-        if is_named or copies >= max(_TELLING_ROWS, 0.9 * len(sample)):
+        if is_named or copies >= max(_MIN_COPIES, 0.9 * len(sample)):
             cause = (
                 "by its name" if is_named else "since it repeats one item of each pair"
             )
@@ -213,10 +223,10 @@ def check_others(
 
 def items(table: pa.Table, columns: Sequence[str], name: str) -> pa.Table:
     """Returns a row for each item of each row: its other cells, and the item under `name`."""
-    own = [files.find(table.column_names, column) for column in columns]
-    texts = np.array([_texts(table[column]) for column in own], object).T.ravel()
-    rows = np.repeat(np.arange(len(table)), len(own))
-    others = table.drop_columns(own).take(rows)
+    spellings = [files.find(table.column_names, column) for column in columns]
+    texts = np.array([_texts(table[column]) for column in spellings], object).T.ravel()
+    rows = np.repeat(np.arange(len(table)), len(spellings))
+    others = table.drop_columns(spellings).take(rows)
     arrays = [*others.columns, pa.array(texts, pa.string())]
     return pa.table(
         arrays, [*others.column_names, name], metadata=table.schema.metadata

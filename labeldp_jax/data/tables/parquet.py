@@ -1,4 +1,8 @@
-"""Reads Parquet: one file, or a folder of parts with any partitions such as year=2024/."""
+"""Parquet: one file, or a folder of parts with any Hive partitions such as year=2024/.
+
+`pyarrow.dataset` would take the first part's schema for all, read the partition 007 as 7, and
+hold several times as much in memory.
+"""
 
 import json
 import os
@@ -31,12 +35,12 @@ def _is_data(name: str) -> bool:
 
 def _contents(folder: Path) -> tuple[list[Path], int]:
     """Returns the parts by sorted path, and the number of other files."""
-    found: list[Path] = []
+    paths: list[Path] = []
     for parent, folders, files in os.walk(folder):
         folders[:] = filter(_is_data, folders)
-        found += (Path(parent, name) for name in files if _is_data(name))
-    parts = sorted(filter(is_parquet, found))
-    return parts, len(found) - len(parts)
+        paths += (Path(parent, name) for name in files if _is_data(name))
+    parts = sorted(filter(is_parquet, paths))
+    return parts, len(paths) - len(parts)
 
 
 def is_folder(folder: Path) -> bool:
@@ -77,9 +81,9 @@ def _schema(folder: Path, parts: list[Path]) -> pa.Schema:
 
     schemas = []
     for part in parts:
-        own = frames.plain(parquet.read_schema(part).empty_table()).schema
-        added = [n for n in _partition(folder, part) if n not in own.names]
-        schemas.append(pa.schema([*own, *((name, pa.string()) for name in added)]))
+        stored = frames.plain(parquet.read_schema(part).empty_table()).schema
+        added = [n for n in _partition(folder, part) if n not in stored.names]
+        schemas.append(pa.schema([*stored, *((name, pa.string()) for name in added)]))
     try:
         united = pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException as error:
@@ -88,10 +92,10 @@ def _schema(folder: Path, parts: list[Path]) -> pa.Schema:
         ) from None
     header = names.united(schema.names for schema in schemas)
     names.check_names(header)
-    kinds = (frames.orderless(united.field(name).type) for name in header)
+    types = (frames.orderless(united.field(name).type) for name in header)
     in_paths = sorted({name for part in parts for name in _partition(folder, part)})
     metadata = {"partitions": json.dumps(in_paths)} if in_paths else None
-    return pa.schema(zip(header, kinds, strict=True), metadata)
+    return pa.schema(zip(header, types, strict=True), metadata)
 
 
 def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
@@ -113,10 +117,10 @@ def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
     for part in parts:
         cells = _partition(folder, part)
         for batch in file_batches(part):
-            own = dict(zip(batch.column_names, batch.columns, strict=True))
+            stored = dict(zip(batch.column_names, batch.columns, strict=True))
             columns = [
-                own[field.name].cast(field.type)
-                if field.name in own
+                stored[field.name].cast(field.type)
+                if field.name in stored
                 else pa.repeat(
                     pa.scalar(cells.get(field.name)).cast(field.type), len(batch)
                 )

@@ -1,4 +1,4 @@
-"""Refuses a table of private records in which one record could change how another is read.
+"""Row independence: refuses private records if one could change how another is read.
 
 A table that arrives with types was parsed by someone else. One blank or malformed cell makes
 pandas keep a whole column as floats or as text, so each cell must read alike in every form.
@@ -46,6 +46,7 @@ def _spellings(names: pa.Array) -> list[tuple[str, _Value]]:
 
 
 def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
+    """Raises if the column's type may have respelt a public category."""
     if pa.types.is_floating(values.type) and cells.is_rounded(values).any():
         raise DataError(
             f"The column {field.name!r} holds codes too long for a float. {_AS_TEXT}"
@@ -65,7 +66,10 @@ def _check_categories(field: Field, values: pa.ChunkedArray) -> None:
 
 
 def _check_hashed(field: Field, values: pa.ChunkedArray, public: pa.DataType) -> None:
-    """Spellings cannot be compared with hashes, so the public rows fix the column's type."""
+    """Raises unless a column of ids or text has the type that the public rows fix.
+
+    Spellings cannot be compared with hashes.
+    """
     is_fixed = (
         pa.types.is_integer(values.type)
         if pa.types.is_integer(public)
@@ -79,6 +83,7 @@ def _check_hashed(field: Field, values: pa.ChunkedArray, public: pa.DataType) ->
 
 
 def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -> None:
+    """Raises if a number or date may read otherwise because of another row's cell."""
     if pa.types.is_duration(values.type) and values.type != public:
         raise DataError(
             f"The column {field.name!r} holds {values.type} in the private rows and "

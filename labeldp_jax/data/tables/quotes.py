@@ -1,4 +1,4 @@
-"""Checks the quotes of a text table, which Arrow's parser accepts in any state.
+"""CSV quoting: checks a text table's quotes, which Arrow's parser accepts in any state.
 
 A cell that was cut short loses its closing quote, and runs on over the cells and rows after
 it. This module refuses what no writer of RFC 4180 produces. `multiline` checks the rest.
@@ -118,7 +118,7 @@ class Text:
         )
 
     def sound_rows(self) -> Iterator[tuple[int, bytes]]:
-        """Yields runs of whole rows with their offsets, and raises at an unsound row."""
+        """Yields blocks of whole rows with their offsets, and raises at an unsound row."""
         pattern = _rows_pattern(self._mark)
         some_rows = re.compile(pattern.encode())
         # Arrow's engine is the faster by far, but it cannot say where a match ends.
@@ -154,10 +154,10 @@ class Text:
         """Returns the line on which a quoted cell with this text first opens."""
         wanted = cell.rstrip(" ")
         for offset, rows in self.sound_rows():
-            for found in self._quoted_cells(rows):
-                text = found[0][1:-1].replace(b'""', b'"').decode()
+            for match in self._quoted_cells(rows):
+                text = match[0][1:-1].replace(b'""', b'"').decode()
                 if text.rstrip(" ") == wanted:
-                    return self.line_at(offset + found.start())
+                    return self.line_at(offset + match.start())
         return None
 
 

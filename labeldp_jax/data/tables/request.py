@@ -1,4 +1,4 @@
-"""Carries the options for reading one file, and collects the reader's warnings."""
+"""The options of one reading of a file, and the warnings that it collects."""
 
 import dataclasses
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclasses.dataclass
 class Request:
-    """Goes with one reading of a file. See `data.read` for the first two fields.
+    """The options and warnings of one reading. See `data.read` for the first two fields.
 
     Attributes:
       notes: What the user should know of the reading. None depends on a cell.

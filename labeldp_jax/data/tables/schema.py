@@ -1,4 +1,4 @@
-"""Turns a table into a matrix of features, in a way that is saved with the model."""
+"""A table's schema, which turns it into a matrix of features and is saved with the model."""
 
 import collections
 import dataclasses
@@ -37,6 +37,7 @@ _VALUES_PER_BATCH = 2**23
 def _columns(
     table: pa.Table, names: Sequence[str], first_row: int = 1
 ) -> Iterator[Column]:
+    """Yields the columns with these keys, and raises for one that the table lacks."""
     delimiter = files.delimiter(table.schema)
     spellings = table.column_names
     places = {files.key(name): place for place, name in enumerate(spellings)}
@@ -50,13 +51,14 @@ def _columns(
 def _columns_of(
     table: pa.Table, fields: Sequence[Field], first_row: int = 1
 ) -> Iterator[Column]:
-    found = _columns(table, [field.name for field in fields], first_row)
-    for field, column in zip(fields, found, strict=True):
+    """Yields each field's column, to be read by that field's rules and unit."""
+    columns = _columns(table, [field.name for field in fields], first_row)
+    for field, column in zip(fields, columns, strict=True):
         yield column.under(field.rules, field.unit)
 
 
 def is_unnamed(name: str) -> bool:
-    """Pandas calls a column without a name, such as its own index, "Unnamed: 0"."""
+    """Tells whether a name is blank, or is pandas' stand-in such as "Unnamed: 0"."""
     return not files.key(name) or files.key(name).startswith("unnamed: ")
 
 
@@ -84,7 +86,11 @@ def _agreed(styles: Iterable[tuple[str, str | None]]) -> dict[str, str]:
     for kind, style in styles:
         if style is not None:
             seen[kind].add(style)
-    return {kind: found.pop() for kind, found in seen.items() if len(found) == 1}
+    return {
+        kind: kind_styles.pop()
+        for kind, kind_styles in seen.items()
+        if len(kind_styles) == 1
+    }
 
 
 def _forced(spellings: Sequence[str], **named: Sequence[str]) -> dict[str, str]:
@@ -105,6 +111,7 @@ def _forced(spellings: Sequence[str], **named: Sequence[str]) -> dict[str, str]:
 def _fit(
     name: str, column: Column, kind: str, usual: str | None, kinds: Mapping[str, Kind]
 ) -> Fitted:
+    """Fits one column as `kind`, or as a category if that is ambiguous."""
     try:
         fitted = kinds[kind].fit(name, column, usual)
     except AmbiguousError:
@@ -177,7 +184,7 @@ class Schema:
         rules: int = RULES,
         embedder: Embedder | None = None,
     ) -> "Schema":
-        """Reads every column that has a name and is not in `ignore`, the label above all."""
+        """Returns the schema of every named column outside `ignore`, which must hold the label."""
         spellings, ignored = table.column_names, {*map(files.key, ignore)}
         keys = {files.key(name) for name in spellings}
         names = sorted(name for name in keys - ignored if not is_unnamed(name))
@@ -203,28 +210,28 @@ class Schema:
             name: _fit(name, column, kind, usual.get(kind), readers)
             for name, column, kind in zip(names, columns, kinds, strict=True)
         }
-        fields = tuple(one.field for one in fitted.values() if one.field)
-        concerns = [concern for one in fitted.values() for concern in one.concerns]
+        fields = tuple(fit.field for fit in fitted.values() if fit.field)
+        concerns = [concern for fit in fitted.values() for concern in fit.concerns]
         concerns += _unnamed(table, ignored)
-        varies = any(one.varies for one in fitted.values())
+        varies = any(fit.varies for fit in fitted.values())
         if not fields or (rules > FIRST_RULES and not varies):
             cause = concerns[0] if concerns else "Add one, or ignore fewer."
             raise DataError(
                 f"The table has no column to learn from, besides the label. {cause}"
             )
         return cls(
-            fields, {name: one.reading for name, one in fitted.items()}, concerns
+            fields, {name: fit.reading for name, fit in fitted.items()}, concerns
         )
 
     @property
     def width(self) -> int:
-        """The number of features."""
+        """The number of dense features."""
         return sum(field.width for field in self.fields)
 
     def features(
         self, table: pa.Table, *, row_by_row: bool = False, name: str = "features"
     ) -> np.ndarray:
-        """Returns float32 [rows, features], finding the columns by name.
+        """Returns the dense features, float32[rows, width], finding the columns by name.
 
         It warns of the cells that it cannot use, and calls the table `name`.
         `row_by_row` is for training rows, which may be private: it warns of nothing, and
@@ -262,7 +269,7 @@ class Schema:
         return x
 
     def sparse_x(self, table: pa.Table) -> sparse.csr_array | None:
-        """Returns float32 [rows, terms] of its ids and n-grams, if it has any such column."""
+        """Returns float32[rows, sparse features] of ids and n-grams, or None without any."""
         fields = [field for field in self.fields if field.arrays]
         blocks = [
             SPARSE_KINDS[field.kind].sparse_x(field, column)
@@ -287,11 +294,11 @@ class Schema:
         return np.column_stack([np.concatenate(rest), *cells])
 
     def column_map(self) -> ColumnMap:
-        """Returns the field of each feature and term."""
+        """Returns the field that each dense and each sparse feature comes from."""
         sparse_widths, is_summary = [], []
         for field in self.fields:
             kind = SPARSE_KINDS[field.kind] if field.arrays else None
-            sparse_widths.append(kind.count_terms(field.arrays or {}) if kind else 0)
+            sparse_widths.append(kind.sparse_width(field.arrays or {}) if kind else 0)
             summaries = kind.summary_width(field) if kind else 0
             is_summary.append(np.arange(field.width) < summaries)
         places = np.arange(len(self.fields))
@@ -305,7 +312,7 @@ class Schema:
         )
 
     def describe(self) -> list[dict[str, Any]]:
-        """Returns the JSON half of the stored form."""
+        """Returns the fields as JSON, without their arrays."""
         apart = ("arrays", "embedder", "vectors")
         return [
             {name: value for name, value in vars(field).items() if name not in apart}
@@ -313,7 +320,7 @@ class Schema:
         ]
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Returns the array half of the stored form."""
+        """Returns the fields' arrays by name, to be stored beside `describe`'s JSON."""
         return array_ops.flatten({"table": [field.arrays for field in self.fields]})
 
     @classmethod
@@ -323,7 +330,7 @@ class Schema:
         arrays: Mapping[str, np.ndarray] | None = None,
         embedder: Embedder | None = None,
     ) -> "Schema":
-        """Rebuilds it from both halves."""
+        """Returns the schema that gave this `describe` and these `arrays`."""
         fields = (
             Field(
                 **field,

@@ -1,4 +1,4 @@
-"""Reads the first sheet of a workbook. Every cell comes as text, spelt by itself alone."""
+"""Spreadsheets: the first sheet of a workbook. Every cell comes as text, spelt by itself alone."""
 
 import datetime
 import itertools
@@ -64,11 +64,11 @@ def _has_hidden_rows(path: Path, sheet: str) -> bool:
                 if event == "start" and element.tag.endswith("}table"):
                     is_wanted = _attributes(element).get("name") == sheet
                 elif event == "end" and element.tag.endswith(("}row", "}table-row")):
-                    about = _attributes(element)
+                    row = _attributes(element)
                     is_hidden = (
-                        about.get("hidden") in ("1", "true") or about.get("ht") == "0"
+                        row.get("hidden") in ("1", "true") or row.get("ht") == "0"
                     )
-                    is_hidden |= about.get("visibility") in ("filter", "collapse")
+                    is_hidden |= row.get("visibility") in ("filter", "collapse")
                     if is_wanted and is_hidden and "".join(element.itertext()).strip():
                         return True
                     element.clear()
@@ -130,6 +130,6 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     rows = itertools.chain(top[line:], rows)
     if not request.keep_empty_rows:
         rows = (row for row in rows if "".join(row).strip())
-    while some := [*itertools.islice(rows, _CELLS_PER_BATCH // len(header))]:
-        columns = [pa.array(cells, pa.string()) for cells in zip(*some, strict=True)]
+    while batch := [*itertools.islice(rows, _CELLS_PER_BATCH // len(header))]:
+        columns = [pa.array(cells, pa.string()) for cells in zip(*batch, strict=True)]
         yield pa.table(columns, header, metadata=metadata)

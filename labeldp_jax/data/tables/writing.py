@@ -1,4 +1,4 @@
-"""Writes tables as CSV, TSV, JSON Lines or Parquet, a batch at a time."""
+"""Table writers: CSV, TSV, JSON Lines and Parquet, a batch at a time."""
 
 import contextlib
 import gzip
@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +16,8 @@ from labeldp_jax.data.tables.cells import is_text
 from labeldp_jax.errors import DataError
 
 ROWS_PER_BATCH = 2**16
+
+_Cell = TypeVar("_Cell")
 
 # What a spreadsheet would compute. A sign or @ alone runs nothing, and starts many ids.
 _FORMULA = (
@@ -34,19 +36,19 @@ def is_formula(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
     contents = (bytes(chunk.buffers()[2] or b"") for chunk in column.chunks)
     if not any(mark in content for content in contents for mark in b"=+-@"):
         return None
-    found = pc.match_substring_regex(column, _FORMULA)
-    return found if pc.any(found).as_py() else None
+    matches = pc.match_substring_regex(column, _FORMULA)
+    return matches if pc.any(matches).as_py() else None
 
 
 def inert_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Puts an apostrophe before each formula, which makes it text to a spreadsheet."""
-    if (found := is_formula(column)) is None:
+    if (formulas := is_formula(column)) is None:
         return column
-    return pc.if_else(found, pc.binary_replace_slice(column, 0, 0, "'"), column)
+    return pc.if_else(formulas, pc.binary_replace_slice(column, 0, 0, "'"), column)
 
 
-def inert(value: Any) -> Any:
-    """Is `inert_column` for one value."""
+def inert(value: _Cell) -> _Cell:
+    """Returns a formula with an apostrophe before it, and any other value as it is."""
     if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")):
         return inert_column(pa.chunked_array([[value]]))[0].as_py()
     return value
@@ -88,7 +90,10 @@ def _cells(column: pa.ChunkedArray, delimiter: str) -> pa.Array:
 
 
 def _lines(table: pa.Table, delimiter: str) -> pa.Table:
-    """Arrow's own writer quotes every string; this quotes only those that need it."""
+    """Returns a line of CSV for each row, with quotes only where they are needed.
+
+    Arrow's writer quotes every string, and the standard library's is several times slower.
+    """
     columns = [_cells(column, delimiter) for column in table.columns]
     lines = pc.binary_join_element_wise(*columns, delimiter)
     if len(columns) == 1:  # An empty line would be no row.
@@ -97,6 +102,7 @@ def _lines(table: pa.Table, delimiter: str) -> pa.Table:
 
 
 def _json_lines(table: pa.Table, raw: Collection[str]) -> pa.Table:
+    """Returns a JSON object for each row. The cells of the columns `raw` are JSON already."""
     members = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_floating(column.type):  # JSON has no NaN.
