@@ -32,7 +32,9 @@ def _json_table(path: Path, wanted: list[str], encoding: str | None) -> pa.Table
     columns: list[list[str | None]] = [[] for _ in keys]
     with files.reading(path):
         codec = decoding.codec_of(path, encoding, starts_private=True)
-        for number, row in objects.json_rows(path, codec, string_key=wanted[0]):
+        # Numbers go by value: two spellings of one id must not make two users.
+        rows = objects.json_rows(path, codec, keep_spelling=False, string_key=wanted[0])
+        for number, row in rows:
             cells = {files.key(name): cell for name, cell in row.items()}
             if not all(key in cells for key in keys):
                 raise DataError(

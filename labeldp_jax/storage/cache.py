@@ -18,10 +18,9 @@ MAX_BYTES = 4 * 10**9
 
 def cache_dir() -> Path:
     """Returns the folder for downloads and for what can be computed again."""
-    configured = os.environ.get("LABELDP_CACHE")
-    return (
-        Path(configured) if configured else platformdirs.user_cache_path("labeldp_jax")
-    )
+    if configured := os.environ.get("LABELDP_CACHE"):
+        return Path(configured)
+    return platformdirs.user_cache_path("labeldp_jax")
 
 
 def trim(paths: Iterable[Path], max_bytes: int) -> None:

@@ -125,10 +125,10 @@ def test_account_marks_what_is_private_and_releases_on_request(tmp_path, capsys)
     np.save("answered.npy", np.arange(100) % 2)
     line = "account --votes votes.npy --threshold 240 --sigma1 150 --sigma2 40 --delta 1e-5"
     assert labeldp(f"{line} --json --plot cost.png") == 0
-    found = json.loads(capsys.readouterr().out)
-    assert found["expected_answered"] == pytest.approx(50)
-    assert found["data_dependent_epsilon"] < found["worst_case_epsilon"]
-    assert "data_dependent_epsilon" in found["private"]
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["expected_answered"] == pytest.approx(50)
+    assert summary["data_dependent_epsilon"] < summary["worst_case_epsilon"]
+    assert "data_dependent_epsilon" in summary["private"]
     assert (tmp_path / "cost.png").stat().st_mode & 0o077 == 0
     assert labeldp(f"{line} --release-order 14") == 2
     assert labeldp(f"{line} --release-order 14 --answered answered.npy") == 0
@@ -148,5 +148,5 @@ def test_randomize_then_train_then_predict_on_a_table(tmp_path, capsys):
     assert labeldp("train --data b.csv --encoder whiten --out run") == 0
     assert "epsilon = 3," in (out := capsys.readouterr().out) and "NOT SECRET" in out
     assert labeldp("predict run --data a.csv --id label --out p.csv") == 0
-    _, *found = csv.reader((tmp_path / "p.csv").read_text().splitlines())
-    assert np.mean([row[0] == row[-1] for row in found]) > 0.85
+    _, *predictions = csv.reader((tmp_path / "p.csv").read_text().splitlines())
+    assert np.mean([row[0] == row[-1] for row in predictions]) > 0.85

@@ -157,7 +157,7 @@ def test_nothing_that_is_said_depends_on_a_private_record(capsys):
         others = {"test": None, "votes": None, "manifest": None}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            given = inputs.check(private, "y", 2, Reading(), public=public, **others)
-        given.say_columns(ConsoleProgress(True))
+            checked = inputs.check(private, "y", 2, Reading(), public=public, **others)
+        checked.say_columns(ConsoleProgress(True))
         said.append(([str(w.message) for w in caught], capsys.readouterr().err))
     assert said[0] == said[1] and len(said[0][0]) == 1 and "number: a" in said[0][1]

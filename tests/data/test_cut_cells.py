@@ -151,19 +151,19 @@ def test_a_random_file_is_read_as_written_or_refused(
         if row + 1 < len(rows) and rng.random() < 0.7:
             saved[min(row + rng.randint(1, 3), len(rows) - 1)][place] = 'stray"'
         try:
-            found = outcome(saved, delimiter, end)
+            parsed = outcome(saved, delimiter, end)
         except DataError:
             continue
         text = path.read_bytes().decode()
-        assert found == [
+        assert parsed == [
             *csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         ]
         # A row whose label was lost may have merged with the next. No label is in a cell.
-        label = found[0].index("ill")
-        assert len(found) >= len(rows) - 1
+        label = parsed[0].index("ill")
+        assert len(parsed) >= len(rows) - 1
         assert not any(
             name in cell
-            for cells in found
+            for cells in parsed
             for cell in cells[:label] + cells[label + 1 :]
             for name in CLASSES
         )

@@ -157,8 +157,8 @@ def test_dicts_are_rows_or_columns():
 def test_a_json_cell_is_read_by_itself(saved, odd):
     lines = ['{"a": 12345678901234567891}', '{"a": 1.50}', json.dumps({"a": odd})]
     spelt = odd if odd in ("a", None) else json.dumps(odd)
-    found = read(saved("\n".join(lines), "a.jsonl"))
-    assert found == {"a": ["12345678901234567891", "1.50", spelt]}
+    columns = read(saved("\n".join(lines), "a.jsonl"))
+    assert columns == {"a": ["12345678901234567891", "1.50", spelt]}
 
 
 def test_the_order_of_json_rows_does_not_order_the_columns(saved):
@@ -170,11 +170,17 @@ def test_the_order_of_json_rows_does_not_order_the_columns(saved):
 def test_records_in_json_lines_are_strings_or_objects(saved):
     lines = ['"a"', '{"Text": "b\\ud800"}', "", '{"text": 1.50}', '{"text": ["c"]}']
     path = saved("\n".join(lines), "a.jsonl")
-    assert records.read(path).texts == ["a", "b?", "1.50", '["c"]']
+    assert records.read(path).texts == ["a", "b?", "1.5", '["c"]']
     with pytest.raises(DataError, match=r"Line 1 .* with text and user"):
         records.read(path, user="user")
     with pytest.raises(DataError, match=r"Line 2 .* not a JSON object"):
         records.read(saved('"a"\n7', "b.jsonl"))
+
+
+def test_two_spellings_of_a_number_are_one_user(saved):
+    lines = [f'{{"text": "a", "u": {user}}}' for user in ("1000", "1E3", "1000.0")]
+    users = records.read(saved("\n".join(lines), "a.jsonl"), user="u").users
+    assert len(users) == 3 and len(set(users)) == 1
 
 
 def test_a_workbook_gives_its_first_sheet(tmp_path, saved):

@@ -153,18 +153,18 @@ def test_a_persons_rows_may_share_a_label_where_the_guarantee_is_for_people():
 
 
 def test_pairs_go_out_if_repeats_tell_nothing():
-    sides = {"chosen": "chosen", "rejected": "rejected"}
+    pair = {"chosen": "chosen", "rejected": "rejected"}
     prompts = np.arange(ROWS) // 3
     stars = pd.DataFrame(
         {"chosen": -1 - prompts, "rejected": range(ROWS), "prompt": prompts}
     )
     with pytest.raises(DataError, match="recurs"):
-        ldp.fit(stars, **sides, **FAST)
+        ldp.fit(stars, **pair, **FAST)
     one_each = ldp.randomize(
-        stars, group="prompt", max_rows_per_group=1, **sides, **FAST
+        stars, group="prompt", max_rows_per_group=1, **pair, **FAST
     )
     ranked = 3 * prompts + np.tile([[0, 0, 1], [1, 2, 2]], ROWS // 3)
-    all_pairs = ldp.randomize(dict(zip(sides, ranked, strict=True)), **sides, **FAST)
+    all_pairs = ldp.randomize(dict(zip(pair, ranked, strict=True)), **pair, **FAST)
     assert (len(one_each.table), len(all_pairs.table)) == (ROWS // 3, ROWS)
 
 

@@ -100,9 +100,9 @@ def test_a_prepared_tfds_data_set_is_read_without_tensorflow(tmp_path, monkeypat
         download_config=config
     )
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    found = ldp.data.read("tfds:local_digits")
-    np.testing.assert_array_equal(np.concatenate([found.train.x, found.test.x]), x)
-    assert [*found.train.y, *found.test.y] == [*y] and found.classes == names
+    dataset = ldp.data.read("tfds:local_digits")
+    np.testing.assert_array_equal(np.concatenate([dataset.train.x, dataset.test.x]), x)
+    assert [*dataset.train.y, *dataset.test.y] == [*y] and dataset.classes == names
 
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *_: None)
     for name, cause in [
@@ -176,10 +176,10 @@ def test_postscript_is_never_opened(tmp_path):
 def test_prediction_reads_images_beside_folders_and_scoring_counts_them(tmp_path):
     for name in ("0.png", "1.png", "thumbs/t.png"):
         save(tmp_path / name, Image.new("L", (9, 9)))
-    found = ldp.data.read(tmp_path)
-    assert [p.name for p in found.split().x.paths] == ["0.png", "1.png", "t.png"]
+    dataset = ldp.data.read(tmp_path)
+    assert [p.name for p in dataset.split().x.paths] == ["0.png", "1.png", "t.png"]
     with pytest.warns(DataWarning, match="Images skipped: 2"):
-        assert found.with_classes(["thumbs", "b"]).split().y.tolist() == ["thumbs"]
+        assert dataset.with_classes(["thumbs", "b"]).split().y.tolist() == ["thumbs"]
 
 
 def test_what_is_skipped_is_counted_alike_whatever_the_labels(tmp_path):

@@ -111,12 +111,12 @@ def test_a_record_cannot_become_the_header(tmp_path):
 
 
 def test_the_labels_length_does_not_choose_the_header(tmp_path):
-    found = []
+    header_lines = []
     for label in ("no", "no" + " " * 3000):
         rows = [f"1,{label},,"] * 150 + ["1,no,2,3"]
         (path := tmp_path / "a.csv").write_text("\n".join(["a,ill,,", *rows]))
-        found.append(dialect.sniff(path).skipped)
-    assert found[0] == found[1]
+        header_lines.append(dialect.sniff(path).skipped)
+    assert header_lines[0] == header_lines[1]
 
 
 def test_the_order_of_the_rows_does_not_reach_the_schema():

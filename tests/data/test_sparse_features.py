@@ -46,7 +46,7 @@ def test_text_is_found_or_named(cells, options, kind):
     assert schema.fields[0].kind == kind
 
 
-def test_every_id_has_a_term_and_a_new_row_counts_itself():
+def test_every_id_has_a_sparse_feature_and_a_new_row_counts_itself():
     table = pa.table({"a": IDS})
     schema = Schema.fit(table, ignore=[])
     sparse_x = schema.sparse_x(table)
@@ -54,12 +54,12 @@ def test_every_id_has_a_term_and_a_new_row_counts_itself():
         (sparse_x @ sparse_x.T).toarray(), np.equal.outer(IDS, IDS)
     )
     counts = np.array([IDS.count(one) for one in IDS])
-    own = schema.features(table, row_by_row=True)
-    np.testing.assert_allclose(own[:, -1], np.log(counts), rtol=1e-6)
+    train_x = schema.features(table, row_by_row=True)
+    np.testing.assert_allclose(train_x[:, -1], np.log(counts), rtol=1e-6)
     new = pa.table({"a": [IDS[0].upper(), "stranger"]})
     with pytest.warns(UserWarning, match="1 of the 2 cells"):
-        found = schema.features(new)
-    np.testing.assert_allclose(found[:, -1], [np.log(counts[0] + 1), 0], rtol=1e-6)
+        new_x = schema.features(new)
+    np.testing.assert_allclose(new_x[:, -1], [np.log(counts[0] + 1), 0], rtol=1e-6)
     assert schema.sparse_x(new).sum(1).tolist() == [1, 0]
 
 

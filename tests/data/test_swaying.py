@@ -127,7 +127,7 @@ def test_merged_structs_do_not_tell_the_first_part(tmp_path):
 
 
 def test_a_partitioned_folder_warns_alike_whatever_the_labels(tmp_path):
-    found = set()
+    messages = set()
     for case, y in enumerate(([0] * 19 + [1] * 41, [0] * 60, [2, 1, 0] * 20)):
         folder = tmp_path / str(case)
         pd.DataFrame({"id": range(60), "y": y}).to_parquet(folder, partition_cols=["y"])
@@ -137,9 +137,9 @@ def test_a_partitioned_folder_warns_alike_whatever_the_labels(tmp_path):
         texts = said(
             randomize, folder, classes=3, allow=["column:id", "second-release"]
         )
-        found.add("".join(texts).replace(str(folder), ""))
-    assert len(found) == 1
-    assert "other files" in found.pop()
+        messages.add("".join(texts).replace(str(folder), ""))
+    assert len(messages) == 1
+    assert "other files" in messages.pop()
 
 
 def test_a_test_split_counts_only_its_own_files(tmp_path):

@@ -93,8 +93,10 @@ def test_vectors_match_those_of_transformers(case):
     rng = np.random.default_rng(0)
     images = [rng.integers(256, size=s, dtype=np.uint8) for s in REFERENCE["shapes"]]
     is_text = "bert" in name or "MiniLM" in name
-    found = encoder(REFERENCE["texts"] if is_text else save_images("in", images, "aaa"))
-    np.testing.assert_allclose(found[:, :: case["step"]], case["vectors"], atol=3e-4)
+    vectors = encoder(
+        REFERENCE["texts"] if is_text else save_images("in", images, "aaa")
+    )
+    np.testing.assert_allclose(vectors[:, :: case["step"]], case["vectors"], atol=3e-4)
 
 
 def test_every_form_of_an_image_gives_its_vector():
@@ -215,10 +217,10 @@ def test_it_gives_rewards_for_texts_and_for_images():
 
 
 def test_an_audit_encodes_its_rows_once(encoded):
-    found = ldp.audit.canaries(
+    audit = ldp.audit.canaries(
         PIXELS, np.arange(240) % 3, encoder=SEEING, count=20, **RUN | {"classes": 3}
     )
-    assert found.epsilon_lower_bound < 4 and [*map(len, encoded)] == [240]
+    assert audit.epsilon_lower_bound < 4 and [*map(len, encoded)] == [240]
 
 
 def test_a_saved_model_names_its_weights_and_refuses_others(capsys):
@@ -377,7 +379,7 @@ def test_a_model_of_private_records_caches_none_later_either():
 @pytest.mark.parametrize("encoder", [SEEING, lambda batch: 255 - batch[:, 0, 0]])
 def test_evaluate_encodes_once(encoder):
     result = ldp.fit(PIXELS, LABELS, encoder=encoder, **RUN)
-    found = ldp.evaluate(result, PIXELS, LABELS, epsilon=1e3).measure("accuracy")
-    assert found.value == pytest.approx(
+    accuracy = ldp.evaluate(result, PIXELS, LABELS, epsilon=1e3).measure("accuracy")
+    assert accuracy.value == pytest.approx(
         np.mean(result.predict(PIXELS) == LABELS), abs=0.01
     )

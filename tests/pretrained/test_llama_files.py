@@ -37,9 +37,9 @@ def chunks(model, copies=1):
     return model.teachers(PROMPT, TINY["records"] * copies)(TINY["response"])
 
 
-def error(found):
+def error(parts):
     """The largest difference from transformers' logits."""
-    logits = np.concatenate(found).reshape(-1, *np.shape(TINY["logits"][-1]))
+    logits = np.concatenate(parts).reshape(-1, *np.shape(TINY["logits"][-1]))
     return np.abs(logits - TINY["logits"][-1]).max()
 
 
@@ -49,8 +49,8 @@ def shard(folder):
     (folder / "model.safetensors").unlink()
     homes = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
     for home in set(homes.values()):
-        own = {name: weights[name] for name in weights if homes[name] == home}
-        tensors.save_file(own, folder / home)
+        shard = {name: weights[name] for name in weights if homes[name] == home}
+        tensors.save_file(shard, folder / home)
     change(folder / "model.safetensors.index.json", weight_map=homes)
     return weights
 
@@ -170,10 +170,10 @@ def test_the_devices_decide_the_type_of_the_weights(platform, given, expected):
 
 def test_bfloat16_weights_give_float32_logits_near_the_exact_ones(folder):
     model = LlamaModel(folder, bfloat16=True)
-    found = chunks(model)
+    parts = chunks(model)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model._copies)} == {"bfloat16"}
-    logits = np.concatenate(found)
-    assert logits.dtype == np.float32 and 1e-3 < error(found) < 0.3
+    logits = np.concatenate(parts)
+    assert logits.dtype == np.float32 and 1e-3 < error(parts) < 0.3
     assert (logits != logits.astype(jnp.bfloat16)).mean() > 0.9
 
 
@@ -198,9 +198,9 @@ def test_teachers_are_spread_over_the_devices_and_write_the_same_text(
         assert [c.device for c in chunks(LlamaModel(folder), 4)] == [jax.devices()[1]]
         alone = write()
     monkeypatch.setattr(llama_model.devices, "local", lambda: jax.devices()[:2])
-    found = chunks(LlamaModel(folder), 4)
-    assert [chunk.device for chunk in found] == jax.devices()[:2]
-    assert error(found) < 1e-3
+    parts = chunks(LlamaModel(folder), 4)
+    assert [chunk.device for chunk in parts] == jax.devices()[:2]
+    assert error(parts) < 1e-3
     assert write() == alone and any(token.is_private for token in alone)
 
 

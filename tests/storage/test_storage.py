@@ -12,9 +12,9 @@ from labeldp_jax.errors import StorageError
 def test_arrays_come_back_whole(tmp_path):
     arrays = {"scalar": np.int32(3), "strided": np.arange(12.0).reshape(3, 4).T}
     storage.write_arrays(tmp_path / "a", arrays)
-    found = storage.read_arrays(tmp_path / "a")
+    restored = storage.read_arrays(tmp_path / "a")
     for name, array in arrays.items():
-        np.testing.assert_array_equal(found[name], array, strict=True)
+        np.testing.assert_array_equal(restored[name], array, strict=True)
 
 
 @pytest.mark.parametrize(

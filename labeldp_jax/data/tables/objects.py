@@ -81,14 +81,16 @@ def json_cell(value: object) -> str | None:
 
 
 def json_rows(
-    path: Path, codec: str, *, string_key: str | None = None
+    path: Path, codec: str, *, keep_spelling: bool, string_key: str | None = None
 ) -> Iterator[tuple[int, dict[str, object]]]:
-    """Yields each object of a JSON Lines file with its line's number. Numbers stay as spelt.
+    """Yields each object of a JSON Lines file with its line's number.
 
     Args:
+      keep_spelling: Whether numbers stay as the file spells them, or else 1e3 is 1000.0.
       string_key: If set, a line may be a bare string, which is then the value of this key.
     """
-    decoder = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
+    parse = _Number if keep_spelling else None
+    decoder = json.JSONDecoder(parse_int=parse, parse_float=parse)
     for number, line in enumerate(decoding.lines(path, codec), 1):
         if not line.strip():
             continue
@@ -111,12 +113,12 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     codec = decoding.codec_of(path, request.encoding)
     headers: set[tuple[str, ...]] = set()
     with_strings: set[str] = set()
-    for _, row in json_rows(path, codec):
+    for _, row in json_rows(path, codec, keep_spelling=True):
         headers.add(tuple(row))
         with_strings.update(name for name, cell in row.items() if type(cell) is str)
     header = names.united(headers)
     names.check_names(header)
-    rows = (row for _, row in json_rows(path, codec))
+    rows = (row for _, row in json_rows(path, codec, keep_spelling=True))
     size = _CELLS_PER_BATCH // max(len(header), 1)
     while batch := [*itertools.islice(rows, size)]:
         columns = [[json_cell(row.get(name)) for row in batch] for name in header]
