@@ -22,7 +22,7 @@ IDS = [f"u{n}" for n in RNG.integers(250, size=600)]
 
 def test_terms_have_the_inner_products_of_scikit_learns_tf_idf():
     distinct = sorted({*TEXTS})
-    sparse_x = ngrams.sparse_x(ngrams.fit(pa.array(distinct)), pa.array(distinct))
+    sparse_x = ngrams.tf_idf(ngrams.fit(pa.array(distinct)), pa.array(distinct))
     usual = {"min_df": 2, "sublinear_tf": True}
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", **usual)
     characters = TfidfVectorizer(ngram_range=(2, 4), analyzer="char_wb", **usual)
@@ -46,7 +46,7 @@ def test_text_is_found_or_named(cells, options, kind):
     assert schema.fields[0].kind == kind
 
 
-def test_every_id_has_a_term_and_a_new_row_counts_itself():
+def test_every_id_has_a_sparse_feature_and_a_new_row_counts_itself():
     table = pa.table({"a": IDS})
     schema = Schema.fit(table, ignore=[])
     sparse_x = schema.sparse_x(table)
@@ -54,12 +54,12 @@ def test_every_id_has_a_term_and_a_new_row_counts_itself():
         (sparse_x @ sparse_x.T).toarray(), np.equal.outer(IDS, IDS)
     )
     counts = np.array([IDS.count(one) for one in IDS])
-    own = schema.features(table, row_by_row=True)
-    np.testing.assert_allclose(own[:, -1], np.log(counts), rtol=1e-6)
+    train_x = schema.features(table, row_by_row=True)
+    np.testing.assert_allclose(train_x[:, -1], np.log(counts), rtol=1e-6)
     new = pa.table({"a": [IDS[0].upper(), "stranger"]})
     with pytest.warns(UserWarning, match="1 of the 2 cells"):
-        found = schema.features(new)
-    np.testing.assert_allclose(found[:, -1], [np.log(counts[0] + 1), 0], rtol=1e-6)
+        new_x = schema.features(new)
+    np.testing.assert_allclose(new_x[:, -1], [np.log(counts[0] + 1), 0], rtol=1e-6)
     assert schema.sparse_x(new).sum(1).tolist() == [1, 0]
 
 
