@@ -1,4 +1,4 @@
-"""Detects the JAX transformations around a call, under which a ledger could undercount.
+"""JAX traces: the transformations around a call, under which an account could undercount.
 
 Python runs the body of a vmap or a scan once, however many releases it makes. JAX
 gives out its current trace, but has no public way to ask what kind it is. So only
@@ -7,12 +7,16 @@ the kinds named here count as running once, and any other leads to a refusal.
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeVar
 
+import jax
 from jax.core import Trace
 from jax.extend import core
 
 from labeldp_jax import errors
+
+_Tree = TypeVar("_Tree")
 
 _EAGER = "EvalTrace"
 _RUN_ONCE = {
@@ -40,22 +44,54 @@ def active() -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def may_repeat() -> bool:
+    """Tells whether JAX may run the caller many times for this one call of Python's."""
+    return any(_kind(trace) not in _RUN_ONCE for trace in active())
+
+
 def check_charge() -> weakref.ref[Trace] | None:
-    """Raises if a charge made here may be repeated; else names the innermost trace."""
-    around = list(active())
-    if any(_kind(trace) not in _RUN_ONCE for trace in around):
+    """Raises if a charge made here may be repeated; else returns the innermost trace."""
+    if may_repeat():
         raise errors.SettingsError(
             "Under vmap, pmap, shard_map, scan or another JAX loop, the ledger would "
             "count many releases as one. Call add outside, with count= their number."
         )
-    return weakref.ref(around[0]) if around else None
+    innermost = next(active(), None)
+    return None if innermost is None else weakref.ref(innermost)
+
+
+def check_eager_init() -> None:
+    """Raises if a method's `init` is called under any JAX transformation."""
+    if any(active()):
+        raise errors.SettingsError(
+            "init begins one run, and under jit, vmap or scan many would share its "
+            "noise or its account. Call it outside them."
+        )
+
+
+def vmap_guard(message: str) -> Callable[[_Tree], _Tree]:
+    """Returns an identity function that raises `message` if vmap batches its argument.
+
+    It acts inside compiled functions too, whose Python code does not run again.
+    """
+
+    def refuse(*_: object) -> NoReturn:
+        raise errors.SettingsError(message)
+
+    identity = jax.custom_batching.custom_vmap(lambda tree: tree)
+    identity.def_vmap(refuse)
+    return identity
 
 
 def is_jit_preparing_outputs() -> bool:
-    """Whether jit called the calling flatten rule, for the structure of its results.
+    """Tells whether jit called the calling flatten rule, for the structure of its results.
 
-    After its first run, jit flattens the results again, and keeps that structure
-    for all later runs. Should JAX rename that step, ledgers stay right but slow.
+    After its first run, jit flattens the results again, and keeps that structure for all
+    later runs. A checkpoint library flattens its template by the same call on the same
+    object, so only the caller tells the two apart. A restored ledger must be read at once,
+    while reading a step's result would wait for the device.
+
+    Should JAX rename that step, ledgers stay right but slow.
     """
     frame = inspect.currentframe()
     for _ in range(3):  # Past this function, the rule, and JAX's wrapper of it.

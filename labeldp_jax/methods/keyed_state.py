@@ -94,11 +94,7 @@ def first_train_state(
     trainer: training.Trainer, key: jax.Array, noise_key: jax.Array, x: Any, y: Any
 ) -> training.TrainState:
     """Checks the arguments of a method's `init`, and initialises without reading a row."""
-    if any(traces.active()):
-        raise SettingsError(
-            "init begins one run, and under jit, vmap or scan many would share its "
-            "noise or its account. Call it outside them."
-        )
+    traces.check_eager_init()
     randomness.check_public(key)
     hosts.check_alone("init")
     array_ops.check_features(x)

@@ -12,12 +12,18 @@ import numpy as np
 import optax
 
 from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.accounting.guarantee import Neighbours, warn_of_large_delta
 from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.methods import keyed_state
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.training.trainer import Augment, Loss
+
+_refuse_vmap = traces.vmap_guard(
+    "Under vmap, many runs of DP-SGD would be charged as one. Call init for each "
+    "with the last one's ledger, and step them apart."
+)
 
 
 @jax.tree_util.register_dataclass
@@ -63,19 +69,6 @@ class DpSgdInfo(NamedTuple):
 
     stepped: jax.Array
     remaining: jax.Array
-
-
-@jax.custom_batching.custom_vmap
-def _one_run(train: training.TrainState) -> training.TrainState:
-    return train
-
-
-@_one_run.def_vmap
-def _refuse_many_runs(*_: object) -> NoReturn:
-    raise errors.SettingsError(
-        "Under vmap, many runs of DP-SGD would be charged as one. Call init for each "
-        "with the last one's ledger, and step them apart."
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -206,7 +199,7 @@ class DpSgdMethod:
         spent_key = jax.random.fold_in(state.noise_key, state.steps)
         is_last = is_paid & (taken == state.steps)
         after = state.replace(
-            train=_one_run(train),
+            train=_refuse_vmap(train),
             noise_key=jax.lax.select(is_last, spent_key, state.noise_key),
             taken=taken,
         )

@@ -1,17 +1,17 @@
-"""The loop that turns teachers' logits into released tokens."""
+"""Autoregressive decoding: the loop that drives Hot PATE's step, one token after another."""
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from labeldp_jax import errors, mechanisms
+from labeldp_jax import errors
 from labeldp_jax.methods.hot_pate.design import Design
-from labeldp_jax.methods.hot_pate.language_models import LanguageModel, Teachers
+from labeldp_jax.methods.hot_pate.language_models import LanguageModel, Logits, Teachers
+from labeldp_jax.methods.hot_pate.step import HotPateMethod, HotPateState
 
 _TRIES = 3  # For one token, when failures are retried.
 
@@ -37,7 +37,10 @@ class Token(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decoder:
-    """The last of the teachers has no records. It is the public model, and casts no vote."""
+    """Writes texts with a language model's teachers.
+
+    The last of `teachers` has no records. It is the public model, and casts no vote.
+    """
 
     model: LanguageModel
     teachers: Teachers
@@ -46,77 +49,74 @@ class Decoder:
     temperature: float
     on_fail: str
     charges_hits: bool
-    sharpen: Callable[[jax.Array, np.ndarray], jax.Array]
+    sharpen: Callable[[Logits, np.ndarray], jax.Array]
 
-    def logits(self, response: list[int]) -> list[jax.Array]:
-        """Returns the sharpened logits of the next token, in chunks of teachers.
+    def __post_init__(self) -> None:
+        if self.charges_hits != self.design.charges_hits:
+            raise errors.SettingsError(
+                "The design is priced for another way to charge."
+            )
+
+    def logits(self, response: list[int]) -> tuple[list[Logits], Logits]:
+        """Returns the next token's sharpened logits: chunks of teachers', and the public row.
 
         A teacher's row depends on its own records, the public model and the response. The
         public model's is sharpened too, so it agrees with a teacher that has no records.
         """
-        chunks = self.teachers(response)
-        public = np.asarray(chunks[-1][-1])  # From the host it reaches any device.
-        return [self.sharpen(chunk, public) for chunk in chunks]
+        *chunks, last = self.teachers(response)
+        public = np.asarray(last[-1])  # From the host it reaches any device.
+        chunks = [self.sharpen(chunk, public) for chunk in chunks]
+        last, sharpened_public = self._sharpen_last(last, public)
+        return [*chunks, last], sharpened_public
 
     @functools.cached_property
-    def _aggregate(self) -> Callable[[jax.Array, np.ndarray], jax.Array]:
-        return jax.jit(
-            lambda key, votes: self.design.aggregator.aggregate(key, votes).labels[0]
-        )
+    def _sharpen_last(
+        self,
+    ) -> Callable[[Logits, np.ndarray], tuple[jax.Array, jax.Array]]:
+        """Sharpens the last chunk and splits off its public row, compiled as one."""
 
-    def attempt(
-        self, key: jax.Array, noise_key: jax.Array, logits: list[jax.Array]
-    ) -> tuple[int | None, int]:
-        """Returns the teachers' token if they gave one, and the public model's."""
-        votes = np.concatenate(
-            [
-                mechanisms.coordinated_votes(key, chunk, self.temperature)
-                if self.coordinated
-                else mechanisms.independent_votes(
-                    jax.random.fold_in(key, index), chunk, self.temperature
-                )
-                for index, chunk in enumerate(logits)
-            ]
-        )
-        counts = np.bincount(votes[:-1], minlength=self.model.size).astype(np.int32)
-        token = int(self._aggregate(noise_key, counts[None]))
-        if not mechanisms.NO_ANSWER <= token < self.model.size:
+        def sharpen(chunk: Logits, public: np.ndarray) -> tuple[jax.Array, jax.Array]:
+            return self.sharpen(chunk[:-1], public), self.sharpen(public, public)
+
+        return jax.jit(sharpen)
+
+    def _next_token(
+        self, method: HotPateMethod, state: HotPateState, response: list[int]
+    ) -> tuple[HotPateState, int, bool]:
+        """Returns the new state, the next token, and whether the teachers chose it."""
+        logits, public = self.logits(response)
+        for _ in range(_TRIES if self.on_fail == "retry" else 1):
+            state, answer = method.ask(state, logits, public)
+            if answer.from_teachers or not state.left:
+                break
+        token = int(answer.labels)
+        if not 0 <= token < self.model.size:
             raise errors.SettingsError(
                 f"The aggregator must answer with NO_ANSWER or one of {self.model.size} tokens."
             )
-        public = int(votes[-1])
-        is_miss = token == mechanisms.NO_ANSWER or (
-            self.charges_hits and token == public
-        )
-        return None if is_miss else token, public
+        return state, token, bool(answer.from_teachers)
 
     def run(
         self, key: jax.Array, noise_key: jax.Array, texts: int, max_tokens: int
     ) -> Iterator[Token]:
-        """Yields tokens until the texts are written or the allowance is spent."""
-        left = self.design.allowance
-        numbers = itertools.count()
-        for text in range(texts):
+        """Yields tokens until the texts are written or the budget is spent.
+
+        The caller, who gave the teachers their records, states what is protected.
+        """
+        method = HotPateMethod(
+            self.design, coordinated=self.coordinated, temperature=self.temperature
+        )
+        state = method.begin(key, noise_key)
+        for number in range(texts):
             response: list[int] = []
-            while left and len(response) < max_tokens:
-                logits = self.logits(response)
-                for _ in range(min(left, _TRIES if self.on_fail == "retry" else 1)):
-                    number = next(numbers)
-                    token, public = self.attempt(
-                        jax.random.fold_in(key, number),
-                        jax.random.fold_in(noise_key, number),
-                        logits,
-                    )
-                    left -= token is not None or not self.charges_hits
-                    if token is not None:
-                        break
-                if token is None and self.on_fail == "stop":
+            while state.left and len(response) < max_tokens:
+                state, token, is_private = self._next_token(method, state, response)
+                if not is_private and self.on_fail == "stop":
                     break
-                chosen = public if token is None else token
-                is_end = chosen in self.model.ends
-                response += [] if is_end else [chosen]
-                yield Token(
-                    text, chosen, self.model.decode(response), token is not None, left
-                )
+                is_end = token in self.model.ends
+                if not is_end:
+                    response.append(token)
+                text = self.model.decode(response)
+                yield Token(number, token, text, is_private, int(state.left))
                 if is_end:
                     break

@@ -1,15 +1,18 @@
-"""What Hot PATE needs of a language model, and the plug for any function."""
+"""Language models: the protocol that Hot PATE needs, and an adapter for any function."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from labeldp_jax import errors
 
-Teachers = Callable[[Sequence[int]], list[Any]]
+Logits = jax.Array | np.ndarray
+
+Teachers = Callable[[Sequence[int]], list[Logits]]
 """Maps the response so far to the next token's logits, in chunks of [prompts, vocabulary]."""
 
 
@@ -23,7 +26,7 @@ class Prompt(NamedTuple):
 
 
 class LanguageModel(Protocol):
-    """One prompt's logits must not depend on another prompt."""
+    """The protocol of a language model, whose logits for one prompt depend on no other."""
 
     @property
     def size(self) -> int:
@@ -40,7 +43,7 @@ class LanguageModel(Protocol):
         """Returns the text of some tokens."""
 
     def teachers(self, prompt: Prompt, records: Sequence[str]) -> Teachers:
-        """Reads a prompt for each text of records."""
+        """Returns the teachers whose prompts each hold one text of `records`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,18 +83,19 @@ class FunctionModel:
         return "".join(self.vocabulary[token] for token in tokens)
 
     @functools.cached_property
-    def _places(self) -> dict[Any, int]:
-        return {
-            key: place
-            for place, token in enumerate(self.vocabulary)
-            for key in (token, place)
-        }
+    def _places(self) -> dict[str | int, int]:
+        places: dict[str | int, int] = {}
+        for place, token in enumerate(self.vocabulary):
+            places[token] = places[place] = place
+        return places
 
     @np.errstate(all="ignore")  # A warning about one prefix would reveal its records.
     def _logits(self, prefixes: list[str]) -> np.ndarray:
         rows = self.function(prefixes)
         if len(rows) and isinstance(rows[0], Mapping):
-            tops, rows = rows, np.zeros((len(rows), self.size + 1), np.float32)
+            tops = rows
+            # The last column takes the tokens that are not in the vocabulary.
+            rows = np.zeros((len(tops), self.size + 1), np.float32)
             for row, top in zip(rows, tops, strict=True):
                 row[[self._places.get(token, -1) for token in top]] = [*top.values()]
             rows = rows[:, :-1]
@@ -102,13 +106,16 @@ class FunctionModel:
         return np.log(np.asarray(rows, np.float32))
 
     def teachers(self, prompt: Prompt, records: Sequence[str]) -> Teachers:
-        """Its tokenizer is not known, so records are cut to four characters a token."""
+        """Returns the teachers whose prompts each hold one text of `records`.
 
-        def logits(response: Sequence[int]) -> list[Any]:
+        The tokenizer is not known, so records are cut to four characters a token.
+        """
+
+        def logits(response: Sequence[int]) -> list[Logits]:
             ending = prompt.after + self.decode(response)
             texts = [
-                prompt.before + own[: 4 * prompt.record_tokens] + ending
-                for own in records
+                prompt.before + shard[: 4 * prompt.record_tokens] + ending
+                for shard in records
             ]
             return [
                 self._logits(texts[i : i + self.batch_size])
