@@ -1,7 +1,8 @@
-"""An immutable record of releases, with an optional budget."""
+"""The privacy ledger: an immutable record of releases, with an optional budget."""
 
 import contextlib
 import dataclasses
+import functools
 import math
 import typing
 import weakref
@@ -106,15 +107,8 @@ class Ledger:
                     f"{self.budget.delta:g}, past the budget of {self.budget.epsilon:g}."
                 )
 
-    def __getattribute__(self, name: str) -> Any:
-        """Reads the leaf when a field is first used, so that no step waits for it."""
-        own = object.__getattribute__(self, "__dict__")
-        if name in _FIELDS and name not in own and "_static" in own:
-            own.update(_fields(_read(own["_leaf"], own["_static"].ledger)))
-        return object.__getattribute__(self, name)
-
     def __repr__(self) -> str:
-        """Does not raise, so that a tree of norms or means can be printed."""
+        """Returns the fields. It never raises, so that a tree of norms can be printed."""
         try:
             shown = [f"{name}={value!r}" for name, value in _fields(self).items()]
         except errors.StorageError:
@@ -178,10 +172,33 @@ class Ledger:
 _FIELDS = tuple(field.name for field in dataclasses.fields(Ledger))
 
 
+def _read_on_first_use(name: str) -> None:
+    """Makes a field of an unflattened ledger come from its leaf, when it is first used.
+
+    So no step waits for its result. A ledger that has the field never gets here.
+    """
+
+    def read(ledger: Ledger) -> object:
+        assert ledger._static is not None
+        vars(ledger).update(_fields(_read(ledger._leaf, ledger._static.ledger)))
+        return vars(ledger)[name]
+
+    field = functools.cached_property(read)
+    field.__set_name__(Ledger, name)
+    setattr(Ledger, name, field)
+
+
+for _name in _FIELDS:
+    _read_on_first_use(_name)
+
+
 def charge(
     ledger: Ledger, event: Event, *, secret_noise: bool, count: int = 1
 ) -> Ledger:
-    """`Ledger.add`, for a caller that knows that no JAX trace repeats its release."""
+    """Returns a ledger that also records `count` releases of `event`.
+
+    Unlike `Ledger.add`, it trusts the caller that no JAX trace repeats the release.
+    """
     counts: dict[Event, int] = {}
     for known, n in (*ledger.entries, (event, errors.integer("count", count, 1))):
         counts[known] = counts.get(known, 0) + n
@@ -247,9 +264,9 @@ def _write(ledger: Ledger) -> np.ndarray:
     return records.write(_fields(ledger) | {"budget": budget, "entries": entries})
 
 
-def _read(leaf: Any, expected: Ledger) -> Ledger:
+def _read(leaf: jax.Array | np.ndarray | None, expected: Ledger) -> Ledger:
     """Returns the ledger that `leaf` holds, or `expected` if it has no values."""
-    if not _is_concrete(leaf) or _is_donated(leaf):
+    if leaf is None or not _is_concrete(leaf) or _is_donated(leaf):
         return expected
     stored = records.read(leaf)
     if stored == records.read(_write(expected)):
@@ -263,7 +280,7 @@ def _read(leaf: Any, expected: Ledger) -> Ledger:
     )
 
 
-def _flatten(ledger: Ledger) -> tuple[list[tuple[object, Any]], _Static]:
+def _flatten(ledger: Ledger) -> tuple[list[tuple[object, object]], _Static]:
     leaf = ledger._leaf
     if "_leaf" not in vars(ledger) or (_is_donated(leaf) and not _is_batched(ledger)):
         leaf = jax.device_put(_write(ledger))
@@ -283,7 +300,7 @@ def _plain(ledger: Ledger) -> Ledger:
     return plain
 
 
-def _unflatten(static: _Static, leaves: Iterable[Any]) -> Ledger:
+def _unflatten(static: _Static, leaves: Iterable[jax.Array]) -> Ledger:
     (leaf,) = leaves
     if not static.traced:
         # JAX puts anything in a tree's leaves, so damage is reported on reading.
@@ -298,11 +315,11 @@ def _unflatten(static: _Static, leaves: Iterable[Any]) -> Ledger:
     return ledger
 
 
-def _to_state_dict(ledger: Ledger) -> dict[str, Any]:
+def _to_state_dict(ledger: Ledger) -> dict[str, jax.Array]:
     return {"record": jax.tree.leaves(ledger)[0]}
 
 
-def _from_state_dict(template: Ledger, state: dict[str, Any] | None) -> Ledger:
+def _from_state_dict(template: Ledger, state: object) -> Ledger:
     if not (isinstance(state, dict) and "record" in state):
         raise errors.StorageError(
             "This checkpoint holds no ledger. Restore it into a template with "
