@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from labeldp_jax.app.handover.randomizing import randomize
     from labeldp_jax.app.process import setup
     from labeldp_jax.app.result import Result, load
+    from labeldp_jax.app.vote_analysis import account
     from labeldp_jax.mechanisms import posterior, posterior_loss
-    from labeldp_jax.methods import account
     from labeldp_jax.randomness import secret_key
 
 _HOMES = {
@@ -44,7 +44,7 @@ _HOMES = {
     "LabelDPRegressor": "app.estimator",
     "randomize": "app.handover.randomizing",
     "Result": "app.result",
-    "account": "methods",
+    "account": "app.vote_analysis",
     "compare": "app.comparison",
     "correct": "app.handover.correcting",
     "evaluate": "app.evaluating",

@@ -8,7 +8,6 @@ from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
 from labeldp_jax.methods.hot_pate.language_models import FunctionModel, Prompt
 from labeldp_jax.methods.pate.trainable import PateMethod, PateState, StudentState, pate
-from labeldp_jax.methods.pate_analysis import VoteAnalysis, account
 from labeldp_jax.methods.pate_fm.trainable import pate_fm
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
@@ -46,6 +45,7 @@ if TYPE_CHECKING:
     from labeldp_jax.app.generating import Generation
     from labeldp_jax.app.handover.manifest import Manifest
     from labeldp_jax.app.handover.release import Release
+    from labeldp_jax.app.vote_analysis import VoteAnalysis
     from labeldp_jax.pretrained.llama_model import LlamaModel
 else:
     __getattr__ = lazy(
@@ -55,4 +55,5 @@ else:
         LlamaModel="pretrained.llama_model",
         Manifest="app.handover.manifest",
         Release="app.handover.release",
+        VoteAnalysis="app.vote_analysis",
     )

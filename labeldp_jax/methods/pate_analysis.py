@@ -1,33 +1,29 @@
-"""The privacy cost of answering from given votes: worst-case, and data-dependent."""
+"""PATE's privacy analysis (Papernot et al., 2017 and 2018) of the answers to given votes.
+
+It gives the worst-case epsilon, the data-dependent one, and a release of the latter by
+smooth sensitivity.
+"""
 
 import dataclasses
 import math
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
-from labeldp_jax import (
-    accounting,
-    array_ops,
-    errors,
-    mechanisms,
-    randomness,
-    storage,
-)
-from labeldp_jax.accounting import composition, smooth, vote_costs
+from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness
+from labeldp_jax.accounting import composition, renyi, smooth, vote_costs
 from labeldp_jax.accounting.events import Priced, charges_of
 from labeldp_jax.accounting.gaussian import check_delta
-from labeldp_jax.mechanisms.aggregators import is_analysed
-from labeldp_jax.methods.pate_steps import Steps
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from labeldp_jax.base import Json
+from labeldp_jax.mechanisms.aggregators import Analysed, is_analysed
 
 _POINTS = 40
+_ROWS_PER_CHUNK = 256
+
+_Thresholded = mechanisms.ConfidentGNMax | mechanisms.InteractiveGNMax
 
 
 def _worst_case(aggregator: Priced, queries: int, answers: int, delta: float) -> float:
@@ -59,6 +55,77 @@ def _worst_cases(
     return prices[np.searchsorted(priced, asked)]
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Queries:
+    """The data-dependent Renyi DP of the queries that were asked. It is PRIVATE.
+
+    Attributes:
+      votes: int[queries, classes].
+      scores: int[queries] that are compared with the threshold, if there is one.
+      answered: [queries]: the chance, or the fact, that each was answered.
+    """
+
+    aggregator: Analysed
+    votes: np.ndarray
+    scores: np.ndarray | None
+    answered: np.ndarray
+
+    @property
+    def _noisy_max(self) -> mechanisms.GNMax | mechanisms.LNMax:
+        """The mechanism that gives an answer, once any threshold is passed."""
+        if isinstance(self.aggregator, mechanisms.GNMax | mechanisms.LNMax):
+            return self.aggregator
+        return mechanisms.GNMax(sigma=self.aggregator.sigma2)
+
+    def _threshold_rdp(self, scores: np.ndarray, orders: np.ndarray) -> np.ndarray:
+        """Returns [scores, orders]: the cost of comparing each with the threshold."""
+        rule = self.aggregator
+        assert isinstance(rule, _Thresholded)
+        return vote_costs.threshold_rdp(
+            scores, rule.threshold, rule.sigma1, rule.reach, orders
+        )
+
+    def _answer_rdp(self, votes: np.ndarray, orders: np.ndarray) -> np.ndarray:
+        """Returns [queries, orders]: the cost of answering each."""
+        return self._noisy_max.private_renyi_dp(votes, np.ones(len(votes)), orders)
+
+    def epsilons(self, delta: float) -> np.ndarray:
+        """Returns the epsilon after each query, float[queries]."""
+        orders = renyi.ORDERS
+        total = np.zeros(len(orders))
+        parts = []
+        if self.scores is not None:
+            distinct, which = np.unique(self.scores, return_inverse=True)
+            checks = self._threshold_rdp(distinct, orders)
+        for start in range(0, len(self.votes), _ROWS_PER_CHUNK):
+            rows = slice(start, start + _ROWS_PER_CHUNK)
+            rdp = self.answered[rows, None] * self._answer_rdp(self.votes[rows], orders)
+            if self.scores is not None:
+                rdp += checks[which[rows]]
+            running = total + rdp.cumsum(0)
+            total = running[-1]
+            parts.append(renyi.renyi_epsilon(running, orders, delta))
+        return np.concatenate(parts)
+
+    def at_order(self, order: float) -> tuple[float, np.ndarray]:
+        """Returns the total Renyi DP, and its sensitivity by distance."""
+        orders = np.array([order], float)
+        rdp = self.answered @ self._answer_rdp(self.votes, orders)[:, 0]
+        noisy_max = self._noisy_max
+        assert isinstance(noisy_max, mechanisms.GNMax)
+        sensitivity = smooth.gnmax_sensitivity(
+            self.votes, self.answered, noisy_max.sigma, order
+        )
+        if self.scores is not None:
+            assert isinstance(self.aggregator, _Thresholded)
+            costs = self._threshold_rdp(np.arange(len(sensitivity) + 1), orders)[:, 0]
+            rdp += costs[self.scores].sum()
+            sensitivity += smooth.table_sensitivity(
+                costs, self.scores, self.aggregator.reach
+            )
+        return float(rdp), sensitivity
+
+
 class ReleasedEpsilon(NamedTuple):
     """A data-dependent epsilon that may be published, and the terms of its release.
 
@@ -78,18 +145,10 @@ class ReleasedEpsilon(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class VoteAnalysis:
-    """The privacy analysis that `account` returns for a set of teachers' votes.
+class Analysis:
+    """The figures of a `VoteAnalysis`, which describes them and adds a plot.
 
-    It is PRIVATE, except for the worst case and the result of `release`.
-
-    Attributes:
-      queries: The rows of votes.
-      max_answers: The cap on answers that the worst case assumes.
-      delta: The delta at which every epsilon here holds.
-      expected_answered: The answers expected, or given.
-      epsilons: The data-dependent epsilon after each query; or the worst case, for an
-        aggregator that has no data-dependent analysis.
+    They are PRIVATE, except for the worst case and the result of `release`.
     """
 
     queries: int
@@ -99,7 +158,7 @@ class VoteAnalysis:
     epsilons: np.ndarray = dataclasses.field(repr=False)
     _aggregator: Priced = dataclasses.field(repr=False)
     _teachers: int = dataclasses.field(repr=False)
-    _steps: Steps | None = dataclasses.field(repr=False)
+    _asked: _Queries | None = dataclasses.field(repr=False)
     _answers_known: bool = dataclasses.field(repr=False)
 
     @property
@@ -115,8 +174,14 @@ class VoteAnalysis:
     def _worst_case(self, queries: int) -> float:
         return _worst_case(self._aggregator, queries, self.max_answers, self.delta)
 
-    def _gaussian_steps(self) -> Steps:
-        if self._steps is None:
+    def _curves(self) -> tuple[np.ndarray, list[float], np.ndarray | None]:
+        """Returns some numbers of queries, their worst cases, and any data-dependent curve."""
+        counts = _spaced(self.queries, self.max_answers)
+        worst_cases = [self._worst_case(int(count)) for count in counts]
+        return counts, worst_cases, None if self._asked is None else self.epsilons
+
+    def _gaussian_queries(self) -> _Queries:
+        if self._asked is None:
             raise errors.SettingsError(
                 f"{type(self._aggregator).__name__} has no data-dependent analysis. "
                 "Use worst_case_epsilon, which may be published as it is."
@@ -125,19 +190,19 @@ class VoteAnalysis:
             raise errors.SettingsError(
                 "Smooth sensitivity is known for Gaussian noise only."
             )
-        return self._steps
+        return self._asked
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         """Returns the figures as JSON; `private` names those that depend on votes."""
         private = {
             "expected_answered": self.expected_answered,
             "data_dependent_epsilon": self.data_dependent_epsilon,
         }
-        steps = self._steps
-        if steps is not None and isinstance(steps.aggregator, mechanisms.LNMax):
-            scale = steps.aggregator.scale
+        asked = self._asked
+        if asked is not None and isinstance(asked.aggregator, mechanisms.LNMax):
+            scale = asked.aggregator.scale
             private["moments_epsilon"] = vote_costs.moments_epsilon(
-                steps.votes, scale, self.delta
+                asked.votes, scale, self.delta
             )
         return {
             "covers": "one row, in the answers alone: not groups, nor labels held out",
@@ -152,9 +217,9 @@ class VoteAnalysis:
 
     def smooth_sensitivity(self, *, order: float, beta: float) -> tuple[float, float]:
         """Returns the Renyi DP at `order` and its smooth sensitivity. Both are private."""
-        steps = self._gaussian_steps()
+        asked = self._gaussian_queries()
         smooth.release_cost(beta, 1.0, order)
-        rdp, by_distance = steps.at_order(order)
+        rdp, by_distance = asked.at_order(order)
         return rdp, smooth.smooth_sensitivity(by_distance, beta)
 
     def release(
@@ -174,7 +239,7 @@ class VoteAnalysis:
           SettingsError: if condition C5 or C6 of Papernot et al. (2018) fails, or the
             aggregator is not one of the GNMax family.
         """
-        steps = self._gaussian_steps()
+        asked = self._gaussian_queries()
         if not self._answers_known:
             raise errors.SettingsError(
                 "A release needs to know which queries were answered, as the chances of "
@@ -183,19 +248,17 @@ class VoteAnalysis:
         order = errors.positive("order", order)
         beta = 0.4 / order if beta is None else beta
         sigma_ss = math.sqrt(2 * order) if sigma_ss is None else sigma_ss
-        fixed = smooth.release_cost(beta, sigma_ss, order) - math.log(self.delta) / (
-            order - 1
-        )
+        fixed = smooth.release_cost(beta, sigma_ss, order)
+        fixed -= math.log(self.delta) / (order - 1)
         if sigma_ss < 1:  # The sampler's tails must cover a shift of one sensitivity.
             raise errors.SettingsError(
                 f"sigma_ss must be at least 1, got {sigma_ss:g}."
             )
         rdp, sensitivity = self.smooth_sensitivity(order=order, beta=beta)
         noisy = rdp + sensitivity * sigma_ss * float(randomness.normal(key, ()))
-        charges = steps.aggregator.charges(self.queries, self.max_answers)
-        worst = sum(
-            n * order * (e.l2_sensitivity / e.stddev) ** 2 / 2 for e, n in charges
-        )
+        charges = asked.aggregator.charges(self.queries, self.max_answers)
+        orders = np.array([order])
+        worst = sum(n * composition.renyi_dp(e, orders).item() for e, n in charges)
         # A fixed grid, since the low bits would tell the sensitivity.
         epsilon = math.ceil(1000 * (max(noisy, 0.0) + fixed)) / 1000
         return ReleasedEpsilon(
@@ -208,32 +271,10 @@ class VoteAnalysis:
             randomness.is_secret(key),
         )
 
-    def plot(self) -> "Figure":
-        """Draws both epsilons against the number of queries. The plot is private."""
-        from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(6, 3.8), layout="constrained")
-        axes = figure.subplots()
-        counts = _spaced(self.queries, self.max_answers)
-        axes.plot(
-            counts, [self._worst_case(int(n)) for n in counts], label="worst case"
-        )
-        if self._steps is not None:
-            asked = np.arange(1, len(self.epsilons) + 1)
-            axes.plot(asked, self.epsilons, label="given these votes (private)")
-        axes.set(
-            xlabel="queries", ylabel=f"epsilon at delta {self.delta:g}", ylim=(0, None)
-        )
-        axes.set_title("Private: do not publish")
-        axes.legend()
-        return figure
-
-    def save_plot(self, path: str | os.PathLike[str]) -> None:
-        """Writes the plot as a PNG image that only its owner can read."""
-        storage.write_figure(Path(path), self.plot(), private=True, kind="account")
-
-
-def _scores(aggregator: Priced, votes: np.ndarray, student: Any) -> np.ndarray | None:
+def _scores(
+    aggregator: Priced, votes: np.ndarray, student: ArrayLike | None
+) -> np.ndarray | None:
     """Returns what is compared with the threshold, if there is one."""
     if isinstance(aggregator, mechanisms.ConfidentGNMax):
         return aggregator.scores(votes)
@@ -247,7 +288,7 @@ def _scores(aggregator: Priced, votes: np.ndarray, student: Any) -> np.ndarray |
     return aggregator.scores(votes, aggregator.view(student, int(votes[0].sum())))
 
 
-def _given_answers(answered: Any, queries: int, cap: int) -> np.ndarray:
+def _checked_answers(answered: ArrayLike, queries: int, cap: int) -> np.ndarray:
     """Returns 1 or 0 for each query that is asked before the cap is reached."""
     answered = np.asarray(answered)
     if answered.shape != (queries,) or not np.isin(answered, (0, 1)).all():
@@ -260,52 +301,41 @@ def _given_answers(answered: Any, queries: int, cap: int) -> np.ndarray:
     return weights[weights.cumsum() - weights < cap]
 
 
-def _steps(
-    aggregator: Any, votes: np.ndarray, answered: Any, cap: int, student: Any
-) -> Steps:
-    """Returns the steps that were taken, or are expected, by an analysed aggregator."""
+def _asked(
+    aggregator: Analysed,
+    votes: np.ndarray,
+    answered: ArrayLike | None,
+    cap: int,
+    student: ArrayLike | None,
+) -> _Queries:
+    """Returns the queries, with the answers that were given or are expected."""
     scores = _scores(aggregator, votes, student)
     if scores is None:
         if answered is not None and not np.all(np.asarray(answered)[:cap]):
             raise errors.SettingsError(
                 "An aggregator without a threshold answers every query."
             )
-        return Steps(aggregator, votes[:cap], None, np.ones(cap))
+        return _Queries(aggregator, votes[:cap], None, np.ones(cap))
+    assert isinstance(aggregator, _Thresholded)
     if answered is None:
         weights = special.ndtr((scores - aggregator.threshold) / aggregator.sigma1)
     else:
-        weights = _given_answers(answered, len(votes), cap)
-    return Steps(aggregator, votes[: len(weights)], scores[: len(weights)], weights)
+        weights = _checked_answers(answered, len(votes), cap)
+    return _Queries(aggregator, votes[: len(weights)], scores[: len(weights)], weights)
 
 
 def account(
-    votes: Any,
+    votes: ArrayLike,
     aggregator: Priced,
     *,
     delta: float,
-    answered: Any = None,
+    answered: ArrayLike | None = None,
     max_answers: int | None = None,
-    student: Any = None,
-) -> VoteAnalysis:
-    """Computes the privacy cost of answering queries from teachers' votes, as in PATE.
+    student: ArrayLike | None = None,
+) -> Analysis:
+    """Returns the cost of answering int[queries, classes] of votes with `aggregator`.
 
-    PATE is Private Aggregation of Teacher Ensembles. The result has both the worst-case
-    epsilon and the data-dependent one.
-
-    >>> analysis = account([[250, 0]] * 100, mechanisms.GNMax(sigma=52.76), delta=1e-5)
-    >>> round(analysis.worst_case_epsilon, 3), analysis.data_dependent_epsilon < 1
-    (1.0, True)
-
-    Args:
-      votes: int[queries, classes].
-      aggregator: The rule that answers them. `LNMax`, `GNMax`, `ConfidentGNMax` and
-        `InteractiveGNMax` have a data-dependent analysis. Any other, and a subclass
-        that overrides anything, is priced by its `charges`: each figure is the worst case.
-      delta: Above 0.
-      answered: For an aggregator with a threshold, which queries the teachers answered.
-        Without it each answer's cost is weighted by its chance, as in the papers.
-      max_answers: The cap at which querying stops, if one was fixed in advance.
-      student: [queries, classes] of probabilities, for Interactive-GNMax.
+    `labeldp_jax.account` describes the arguments.
     """
     if not charges_of(aggregator, 1, 1):
         raise errors.SettingsError("Cannot price an aggregator that charges nothing.")
@@ -320,17 +350,17 @@ def account(
     if max_answers is not None:
         cap = min(errors.integer("max_answers", max_answers, 1), queries)
 
-    steps = None
+    asked = None
     if is_analysed(aggregator):
-        steps = _steps(aggregator, votes, answered, cap, student)
-        answers = steps.answered.sum()
-        epsilons = steps.epsilons(delta)
+        asked = _asked(aggregator, votes, answered, cap, student)
+        answers = asked.answered.sum()
+        epsilons = asked.epsilons(delta)
     else:
         answers = cap
         if answered is not None:
-            answers = _given_answers(answered, queries, cap).sum()
+            answers = _checked_answers(answered, queries, cap).sum()
         epsilons = _worst_cases(aggregator, queries, cap, delta)
-    return VoteAnalysis(
+    return Analysis(
         queries=queries,
         max_answers=cap,
         delta=delta,
@@ -338,6 +368,6 @@ def account(
         epsilons=epsilons,
         _aggregator=aggregator,
         _teachers=int(votes[0].sum()),
-        _steps=steps,
-        _answers_known=answered is not None or steps is None or steps.scores is None,
+        _asked=asked,
+        _answers_known=answered is not None or asked is None or asked.scores is None,
     )
