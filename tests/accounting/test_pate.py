@@ -287,3 +287,13 @@ def test_a_subclass_that_overrides_nothing_keeps_the_analysis():
 def test_what_states_no_price_is_refused(rule):
     with pytest.raises(ValueError, match="Cannot price"):
         ldp.account(AGREED, rule, delta=1e-5)
+
+
+def test_votes_are_read_from_a_file_and_their_plot_is_private(tmp_path):
+    votes, rule = np.array([[40, 10]] * 5), ldp.mechanisms.GNMax(sigma=10)
+    np.save(tmp_path / "votes.npy", votes)
+    analysis = ldp.account(tmp_path / "votes.npy", rule, delta=1e-5)
+    assert isinstance(analysis, ldp.methods.VoteAnalysis)
+    assert analysis.summary() == ldp.account(votes, rule, delta=1e-5).summary()
+    analysis.save_plot(tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_mode & 0o077 == 0
