@@ -1,4 +1,4 @@
-"""A privacy accountant whose state is arrays, so that it works inside jit, scan and vmap."""
+"""The privacy accountant: a filter whose state is arrays, for use in jit, scan and vmap."""
 
 import dataclasses
 import hashlib
@@ -103,10 +103,10 @@ class Accountant:
                 f"budget must be a Budget(epsilon, delta), got {self.budget!r}."
             )
         name = self.composition or ("gaussian" if self.budget.delta else "pure")
-        chosen = filters.choose(name, self.budget, self.order)
+        privacy_filter = filters.choose(name, self.budget, self.order)
         object.__setattr__(self, "composition", name)
-        object.__setattr__(self, "order", getattr(chosen, "order", None))
-        object.__setattr__(self, "_filter", chosen)
+        object.__setattr__(self, "order", getattr(privacy_filter, "order", None))
+        object.__setattr__(self, "_filter", privacy_filter)
 
     def init(self) -> Account:
         """Returns an account from which nothing has been spent."""
@@ -201,6 +201,7 @@ class Accountant:
         )
 
     def _terms(self) -> np.ndarray:
+        """Returns a digest of the settings, int32[4]."""
         settings = (self.protects, self.neighbours, self.composition, self.order)
         text = " ".join(
             map(str, (_FORMAT, *settings, *dataclasses.astuple(self.budget)))
@@ -231,9 +232,8 @@ class Accountant:
             return price, price
         unanswered = self._units(charges_of(rule, 1, 0))
         dearest = max(self._units(charges_of(rule, 1, 1)), unanswered)
-        if count and self._units(charges_of(rule, count, count)) > count * dearest * (
-            1 + 1e-12
-        ):
+        together = self._units(charges_of(rule, count, count)) if count else 0
+        if together > count * dearest * (1 + 1e-12):
             raise errors.SettingsError(
                 f"{type(rule).__name__} charges more for a batch than for its queries "
                 "one by one. Spend the events of its charges instead."
@@ -244,6 +244,7 @@ class Accountant:
 
     def _units(self, charges: Charges) -> int:
         # The ledger's constructor checks the events and their counts.
+        """Returns the cost of `charges` in units of the budget, rounded up."""
         Ledger(self.protects, self.neighbours, entries=tuple(charges))
         total = 0
         for event, count in charges:
@@ -289,5 +290,5 @@ def check_answered(answers: Answered) -> jax.Array:
 
 
 def _is_secret(key: jax.Array | None) -> bool:
-    """Reads secrecy off the key's type, so that accounting need not import the samplers."""
+    """Tells secrecy by the key's type, so that accounting need not import the samplers."""
     return str(getattr(key, "dtype", None)) == "key<secret>"

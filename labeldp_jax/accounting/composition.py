@@ -100,7 +100,8 @@ def gaussian_mu(entries: Sequence[tuple[Event, int]]) -> float:
 def composed_epsilon(entries: Sequence[tuple[Event, int]], delta: float) -> float:
     """Returns an upper bound on epsilon at `delta`; infinity if there is none."""
     generic = [(e, n) for e, n in entries if isinstance(e, DpEvent)]
-    mu, is_gaussian = gaussian_mu(entries), len(generic) < len(entries)
+    mu = gaussian_mu(entries)
+    is_gaussian = len(generic) < len(entries)
     spare = delta - least_delta(entries)
     if spare < 0 or (is_gaussian and spare == 0):
         return math.inf
@@ -138,18 +139,19 @@ def calibrate_sampled(
         event = SampledGaussianEvent(math.exp(log_noise), rate, replaces)
         return math.log(max(composed_epsilon([(event, steps)], delta), 1e-9) / epsilon)
 
-    reach = 2 if replaces else 1
+    sensitivity = 2 if replaces else 1
     enough = calibrate_gaussian(
-        epsilon=epsilon, delta=delta, l2_sensitivity=reach, count=steps
+        epsilon=epsilon, delta=delta, l2_sensitivity=sensitivity, count=steps
     )
-    low = high = math.log(max(enough * rate, least := _MIN_NOISE * reach))
+    least = _MIN_NOISE * sensitivity
+    low = high = math.log(max(enough * rate, least))
     while excess(high) > 0:
         low, high = high, high + 0.4
     while excess(low) <= 0:
         if low <= math.log(least):
             return least
         low, high = max(low - 0.4, math.log(least)), low
-    found = optimize.brentq(excess, low, high, xtol=1e-5)
-    while excess(found) > 0:
-        found += 2e-5
-    return math.exp(found)
+    log_noise = optimize.brentq(excess, low, high, xtol=1e-5)
+    while excess(log_noise) > 0:
+        log_noise += 2e-5
+    return math.exp(log_noise)

@@ -34,7 +34,7 @@ def _refuse(event: Event, name: Composition) -> NoReturn:
 
 @dataclasses.dataclass(frozen=True)
 class PureFilter:
-    """Adds up epsilons."""
+    """The filter of pure DP, which adds up epsilons."""
 
     limit: float
 
@@ -46,7 +46,7 @@ class PureFilter:
 
 @dataclasses.dataclass(frozen=True)
 class GaussianFilter:
-    """Adds up squared sensitivities over variances (Smith and Thakurta, 2022)."""
+    """The filter of Gaussian DP, which adds up mu squared (Smith and Thakurta, 2022)."""
 
     limit: float
 
@@ -58,7 +58,7 @@ class GaussianFilter:
 
 @dataclasses.dataclass(frozen=True)
 class RenyiFilter:
-    """Adds up Renyi DP at one order (Feldman and Zrnic, 2021)."""
+    """The filter of Renyi DP at one order (Feldman and Zrnic, 2021)."""
 
     limit: float
     order: float
@@ -78,7 +78,7 @@ Filter = PureFilter | GaussianFilter | RenyiFilter
 
 
 def _renyi_filter(budget: Budget, order: float | None) -> RenyiFilter:
-    """Without an order, takes the one that affords the most Gaussian releases."""
+    """Returns the filter at `order`, or else at the best order for Gaussian releases."""
     if order is not None and errors.positive("order", order) <= 1:
         raise errors.SettingsError(f"order must be above 1, got {order:g}.")
     orders = sampled.ORDERS if order is None else np.array([order], float)

@@ -1,7 +1,7 @@
 """The exact privacy curve of Gaussian noise (Balle and Wang, 2018, Theorem 8).
 
 `mu` is the sensitivity over the standard deviation. Every search returns the end
-of its bracket that is safe, which a general root finder does not promise.
+of its bracket that is safe, which a general root finder does not ensure.
 """
 
 import math

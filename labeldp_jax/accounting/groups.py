@@ -22,7 +22,10 @@ def reach(rows: int, *, apart: bool) -> float:
 def row_epsilon(
     epsilon: float, delta: float, rows: int, *, apart: bool = False
 ) -> float:
-    """Returns what one row may spend; with a delta, on Gaussian noise at that delta."""
+    """Returns the epsilon of one row, at which `rows` rows together cost `epsilon`.
+
+    With a delta it is for Gaussian noise at that delta.
+    """
     share = epsilon / rows
     while Fraction(repr(share)) * rows > Fraction(repr(epsilon)):
         share = math.nextafter(share, 0)

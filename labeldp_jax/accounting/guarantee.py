@@ -1,4 +1,4 @@
-"""The one object that states what a result promises."""
+"""The privacy guarantee: the one object that states what a result protects."""
 
 import dataclasses
 import warnings

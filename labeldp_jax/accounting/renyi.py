@@ -1,4 +1,4 @@
-"""Converts Renyi differential privacy (DP) at many orders to an epsilon."""
+"""Renyi differential privacy (DP), and its conversion to an epsilon."""
 
 import math
 

@@ -105,7 +105,8 @@ def gnmax_sensitivity(
     Raises:
       SettingsError: if the conditions of the proof fail for these settings.
     """
-    teachers, classes = int(votes[0].sum()), votes.shape[1]
+    teachers = int(votes[0].sum())
+    classes = votes.shape[1]
     tails = vote_costs.gaussian_tails(sigma, teachers)
     unanimous = vote_costs.log_q_of_ranked(
         teachers * np.eye(1, classes, dtype=int), tails

@@ -1,4 +1,4 @@
-"""Operations on arrays and pytrees that all of the library shares: checks, digests and batches."""
+"""Array operations that all of the library shares: checks, digests, batches and pytrees."""
 
 from labeldp_jax.array_ops.checks import check_features, check_votes
 from labeldp_jax.array_ops.digests import checksum, digest

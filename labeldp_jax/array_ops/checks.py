@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labeldp_jax.array_ops.rows import Rows, chunks, most_bytes
 from labeldp_jax.errors import DataError
@@ -11,7 +12,7 @@ _MAX_TEACHERS = 1_000_000
 
 
 def _reshaped(x: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """Accepts rows that are flattened, or that differ only in axes of length 1."""
+    """Returns [rows, *shape] from rows that are flattened, or differ in axes of length 1."""
     same_axes = [n for n in x.shape[1:] if n > 1] == [n for n in shape if n > 1]
     flat = x[0].size == np.prod(shape) and 1 in (x.ndim - 1, len(shape))
     if not (same_axes or flat):
@@ -50,7 +51,8 @@ def check_features(
     if x.dtype.kind in "iu" and x.min() >= -(2**31) and x.max() < 2**31:
         return rows if x.dtype == np.uint8 else rows.astype(np.int32, copy=False)
     with np.errstate(over="ignore"):
-        rows, start = rows.astype(np.float32, copy=False), 0
+        rows = rows.astype(np.float32, copy=False)
+        start = 0
         for chunk in chunks(rows):
             if not (is_finite := np.isfinite(chunk)).all():
                 row = start + int(np.argmin(is_finite.reshape(len(chunk), -1).all(1)))
@@ -62,7 +64,7 @@ def check_features(
     return rows
 
 
-def check_votes(votes: Any) -> np.ndarray:
+def check_votes(votes: ArrayLike) -> np.ndarray:
     """Returns int32[queries, classes] of counts, whose rows have equal totals."""
     try:
         votes = np.asarray(votes)

@@ -1,4 +1,4 @@
-"""Sorts rows by a hash of their features, so that their order in the input reveals no label."""
+"""Row hashes, and an order by them, so that the order of the input reveals no label."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from labeldp_jax.array_ops.rows import chunks
 
 
 def row_hashes(x: np.ndarray) -> np.ndarray:
-    """Returns a uint64 for each row, which equal rows share."""
+    """Returns one hash a row, uint64[rows], which equal rows share."""
     rows: Any = (
         row
         for chunk in chunks(x)
@@ -30,7 +30,7 @@ def share_copied(test: np.ndarray, train: np.ndarray) -> float:
 def canonical_order(
     key: jax.Array, x: np.ndarray, sparse_x: sparse.csr_array | None = None
 ) -> np.ndarray:
-    """Returns the indices that sort the rows by a hash of their features and any `terms`.
+    """Returns the indices that sort the rows by a hash of their dense and sparse features.
 
     Files are often sorted by class, so a position can reveal a label. Rows with
     equal hashes, as equal rows have, would keep that order; `key` shuffles them,
@@ -38,9 +38,9 @@ def canonical_order(
     """
     hashes = row_hashes(x)
     ties = np.asarray(jax.random.bits(key, (len(x), 4), jnp.uint32)).view(np.uint64)
-    of_sparse = (
+    sparse_hashes = (
         ()
         if sparse_x is None
         else (sparse_x @ np.sin(np.arange(sparse_x.shape[1]) + 1),)
     )
-    return np.lexsort((ties[:, 0], ties[:, 1], *of_sparse, hashes))
+    return np.lexsort((ties[:, 0], ties[:, 1], *sparse_hashes, hashes))

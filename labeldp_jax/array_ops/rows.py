@@ -1,4 +1,4 @@
-"""Arrays that are too large to copy: they stay where they are, and are read in batches."""
+"""Lazy arrays, for data too large to copy: they stay where they are, and are read in batches."""
 
 import collections
 import dataclasses
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.runtime import devices
@@ -25,6 +26,7 @@ _Loaded = TypeVar("_Loaded")
 
 
 def _memory() -> int:
+    """Returns the bytes of memory that this process may use."""
     if os.name != "posix":
         return 2**33
     import resource
@@ -41,13 +43,13 @@ def _memory() -> int:
 
 def most_bytes() -> int:
     """Returns the size above which data stream: $LABELDP_STREAM_MB, or an eighth of memory."""
-    if not (chosen := os.environ.get("LABELDP_STREAM_MB")):
+    if not (megabytes := os.environ.get("LABELDP_STREAM_MB")):
         return _memory() // 8
-    if not chosen.isdecimal():
+    if not megabytes.isdecimal():
         raise SettingsError(
-            f"LABELDP_STREAM_MB must be a whole number, got {chosen!r}."
+            f"LABELDP_STREAM_MB must be a whole number, got {megabytes!r}."
         )
-    return int(chosen) * 10**6
+    return int(megabytes) * 10**6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +80,7 @@ class Rows:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: ArrayLike | slice) -> np.ndarray:
         if isinstance(index, tuple):
             raise TypeError("Rows are indexed along their first axis alone.")
         rows = (
@@ -92,11 +94,13 @@ class Rows:
             return np.empty((*rows.shape, *self.shape[1:]), self.dtype)
         return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(
+        self, dtype: DTypeLike | None = None, copy: bool | None = None
+    ) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
     def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Rows":
-        """Applies a function that treats each row alone."""
+        """Returns the rows with `change` applied, which must treat each row alone."""
         like = change(self[:1])
         return Rows(
             lambda rows: change(self.read(rows)),
@@ -105,28 +109,28 @@ class Rows:
         )
 
     def reshape(self, _: int, *shape: int) -> "Rows":
-        """Reshapes each row. The first argument is their number, as for an array."""
+        """Returns the rows in another shape. The first argument is their number."""
         return self.map(lambda batch: batch.reshape(len(batch), *shape))
 
-    def astype(self, dtype: Any, *, copy: bool = False) -> "Rows":
-        """Converts each row."""
+    def astype(self, dtype: DTypeLike, *, copy: bool = False) -> "Rows":
+        """Returns the rows in another type."""
         return self.map(lambda batch: batch.astype(dtype, copy=False))
 
 
 def take(x: Any, rows: np.ndarray) -> Any:
-    """Returns `x[rows]`, for indices; of `Rows`, without reading them."""
+    """Returns `x[rows]` for a vector of indices. `Rows` stay lazy."""
     if not isinstance(x, Rows):
         return x[rows]
     return Rows(lambda wanted: x.read(rows[wanted]), (len(rows), *x.shape[1:]), x.dtype)
 
 
-def chunks(x: Any) -> Iterator[np.ndarray]:
+def chunks(x: np.ndarray | Rows) -> Iterator[np.ndarray]:
     """Yields an array or `Rows` in order, a few million values at a time."""
     size = max(1, _VALUES_PER_CHUNK // max(math.prod(x.shape[1:]), 1))
     return (x[start : start + size] for start in range(0, len(x), size))
 
 
-def padded_batches(x: Any, size: int) -> Iterator[np.ndarray]:
+def padded_batches(x: np.ndarray | Rows, size: int) -> Iterator[np.ndarray]:
     """Yields `x` in batches of one size; the last is filled with copies of its last row."""
     for start in range(0, len(x), size):
         yield x[np.minimum(np.arange(start, start + size), len(x) - 1)]

@@ -1,7 +1,7 @@
-"""Converts between pytrees and flat dictionaries of arrays."""
+"""Pytrees as flat dictionaries of named arrays, and back."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -11,12 +11,12 @@ from labeldp_jax.errors import StorageError
 _Tree = TypeVar("_Tree")
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def flatten(tree: Any) -> dict[str, np.ndarray]:
-    """Names each leaf by its path. JAX refuses to convert a key, by design."""
+def flatten(tree: object) -> dict[str, np.ndarray]:
+    """Returns the leaves, named by their paths. JAX refuses to convert a key, by design."""
     leaves = jax.tree.leaves_with_path(tree)
     return {_name(path): np.asarray(leaf) for path, leaf in leaves}
 

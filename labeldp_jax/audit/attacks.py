@@ -1,4 +1,4 @@
-"""Implements membership inference attacks, in float64. A higher score means "member"."""
+"""Membership inference attacks, in float64. A higher score means "member"."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,10 +20,10 @@ class Outputs(NamedTuple):
 
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray) -> "Outputs":
-        """Takes [models, examples, classes] of logits or log-probabilities."""
-        is_own = labels[:, None] == np.arange(logits.shape[-1])
+        """Returns the log-odds from [models, examples, classes] of logits."""
+        is_label = labels[:, None] == np.arange(logits.shape[-1])
         odds = [
-            z[is_own] - special.logsumexp(np.where(is_own, -np.inf, z), -1)
+            z[is_label] - special.logsumexp(np.where(is_label, -np.inf, z), -1)
             for z in logits.astype(float)
         ]
         return cls(np.nan_to_num(odds).clip(-700, 700), labels)
@@ -64,17 +64,18 @@ def _share_below(values: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def population(case: Case) -> np.ndarray:
-    """The share of non-members of the same class with a higher loss (Ye et al., 2022)."""
+    """Scores by the share of same-class non-members with a higher loss (Ye et al., 2022)."""
     scores = np.empty_like(case.targets.odds)
     for label in np.unique(case.targets.labels):
-        own, peers = case.targets.labels == label, case.population.labels == label
+        in_class = case.targets.labels == label
+        peers = case.population.labels == label
         known = case.population.odds[:, peers] if peers.any() else case.population.odds
-        scores[:, own] = _share_below(case.targets.odds[:, own], known)
+        scores[:, in_class] = _share_below(case.targets.odds[:, in_class], known)
     return scores
 
 
 def shadow(case: Case) -> np.ndarray:
-    """A classifier of membership, learnt from the references (Shokri et al., 2017)."""
+    """Scores by a classifier of membership, learnt on the references (Shokri et al., 2017)."""
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     def rows(odds: np.ndarray) -> np.ndarray:
@@ -100,7 +101,7 @@ def _standardized(
 
 
 def _lira(*, online: bool, fixed: bool) -> Callable[[Case], np.ndarray]:
-    """The likelihood ratio of Carlini et al. (2022); `fixed` pools the variance."""
+    """Returns the likelihood ratio attack (Carlini et al., 2022); `fixed` pools the variance."""
 
     def attack(case: Case) -> np.ndarray:
         outside, wide = _standardized(case, False, fixed)
@@ -116,34 +117,39 @@ def _log_mean(odds: np.ndarray) -> np.ndarray:
     return special.logsumexp(special.log_expit(odds), 0) - np.log(len(odds))
 
 
-def _rmia(case: Case, usual: np.ndarray, population_usual: np.ndarray) -> np.ndarray:
-    """The share of the population whose probability rose less (Zarifzadeh et al., 2024)."""
-    ratios = special.log_expit(case.targets.odds) - usual
+def _rmia(
+    case: Case, marginal: np.ndarray, population_marginal: np.ndarray
+) -> np.ndarray:
+    """Scores by the share of the population whose ratio is lower (Zarifzadeh et al., 2024)."""
+    ratios = special.log_expit(case.targets.odds) - marginal
     return _share_below(
-        ratios, special.log_expit(case.population.odds) - population_usual
+        ratios, special.log_expit(case.population.odds) - population_marginal
     )
 
 
 def rmia_online(case: Case) -> np.ndarray:
-    """RMIA against the mean probability over all references."""
+    """Scores by RMIA, against the mean probability over all references."""
     return _rmia(
         case, _log_mean(case.references), _log_mean(case.population_references)
     )
 
 
 def rmia_offline(case: Case) -> np.ndarray:
-    """RMIA from the references without each example; its slope is tuned on a reference."""
+    """Scores by RMIA, from the references without each example and a tuned slope."""
 
-    def usual(outside: np.ndarray, slope: float) -> np.ndarray:
+    def marginal(outside: np.ndarray, slope: float) -> np.ndarray:
         mean = special.expit(outside).mean(0)
         return np.log(np.maximum(((1 + slope) * mean + 1 - slope) / 2, 1e-300))
 
-    outside, rehearsal = case.side(False), special.log_expit(case.references[0])
+    outside = case.side(False)
+    tuning_target = special.log_expit(case.references[0])
     slope = max(
         np.linspace(0, 1, 11),
-        key=lambda a: roc.auc(rehearsal - usual(outside[1:], a), case.is_in[0]),
+        key=lambda a: roc.auc(tuning_target - marginal(outside[1:], a), case.is_in[0]),
     )
-    return _rmia(case, usual(outside, slope), usual(case.population_references, slope))
+    return _rmia(
+        case, marginal(outside, slope), marginal(case.population_references, slope)
+    )
 
 
 ATTACKS: dict[str, Callable[[Case], np.ndarray]] = {
@@ -162,17 +168,17 @@ ATTACKS: dict[str, Callable[[Case], np.ndarray]] = {
 def scores(
     examples: Outputs, is_in: np.ndarray, unseen: Outputs
 ) -> dict[str, np.ndarray]:
-    """Attacks each pair of models with all the others as references: [models, examples]."""
-    found: dict[str, list[np.ndarray]] = {name: [] for name in ATTACKS}
+    """Returns each attack's scores, [models, examples], with the other pairs as references."""
+    by_attack: dict[str, list[np.ndarray]] = {name: [] for name in ATTACKS}
     for pair in range(len(is_in) // 2):
-        own = np.arange(len(is_in)) // 2 == pair
+        is_target = np.arange(len(is_in)) // 2 == pair
         case = Case(
-            examples._replace(odds=examples.odds[own]),
-            examples.odds[~own],
-            is_in[~own],
-            unseen._replace(odds=unseen.odds[own]),
-            unseen.odds[~own],
+            examples._replace(odds=examples.odds[is_target]),
+            examples.odds[~is_target],
+            is_in[~is_target],
+            unseen._replace(odds=unseen.odds[is_target]),
+            unseen.odds[~is_target],
         )
         for name, attack in ATTACKS.items():
-            found[name].append(attack(case))
-    return {name: np.concatenate(parts) for name, parts in found.items()}
+            by_attack[name].append(attack(case))
+    return {name: np.concatenate(parts) for name, parts in by_attack.items()}

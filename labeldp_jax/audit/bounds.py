@@ -1,12 +1,12 @@
-"""Bounds epsilon from below by an attacker's guesses (Steinke, Nasr and Jagielski, 2023).
+"""Lower bounds on epsilon from an attacker's guesses (Steinke, Nasr and Jagielski, 2023).
 
 Each canary holds a secret random bit, called a coin, and the attacker guesses those bits.
 """
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import optimize, special, stats
 
 from labeldp_jax import errors
@@ -32,8 +32,8 @@ def _bound(guesses: int, correct: int, level: float, slack: float) -> float:
 
 
 def epsilon_lower_bound(
-    guesses: Any,
-    correct: Any,
+    guesses: ArrayLike,
+    correct: ArrayLike,
     *,
     confidence: float = 0.95,
     delta: float = 0.0,
@@ -62,9 +62,10 @@ def epsilon_lower_bound(
         raise errors.SettingsError(
             "Each count of right guesses must be from 0 to its count of guesses."
         )
-    level = (
-        1 - errors.positive("confidence", errors.fraction("confidence", confidence))
-    ) / len(guesses)
+    confidence = errors.positive(
+        "confidence", errors.fraction("confidence", confidence)
+    )
+    level = (1 - confidence) / len(guesses)
     slack = 0.0
     if errors.fraction("delta", delta):
         slack = 2 * delta * errors.integer("canaries", canaries, int(guesses.max()))  # type: ignore[arg-type]
@@ -75,7 +76,12 @@ def epsilon_lower_bound(
 
 
 def independent_bound(
-    guesses: Any, correct: Any, *, confidence: float, delta: float, canaries: int
+    guesses: list[int],
+    correct: list[int],
+    *,
+    confidence: float,
+    delta: float,
+    canaries: int,
 ) -> float:
     """Returns `epsilon_lower_bound` for coins that each went through their own noise.
 
@@ -96,9 +102,10 @@ def independent_bound(
 def surest_guesses(
     evidence: np.ndarray, coins: np.ndarray
 ) -> tuple[list[int], list[int]]:
-    """Guesses 1 where `evidence` is positive, on all coins, the surest half, quarter, ...
+    """Returns counts of guesses and of right ones: on all coins, the surest half, and so on.
 
-    The numbers of guesses are fixed in advance. A tie counts as a wrong guess.
+    It guesses 1 where `evidence` is positive. The numbers of guesses are fixed in advance.
+    A tie counts as a wrong guess.
     """
     evidence = np.nan_to_num(np.asarray(evidence, float))
     is_right = np.where(coins, evidence > 0, evidence < 0)

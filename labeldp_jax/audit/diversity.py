@@ -1,10 +1,11 @@
-"""How much of an ensemble's diversity a threshold lets through. NOT private: no noise is added."""
+"""Hot PATE's diversity metrics: what a threshold lets through. They are NOT private."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from labeldp_jax import mechanisms
@@ -31,18 +32,18 @@ class TokenMetrics(NamedTuple):
     transferred: np.ndarray
 
 
-def robust_average(probabilities: np.ndarray, backing: Any) -> np.ndarray:
+def robust_average(probabilities: np.ndarray, backing: ArrayLike) -> np.ndarray:
     """Returns the teachers' mean, with each token capped at what `backing` of them give it."""
-    ordered, ranks = -np.sort(-np.asarray(probabilities), axis=0), np.asarray(backing)
+    ordered = -np.sort(-np.asarray(probabilities), axis=0)
+    ranks = np.asarray(backing)
     from_here = ordered[::-1].cumsum(0)[::-1]
-    return ((ranks[..., None] - 1) * ordered[ranks - 1] + from_here[ranks - 1]) / len(
-        ordered
-    )
+    capped = (ranks[..., None] - 1) * ordered[ranks - 1]
+    return (capped + from_here[ranks - 1]) / len(ordered)
 
 
 def token_metrics(
     key: jax.Array,
-    logits: Any,
+    logits: np.ndarray | jax.Array,
     thresholds: Sequence[int],
     *,
     coordinated: bool = True,
@@ -50,31 +51,23 @@ def token_metrics(
 ) -> TokenMetrics:
     """Measures [teachers, vocabulary] of logits over many draws of the votes."""
     vote = mechanisms.coordinated_votes if coordinated else mechanisms.independent_votes
-    levels, (teachers, vocabulary), on_device = (
-        np.asarray(thresholds),
-        logits.shape,
-        jax.device_put(logits),
-    )
-    transferred, yields = np.zeros((len(levels), vocabulary)), np.zeros(len(levels))
+    levels = np.asarray(thresholds)
+    teachers, vocabulary = logits.shape
+    on_device = jax.device_put(logits)
+    transferred = np.zeros((len(levels), vocabulary))
+    yields = np.zeros(len(levels))
     for draw_key in jax.random.split(key, draws):
         tokens, counts = np.unique(vote(draw_key, on_device), return_counts=True)
         transferred[:, tokens] += (
             counts * (counts >= levels[:, None]) / (teachers * draws)
         )
         yields += (counts.max() >= levels) / draws
-    probabilities, coverage = (
-        special.softmax(np.asarray(logits), axis=-1),
-        transferred.sum(1),
-    )
-    gaps = (
-        np.abs(
-            transferred / np.maximum(coverage, 1e-300)[:, None] - probabilities.mean(0)
-        ).sum(1)
-        / 2
-    )
-    robust = robust_average(probabilities, levels.clip(1, teachers)).sum(-1) * (
-        levels <= teachers
-    )
+    probabilities = special.softmax(np.asarray(logits), axis=-1)
+    coverage = transferred.sum(1)
+    rescaled = transferred / np.maximum(coverage, 1e-300)[:, None]
+    gaps = np.abs(rescaled - probabilities.mean(0)).sum(1) / 2
+    robust = robust_average(probabilities, levels.clip(1, teachers)).sum(-1)
+    robust = robust * (levels <= teachers)
     return TokenMetrics(
         levels,
         coverage,

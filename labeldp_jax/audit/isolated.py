@@ -1,4 +1,4 @@
-"""Audits a mechanism by itself, without training a model.
+"""The audit of a mechanism by itself, without training a model.
 
 Each trial flips a fair coin to choose one of two neighbouring inputs. A game releases those
 inputs, and returns an attacker's evidence about each coin.
@@ -26,7 +26,7 @@ _COINS_PER_GRID = 128
 
 
 def _randomizer_game(rule: Any, pair: np.ndarray, labels: np.ndarray) -> Game:
-    """Tells two `labels` apart by the columns `pair` of the likelihood."""
+    """Returns a game that tells two `labels` apart by the likelihood's columns `pair`."""
 
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
         likelihood = np.asarray(
@@ -40,7 +40,7 @@ def _randomizer_game(rule: Any, pair: np.ndarray, labels: np.ndarray) -> Game:
 
 
 def _numbers_game(rule: mechanisms.NumberRandomizer, pair: np.ndarray) -> Game:
-    """`pair` are places in the grid. The second label lies far beyond an end."""
+    """Returns a game on a `pair` of grid places. At the top, the label lies far beyond it."""
     values = np.array(rule.grid)[pair]
     if pair[1] == len(rule.grid) - 1:
         values[1] += 10 * (rule.grid[-1] - rule.grid[0])
@@ -48,7 +48,7 @@ def _numbers_game(rule: mechanisms.NumberRandomizer, pair: np.ndarray) -> Game:
 
 
 def _histogram_game(rule: mechanisms.GridCounts) -> Game:
-    """One release serves many coins, each with two neighbouring points of its own."""
+    """Returns a game in which a release serves many coins, each with two grid points."""
 
     def play_some(key: jax.Array, coins: np.ndarray) -> np.ndarray:
         wide = dataclasses.replace(rule, grid=range(2 * len(coins)))
@@ -97,8 +97,8 @@ def _sums_game(rule: mechanisms.Totals) -> Game:
 
 def _bounded_sums_game(rule: mechanisms.Sums) -> Game:
     def play(key: jax.Array, coins: np.ndarray) -> np.ndarray:
-        own_sum = sparse.eye_array(len(coins), format="csr")
-        sums = rule.release(key, [mechanisms.Summand(coins, own_sum)])
+        one_sum_a_row = sparse.eye_array(len(coins), format="csr")
+        sums = rule.release(key, [mechanisms.Summand(coins, one_sum_a_row)])
         is_laplace = isinstance(rule.event, accounting.DpEvent)
         return (sums.clip(0, 1) if is_laplace else sums) - 0.5
 
@@ -110,7 +110,7 @@ def _votes_game(rule: Any, neighbours: list[list[int]]) -> Game:
     aggregate = jax.jit(lambda *arguments: rule.aggregate(*arguments))
 
     def outcomes(key: jax.Array, coins: np.ndarray) -> np.ndarray:
-        """Numbers from 0 to 5 all that is released: the label, and who gave it."""
+        """Returns a code from 0 to 5 for each release: the label, and who gave it."""
         votes = np.array(neighbours, np.int32)[coins]
         student = [rule.view(0.0 * votes, 1)] if hasattr(rule, "view") else []
         answers = aggregate(key, votes, *student)
@@ -132,7 +132,7 @@ def _votes_game(rule: Any, neighbours: list[list[int]]) -> Game:
 
 
 def _votes_games(rule: Any) -> list[Game]:
-    """Plays a near tie, and a count on each side of any threshold."""
+    """Returns games on a near tie, and on a count on each side of any threshold."""
     if not hasattr(rule, "event"):
         mechanisms.check_aggregator(
             rule, None if hasattr(rule, "view") else 2, needs_noise=False
@@ -192,7 +192,8 @@ def mechanism(
       key: A JAX key that makes the audit repeatable. By default it uses a secret key, as a real
         release does.
     """
-    games, trials = _games(rule), errors.integer("trials", trials, 1)
+    games = _games(rule)
+    trials = errors.integer("trials", trials, 1)
     charges = charges_of(rule, 1, 1) if hasattr(rule, "charges") else [(rule.event, 1)]
     ledger = accounting.Ledger("label", "replace-one").add_all(
         charges, secret_noise=True
@@ -206,12 +207,10 @@ def mechanism(
         keys = jax.random.split(
             jax.random.fold_in(key, number), 1 + errors.integer("draws", draws, 1)
         )
-        coins = (np.asarray(jax.random.bits(keys[0], (trials,), np.uint32)) & 1).astype(
-            np.int32
-        )
-        counts, right = bounds.surest_guesses(
-            np.sum([play(k, coins) for k in keys[1:]], 0), coins
-        )
+        words = np.asarray(jax.random.bits(keys[0], (trials,), np.uint32))
+        coins = (words & 1).astype(np.int32)
+        evidence = np.sum([play(draw_key, coins) for draw_key in keys[1:]], 0)
+        counts, right = bounds.surest_guesses(evidence, coins)
         guesses += counts
         correct += right
     return verdict.EpsilonAudit(

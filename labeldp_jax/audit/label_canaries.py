@@ -1,4 +1,4 @@
-"""Plants wrong labels, trains once, and guesses which were planted."""
+"""The canary audit: it plants wrong labels, trains once, and guesses which were planted."""
 
 from typing import Any
 
@@ -21,8 +21,8 @@ def candidates(
 
 
 def canaries(
-    x: Any,
-    y: Any = None,
+    x: object,
+    y: object = None,
     *,
     count: int | None = None,
     confidence: float = 0.95,
@@ -44,26 +44,30 @@ def canaries(
       **options: The arguments of `fit`. The findings go to the private folder.
     """
     subject = Subject.of(x, y, train, options)
-    given, rng = subject.given, subject.rng
-    rows, num_classes = len(given.x), given.space.outputs
+    inputs = subject.given
+    rng = subject.rng
+    rows = len(inputs.x)
+    num_classes = inputs.space.outputs
     count = errors.integer(
         "count", max(min(1000, rows // 10), 1) if count is None else count, 1, rows
     )
     errors.positive("confidence", errors.fraction("confidence", confidence))
     claim = verdict.label_claim(subject.guarantee(rows))
 
-    planted, coins = rng.permutation(rows)[:count], rng.integers(2, size=count)
-    pairs, labels = candidates(rng, given.y[planted], num_classes), given.y.copy()
+    planted = rng.permutation(rows)[:count]
+    coins = rng.integers(2, size=count)
+    pairs = candidates(rng, inputs.y[planted], num_classes)
+    labels = inputs.y.copy()
     labels[planted] = pairs[coins, np.arange(count)]
-    with subject.workspace(audit="canaries", count=count) as workspace:
+    with subject.workspace(audit="canaries", count=count) as store:
         log_p = subject.log_probabilities(
-            labels, np.arange(rows)[None], given.x[planted], workspace, together=False
+            labels, np.arange(rows)[None], inputs.x[planted], store, together=False
         )
         first, second = np.exp(log_p[0, np.arange(count), pairs].astype(float))
         # A model prefers the true class anyway, so what tells is leaning unusually far from it.
         evidence = second - np.median(second) if num_classes == 2 else second - first
-        found = verdict.EpsilonAudit(
+        audit = verdict.EpsilonAudit(
             *claim, confidence, count, *bounds.surest_guesses(evidence, coins)
         )
-        subject.file("canaries", found)
-    return found
+        subject.file("canaries", audit)
+    return audit

@@ -1,4 +1,4 @@
-"""Audits membership: trains models on known halves of the data, and attacks each of them."""
+"""The membership audit: it trains models on known halves of the data, and attacks each."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -8,11 +8,13 @@ import numpy as np
 from labeldp_jax import errors
 from labeldp_jax.audit import attacks, label_canaries, roc
 from labeldp_jax.audit.subject import Subject, Train
+from labeldp_jax.base import Json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_USUAL_ROWS, _MAX_UNSEEN = 10_000, 2_500
+_USUAL_ROWS = 10_000
+_MAX_UNSEEN = 2_500
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,14 +34,14 @@ class MembershipAudit:
       is_in: [models, examples]: whether each model was trained on each example.
     """
 
-    attacks: dict[str, dict[str, Any]]
+    attacks: dict[str, Json]
     accuracy: float
     worst_class_accuracy: float
     notes: list[str]
     scores: dict[str, np.ndarray] = dataclasses.field(repr=False)
     is_in: np.ndarray = dataclasses.field(repr=False)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         """Returns the findings as a dictionary for JSON, without each example's scores."""
         shown = {
             f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr
@@ -47,18 +49,18 @@ class MembershipAudit:
         return shown | dict(zip(("models", "examples"), self.is_in.shape, strict=True))
 
     def __str__(self) -> str:
-        def cell(found: dict[str, Any], name: str, form: str) -> str:
-            if found[name] is None:
+        def cell(figures: Json, name: str, form: str) -> str:
+            if figures[name] is None:
                 return "too few examples"
             return "{0:{3}} ({1:{3}} to {2:{3}})".format(
-                found[name], *found["intervals"][name], form
+                figures[name], *figures["intervals"][name], form
             )
 
         forms = {"auc": ".3f", "advantage": ".3f", **dict.fromkeys(roc.RATES, ".2%")}
         rows = [["attack", "AUC", "advantage", "TPR at 1% FPR", "TPR at 0.1% FPR"]]
         rows += [
-            [name, *(cell(found, *f) for f in forms.items())]
-            for name, found in self.attacks.items()
+            [name, *(cell(figures, *f) for f in forms.items())]
+            for name, figures in self.attacks.items()
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -71,7 +73,8 @@ class MembershipAudit:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(7.5, 4.5), layout="constrained")
-        axes, least = figure.subplots(), 1 / (~self.is_in).sum()
+        axes = figure.subplots()
+        least = 1 / (~self.is_in).sum()
         for name, scores in self.scores.items():
             label = f"{name} ({self.attacks[name]['auc']:.3f})"
             axes.plot(
@@ -96,6 +99,17 @@ def _halves(rng: np.random.Generator, models: int, examples: int) -> np.ndarray:
     return np.stack([first, ~first], 1).reshape(models, examples)
 
 
+def _measure(
+    scores: np.ndarray, is_in: np.ndarray, classes: dict[str, np.ndarray]
+) -> Json:
+    """Returns one attack's figures, on all examples and on those that each class marks."""
+    per_class = {
+        name: roc.measure(scores[:, in_class], is_in[:, in_class], intervals=False)
+        for name, in_class in classes.items()
+    }
+    return roc.measure(scores, is_in) | {"per_class": per_class}
+
+
 def _notes(protects: str | None, is_in: np.ndarray) -> list[str]:
     notes = [
         f"A false positive rate of {rate:.1%} needs "
@@ -112,8 +126,8 @@ def _notes(protects: str | None, is_in: np.ndarray) -> list[str]:
 
 
 def membership(
-    x: Any,
-    y: Any = None,
+    x: object,
+    y: object = None,
     *,
     references: int = 16,
     rows: int | None = None,
@@ -138,36 +152,35 @@ def membership(
         keeps the models' outputs, so that the same audit does not train again.
     """
     subject = Subject.of(x, y, train, options)
-    given, rng = subject.given, subject.rng
+    inputs = subject.given
+    rng = subject.rng
     if errors.integer("references", references, 4) % 2:
         raise errors.SettingsError(f"references must be even, got {references}.")
-    if len(given.x) < 20:
+    if len(inputs.x) < 20:
         raise errors.DataError("A membership audit needs at least 20 rows.")
-    usual = min(_USUAL_ROWS, len(given.x) * 4 // 5)
-    rows = errors.integer("rows", usual if rows is None else rows, 8, len(given.x) - 4)
-    count = (
-        (errors.integer("canaries", canaries, 2, rows) if canaries else rows) // 2 * 2
-    )
-    order, labels = rng.permutation(len(given.x)), given.y.copy()
-    attacked, unseen = order[:count], order[rows:][:_MAX_UNSEEN]
+    usual = min(_USUAL_ROWS, len(inputs.x) * 4 // 5)
+    rows = errors.integer("rows", usual if rows is None else rows, 8, len(inputs.x) - 4)
+    count = errors.integer("canaries", canaries, 2, rows) if canaries else rows
+    count -= count % 2
+    order = rng.permutation(len(inputs.x))
+    attacked = order[:count]
+    unseen = order[rows:][:_MAX_UNSEEN]
+    labels = inputs.y.copy()
     if canaries:
-        labels[attacked] = label_canaries.candidates(
-            rng, labels[attacked], given.space.outputs
-        )[1]
-    is_in, always = (
-        _halves(rng, references + 2, count),
-        order[count : rows if canaries else 0],
+        wrong = label_canaries.candidates(rng, labels[attacked], inputs.space.outputs)
+        labels[attacked] = wrong[1]
+    is_in = _halves(rng, references + 2, count)
+    always = order[count : rows if canaries else 0]
+    members = np.array(
+        [rng.permutation(np.r_[attacked[half], always]) for half in is_in]
     )
-    members = np.array([rng.permutation(np.r_[attacked[own], always]) for own in is_in])
     protects = subject.guarantee(members.shape[1]).protects
 
     with subject.workspace(
         audit="membership", references=references, rows=rows, canaries=canaries
-    ) as workspace:
-        asked = given.x[np.r_[attacked, unseen]]
-        logits = subject.log_probabilities(
-            labels, members, asked, workspace, together=True
-        )
+    ) as store:
+        asked = inputs.x[np.r_[attacked, unseen]]
+        logits = subject.log_probabilities(labels, members, asked, store, together=True)
         subject.progress.say("attacking")
         scores = attacks.scores(
             attacks.Outputs.of(logits[:, :count], labels[attacked]),
@@ -175,24 +188,17 @@ def membership(
             attacks.Outputs.of(logits[:, count:], labels[unseen]),
         )
         classes = {
-            str(given.space.describe()["classes"][c]): labels[attacked] == c
+            str(inputs.space.describe()["classes"][c]): labels[attacked] == c
             for c in np.unique(labels[attacked])
         }
         measured = {
-            name: roc.measure(values, is_in)
-            | {
-                "per_class": {
-                    c: roc.measure(values[:, own], is_in[:, own], intervals=False)
-                    for c, own in classes.items()
-                }
-            }
-            for name, values in scores.items()
+            name: _measure(values, is_in, classes) for name, values in scores.items()
         }
         right = (logits[:, count:].argmax(-1) == labels[unseen]).mean(0)
         worst = min(
             right[labels[unseen] == c].mean() for c in np.unique(labels[unseen])
         )
-        found = MembershipAudit(
+        audit = MembershipAudit(
             measured,
             float(right.mean()),
             float(worst),
@@ -200,5 +206,5 @@ def membership(
             scores,
             is_in,
         )
-        subject.file("membership", found)
-    return found
+        subject.file("membership", audit)
+    return audit

@@ -25,9 +25,9 @@ def guesses_by_threshold(
     guessed = [
         (np.maximum(trained, other) >= t) & (trained != other) for t in thresholds
     ]
-    return [int(g.sum()) for g in guessed], [
-        int((g & (trained > other)).sum()) for g in guessed
-    ]
+    guesses = [int(mask.sum()) for mask in guessed]
+    correct = [int((mask & (trained > other)).sum()) for mask in guessed]
+    return guesses, correct
 
 
 def _interval(
@@ -38,9 +38,11 @@ def _interval(
     right, counts = right[counts > 0], counts[counts > 0]
     if not (size := len(counts)):
         return 0.0, np.inf
-    weights, mean = counts / counts.sum(), right.sum() / counts.sum()
+    weights = counts / counts.sum()
+    mean = right.sum() / counts.sum()
     variance = weights @ (right / counts - mean) ** 2 / (1 - weights @ weights + 1e-8)
-    margin, mean = 1.96 * np.sqrt(variance / size), max(mean, 1 - mean)
+    margin = 1.96 * np.sqrt(variance / size)
+    mean = max(mean, 1 - mean)
     low = max(0.5, mean - margin)
     if mean == 1:
         low = min(low, 1 - 3 / size) if size > 50 else 0.5

@@ -1,4 +1,4 @@
-"""Trains many models by one method, each on its own rows, for an audit."""
+"""Reference models: many trained by one method, each on its own rows, for an audit."""
 
 import dataclasses
 import functools
@@ -16,17 +16,17 @@ from labeldp_jax.app.settings import Settings
 from labeldp_jax.base import Progress
 
 
-def plan(given: Inputs, rows: int, options: dict[str, Any]) -> Plan:
+def plan(inputs: Inputs, rows: int, options: dict[str, Any]) -> Plan:
     """Returns the plan of `fit(**options)` on so many of the rows."""
-    return Settings.of(options).plan(dataclasses.replace(given.info(), rows=rows))
+    return Settings.of(options).plan(dataclasses.replace(inputs.info(), rows=rows))
 
 
 def fit_many(
-    given: Inputs,
+    inputs: Inputs,
     rows: np.ndarray,
     x: np.ndarray,
     options: dict[str, Any],
-    workspace: RunStore,
+    store: RunStore,
     progress: Progress,
     *,
     together: bool,
@@ -37,38 +37,39 @@ def fit_many(
       together: Train them as one ensemble, if the method can. Otherwise each is a call
         of `fit`, with its own seed and noise.
     """
-    lineup = plan(given, rows.shape[1], options).lineup
-    seeded = options.get("noise_seed")
+    lineup = plan(inputs, rows.shape[1], options).lineup
+    noise_seed = options.get("noise_seed")
     if together and lineup is not None:
         progress.say(f"training {len(rows)} models together")
-        found = lineup(given.x, given.y, rows, randomness.noise_key(seeded))
+        ensemble = lineup(inputs.x, inputs.y, rows, randomness.noise_key(noise_seed))
         return training.train_ensemble(
-            found.member,
+            ensemble.member,
             jax.random.key(options["seed"]),
-            found.own,
-            found.encoder(x),
-            shared=found.shared,
-            workspace=workspace,
+            ensemble.own,
+            ensemble.encoder(x),
+            shared=ensemble.shared,
+            workspace=store,
             name="models",
             progress=progress,
         )
 
-    def logits(number: int, own: np.ndarray) -> np.ndarray:
+    def logits(number: int, model_rows: np.ndarray) -> np.ndarray:
         progress.say(f"training model {number + 1} of {len(rows)}")
         seeds = {
             "seed": options["seed"] + number,
-            "noise_seed": None if seeded is None else (seeded + number) % 2**32,
+            "noise_seed": None if noise_seed is None else (noise_seed + number) % 2**32,
         }
         result = fitting.fit(
-            given.x[own],
-            given.y[own],
-            classes=given.space.outputs,
-            public=given.public,
+            inputs.x[model_rows],
+            inputs.y[model_rows],
+            classes=inputs.space.outputs,
+            public=inputs.public,
             **options | seeds,
         )
         return np.log(np.maximum(result.predict_proba(x), 1e-300))
 
-    models = (functools.partial(logits, number, own) for number, own in enumerate(rows))
-    return np.stack(
-        [workspace.once(f"model-{n}", model) for n, model in enumerate(models)]
+    models = (
+        functools.partial(logits, number, model_rows)
+        for number, model_rows in enumerate(rows)
     )
+    return np.stack([store.once(f"model-{n}", model) for n, model in enumerate(models)])

@@ -1,8 +1,8 @@
-"""How well scores tell members from others, with intervals. Tied scores move together."""
-
-from typing import Any
+"""ROC curves of membership scores, with intervals. Tied scores move together."""
 
 import numpy as np
+
+from labeldp_jax.base import Json
 
 RATES = {"tpr_at_1_percent_fpr": 0.01, "tpr_at_0.1_percent_fpr": 0.001}
 MIN_FALSE_POSITIVES = 10
@@ -23,7 +23,8 @@ class Ranking:
         self._ends = np.append(
             np.flatnonzero(ranked[1:] != ranked[:-1]), len(ranked) - 1
         )
-        self._is_in, self._examples = is_in.ravel()[order], order % scores.shape[-1]
+        self._is_in = is_in.ravel()[order]
+        self._examples = order % scores.shape[-1]
 
     def curve(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns the false and true positive rates at each threshold, from (0, 0)."""
@@ -45,26 +46,26 @@ def auc(scores: np.ndarray, is_in: np.ndarray) -> float:
 
 def _advantages(ranking: Ranking, scores: np.ndarray, is_in: np.ndarray) -> np.ndarray:
     """Returns each example's TPR - FPR, at the best threshold of the other half of them."""
-    halves, found = np.arange(scores.shape[-1]) % 2, np.zeros(scores.shape[-1])
+    halves = np.arange(scores.shape[-1]) % 2
+    advantages = np.zeros(scores.shape[-1])
     thresholds = np.append(np.inf, np.unique(scores)[::-1])
     for half in (0, 1):
         fpr, tpr = ranking.curve((halves != half).astype(int))
         flagged = scores >= thresholds[np.argmax(tpr - fpr)]
-        gains = (flagged & is_in).sum(0) / is_in.sum(0) - (flagged & ~is_in).sum(0) / (
-            ~is_in
-        ).sum(0)
-        found[halves == half] = gains[halves == half]
-    return found
+        true_rates = (flagged & is_in).sum(0) / is_in.sum(0)
+        false_rates = (flagged & ~is_in).sum(0) / (~is_in).sum(0)
+        gains = true_rates - false_rates
+        advantages[halves == half] = gains[halves == half]
+    return advantages
 
 
-def measure(
-    scores: np.ndarray, is_in: np.ndarray, *, intervals: bool = True
-) -> dict[str, Any]:
+def measure(scores: np.ndarray, is_in: np.ndarray, *, intervals: bool = True) -> Json:
     """Returns `auc`, `advantage` and `RATES` for [models, examples] of scores.
 
     A rate with too few non-members is None. The 95% intervals resample the examples.
     """
-    ranking, examples = Ranking(scores, is_in), scores.shape[-1]
+    ranking = Ranking(scores, is_in)
+    examples = scores.shape[-1]
     advantages = _advantages(ranking, scores, is_in)
     rates = {
         name: r
@@ -74,17 +75,17 @@ def measure(
 
     def figures(weights: np.ndarray) -> dict[str, float]:
         fpr, tpr = ranking.curve(weights)
-        found = {
+        values = {
             "auc": np.trapezoid(tpr, fpr),
             "advantage": weights @ advantages / examples,
         }
-        found |= {
+        values |= {
             name: tpr[np.searchsorted(fpr, rate, "right") - 1]
             for name, rate in rates.items()
         }
-        return {name: float(value) for name, value in found.items()}
+        return {name: float(value) for name, value in values.items()}
 
-    found: dict[str, Any] = figures(np.ones(examples, int))
+    measures: Json = figures(np.ones(examples, int))
     if intervals:
         rng = np.random.default_rng(0)
         draws = [
@@ -93,8 +94,8 @@ def measure(
             )
             for _ in range(_RESAMPLES)
         ]
-        found["intervals"] = {
+        measures["intervals"] = {
             n: np.quantile([d[n] for d in draws], [0.025, 0.975]).tolist()
             for n in draws[0]
         }
-    return found | {name: None for name in RATES if name not in rates}
+    return measures | {name: None for name in RATES if name not in rates}

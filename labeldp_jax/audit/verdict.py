@@ -1,21 +1,22 @@
-"""Compares a measured lower bound on epsilon with the epsilon that was claimed."""
+"""An audit's verdict: a measured lower bound on epsilon, beside the claimed epsilon."""
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import special
 
 from labeldp_jax import accounting
 from labeldp_jax.audit import bounds
+from labeldp_jax.base import Json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 def label_claim(guarantee: accounting.Guarantee) -> tuple[float | None, float]:
-    """Returns what a guarantee promises when one label is replaced.
+    """Returns the epsilon and delta that a guarantee gives one replaced label.
 
     Replacing a record is removing one and adding one, which costs twice.
     """
@@ -51,9 +52,10 @@ class EpsilonAudit:
     epsilon_lower_bound: float = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        bound = (
+        lower_bound = (
             bounds.independent_bound if self.independent else bounds.epsilon_lower_bound
-        )(
+        )
+        bound = lower_bound(
             self.guesses,
             self.correct,
             confidence=self.confidence,
@@ -72,22 +74,20 @@ class EpsilonAudit:
 
     def __str__(self) -> str:
         shown = math.floor(1000 * self.epsilon_lower_bound) / 1000
-        found = (
+        finding = (
             f"epsilon is at least {shown:g}, with {100 * self.confidence:g}% confidence"
         )
         if self.claimed_epsilon is None:
-            return f"Nothing is claimed, and {found}."
+            return f"Nothing is claimed, and {finding}."
         claim = accounting.rounded_up(self.claimed_epsilon)
-        if (
-            dataclasses.replace(self, correct=self.guesses).epsilon_lower_bound
-            <= self.claimed_epsilon
-        ):
-            return f"Too few canaries to test the claim of {claim}; {found}."
+        perfect = dataclasses.replace(self, correct=self.guesses)
+        if perfect.epsilon_lower_bound <= self.claimed_epsilon:
+            return f"Too few canaries to test the claim of {claim}; {finding}."
         if self.violated:
-            return f"VIOLATED: the claim is {claim}, but {found}."
-        return f"No violation: the claim is {claim}, and {found}. That is no proof of privacy."
+            return f"VIOLATED: the claim is {claim}, but {finding}."
+        return f"No violation: the claim is {claim}, and {finding}. That is no proof of privacy."
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         """Returns the findings and the verdict as a dictionary for JSON."""
         return dataclasses.asdict(self) | {
             "violated": self.violated,

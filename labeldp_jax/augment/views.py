@@ -1,17 +1,19 @@
 """FixMatch's weak and strong views (Sohn et al., 2020) of a batch of uint8 images."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from labeldp_jax.augment.basic import random_crop, random_flip
 from labeldp_jax.augment.operations import OPERATIONS
 from labeldp_jax.errors import DataError
 from labeldp_jax.runtime import devices
 
+_Draws = tuple[jax.Array, jax.Array, jax.Array]
+"""Operations, their levels and their signs."""
 
-def check_images(shape: tuple[int, ...], dtype: Any) -> None:
+
+def check_images(shape: tuple[int, ...], dtype: DTypeLike) -> None:
     """Raises unless a row of this shape and type is a grey or RGB image of bytes."""
     if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)) or dtype != jnp.uint8.dtype:
         raise DataError(
@@ -39,21 +41,24 @@ def rand_augment(key: jax.Array, images: jax.Array) -> jax.Array:
     and applies each with probability 1/2.
     """
     check_images(images.shape[1:], images.dtype)
-    keys, shape = jax.random.split(key, 4), (len(images), 2)
-    chosen = jax.random.randint(keys[0], shape, 0, len(OPERATIONS), jnp.int32)
-    chosen *= jax.random.bernoulli(keys[1], 0.5, shape)  # Operation 0 is the identity.
+    keys = jax.random.split(key, 4)
+    shape = (len(images), 2)
+    operations = jax.random.randint(keys[0], shape, 0, len(OPERATIONS), jnp.int32)
+    operations *= jax.random.bernoulli(
+        keys[1], 0.5, shape
+    )  # Operation 0 is the identity.
     levels = jax.random.randint(keys[2], shape, 1, 10, jnp.int32)
     signs = jax.random.rademacher(keys[3], shape, jnp.int32)
 
-    def change(row: tuple[jax.Array, Any]) -> jax.Array:
-        def apply(image: jax.Array, draw: Any) -> tuple[jax.Array, None]:
-            return jax.lax.switch(
-                draw[0], [*OPERATIONS.values()], image, *draw[1:]
-            ), None
+    def change(row: tuple[jax.Array, _Draws]) -> jax.Array:
+        def apply(image: jax.Array, draw: _Draws) -> tuple[jax.Array, None]:
+            operation, level, sign = draw
+            branches = [*OPERATIONS.values()]
+            return jax.lax.switch(operation, branches, image, level, sign), None
 
         return jax.lax.scan(apply, *row)[0]
 
-    rows = (images.reshape(*images.shape[:3], -1), (chosen, levels, signs))
+    rows = (images.reshape(*images.shape[:3], -1), (operations, levels, signs))
     # Under vmap every image takes every branch, which only an accelerator can afford.
     changed = jax.lax.map(change, rows) if devices.on_cpu() else jax.vmap(change)(rows)
     return changed.reshape(images.shape)

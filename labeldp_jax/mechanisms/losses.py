@@ -1,7 +1,7 @@
 """Losses and an accuracy estimate that need only noisy labels. Each is O(classes) a row."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -43,7 +43,9 @@ def _posterior_loss(logits: jax.Array, log_likelihood: jax.Array) -> jax.Array:
 
 
 @_posterior_loss.defjvp
-def _posterior_loss_jvp(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
+def _posterior_loss_jvp(
+    inputs: tuple[jax.Array, jax.Array], changes: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     loss, slopes = _loss_and_slopes(*inputs)
     return loss, (slopes * changes[0]).sum(-1)
 
@@ -91,8 +93,10 @@ def estimate_accuracy(
     The interval is the normal approximation; all three figures are clipped to
     [0, 1]. Fewer than 30 rows get the whole range.
     """
-    chosen = np.asarray(predictions)[:, None]
-    scores = np.take_along_axis(np.asarray(unbiased_one_hot), chosen, 1).astype(float)
+    predicted = np.asarray(predictions)[:, None]
+    scores = np.take_along_axis(np.asarray(unbiased_one_hot), predicted, 1).astype(
+        float
+    )
     rows = len(scores)
     # The last term keeps the interval open when every row agrees.
     variance = scores.var(ddof=1) + 2 / rows if rows >= 30 else math.inf

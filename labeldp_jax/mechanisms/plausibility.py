@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 
@@ -24,7 +26,9 @@ class PrivacyTest(NamedTuple):
     gamma: Any
     threshold: Any
 
-    def gap(self, seed: Any, other: Any, noise: Any) -> jax.Array:
+    def gap(
+        self, seed: chex.ArrayTree, other: chex.ArrayTree, noise: chex.ArrayTree
+    ) -> jax.Array:
         """Returns the log-likelihood ratio of `seed + noise` under `seed` and under `other`.
 
         Both are gradients. The ratio is computed directly: subtracting the two
@@ -39,7 +43,9 @@ class PrivacyTest(NamedTuple):
             jax.tree.leaves(jax.tree.map(part, seed, other, noise)), jnp.float32(0)
         )
 
-    def is_plausible(self, seed: Any, other: Any, noise: Any) -> jax.Array:
+    def is_plausible(
+        self, seed: chex.ArrayTree, other: chex.ArrayTree, noise: chex.ArrayTree
+    ) -> jax.Array:
         """Tells whether the gradient `other` could have given `seed + noise`.
 
         That is so if their `gap` is finite, and at most `gamma` in size.
@@ -47,7 +53,7 @@ class PrivacyTest(NamedTuple):
         gap = self.gap(seed, other, noise)
         return jnp.isfinite(gap) & (jnp.abs(gap) <= self.gamma)
 
-    def pass_rate(self, distance: Any) -> np.ndarray:
+    def pass_rate(self, distance: ArrayLike) -> np.ndarray:
         """Returns the chance that a batch is plausible, at this L2 distance from the seed."""
         r = np.maximum(np.asarray(distance, float) / self.sigma, 1e-30)
         return special.ndtr(self.gamma / r - r / 2) - special.ndtr(

@@ -10,6 +10,7 @@ import numpy as np
 
 from labeldp_jax import errors
 from labeldp_jax.accounting import Event
+from labeldp_jax.base import Json
 from labeldp_jax.mechanisms.numbers import NumberRandomizer
 
 MAX_CLASSES = 65_536
@@ -141,7 +142,7 @@ def check_totals_shape(mechanism: Totals, release: np.ndarray, totals: int) -> N
         )
 
 
-def describe(mechanism: Mechanism) -> dict[str, Any]:
+def describe(mechanism: Mechanism) -> Json:
     """Returns its class, its numeric fields, any grid and prior, and its event as JSON."""
     fields: dict[str, object] = (
         getattr(mechanism, "__dict__", {})

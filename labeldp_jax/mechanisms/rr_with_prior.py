@@ -66,14 +66,16 @@ class RRWithPrior:
         prior = jnp.broadcast_to(prior, (*labels.shape, self.num_classes))
         ranks = jnp.argsort(jnp.argsort(-prior, axis=-1), axis=-1)
         k = self.num_candidates(prior)[..., None]
-        own = jnp.take_along_axis(ranks, labels.astype(int)[..., None], -1, mode="clip")
+        true_rank = jnp.take_along_axis(
+            ranks, labels.astype(int)[..., None], -1, mode="clip"
+        )
 
         high, low, pick = jax.random.bits(key, (3, *k.shape), jnp.uint32)
         limits = jnp.asarray(tables.redraw_thresholds(self.epsilon, self.num_classes))
         limit_high, limit_low = limits[0][k - 1], limits[1][k - 1]
         redraw = (high < limit_high) | ((high == limit_high) & (low <= limit_low))
-        drawn = (pick % k.astype(jnp.uint32)).astype(own.dtype)
-        answer = jnp.where(redraw | (own >= k), drawn, own)
+        drawn = (pick % k.astype(jnp.uint32)).astype(true_rank.dtype)
+        answer = jnp.where(redraw | (true_rank >= k), drawn, true_rank)
         return (ranks < k).astype(jnp.uint8) + (ranks == answer)
 
     def log_likelihood(self, release: jax.Array | np.ndarray) -> jax.Array:

@@ -99,8 +99,8 @@ def contrast_with(logits: ArrayLike, public: ArrayLike, weight: float) -> jax.Ar
     of the model without records. It must not depend on any record, because it reaches every
     teacher. A token that it rules out counts as the least likely one that it allows.
 
-    >>> own, public = jnp.log(jnp.array([[0.5, 0.5], [0.8, 0.2]]))
-    >>> [f"{p:.2f}" for p in jax.nn.softmax(contrast_with(own, public, 1.0))]
+    >>> teacher, public = jnp.log(jnp.array([[0.5, 0.5], [0.8, 0.2]]))
+    >>> [f"{p:.2f}" for p in jax.nn.softmax(contrast_with(teacher, public, 1.0))]
     ['0.20', '0.80']
     """
     logits, public = _from_top(logits), _from_top(public)

@@ -62,10 +62,12 @@ class SubsetSelection:
         ring_key, arc_key = jax.random.split(key)
         shape = (*labels.shape, self.num_classes)
         places = jnp.argsort(jax.random.bits(ring_key, shape, jnp.uint32), axis=-1)
-        own = jnp.take_along_axis(
+        true_place = jnp.take_along_axis(
             places, labels.astype(int)[..., None], -1, mode="clip"
         )
-        start = own - randomness.sample_table(arc_key, self.weights, own.shape)
+        start = true_place - randomness.sample_table(
+            arc_key, self.weights, true_place.shape
+        )
         return (places - start) % self.num_classes < self.size
 
     def log_likelihood(self, release: jax.Array | np.ndarray) -> jax.Array:

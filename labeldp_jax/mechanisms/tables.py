@@ -83,7 +83,7 @@ def exact_rows(law: np.ndarray, epsilon: float) -> tuple[tuple[int, ...], ...]:
             weights = [math.ceil(chance * TOTAL_WEIGHT) for chance in chances]
             weights[chances.argmax()] += TOTAL_WEIGHT - sum(weights)
             rows.append(tuple(weights))
-        extremes = [(min(own), max(own)) for own in zip(*rows, strict=True)]
+        extremes = [(min(column), max(column)) for column in zip(*rows, strict=True)]
         with decimal.localcontext(_CONTEXT), contextlib.suppress(SettingsError):
             _check_ratios(extremes, Decimal(min(epsilon, _SATURATED)))
             return tuple(rows)

@@ -180,28 +180,27 @@ def count_votes(predictions: ArrayLike, num_classes: int) -> np.ndarray | jax.Ar
     is an error. Under jit, vmap or scan, where it cannot be seen, it counts for no
     class. Outside them the result is a NumPy array.
 
-    A position out of range is an error. Under jit, vmap or scan, where it cannot be
-    seen, it counts for no class. Outside them the result is a NumPy array.
-
     >>> count_votes([[0, 2], [0, 1], [1, 1]], 3).tolist()
     [[2, 1, 0], [0, 2, 1]]
     """
     num_classes = errors.integer("num_classes", num_classes, 1)
     expected = f"Predictions must be [teachers, queries] of integers from 0 to {num_classes - 1}"
-    chosen = _as_array(predictions)
-    if chosen.ndim != 2 or not chosen.size or chosen.dtype.kind not in "iu":
-        raise errors.DataError(f"{expected}, got {chosen.dtype}{list(chosen.shape)}.")
-    queries = np.arange(chosen.shape[1])
+    predicted = _as_array(predictions)
+    if predicted.ndim != 2 or not predicted.size or predicted.dtype.kind not in "iu":
+        raise errors.DataError(
+            f"{expected}, got {predicted.dtype}{list(predicted.shape)}."
+        )
+    queries = np.arange(predicted.shape[1])
     shape = (len(queries), num_classes)
-    if isinstance(chosen, jax.Array):
-        positions = chosen.astype(int)
+    if isinstance(predicted, jax.Array):
+        positions = predicted.astype(int)
         # A negative index would wrap around, so it is moved out of range.
         positions = jnp.where(positions < 0, num_classes, positions)
         return jnp.zeros(shape, jnp.int32).at[queries, positions].add(1, mode="drop")
-    if chosen.min() < 0 or chosen.max() >= num_classes:
+    if predicted.min() < 0 or predicted.max() >= num_classes:
         raise errors.DataError(f"{expected}.")
     votes = np.zeros(shape, np.int32)
-    for row in chosen:
+    for row in predicted:
         votes[queries, row] += 1
     return votes
 

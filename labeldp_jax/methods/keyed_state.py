@@ -1,8 +1,9 @@
-"""The state of a method that reads private rows, and draws noise, at every step."""
+"""Keyed states, for methods that read private rows and draw noise at every step."""
 
 import dataclasses
 from typing import Any, Self
 
+import chex
 import flax.serialization
 import jax
 import numpy as np
@@ -91,7 +92,11 @@ def check_variables(variables: Variables) -> None:
 
 
 def first_train_state(
-    trainer: training.Trainer, key: jax.Array, noise_key: jax.Array, x: Any, y: Any
+    trainer: training.Trainer,
+    key: jax.Array,
+    noise_key: jax.Array,
+    x: jax.Array,
+    y: chex.ArrayTree,
 ) -> training.TrainState:
     """Checks the arguments of a method's `init`, and initialises without reading a row."""
     traces.check_eager_init()

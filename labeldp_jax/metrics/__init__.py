@@ -1,10 +1,11 @@
-"""Estimates how good predictions are, with intervals, from noisy sums over their rows.
+"""Private metrics: estimates of how good predictions are, with intervals, from noisy sums.
 
 A `Metric` turns public predictions into questions about the labels, and the answers into
 measures. A `Source` answers them: from true labels, from a release, or with fresh noise.
 """
 
-from labeldp_jax.metrics.base import Json, Metric, Source, judge
+from labeldp_jax.base import Json
+from labeldp_jax.metrics.base import Metric, Source, judge
 from labeldp_jax.metrics.classes import for_classes
 from labeldp_jax.metrics.intervals import Estimate
 from labeldp_jax.metrics.numbers import Numbers

@@ -1,4 +1,4 @@
-"""Cuts rows into bins by a public score. Nothing here depends on the order of the rows."""
+"""Bins of rows by a public score. Nothing here depends on the order of the rows."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ def tail_cuts(scores: np.ndarray, epsilon: float) -> list[float]:
 
 
 def in_one(rows: int) -> sparse.csr_array:
-    """Returns the weights of a plain sum."""
+    """Returns the weights of a plain sum over the rows, [rows, 1]."""
     return _weights(np.ones((rows, 1)), np.zeros((rows, 1), np.int32), 1)
 
 
@@ -48,7 +48,7 @@ class Bins:
 
     @classmethod
     def at(cls, scores: np.ndarray, quantiles: Sequence[float]) -> "Bins":
-        """Cuts at these quantiles of the rows' scores."""
+        """Returns the bins that are cut at these quantiles of the rows' scores."""
         distinct, of_rows, counts = np.unique(
             scores, return_inverse=True, return_counts=True
         )
@@ -56,7 +56,7 @@ class Bins:
         return whole.cut(np.searchsorted(whole.ranks, quantiles))
 
     def cut(self, places: np.ndarray) -> "Bins":
-        """Returns them with further bins, which begin at these places."""
+        """Returns the bins with further ones, which begin at these places in `scores`."""
         starts = np.union1d(self.starts, places[places < len(self.scores)])
         return dataclasses.replace(self, starts=starts)
 
@@ -83,7 +83,7 @@ class Bins:
 
     @property
     def ends(self) -> np.ndarray:
-        """[bins, 2]: the lowest and the highest rank in each."""
+        """The lowest and the highest rank in each bin, [bins, 2]."""
         lasts = np.append(self.starts[1:], len(self.scores)) - 1
         return self.ranks[np.column_stack([self.starts, lasts])]
 
@@ -95,12 +95,12 @@ class Bins:
         return (self.ranks - low[self.of_scores]) / widths[self.of_scores]
 
     def flat_weights(self) -> sparse.csr_array:
-        """Returns [rows, bins]: each row counts in its bin."""
+        """Returns the weights that count each row in its bin, [rows, bins]."""
         places = self.of_scores[self.of_rows, None]
         return _weights(np.ones(places.shape), places, len(self.starts))
 
     def sloped_weights(self) -> sparse.csr_array:
-        """Returns [rows, 2 bins]: each row is split between the `ends` of its bin.
+        """Returns the weights that split each row between its bin's `ends`, [rows, 2 bins].
 
         A bin's two sums then give both its count and the sum of its ranks, and a row still
         weighs 1 in all.

@@ -1,4 +1,4 @@
-"""Measures the accuracy, log loss and calibration of probabilities over several classes."""
+"""Multiclass metrics: the accuracy, log loss and calibration of class probabilities."""
 
 import math
 from collections.abc import Mapping
@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
+from labeldp_jax.base import Json
 from labeldp_jax.metrics import bins as binning
 from labeldp_jax.metrics import intervals
-from labeldp_jax.metrics.base import Answer, Json, Metric, Question
+from labeldp_jax.metrics.base import Answer, Metric, Question
 from labeldp_jax.metrics.losses import MIN_CHANCE, Loss
 from labeldp_jax.metrics.two_classes import TwoClasses
 
@@ -44,7 +45,10 @@ class ManyClasses:
         }
 
     def _constant(self, answers: Mapping[str, Answer]) -> Json:
-        """Takes the mean prediction for the classes' shares, as far as the labels agree."""
+        """Returns the measures of a constant model that gives the mean prediction.
+
+        That is taken for the classes' shares, as far as the noisy answers allow.
+        """
         rows = self._rows
         hits = answers["constant's hits"].toward(rows * self._shares.max(), intervals.Z)
         bound = self._surprises.max()
@@ -80,7 +84,7 @@ class ManyClasses:
 
 
 def for_classes(probabilities: np.ndarray, epsilon: float = math.inf) -> Metric:
-    """Returns the rubric of [rows, classes] of probabilities."""
+    """Returns the metric that suits [rows, classes] of probabilities."""
     if probabilities.shape[1] == 2:
         return TwoClasses(probabilities[:, 1], epsilon)
     return ManyClasses(probabilities, epsilon)

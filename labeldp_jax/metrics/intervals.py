@@ -1,4 +1,4 @@
-"""95% intervals that cover both the noise and the sampling of the rows."""
+"""Confidence intervals at 95%, which cover both the noise and the sampling of the rows."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
 
 
 def _fieller(part: float, whole: float, covariance: np.ndarray) -> tuple[float, float]:
-    """Returns the ratios r for which part - r whole is within Z deviations of 0."""
+    """Returns Fieller's interval: each r with part - r whole within Z deviations of 0."""
     square = whole**2 - Z**2 * covariance[1, 1]
     if whole <= 0 or square <= 0:
         return -math.inf, math.inf
@@ -71,9 +71,9 @@ def around(value: float, variance: float, low: float, high: float) -> Estimate:
 
 
 def spanning(estimates: Sequence[Estimate]) -> Estimate:
-    """Returns the first one's value, with an interval that holds all of theirs."""
-    lows = [own.low for own in estimates if own.low is not None]
-    highs = [own.high for own in estimates if own.high is not None]
+    """Returns the first estimate's value, with an interval that holds all the intervals."""
+    lows = [estimate.low for estimate in estimates if estimate.low is not None]
+    highs = [estimate.high for estimate in estimates if estimate.high is not None]
     low = min(lows) if len(lows) == len(estimates) else None
     high = max(highs) if len(highs) == len(estimates) else None
     return Estimate(estimates[0].value, low, high)

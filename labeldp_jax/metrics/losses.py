@@ -1,4 +1,4 @@
-"""The mean of a loss that has a public bound."""
+"""Bounded losses, and estimates of their mean."""
 
 import math
 from collections.abc import Mapping
@@ -35,18 +35,18 @@ class Loss(NamedTuple):
 
     @classmethod
     def log_loss(cls, name: str, probabilities: np.ndarray) -> "Loss":
-        """Returns that of [rows, classes] of probabilities."""
+        """Returns the log loss of [rows, classes] of probabilities."""
         losses = -np.log(probabilities.clip(MIN_CHANCE, 1))
         return cls(
             name, lambda labels: np.take_along_axis(losses, labels, 1), losses.max()
         )
 
     def scaled(self, labels: np.ndarray) -> np.ndarray:
-        """Returns it as a share of its bound."""
+        """Returns the loss of [rows, k] of labels, as a share of its bound."""
         return self.of(labels) / self.bound
 
     def questions(self, weights: sparse.csr_array, share: float) -> dict[str, Question]:
-        """Asks for its sum, and for the sum of its squares, which tells how rows vary."""
+        """Returns questions for the sum of the loss, and for that of its squares."""
         return {
             self.name: Question(self.scaled, weights, share * (1 - _SHARE_OF_SQUARES)),
             f"{self.name} squared": Question(
@@ -57,18 +57,18 @@ class Loss(NamedTuple):
         }
 
     def mean(self, answers: Mapping[str, Answer], rows: int) -> Mean:
-        """Estimates its mean over `rows`."""
+        """Estimates the mean loss over `rows` rows."""
         first = answers[self.name]
         total = float(np.clip(first.sums[0], 0, rows))
         # The sum of squares is often lost in its noise, but it must lie between these.
-        least, most = total**2 / rows, total
-        squares = answers[f"{self.name} squared"].toward(math.sqrt(least * most), 1)
-        sampling = float(np.clip(squares, least, most)) - least + _UNSEEN_LOSS**2
+        low, high = total**2 / rows, total
+        squares = answers[f"{self.name} squared"].toward(math.sqrt(low * high), 1)
+        sampling = float(np.clip(squares, low, high)) - low + _UNSEEN_LOSS**2
         unit = self.bound / rows
         noise = max(float(first.noise[0, 0]), 0)
         return Mean(total * unit, sampling * unit**2, noise * unit**2)
 
     def estimate(self, answers: Mapping[str, Answer], rows: int) -> intervals.Estimate:
-        """Returns its mean with an interval."""
+        """Returns the mean loss with an interval."""
         mean = self.mean(answers, rows)
         return intervals.around(mean.value, mean.sampling + mean.noise, 0, self.bound)

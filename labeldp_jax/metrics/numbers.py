@@ -1,13 +1,14 @@
-"""Measures the squared error and calibration of predictions of a number in a public range."""
+"""Regression metrics: squared error and calibration, for a number in a public range."""
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
+from labeldp_jax.base import Json
 from labeldp_jax.metrics import bins as binning
 from labeldp_jax.metrics import intervals
-from labeldp_jax.metrics.base import Answer, Json, Question
+from labeldp_jax.metrics.base import Answer, Question
 from labeldp_jax.metrics.losses import Loss, Mean
 
 _QUANTILES = (0.2, 0.4, 0.6, 0.8)
@@ -30,9 +31,9 @@ def _explained(
 
 
 def _r2(error: Mean, spread: Mean) -> intervals.Estimate:
-    """Takes a row's two squares to be as correlated as they are for Gaussian errors."""
-    least, most = sorted([error.value, spread.value])
-    correlation = least / most if least > 0 else 0
+    """Estimates R^2, taking a row's two squares to be correlated as for Gaussian errors."""
+    smaller, larger = sorted([error.value, spread.value])
+    correlation = smaller / larger if smaller > 0 else 0
     shared = correlation * math.sqrt(error.sampling * spread.sampling)
     covariance = np.array(
         [
@@ -47,8 +48,10 @@ class Numbers:
     """A `Metric` of squared error, for labels that have been clipped to [low, high]."""
 
     def __init__(self, predictions: np.ndarray, low: float, high: float) -> None:
-        self._rows, self._predictions = len(predictions), predictions
-        self._low, self._span = low, high - low
+        self._rows = len(predictions)
+        self._predictions = predictions
+        self._low = low
+        self._span = high - low
         self._bins = binning.Bins.at(predictions, _QUANTILES)
         mean = self._bins.means @ self._bins.sizes / self._rows
         self._centre = float(np.clip(mean, low, high))
@@ -80,7 +83,7 @@ class Numbers:
         )
 
     def _calibration(self, labels: Answer, error: float) -> list[Json]:
-        """Each bin's labels are taken to vary as much as the errors of all rows do."""
+        """Returns each bin's mean label, taking labels to vary as all rows' errors do."""
         sizes = self._bins.sizes
         means = self._low + self._span * labels.sums / sizes
         variances = error / sizes + labels.noise.diagonal() * (self._span / sizes) ** 2

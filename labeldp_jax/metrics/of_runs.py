@@ -1,11 +1,12 @@
-"""Estimates the quality of a run's model, for its report."""
+"""The metrics of a run's model, for its report."""
 
 import math
 
 import numpy as np
 from scipy import special
 
-from labeldp_jax.metrics.base import Json, Source, judge
+from labeldp_jax.base import Json
+from labeldp_jax.metrics.base import Source, judge
 from labeldp_jax.metrics.bins import Bins
 from labeldp_jax.metrics.classes import for_classes
 from labeldp_jax.metrics.sources import Randomized
@@ -27,8 +28,10 @@ def quality(
       basis: Which rows these are, in words.
       epsilon: What the source spends on a row, if anything.
     """
-    (found,) = judge(source, [for_classes(probabilities(logits), epsilon)])
-    kept = {name: found[name] for name in (*_MEASURES, "constant") if name in found}
+    (measures,) = judge(source, [for_classes(probabilities(logits), epsilon)])
+    kept = {
+        name: measures[name] for name in (*_MEASURES, "constant") if name in measures
+    }
     return {"basis": basis, "rows": len(logits), **kept}
 
 
@@ -39,19 +42,19 @@ def cross_validated(source: Source, logits: np.ndarray, *, is_calibrated: bool) 
     model knows roughly how good it is, so each value moves toward what the model expects of
     itself, by at most half the way to an end of its interval. The intervals do not move.
     """
-    found = quality(source, logits, "cross-validated")
+    measures = quality(source, logits, "cross-validated")
     if not is_calibrated:
-        return found
+        return measures
     expected = quality(Randomized(probabilities(logits)), logits, "expected")
-    for name in found.keys() & _MEASURES:
-        value, low, high = found[name].values()
+    for name in measures.keys() & _MEASURES:
+        value, low, high = measures[name].values()
         halfway = (low + value) / 2, (value + high) / 2
-        found[name]["value"] = float(np.clip(expected[name]["value"], *halfway))
-    return found | {"constant": expected["constant"]}
+        measures[name]["value"] = float(np.clip(expected[name]["value"], *halfway))
+    return measures | {"constant": expected["constant"]}
 
 
 def mean_auc(one_hot: np.ndarray, logits: np.ndarray) -> float | None:
-    """Returns the mean over classes of one against the rest, from unbiased one-hot labels."""
+    """Returns the mean one-against-the-rest AUC, from unbiased one-hot labels."""
     aucs = []
     for scores, is_class in zip(probabilities(logits).T, one_hot.T, strict=True):
         if 0 < (rate := is_class.mean()) < 1:

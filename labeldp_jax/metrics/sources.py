@@ -1,4 +1,4 @@
-"""The ways to answer questions about labels. Only `Summed` spends anything."""
+"""Sources of answers about labels. Only `Summed` spends anything."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ class Exact(NamedTuple):
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
         sums = (_of_labels(q, self.labels) @ q.weights for q in questions)
-        return [Answer(own, np.zeros((len(own), len(own)))) for own in sums]
+        return [Answer(part, np.zeros((len(part), len(part)))) for part in sums]
 
 
 class Randomized(NamedTuple):
@@ -59,15 +59,15 @@ class Randomized(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Counted:
-    """A `Source` of noisy class counts, for rows that lie cell after cell.
+    """A `Source` of noisy class counts, for rows that lie bag after bag.
 
-    A count does not say which rows of its cell had the class. Each row keeps its prediction,
-    and takes an equal part of what the cell's predictions miss. So within a cell the model
-    is believed, which matters little while a cell's predictions are alike.
+    A count does not say which rows of its bag had the class. Each row keeps its prediction,
+    and takes an equal part of what the bag's predictions miss. So within a bag the model
+    is believed, which matters little while a bag's predictions are alike.
 
     Attributes:
-      probabilities: [rows, classes], by a model that did not see the row's cell.
-      counts: [cells, classes].
+      probabilities: [rows, classes], by a model that did not see the row's bag.
+      counts: [bags, classes].
       variance: That of the noise on one count, times its coupling.
     """
 
@@ -77,8 +77,8 @@ class Counted:
     variance: float
 
     @functools.cached_property
-    def _cell_means(self) -> sparse.csr_array:
-        """[cells, rows]: takes the mean over each cell."""
+    def _bag_means(self) -> sparse.csr_array:
+        """The matrix that takes the mean over each bag, [bags, rows]."""
         weights = np.repeat(1 / self.sizes, self.sizes)
         starts = np.append(0, self.sizes.cumsum())
         return sparse.csr_array((weights, np.arange(len(weights)), starts))
@@ -87,13 +87,13 @@ class Counted:
         values = _for_each_class(question, self.probabilities.shape)
         sums = (values * self.probabilities).sum(1) @ question.weights
         noise = np.zeros((len(sums), len(sums)))
-        expected = self.sizes[:, None] * (self._cell_means @ self.probabilities)
+        expected = self.sizes[:, None] * (self._bag_means @ self.probabilities)
         # The sum over classes is public, so only their differences count.
         contrasts = values - values.mean(1, keepdims=True)
         for contrast, missed in zip(
             contrasts.T, (self.counts - expected).T, strict=True
         ):
-            slopes = self._cell_means @ question.weights.multiply(contrast[:, None])
+            slopes = self._bag_means @ question.weights.multiply(contrast[:, None])
             sums += missed @ slopes
             noise += self.variance * (slopes.T @ slopes).toarray()
         return Answer(sums, noise)
@@ -106,7 +106,7 @@ class Summed(NamedTuple):
     """A `Source` of secret labels, which answers all questions by one release.
 
     Attributes:
-      release: Has a vault pass the true labels through the given function and `mechanism`.
+      release: Passes the true labels through the given function and `mechanism`, and pays.
     """
 
     mechanism: mechanisms.Sums

@@ -1,4 +1,4 @@
-"""Measures a binary classifier's scores, from one histogram of the positive rows."""
+"""Binary metrics: AUC, accuracy, calibration and lift, from one histogram of positive rows."""
 
 import functools
 import math
@@ -7,9 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 from scipy import special
 
+from labeldp_jax.base import Json
 from labeldp_jax.metrics import bins as binning
 from labeldp_jax.metrics import intervals
-from labeldp_jax.metrics.base import Answer, Json, Question
+from labeldp_jax.metrics.base import Answer, Question
 from labeldp_jax.metrics.losses import Loss
 
 _SHARE_OF_LOSS = 0.25
@@ -17,7 +18,7 @@ _STEPS = 64  # In each bin, for the variance of the AUC.
 
 
 class TwoClasses:
-    """A `Metric`. Scores that are no probabilities are judged by their order alone.
+    """A `Metric` of a binary classifier. Scores outside [0, 1] count by their order alone.
 
     Args:
       scores: float[rows].
@@ -45,16 +46,16 @@ class TwoClasses:
     def measures(self, answers: Mapping[str, Answer]) -> Json:
         positives = answers["positives"]
         rate = self._rate(positives, self._from(0), self._rows)
-        found = {"auc": self._auc(positives)}
+        estimates = {"auc": self._auc(positives)}
         constant = {"auc": 0.5}
         if self._loss:
-            found["accuracy"] = self._accuracy(positives)
-            found["log_loss"] = self._loss.estimate(answers, self._rows)
+            estimates["accuracy"] = self._accuracy(positives)
+            estimates["log_loss"] = self._loss.estimate(answers, self._rows)
             shares = np.array([0, 1]) + np.array([1, -1]) * (rate.value or 0)
             constant["accuracy"] = float(shares.max())
             constant["log_loss"] = float(special.entr(shares).sum())
         return {
-            **{name: estimate._asdict() for name, estimate in found.items()},
+            **{name: estimate._asdict() for name, estimate in estimates.items()},
             "constant": constant,
             "rate": rate._asdict(),
             "calibration": self._calibration(positives),
@@ -66,9 +67,9 @@ class TwoClasses:
         return np.repeat(self._bins.starts >= place, 2).astype(float)
 
     @staticmethod
-    def _rate(positives: Answer, chosen: np.ndarray, rows: int) -> intervals.Estimate:
-        noise = chosen @ positives.noise @ chosen
-        return intervals.share_of_rows(chosen @ positives.sums, rows, noise)
+    def _rate(positives: Answer, mask: np.ndarray, rows: int) -> intervals.Estimate:
+        noise = mask @ positives.noise @ mask
+        return intervals.share_of_rows(mask @ positives.sums, rows, noise)
 
     def _accuracy(self, positives: Answer) -> intervals.Estimate:
         first_yes = self._first_yes[0]
@@ -82,8 +83,8 @@ class TwoClasses:
         later = np.array([*map(self._from, [*shown.starts, len(shown.scores)])])
         return [
             {"rows": int(rows), "predicted": float(mean)}
-            | self._rate(positives, chosen, rows)._asdict()
-            for chosen, rows, mean in zip(
+            | self._rate(positives, mask, rows)._asdict()
+            for mask, rows, mean in zip(
                 later[:-1] - later[1:], shown.sizes, shown.means, strict=True
             )
         ]
@@ -101,7 +102,7 @@ class TwoClasses:
         return lifts
 
     def _auc(self, positives: Answer) -> intervals.Estimate:
-        """The AUC is 1/2 + sum(rank - 1/2) / (P (1 - P / rows)), over the P positives."""
+        """Estimates the AUC: 1/2 + sum(rank - 1/2) / (P (1 - P / rows)) over P positives."""
         count = float(np.clip(positives.sums.sum(), 0, self._rows))
         rate = count / self._rows
         pairs = count * (1 - rate)

@@ -1,6 +1,6 @@
-"""Formats metrics and their intervals as lines of text."""
+"""Metrics and their intervals as lines of text."""
 
-from labeldp_jax.metrics.base import Json
+from labeldp_jax.base import Json
 
 _NAMES = {
     "auc": "AUC",

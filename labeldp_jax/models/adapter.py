@@ -1,4 +1,4 @@
-"""The base class of the linen modules that wrap an NNX module or an `(init, apply)` pair."""
+"""Adapters: the base class of linen modules that wrap NNX modules and `(init, apply)` pairs."""
 
 import functools
 import sys
@@ -51,12 +51,12 @@ def name_of(function: Callable[..., object]) -> str:
 
 
 def is_nnx(model: object) -> bool:
-    """Tells whether it is an NNX module. NNX is slow to import, so only its users do."""
+    """Tells whether `model` is an NNX module, without importing NNX, which is slow."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(model, nnx.Module)
 
 
 def is_bridge(model: object) -> bool:
-    """Tells whether it is a `ToLinen`, a linen module that builds an NNX one."""
+    """Tells whether `model` is a `ToLinen`, a linen module that builds an NNX one."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(model, nnx.bridge.ToLinen)

@@ -1,4 +1,4 @@
-"""The model for tables: boosted trees, plus a piecewise linear function of each column."""
+"""An additive model for tables: boosted trees, plus a piecewise linear function a column."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class Trees(NamedTuple):
         )
 
     def outputs(self, x: jax.Array) -> jax.Array:
-        """Returns [rows, width].
+        """Returns the sum of the trees for each row of `x`, [rows, width].
 
         A row's leaf is the first that lies left of no split at which the row goes right
         (Lucchese et al., 2015). That needs no branch.
@@ -60,16 +60,16 @@ class Ramps(NamedTuple):
 
     @classmethod
     def blank(cls) -> "Ramps":
-        """Returns none."""
+        """Returns an empty set of ramps."""
         return cls(np.zeros(0, np.int32), *np.zeros((2, 0), np.float32))
 
     def of(self, x: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
-        """Returns [rows, ramps]."""
+        """Returns each ramp's value for each row of `x`, [rows, ramps]."""
         return ((x[:, self.columns] - self.starts) / self.widths).clip(0, 1)
 
 
 def width_for(num_classes: int) -> int:
-    """Returns the outputs that are learnt. Of two classes, the first has the logit 0."""
+    """Returns how many outputs are learnt. Of two classes, the first has the logit 0."""
     return 1 if num_classes == 2 else num_classes
 
 
@@ -80,7 +80,7 @@ def as_logits(outputs: jax.Array, num_classes: int) -> jax.Array:
 
 
 class Additive(nn.Module):
-    """Adds trees and ramps up. Its variables come from `pack`, since fitting sizes them."""
+    """The sum of trees and ramps. Its variables come from `pack`, since fitting sizes them."""
 
     num_classes: int
 

@@ -1,5 +1,6 @@
 """Layers whose fastest form depends on the backend."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -31,7 +32,8 @@ def with_channels(images: jax.Array) -> jax.Array:
 
 def conv_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Returns a convolution, padded by half its kernel, as one matrix product."""
-    size, (_, height, width, _) = len(kernel), x.shape
+    size = len(kernel)
+    _, height, width, _ = x.shape
     x = jnp.pad(x, ((0, 0), *[(size // 2, size // 2)] * 2, (0, 0)))
     shifted = [
         jax.lax.slice(
@@ -49,7 +51,7 @@ def conv_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def convolve(
-    x: jax.Array, kernel: jax.Array, strides: Any, *rest: Any, **options: Any
+    x: jax.Array, kernel: jax.Array, strides: Sequence[int], *rest: Any, **options: Any
 ) -> jax.Array:
     """Takes the place of `lax.conv_general_dilated` in a square, half-padded `nn.Conv`.
 
@@ -68,7 +70,7 @@ def convolve(
 
 
 def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A maximum whose gradient is one selection; `jnp.maximum` also shares ties."""
+    """Returns the maximum, with a gradient of one selection; `jnp.maximum` shares ties."""
     return jnp.where(a >= b, a, b)
 
 
@@ -84,7 +86,7 @@ def conv_pool_by_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def conv_pool_by_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """The same, as four matrix products on the 4x4 patch under each pooled cell."""
+    """Returns the 2x2 max pool of a 3x3 convolution, as four products on 4x4 patches."""
     batch, height, width, channels = x.shape
     rows, columns = height // 2, width // 2
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))

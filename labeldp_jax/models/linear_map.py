@@ -39,7 +39,9 @@ def _run(*operands: jax.Array, function: Function, split: int, **_: Function) ->
     return list(function(operands[:split], operands[split:]))
 
 
-def _shapes(*operands: jax.core.ShapedArray, **rule: Any) -> Sequence[Any]:
+def _shapes(
+    *operands: jax.core.ShapedArray, **rule: Any
+) -> Sequence[jax.core.AbstractValue]:
     return jax.make_jaxpr(functools.partial(_run, **rule))(*operands).out_avals
 
 

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+from labeldp_jax.base import Json
 from labeldp_jax.errors import SettingsError
 
 # A few prompts at a time keep the values in a CPU's cache. An accelerator needs more work.
@@ -26,11 +28,11 @@ Cache = tuple[jax.Array, jax.Array]
 """One layer's keys and values: [prompts, heads, places, head size] each."""
 
 
-def _frequencies(config: dict[str, Any], size: int) -> np.ndarray:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rates = rope.get("rope_theta", config.get("rope_theta", 1e4)) ** (
-        -np.arange(0, size, 2) / size
-    )
+def _frequencies(config: Json, size: int) -> np.ndarray:
+    """Returns the rotary embedding's frequencies for heads of this size, float[size / 2]."""
+    rope: Json = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    theta: float = (config | rope).get("rope_theta", 1e4)
+    rates = theta ** (-np.arange(0, size, 2) / size)
     if (kind := rope.get("rope_type", rope.get("type", "default"))) == "default":
         return rates
     if kind != "llama3":
@@ -55,7 +57,7 @@ class Shape:
     context: int
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Shape":
+    def of(cls, config: Json) -> "Shape":
         """Reads a configuration, and refuses one that it would compute wrongly."""
         is_plain = config.get("hidden_act", "silu") == "silu" and not (
             config.get("attention_bias") or config.get("mlp_bias")
@@ -79,7 +81,10 @@ class Shape:
 
 
 def arrange(
-    shape: Shape, tensor: Callable[[str], Any], is_tied: bool, dtype: Any = np.float32
+    shape: Shape,
+    tensor: Callable[[str], ArrayLike],
+    is_tied: bool,
+    dtype: DTypeLike = np.float32,
 ) -> Weights:
     """Builds the weights on the host from Hugging Face's tensors, which `tensor` gives by name."""
 
@@ -107,13 +112,13 @@ def arrange(
     }
 
 
-def placed(weights: Weights, device: Any) -> Weights:
+def placed(weights: Weights, device: jax.Device) -> Weights:
     """Copies the weights to a device, but for the embedding, which the host looks up."""
     moved = {name: part for name, part in weights.items() if name != "embedding"}
     return weights | jax.device_put(moved, device)
 
 
-def _device(weights: Weights) -> Any:
+def _device(weights: Weights) -> jax.Device:
     return weights["norm"].device
 
 
@@ -147,20 +152,19 @@ def _layer(
     padding: jax.Array,
     turns: jax.Array,
 ) -> tuple[jax.Array, Cache]:
-    """Takes [prompts, tokens, width], whose first token goes to `place` in the cache."""
+    """Applies one layer to [prompts, tokens, width], caching them from `place` on."""
     prompts, tokens, _ = x.shape
     places = place + jnp.arange(tokens)
 
     def rotated(heads: jax.Array) -> jax.Array:
-        (first, second), cos, sin = (
-            jnp.split(heads, 2, -1),
-            *turns,
-        )
+        first, second = jnp.split(heads, 2, -1)
+        cos, sin = turns
         return jnp.concatenate(
             [first * cos - second * sin, second * cos + first * sin], -1
         )
 
-    size, x = 2 * len(shape.frequencies), x.reshape(prompts * tokens, -1)
+    size = 2 * len(shape.frequencies)
+    x = x.reshape(prompts * tokens, -1)
     heads = _dense(_normed(shape, x, weights["first_norm"]), weights["inputs"])
     heads = heads.reshape(prompts, tokens, -1, size).swapaxes(1, 2)
     queries, keys, values = jnp.split(
@@ -177,16 +181,18 @@ def _layer(
         slots <= jnp.tile(places, shape.heads // shape.shared_heads)[:, None]
     )
     # On the CPU this order, with the places first, is three times faster for one token.
-    own = jnp.where(
+    prompt_scores = jnp.where(
         is_seen[:, None],
         _einsum("bhsd,bhqd->bhsq", keys, queries).swapaxes(2, 3),
         -1e30,
     )
-    shares = jax.nn.softmax(
-        jnp.concatenate([own, _einsum("bhqd,hsd->bhqs", queries, prefix[0][0])], -1)
+    attention = jax.nn.softmax(
+        jnp.concatenate(
+            [prompt_scores, _einsum("bhqd,hsd->bhqs", queries, prefix[0][0])], -1
+        )
     )
-    mixed = _einsum("bhqs,bhsd->bhqd", shares[..., : len(slots)], values)
-    mixed += _einsum("bhqs,hsd->bhqd", shares[..., len(slots) :], prefix[1][0])
+    mixed = _einsum("bhqs,bhsd->bhqd", attention[..., : len(slots)], values)
+    mixed += _einsum("bhqs,hsd->bhqd", attention[..., len(slots) :], prefix[1][0])
     mixed = mixed.reshape(prompts, shape.heads, tokens, size).swapaxes(1, 2)
 
     x += _dense(mixed.reshape(len(x), -1), weights["output"])
@@ -204,14 +210,14 @@ def _logits(shape: Shape, norm: jax.Array, head: jax.Array, x: jax.Array) -> jax
 
 
 class Prompts(NamedTuple):
-    """What a batch of prompts has read so far. `extend` uses up its `caches`."""
+    """The key-value caches of a batch of prompts. `extend` uses up its `caches`."""
 
     caches: list[Cache]
     prefix: list[Cache]
     padding: np.ndarray
 
 
-def _empty(shape: Shape, prompts: int, places: int, device: Any) -> list[Any]:
+def _empty(shape: Shape, prompts: int, places: int, device: jax.Device) -> list[Cache]:
     size = (prompts, shape.shared_heads, places, 2 * len(shape.frequencies))
     zeros = functools.partial(jnp.zeros, size, jnp.float32, device=device)
     return [(zeros(), zeros()) for _ in range(shape.layers)]
@@ -242,9 +248,8 @@ def extend(
     ):
         x, cache = _layer(shape, layer, x, cache, prefix, *where)
         caches.append(cache)
-    return _logits(shape, weights["norm"], weights["head"], x), state._replace(
-        caches=caches
-    )
+    logits = _logits(shape, weights["norm"], weights["head"], x)
+    return logits, state._replace(caches=caches)
 
 
 def read_prefix(shape: Shape, weights: Weights, tokens: Sequence[int]) -> list[Cache]:
@@ -255,15 +260,13 @@ def read_prefix(shape: Shape, weights: Weights, tokens: Sequence[int]) -> list[C
         _empty(shape, 1, 0, device),
         np.zeros(1, np.int32),
     )
-    return (
-        extend(shape, weights, state, np.array([tokens]), 0)[1].caches
-        if tokens
-        else state.caches
-    )
+    if tokens:
+        _, state = extend(shape, weights, state, np.array([tokens]), 0)
+    return state.caches
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _joined(parts: Any, prompts: int, room: int) -> jax.Array:
+def _joined(parts: Sequence[jax.Array], prompts: int, room: int) -> jax.Array:
     return jnp.pad(
         jnp.concatenate(parts)[:prompts], ((0, 0), (0, 0), (0, room), (0, 0))
     )
@@ -289,9 +292,8 @@ def read_prompts(
     is_cpu = device.platform == "cpu"
     at_once = _TOKENS_ON_A_CPU if is_cpu else _TOKENS_ON_AN_ACCELERATOR
     size = math.ceil(len(prompts) / math.ceil(tokens.size / at_once))
-    groups = np.arange(math.ceil(len(prompts) / size) * size).reshape(-1, size) % len(
-        prompts
-    )
+    count = math.ceil(len(prompts) / size)
+    groups = np.arange(count * size).reshape(count, size) % len(prompts)
     read = [
         extend(
             shape,
@@ -302,10 +304,13 @@ def read_prompts(
         )
         for g in groups
     ]
-    caches: list[Any] = []
+
+    def joined(parts: Sequence[jax.Array]) -> jax.Array:
+        return _joined(parts, len(prompts), room)
+
+    caches = []
     for _ in range(shape.layers):
-        halves = zip(*(state.caches.pop(0) for _, state in read), strict=True)
-        caches.append(tuple(_joined(parts, len(prompts), room) for parts in halves))
-    return jnp.concatenate([logits for logits, _ in read])[: len(prompts)], Prompts(
-        caches, prefix, padding
-    )
+        keys, values = zip(*(state.caches.pop(0) for _, state in read), strict=True)
+        caches.append((joined(keys), joined(values)))
+    logits = jnp.concatenate([logits for logits, _ in read])[: len(prompts)]
+    return logits, Prompts(caches, prefix, padding)

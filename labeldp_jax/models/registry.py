@@ -1,19 +1,20 @@
-"""Networks by name, and the description of one in a saved model."""
+"""The registry of networks by name, and the description of one in a saved model."""
 
 import dataclasses
 import math
 import re
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 
+from labeldp_jax.base import Json
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.models.adapter import Adapter, is_bridge, name_of
 from labeldp_jax.models.additive import Additive
 from labeldp_jax.models.resnets import ResNet18, WideResNet
 from labeldp_jax.models.small import CNN, MLP, Linear
 
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, Callable[..., nn.Module]] = {
     "linear": Linear,
     "mlp": MLP,
     "cnn": CNN,
@@ -35,7 +36,7 @@ def build(name: str, num_classes: int) -> nn.Module:
     return _KINDS[name](num_classes)
 
 
-def describe(model: nn.Module) -> dict[str, Any]:
+def describe(model: nn.Module) -> Json:
     """Returns JSON from which `restore` rebuilds a built-in network."""
     for kind, cls in _KINDS.items():
         if type(model) is cls:
@@ -43,27 +44,27 @@ def describe(model: nn.Module) -> dict[str, Any]:
             return {"kind": kind, **{n: getattr(model, n) for n in sorted(names)}}
     if isinstance(model, Adapter):
         return {"kind": "custom", **model.describe()}
-    own = model.nnx_class if is_bridge(model) else type(model)
-    return {"kind": "custom", "class": name_of(own)}
+    user_class = model.nnx_class if is_bridge(model) else type(model)
+    return {"kind": "custom", "class": name_of(user_class)}
 
 
-def restore(description: dict[str, Any], own: nn.Module | None = None) -> nn.Module:
-    """Returns the network that `describe` described; a custom one must be `own`."""
+def restore(description: Json, user_model: nn.Module | None = None) -> nn.Module:
+    """Returns the network that `describe` described; a custom one must be given."""
     fields = dict(description)
     kind = fields.pop("kind")
     if kind != "custom":
         frozen = {n: tuple(v) if isinstance(v, list) else v for n, v in fields.items()}
         return _KINDS[kind](**frozen)
-    if own is None:
+    if user_model is None:
         form = "{class}(...)" if "class" in fields else "({init}, {apply})"
         raise SettingsError(
             "This model was trained with your own module; load it from Python with "
             f"labeldp_jax.load(path, model={form.format_map(fields)})."
         )
-    constants = fields.get("constants", 0.0), describe(own).get("constants", 0.0)
+    constants = fields.get("constants", 0.0), describe(user_model).get("constants", 0.0)
     if not math.isclose(*constants, rel_tol=1e-4, abs_tol=1e-3):
         raise SettingsError(
             "The module's constant arrays, which are not saved, differ from those that "
             "it was trained with. Build it with the same arguments and seed."
         )
-    return own
+    return user_model

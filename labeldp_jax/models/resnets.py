@@ -1,7 +1,7 @@
 """Residual networks for small images."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -24,7 +24,7 @@ def _conv(x: jax.Array, width: int, size: int, stride: int = 1) -> jax.Array:
     )(x)
 
 
-def _norm(train: bool) -> Any:
+def _norm(train: bool) -> Callable[[], nn.BatchNorm]:
     return functools.partial(nn.BatchNorm, use_running_average=not train, momentum=0.9)
 
 

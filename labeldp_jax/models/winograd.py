@@ -1,4 +1,4 @@
-"""A 3x3 convolution in a quarter of the multiplications (Lavin and Gray, 2016).
+"""Winograd's 3x3 convolution, in a quarter of the multiplications (Lavin and Gray, 2016).
 
 Each 6x6 tile of the input, and the kernel, are mapped to a space in which convolving
 is one matrix product for each of 36 cells. The result maps back to a 4x4 tile.
@@ -6,13 +6,15 @@ is one matrix product for each of 36 cells. The result maps back to a 4x4 tile.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax.models.linear_map import Arrays, linear_map
+
+_Carry = TypeVar("_Carry")
 
 # Interpolation at 0, 1, -1, 2, -2 and infinity.
 _INPUT = np.array(
@@ -47,12 +49,13 @@ def _along(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _tiles(x: jax.Array) -> jax.Array:
-    """Returns [36, tiles, channels]."""
+    """Returns the transformed input tiles, [36, tiles, channels]."""
     padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     return _along(_along(padded, 2), 2).reshape(36, -1, x.shape[-1])
 
 
 def _cells(kernel: jax.Array) -> jax.Array:
+    """Returns the transformed kernel, [36, channels, features]."""
     return (_KERNEL @ kernel.reshape(9, -1)).reshape(36, *kernel.shape[2:])
 
 
@@ -64,12 +67,14 @@ def _convolved(x: jax.Array, cells: jax.Array) -> jax.Array:
 
 
 def _by_groups(
-    function: Callable[..., tuple[Any, jax.Array]], carried: Any, *images: jax.Array
-) -> tuple[Any, jax.Array]:
+    function: Callable[..., tuple[_Carry, jax.Array]],
+    carried: _Carry,
+    *images: jax.Array,
+) -> tuple[_Carry, jax.Array]:
     """Scans over groups of images, two at a time so that two cores have work."""
     count, height, width, _ = images[0].shape
-    most = max(1, 16 * _TILES_PER_GROUP // (height * width))
-    size = max(n for n in range(1, most + 1) if count % n == 0)
+    max_size = max(1, 16 * _TILES_PER_GROUP // (height * width))
+    size = max(n for n in range(1, max_size + 1) if count % n == 0)
     groups = [x.reshape(-1, size, *x.shape[1:]) for x in images]
     carried, y = jax.lax.scan(lambda c, g: function(c, *g), carried, groups, unroll=2)
     return carried, y.reshape(count, *y.shape[2:])
@@ -82,7 +87,7 @@ def _whole_tiles(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _forward(inputs: Arrays, tangents: Arrays) -> Arrays:
-    """The product rule. Reverse mode traces it too, and XLA's convolution traces fastest."""
+    """Applies the product rule, by XLA's convolution: reverse mode traces that fastest."""
     plain = functools.partial(
         jax.lax.conv_general_dilated,
         window_strides=(1, 1),

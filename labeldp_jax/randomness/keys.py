@@ -20,7 +20,9 @@ from labeldp_jax.runtime import devices
 _BITS, _SPLIT, _FOLD_IN = range(3)
 
 
-def _words(key: jax.Array, count: int, use: int, data: Any = 0) -> jax.Array:
+def _words(
+    key: jax.Array, count: int, use: int, data: jax.Array | int = 0
+) -> jax.Array:
     num_blocks = -(-count // 16)
     if num_blocks >= 2**32:
         raise SettingsError("One key gives at most 256 GiB at once; split the key.")
@@ -44,7 +46,7 @@ def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 @jax.jit
-def _fold_in(key: jax.Array, data: Any) -> jax.Array:
+def _fold_in(key: jax.Array, data: jax.Array | int) -> jax.Array:
     return _words(key, 8, _FOLD_IN, data)
 
 

@@ -1,4 +1,4 @@
-"""Which devices compute, and data parallelism over them.
+"""Devices: which ones compute, and data parallelism over them.
 
 A batch's rows are spread over the devices, and all else is copied. The compiler
 partitions one program, so the result is that of one device, up to rounding.
@@ -19,12 +19,12 @@ _Tree = TypeVar("_Tree")
 _Result = TypeVar("_Result")
 
 
-def local() -> list[Any]:
+def local() -> list[jax.Device]:
     """Returns this host's devices; or under `jax.default_device`, that one alone."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if chosen is None or jax.process_count() > 1:
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if default is None or jax.process_count() > 1:
         return jax.local_devices()
-    return jax.local_devices(backend=chosen) if isinstance(chosen, str) else [chosen]
+    return jax.local_devices(backend=default) if isinstance(default, str) else [default]
 
 
 def platform() -> str:
@@ -46,17 +46,17 @@ def on_same_default(
     function: Callable[[_Tree], _Result],
 ) -> Callable[[_Tree], _Result]:
     """Carries the caller's `jax.default_device` to another thread, which would forget it."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def carried(argument: _Tree) -> _Result:
-        with jax.default_device(chosen):
+        with jax.default_device(default):
             return function(argument)
 
     return carried
 
 
 def fetched(results: Iterable[jax.Array]) -> Iterator[np.ndarray]:
-    """Yields each on the host, once the next few are under way, so that a device never idles.
+    """Yields each result on the host once the next few are under way, so no device idles.
 
     `results` should be lazy. Only those few are then held on the device.
     """
@@ -73,7 +73,7 @@ def fetched(results: Iterable[jax.Array]) -> Iterator[np.ndarray]:
 class Team:
     """The devices that train one model together. One device works as plain JAX does."""
 
-    devices: Sequence[Any]
+    devices: Sequence[jax.Device]
 
     @classmethod
     def of_all(cls) -> "Team":
@@ -89,7 +89,7 @@ class Team:
             return jax.device_put(tree)
         mesh = self._mesh
 
-        def place(leaf: Any) -> jax.Array:
+        def place(leaf: jax.Array | np.ndarray) -> jax.Array:
             if isinstance(leaf, jax.Array) and is_key(leaf):
                 words = place(jax.random.key_data(leaf))
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
@@ -134,7 +134,7 @@ def _team_size() -> int:
 
 
 def by_rows(tree: _Tree) -> _Tree:
-    """Spreads the first axis over the devices, within `Team.jit`; elsewhere, nothing."""
+    """Returns `tree` with its first axis spread over the devices, if within `Team.jit`."""
     if _team_size() == 1:
         return tree
     return jax.lax.with_sharding_constraint(tree, PartitionSpec(_ROWS))

@@ -1,4 +1,4 @@
-"""What the processes of one `jax.distributed` run tell each other.
+"""Collectives between hosts: what the processes of one `jax.distributed` run tell each other.
 
 All of them make the same calls in the same order. Process 0 leads: it alone writes files,
 and its values are the ones that count. In a single process nothing is sent.
@@ -8,17 +8,19 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import safetensors.numpy
 from jax.experimental import multihost_utils
+from numpy.typing import ArrayLike
 
 from labeldp_jax import errors
+from labeldp_jax.base import Arrays
 from labeldp_jax.refusals import Allowed
 
-Arrays = dict[str, np.ndarray]
+_Tree = TypeVar("_Tree")
 
 _PIECE_BYTES = 2**16, 2**24  # Each size of message is compiled, so there are two.
 _ARRAYS, _NOTHING, _ERROR = range(3)
@@ -48,7 +50,7 @@ def _task() -> tuple[bool, bool]:
 
 
 def check_joined(allowed: Allowed) -> None:
-    """For a release that hosts make together: raises if a scheduler's tasks have not joined."""
+    """Raises if a scheduler's tasks have not joined, before a release that hosts share."""
     are_several, _ = _task()
     if are_several and not are_many():
         allowed.refuse(
@@ -60,7 +62,7 @@ def check_joined(allowed: Allowed) -> None:
 
 
 def check_alone(what: str, allowed: Allowed | None = None) -> None:
-    """For a release that hosts cannot make together: raises on all but the first.
+    """Raises on all hosts but the first, before a release that they cannot share.
 
     Args:
       allowed: What the user has overruled, if the caller takes the argument `allow`.
@@ -118,14 +120,16 @@ def gather(array: np.ndarray) -> np.ndarray:
 
 
 def poll(answer: bool) -> np.ndarray:
-    """Returns each host's answer."""
+    """Returns each host's answer, bool[hosts]."""
     return gather(np.array([answer], np.int32))[:, 0] > 0
 
 
 def _broadcast(kind: int, content: bytes) -> tuple[int, bytes]:
+    """Returns the leader's kind of message and its content."""
     header = np.array([kind, len(content)], np.uint64).view(np.uint32)
     kind, length = gather(header)[0].view(np.uint64).tolist()
-    size, pieces = _PIECE_BYTES[length > 16 * _PIECE_BYTES[0]], []
+    size = _PIECE_BYTES[length > 16 * _PIECE_BYTES[0]]
+    pieces = []
     for start in range(0, length, size):
         words = np.frombuffer(
             content[start : start + size].ljust(size, b"\0"), np.uint32
@@ -135,7 +139,7 @@ def _broadcast(kind: int, content: bytes) -> tuple[int, bytes]:
 
 
 def _saved(arrays: Arrays) -> bytes:
-    """Safetensors cannot load every type from bytes, so the type goes in the name."""
+    """Returns the arrays as bytes. Safetensors lacks some types, so each goes in the name."""
     return safetensors.numpy.save(
         {
             json.dumps([name, a.dtype.name, a.shape]): a.reshape(-1).view(np.uint8)
@@ -145,13 +149,14 @@ def _saved(arrays: Arrays) -> bytes:
 
 
 def _loaded(content: bytes) -> Arrays:
-    entries: list[Any] = [
-        (*json.loads(key), raw) for key, raw in safetensors.numpy.load(content).items()
-    ]
-    return {name: raw.view(dtype).reshape(shape) for name, dtype, shape, raw in entries}
+    arrays = {}
+    for key, raw in safetensors.numpy.load(content).items():
+        name, dtype, shape = json.loads(key)
+        arrays[name] = raw.view(dtype).reshape(shape)
+    return arrays
 
 
-def by_leader(action: Callable[[], Mapping[str, Any] | None]) -> Arrays | None:
+def by_leader(action: Callable[[], Mapping[str, ArrayLike] | None]) -> Arrays | None:
     """Calls `action` on the leader alone. Every host gets its arrays, or raises its error."""
     if not are_many():
         return action()  # type: ignore[return-value]
@@ -171,12 +176,13 @@ def by_leader(action: Callable[[], Mapping[str, Any] | None]) -> Arrays | None:
     return _loaded(content) if kind == _ARRAYS else None
 
 
-def leaders(tree: Any) -> Any:
+def leaders(tree: _Tree) -> _Tree:
     """Returns the leader's arrays in place of those of `tree`."""
     if not are_many():
         return tree
     leaves, structure = jax.tree.flatten(tree)
-    arrays: Any = by_leader(lambda: {str(i): leaf for i, leaf in enumerate(leaves)})
+    arrays = by_leader(lambda: {str(i): leaf for i, leaf in enumerate(leaves)})
+    assert arrays is not None
     return jax.tree.unflatten(structure, [arrays[str(i)] for i in range(len(leaves))])
 
 
@@ -206,7 +212,7 @@ def all_or_none() -> Iterator[None]:
         )
 
 
-def check_same(described: Mapping[str, Any]) -> None:
+def check_same(described: Mapping[str, object]) -> None:
     """Raises on every host unless all have the same JSON."""
     if not are_many():
         return

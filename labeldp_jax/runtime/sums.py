@@ -1,4 +1,4 @@
-"""Sums that give the same bits in every run, on every device."""
+"""Deterministic sums, which give the same bits in every run and on every device."""
 
 import functools
 

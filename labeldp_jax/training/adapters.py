@@ -1,4 +1,4 @@
-"""Presents an NNX module, or an `(init, apply)` pair, as a flax linen module."""
+"""Model adapters, which present an NNX module or an `(init, apply)` pair as a linen module."""
 
 import contextlib
 from collections.abc import Callable
@@ -94,14 +94,14 @@ def as_module(model: Model | object) -> nn.Module:
         return nnx_adapter.from_nnx(model)  # type: ignore[arg-type]
     if isinstance(model, tuple | list) and [*map(callable, model)] == [True, True]:
         return FromPair(model[0], model[1], parent=None)
-    given = (
+    kind = (
         f"the class {model.__name__}, not an instance"
         if isinstance(model, type)
         else f"an object of type {type(model).__name__}"
     )
     raise SettingsError(
         "A model is a callable flax linen or NNX module, or a pair of functions "
-        f"(init, apply); got {given}."
+        f"(init, apply); got {kind}."
     )
 
 
@@ -128,11 +128,14 @@ def own_form(model: Model, variables: Variables, x: jax.Array) -> Any:
 
 
 def bridged(train: bool) -> contextlib.AbstractContextManager[None]:
-    """Within it, each `ToLinen`, at any depth, passes the mode on to its NNX module."""
+    """Returns a context in which each `ToLinen` passes the mode on to its NNX module."""
 
     def switch(
-        call: Callable[..., Any], args: Any, kwargs: Any, context: InterceptorContext
-    ) -> Any:
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: InterceptorContext,
+    ) -> object:
         if context.method_name == "__call__" and adapter.is_bridge(context.module):
             from labeldp_jax.training import nnx_adapter
 

@@ -1,4 +1,4 @@
-"""Trains many small models at once, over all devices and hosts, and returns their outputs."""
+"""Ensembles: many small models trained at once, over all devices and hosts."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import chex
 import jax
@@ -18,8 +18,10 @@ from labeldp_jax import array_ops, errors, randomness
 from labeldp_jax.base import Progress, Store
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training import forward, layout, shapes
-from labeldp_jax.training.vectorized import Cohort, Member, Program, plain
+from labeldp_jax.training import forward, shapes
+from labeldp_jax.training import layout as layouts
+from labeldp_jax.training.layout import Layout, Work
+from labeldp_jax.training.vectorized import Group, Member, Program, plain
 
 _ROUND = 100  # Steps between two looks at the clock. A multiple of every stretch.
 _CHECKPOINT_SECONDS = 300
@@ -49,59 +51,59 @@ class _Checkpoint(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Store:
-    """What an ensemble keeps in a workspace."""
+class _Checkpoints:
+    """What an ensemble keeps in a store: finished outputs, and the last checkpoint."""
 
-    workspace: Store
+    store: Store
     name: str
-    own: chex.ArrayTree
+    data: chex.ArrayTree
 
     @functools.cached_property
     def _mark(self) -> np.ndarray:
         """A digest of the members' data, which a caller may have randomized afresh."""
-        arrays = [np.asarray(plain(leaf)) for leaf in jax.tree.leaves(self.own)]
+        arrays = [np.asarray(plain(leaf)) for leaf in jax.tree.leaves(self.data)]
         return np.frombuffer(array_ops.digest(*arrays).encode(), np.uint8)
 
     def finished(self, count: int) -> list[np.ndarray]:
         """Returns the outputs of the chunks that were trained before."""
         parts: list[np.ndarray] = []
         while (done := sum(map(len, parts))) < count:
-            if (stored := self.workspace.get(f"{self.name}-{done}")) is None:
+            if (stored := self.store.get(f"{self.name}-{done}")) is None:
                 break
             parts.append(stored["outputs"])
         return parts
 
     def finish(self, first: int, outputs: np.ndarray) -> None:
-        self.workspace.put(f"{self.name}-{first}", {"outputs": outputs})
+        self.store.put(f"{self.name}-{first}", {"outputs": outputs})
 
     def checkpoint(self, member: int) -> _Checkpoint | None:
         """Returns the last checkpoint, if it holds this member, trained on these data."""
-        if (stored := self.workspace.get(f"{self.name}-checkpoint")) is None:
+        if (stored := self.store.get(f"{self.name}-checkpoint")) is None:
             return None
         if hosts.poll(not np.array_equal(stored["mark"], self._mark)).any():
             return None
         first, step = stored["place"].tolist()
-        found = _Checkpoint(first, step, array_ops.under(stored, "state"))
-        return found if found.first <= member < found.end else None
+        checkpoint = _Checkpoint(first, step, array_ops.under(stored, "state"))
+        return checkpoint if checkpoint.first <= member < checkpoint.end else None
 
     def keep(self, checkpoint: _Checkpoint) -> None:
         arrays = {f"state/{name}": rows for name, rows in checkpoint.arrays.items()}
         place = np.array([checkpoint.first, checkpoint.step], np.int32)
         arrays |= {"place": place, "mark": self._mark}
-        self.workspace.put(f"{self.name}-checkpoint", arrays)
+        self.store.put(f"{self.name}-checkpoint", arrays)
 
     def tidy(self) -> None:
-        self.workspace.drop(f"{self.name}-checkpoint")
+        self.store.drop(f"{self.name}-checkpoint")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunks:
-    """Trains a chunk at a time: one cohort for each thread of each host."""
+class _ChunkTrainer:
+    """Trains a chunk at a time: one group for each thread of each host."""
 
     program: Program
-    laid: layout.Layout
+    layout: Layout
     steps: int
-    store: _Store
+    saved: _Checkpoints
     may_checkpoint: bool
     pool: futures.Executor
     advance: Callable[[], None]
@@ -109,10 +111,10 @@ class _Chunks:
     def _each(
         self, work: Callable[[_Item], _Result], items: Sequence[_Item]
     ) -> list[_Result]:
-        """Does `work` on a thread for each item. All hosts learn if memory ran out."""
+        """Returns `work` of each item, done on threads. All hosts learn if memory ran out."""
 
         def on_device(item: _Item) -> _Result:
-            with jax.default_device(self.laid.devices[0]):
+            with jax.default_device(self.layout.devices[0]):
                 return work(item)
 
         results = None
@@ -126,38 +128,40 @@ class _Chunks:
         return results
 
     def _joined(self, parts: Sequence[np.ndarray], count: int) -> np.ndarray:
-        """Returns the rows of all hosts' cohorts, without the copies that fill them."""
-        own = np.concatenate(parts)
+        """Returns the rows of all hosts' groups, without the copies that fill them."""
+        local = np.concatenate(parts)
         # They travel through a device, which the members may nearly fill.
-        pieces = np.array_split(own, min(own.nbytes // _PIECE_BYTES + 1, len(own)))
+        pieces = np.array_split(
+            local, min(local.nbytes // _PIECE_BYTES + 1, len(local))
+        )
         by_host = np.concatenate([*map(hosts.gather, pieces)], 1)
-        return by_host.reshape(len(by_host) * len(own), *own.shape[1:])[:count]
+        return by_host.reshape(len(by_host) * len(local), *local.shape[1:])[:count]
 
-    def _keep(self, cohorts: list[Cohort], first: int, end: int, step: int) -> None:
-        saved = [self.program.saved(cohort) for cohort in cohorts]
+    def _keep(self, groups: list[Group], first: int, end: int, step: int) -> None:
+        states = [self.program.saved(group) for group in groups]
         arrays = {
-            name: self._joined([one[name] for one in saved], end - first)
-            for name in saved[0]
+            name: self._joined([state[name] for state in states], end - first)
+            for name in states[0]
         }
-        self.store.keep(_Checkpoint(first, step, arrays))
+        self.saved.keep(_Checkpoint(first, step, arrays))
 
     def train(self, first: int, count: int, x: np.ndarray, size: int) -> np.ndarray:
         """Returns the outputs on `x` of the chunk that begins with member `first`."""
-        checkpoint = self.store.checkpoint(first)
-        places = jax.process_count() * self.laid.members
+        checkpoint = self.saved.checkpoint(first)
+        places = jax.process_count() * self.layout.members
         end = min(first + places, checkpoint.end if checkpoint else count)
         # A short chunk is filled with copies, whose outputs are dropped.
         indices = np.minimum(np.arange(first, first + places, dtype=np.int32), end - 1)
-        by_host = indices.reshape(jax.process_count(), self.laid.threads, -1)
+        by_host = indices.reshape(jax.process_count(), self.layout.threads, -1)
 
-        def start(indices: np.ndarray) -> Cohort:
-            cohort = self.program.start(indices)
+        def start(indices: np.ndarray) -> Group:
+            group = self.program.start(indices)
             if checkpoint is None:
-                return cohort
-            return self.program.restored(cohort, checkpoint.of(indices))
+                return group
+            return self.program.restored(group, checkpoint.of(indices))
 
-        cohorts = self._each(start, [*by_host[jax.process_index()]])
-        has_secret = any(map(randomness.is_secret, jax.tree.leaves(cohorts[0].state)))
+        groups = self._each(start, [*by_host[jax.process_index()]])
+        has_secret = any(map(randomness.is_secret, jax.tree.leaves(groups[0].state)))
         may_checkpoint = self.may_checkpoint and not has_secret
         kept_at = time.monotonic()
         for step in range(checkpoint.step if checkpoint else 0, self.steps, _ROUND):
@@ -165,53 +169,62 @@ class _Chunks:
             train = functools.partial(
                 self.program.train, steps=steps, advance=self.advance
             )
-            cohorts = self._each(train, cohorts)
+            groups = self._each(train, groups)
             is_due = time.monotonic() - kept_at >= _CHECKPOINT_SECONDS
             if may_checkpoint and hosts.poll(is_due)[0]:
-                self._keep(cohorts, first, end, steps.stop)
+                self._keep(groups, first, end, steps.stop)
                 kept_at = time.monotonic()
 
-        outputs = self._each(lambda one: self.program.outputs(one, x, size), cohorts)
+        outputs = self._each(lambda one: self.program.outputs(one, x, size), groups)
         self.advance()
         return self._joined(outputs, end - first)
 
 
 def _lay_out(
-    member: Member, own: Any, shared: Any, batch: np.ndarray, devices: list[Any]
-) -> layout.Layout:
-    def init(own: Any, shared: Any) -> Any:
-        return member.init(jax.random.key(0), own, shared)
+    member: Member,
+    data: chex.ArrayTree,
+    shared: chex.ArrayTree,
+    batch: np.ndarray,
+    devices: list[jax.Device],
+) -> Layout:
+    """Returns the layout that the leading host chooses for such members."""
 
-    def step(state: Any, own: Any, shared: Any) -> Any:
+    def init(data: chex.ArrayTree, shared: chex.ArrayTree) -> chex.ArrayTree:
+        return member.init(jax.random.key(0), data, shared)
+
+    def step(
+        state: chex.ArrayTree, data: chex.ArrayTree, shared: chex.ArrayTree
+    ) -> chex.ArrayTree:
         if member.step is None:
             return state
-        return member.step(state, jax.numpy.int32(0), own, shared)[0]
+        return member.step(state, jax.numpy.int32(0), data, shared)[0]
 
-    def output(state: Any, batch: Any) -> jax.Array:
-        found = member.output(state, batch)
-        shapes.common_length("A batch and a member's output for it", (batch, found))
-        return found
+    def output(state: chex.ArrayTree, batch: jax.Array) -> jax.Array:
+        outputs = member.output(state, batch)
+        shapes.common_length("A batch and a member's output for it", (batch, outputs))
+        return outputs
 
     with jax.default_device(devices[0]):
-        work = layout.Work(init, step, output, own, shared, batch)
-        chosen = layout.choose(work, devices)
-    return layout.Layout(devices, *map(int, hosts.leaders(chosen[1:])))
+        work = Work(init, step, output, data, shared, batch)
+        best = layouts.choose(work, devices)
+    return Layout(devices, *map(int, hosts.leaders(best[1:])))
 
 
-def _evened(laid: layout.Layout, members: int) -> layout.Layout:
+def _evened(layout: Layout, members: int) -> Layout:
     """Narrows the layout so that `members` fill all of its chunks about equally."""
-    places = jax.process_count() * len(laid.devices)
-    threads = min(laid.threads, math.ceil(members / places))
+    places = jax.process_count() * len(layout.devices)
+    threads = min(layout.threads, math.ceil(members / places))
     each = members / (places * threads)
-    width = math.ceil(each / math.ceil(each / laid.width))
-    return laid._replace(width=width, threads=threads)
+    width = math.ceil(each / math.ceil(each / layout.width))
+    return layout._replace(width=width, threads=threads)
 
 
-def _halved(laid: layout.Layout, name: str) -> layout.Layout:
-    if laid.width > 1:
-        return laid._replace(width=laid.width // 2)
-    if laid.threads > 1:
-        return laid._replace(threads=laid.threads // 2)
+def _halved(layout: Layout, name: str) -> Layout:
+    """Returns a layout of half as many members, or raises if it has only one a device."""
+    if layout.width > 1:
+        return layout._replace(width=layout.width // 2)
+    if layout.threads > 1:
+        return layout._replace(threads=layout.threads // 2)
     raise errors.SettingsError(
         f"A device has too little memory for one of the {name}. Choose a smaller "
         "model or batch."
@@ -221,11 +234,11 @@ def _halved(laid: layout.Layout, name: str) -> layout.Layout:
 def train_ensemble(
     member: Member,
     key: jax.Array,
-    own: Any,
+    own: chex.ArrayTree,
     x: np.ndarray,
     *,
-    shared: Any = None,
-    devices: Sequence[Any] | None = None,
+    shared: chex.ArrayTree = None,
+    devices: Sequence[jax.Device] | None = None,
     width: int | None = None,
     workspace: Store | None = None,
     name: str = "teachers",
@@ -254,11 +267,11 @@ def train_ensemble(
     shapes.common_length("x", x)
     if width:
         errors.integer("width", width, 1)
-    store = _Store(workspace or Store(), name, own)
+    saved = _Checkpoints(workspace or Store(), name, own)
     progress = progress or Progress()
-    parts = store.finished(count)
+    parts = saved.finished(count)
     if (done := sum(map(len, parts))) == count:
-        store.tidy()
+        saved.tidy()
         return np.concatenate(parts)
     if done:
         progress.say(f"resuming after {done} of {count} {name}")
@@ -268,18 +281,18 @@ def train_ensemble(
     # The members fill an accelerator, so their batches can stay small.
     size = min(forward.rows_per_batch(x, accelerated=False), len(x))
     size = math.ceil(len(x) / math.ceil(len(x) / size))
-    laid = _lay_out(member, own, shared, x[:size], devices)
-    laid = laid._replace(width=width or laid.width)
-    has_folder = bool(hosts.poll(store.workspace.is_lasting)[0])
+    layout = _lay_out(member, own, shared, x[:size], devices)
+    layout = layout._replace(width=width or layout.width)
+    has_folder = bool(hosts.poll(saved.store.is_lasting)[0])
     may_checkpoint = has_folder and not randomness.is_secret(key)
 
-    def train_the_rest(laid: layout.Layout, done: int) -> None:
-        chunks = math.ceil((count - done) / (jax.process_count() * laid.members))
-        calls = laid.threads * math.ceil(member.steps / laid.stretch) + 1
+    def train_the_rest(layout: Layout, done: int) -> None:
+        chunks = math.ceil((count - done) / (jax.process_count() * layout.members))
+        calls = layout.threads * math.ceil(member.steps / layout.stretch) + 1
         stopped = threading.Event()
         with (
             progress.bar(name, chunks * calls) as advance,
-            futures.ThreadPoolExecutor(laid.threads) as pool,
+            futures.ThreadPoolExecutor(layout.threads) as pool,
             contextlib.ExitStack() as leaving,
         ):
 
@@ -290,23 +303,23 @@ def train_ensemble(
 
             # An interrupt need not wait for the threads' members.
             leaving.callback(stopped.set)
-            program = Program(member, key, own, shared, laid)
-            trainer = _Chunks(
-                program, laid, member.steps, store, may_checkpoint, pool, go_on
+            program = Program(member, key, own, shared, layout)
+            trainer = _ChunkTrainer(
+                program, layout, member.steps, saved, may_checkpoint, pool, go_on
             )
             while (first := done) < count:
                 parts.append(trainer.train(first, count, x, size))
-                store.finish(first, parts[-1])
+                saved.finish(first, parts[-1])
                 done += len(parts[-1])
                 if member.steps and 10 * done // count > 10 * first // count:
                     progress.say(f"{done} of {count} {name} trained")
 
     while (done := sum(map(len, parts))) < count:
-        laid = _evened(laid, count - done)
+        layout = _evened(layout, count - done)
         try:
-            train_the_rest(laid, done)
+            train_the_rest(layout, done)
         except _OutOfMemory:
-            laid = _halved(laid, name)
-            progress.say(f"out of memory; training {laid.members} {name} at a time")
-    store.tidy()
+            layout = _halved(layout, name)
+            progress.say(f"out of memory; training {layout.members} {name} at a time")
+    saved.tidy()
     return np.concatenate(parts)

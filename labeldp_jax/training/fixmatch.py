@@ -23,7 +23,7 @@ class Views(NamedTuple):
 
 
 def consistency_loss(weak: jax.Array, strong: jax.Array, threshold: float) -> jax.Array:
-    """Returns each strong view's loss against its weak view's class, where that is sure."""
+    """Returns each strong view's loss against its pseudo-label, where that is confident."""
     guess = jax.nn.softmax(jax.lax.stop_gradient(weak))
     losses = optax.softmax_cross_entropy_with_integer_labels(strong, guess.argmax(-1))
     return jnp.where(guess.max(-1) >= threshold, losses, 0)
@@ -123,8 +123,10 @@ class FixMatch:
             ], {}
 
         def objective(params: optax.Params) -> tuple[jax.Array, Variables]:
-            (own, weak, strong), updated = logits({**state.variables, "params": params})
-            loss = trainer.loss(own, labels).mean()
+            (supervised, weak, strong), updated = logits(
+                {**state.variables, "params": params}
+            )
+            loss = trainer.loss(supervised, labels).mean()
             if len(views.weak):
                 loss += consistency_loss(weak, strong, self.threshold).mean()
             return loss, updated

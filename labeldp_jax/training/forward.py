@@ -1,8 +1,7 @@
-"""Initialises and calls a model, in training or evaluation mode. No other module does."""
+"""The forward pass, in training or evaluation mode. No other module calls a model."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -18,9 +17,11 @@ from labeldp_jax.training.adapters import Model, Variables, as_module, bridged
 _VALUES_PER_BATCH = 2**18
 _ACCELERATED_BATCHES = 16
 
+_Batch = np.ndarray | jax.Array | jax.ShapeDtypeStruct
+
 
 def _keys(key: jax.Array) -> dict[str, jax.Array]:
-    """Flax serves every stream that has no key of its own from "params"."""
+    """Returns flax's random streams. It serves any other stream from "params"."""
     return dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
 
 
@@ -30,7 +31,9 @@ def init_variables(model: nn.Module, key: jax.Array, x: jax.Array) -> Variables:
         return dict(model.init(_keys(key), x, **modes.switches(model.__call__, True)))
 
 
-def abstract_variables(model: nn.Module, x: Any) -> tuple[Variables, Any]:
+def abstract_variables(
+    model: nn.Module, x: _Batch
+) -> tuple[Variables, jax.ShapeDtypeStruct]:
     """Returns the shapes of the variables and of the logits, computing neither."""
     variables = jax.eval_shape(
         functools.partial(init_variables, model), jax.random.key(0), x
@@ -40,7 +43,7 @@ def abstract_variables(model: nn.Module, x: Any) -> tuple[Variables, Any]:
     )
 
 
-def check_logits(model: nn.Module, batch: Any, num_classes: int) -> None:
+def check_logits(model: nn.Module, batch: _Batch, num_classes: int) -> None:
     """Raises unless `model` maps `batch` to one logit a class."""
     logits = abstract_variables(model, batch)[1]
     if getattr(logits, "shape", None) != (batch.shape[0], num_classes):
@@ -90,7 +93,7 @@ def eval_logits(model: nn.Module, variables: Variables, x: jax.Array) -> jax.Arr
 _shared_eval_logits = jax.jit(eval_logits, static_argnums=0)
 
 
-def _compiled(model: nn.Module) -> Callable[[Variables, Any], jax.Array]:
+def _compiled(model: nn.Module) -> Callable[[Variables, np.ndarray], jax.Array]:
     try:
         hash(model)
     except TypeError:  # A module with a list for a field.
@@ -98,7 +101,7 @@ def _compiled(model: nn.Module) -> Callable[[Variables, Any], jax.Array]:
     return functools.partial(_shared_eval_logits, model)
 
 
-def rows_per_batch(x: Any, *, accelerated: bool) -> int:
+def rows_per_batch(x: np.ndarray, *, accelerated: bool) -> int:
     """Returns how many rows of `x` to predict at once: more, to fill an accelerator."""
     rows = int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, 4096))
     return _ACCELERATED_BATCHES * rows if accelerated else rows

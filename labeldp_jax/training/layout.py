@@ -1,9 +1,9 @@
-"""How an ensemble's members lie on one host's devices: the fastest form, by backend."""
+"""The layout of an ensemble's members on one host's devices: the fastest form, by backend."""
 
 import math
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
@@ -17,8 +17,10 @@ _STRETCH = 25
 _FILLED = 0.8  # Of an accelerator's free memory. Batched kernels need some more.
 _ASSUMED_BYTES = 2**33  # For a device that does not tell its memory.
 
+_Tree = TypeVar("_Tree")
 
-def _identity(tree: Any) -> Any:
+
+def _identity(tree: _Tree) -> _Tree:
     return tree
 
 
@@ -31,14 +33,14 @@ class Layout(NamedTuple):
       stretch: The steps of one compiled loop.
     """
 
-    devices: list[Any]
+    devices: list[jax.Device]
     width: int
     threads: int
     stretch: int
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The leading axes of what the members own."""
+        """The leading axes of the members' states and data."""
         return tuple(n for n in (len(self.devices), self.width) if n > 1)
 
     @property
@@ -49,19 +51,19 @@ class Layout(NamedTuple):
     def spread(
         self, function: Callable[..., Any], axes: tuple[int | None, ...], **options: Any
     ) -> Callable[..., Any]:
-        """Maps over the members; an argument whose axis is None comes from `copied`."""
+        """Returns `function` mapped over the members. An axis of None is for `copied`."""
         function = jax.vmap(function, axes) if self.width > 1 else function
         if len(self.devices) == 1:
             return jax.jit(function, **options)
         return jax.pmap(function, devices=self.devices, **options)
 
-    def copied(self, tree: Any) -> Any:
+    def copied(self, tree: _Tree) -> _Tree:
         """Returns `tree` once for each device."""
         if (count := len(self.devices)) == 1:
             return tree
         return jax.tree.map(lambda a: np.broadcast_to(a, (count, *np.shape(a))), tree)
 
-    def placed(self, tree: Any) -> Any:
+    def placed(self, tree: _Tree) -> _Tree:
         """Moves the members' own data, or what `copied` gave, to the devices."""
         if len(self.devices) == 1:
             return jax.device_put(tree, self.devices[0])
@@ -75,23 +77,23 @@ class Work(NamedTuple):
       init: Maps its own data and `shared` to a state.
       step: Maps a state, its own data and `shared` to a state.
       output: Maps a state and `batch` to an array.
-      own: The data of all members, along the first axis.
+      data: The data of all members, along the first axis.
     """
 
-    init: Callable[[Any, Any], Any]
-    step: Callable[[Any, Any, Any], Any]
-    output: Callable[[Any, Any], jax.Array]
-    own: chex.ArrayTree
+    init: Callable[..., chex.ArrayTree]
+    step: Callable[..., chex.ArrayTree]
+    output: Callable[..., jax.Array]
+    data: chex.ArrayTree
     shared: chex.ArrayTree
     batch: np.ndarray
 
-    def own_of(self, *leading: int) -> chex.ArrayTree:
-        """Returns the shapes of `own` with these axes in place of the members'."""
+    def data_shapes(self, *leading: int) -> chex.ArrayTree:
+        """Returns the shapes of `data` with these axes in place of the members'."""
         return jax.tree.map(
             lambda array: jax.ShapeDtypeStruct(
                 (*leading, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype)
             ),
-            self.own,
+            self.data,
         )
 
 
@@ -102,8 +104,8 @@ def _bytes(tree: chex.ArrayTree) -> int:
 
 def peak_bytes(work: Work) -> int:
     """Returns the most memory that one member holds at once, by the compiler's analysis."""
-    own = work.own_of()
-    state = jax.eval_shape(work.init, own, work.shared)
+    data = work.data_shapes()
+    state = jax.eval_shape(work.init, data, work.shared)
 
     def added(function: Callable[..., Any], *arguments: Any, **options: Any) -> int:
         compiled = jax.jit(function, **options).lower(*arguments).compile()
@@ -113,41 +115,45 @@ def peak_bytes(work: Work) -> int:
         return used.temp_size_in_bytes + results
 
     working = max(
-        added(work.init, own, work.shared) - _bytes(state),
-        added(work.step, state, own, work.shared, donate_argnums=0),
+        added(work.init, data, work.shared) - _bytes(state),
+        added(work.step, state, data, work.shared, donate_argnums=0),
         added(work.output, state, work.batch),
     )
-    return _bytes((state, own)) + working
+    return _bytes((state, data)) + working
 
 
-def _for_accelerator(work: Work, devices: list[Any]) -> Layout:
+def _for_accelerator(work: Work, devices: list[jax.Device]) -> Layout:
     memory = devices[0].memory_stats() or {}
     free = memory.get("bytes_limit", _ASSUMED_BYTES) - memory.get("bytes_in_use", 0)
     room = int(_FILLED * free) - _bytes(work.shared)
     return Layout(devices, max(1, room // max(peak_bytes(work), 1)), 1, _STRETCH)
 
 
-def _equations(jaxpr: Any) -> list[Any]:
+def _equations(jaxpr: jax.extend.core.Jaxpr) -> list[jax.extend.core.JaxprEqn]:
     nested = [
         e for inner in jax.extend.core.subjaxprs(jaxpr) for e in _equations(inner)
     ]
     return [*jaxpr.eqns, *nested]
 
 
-def _for_cpu(work: Work, devices: list[Any]) -> Layout:
-    """Here the cache sets the width, so every value that a member touches counts."""
+def _for_cpu(work: Work, devices: list[jax.Device]) -> Layout:
+    """Returns the layout that fits the cache, counting every value that a member touches."""
 
-    def life(own: Any, shared: Any, batch: Any) -> jax.Array:
-        return work.output(work.step(work.init(own, shared), own, shared), batch)
+    def life(
+        data: chex.ArrayTree, shared: chex.ArrayTree, batch: jax.Array
+    ) -> jax.Array:
+        return work.output(work.step(work.init(data, shared), data, shared), batch)
 
     # In a trace of 101 members, their own values are those with an axis of that length.
     trace = jax.make_jaxpr(jax.vmap(life, (0, None, None)))
-    jaxpr = trace(work.own_of(101), work.shared, work.batch).jaxpr
+    jaxpr = trace(work.data_shapes(101), work.shared, work.batch).jaxpr
     equations = _equations(jaxpr)
     values = [*jaxpr.invars, *(v for e in equations for v in e.outvars)]
     shapes = [getattr(value.aval, "shape", ()) for value in values]
-    each = max(4 * sum(math.prod(shape) for shape in shapes if 101 in shape) // 101, 1)
-    is_small = each < _SMALL_BYTES
+    member_bytes = max(
+        4 * sum(math.prod(shape) for shape in shapes if 101 in shape) // 101, 1
+    )
+    is_small = member_bytes < _SMALL_BYTES
 
     cores = (
         len(os.sched_getaffinity(0))
@@ -158,11 +164,11 @@ def _for_cpu(work: Work, devices: list[Any]) -> Layout:
     # XLA's CPU convolution is several times slower under vmap, and in a loop.
     if any(e.primitive.name == "conv_general_dilated" for e in equations):
         return Layout(devices, 1, threads, 1)
-    width = max(1, _CPU_BYTES // each)
+    width = max(1, _CPU_BYTES // member_bytes)
     return Layout(devices, width, threads, _STRETCH if is_small else 1)
 
 
-def choose(work: Work, devices: list[Any]) -> Layout:
+def choose(work: Work, devices: list[jax.Device]) -> Layout:
     """Returns the layout for members that each do `work`."""
     is_cpu = devices[0].platform == "cpu"
     return _for_cpu(work, devices) if is_cpu else _for_accelerator(work, devices)

@@ -1,9 +1,10 @@
-"""Fits a linear model to any smooth loss of its logits, by L-BFGS on the full batch."""
+"""L-BFGS on the full batch, which fits a linear model to any smooth loss of its logits."""
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,25 +36,25 @@ def _minimum(
 ) -> np.ndarray:
     """Runs L-BFGS on an objective whose curvature is about 1, and checks how it ended."""
     options = {"maxiter": passes, "maxfun": 2 * passes, "ftol": 1e-7}
-    found = optimize.minimize(
+    result = optimize.minimize(
         objective, start, jac=True, method="L-BFGS-B", options=options
     )
-    if not (np.isfinite(found.fun) and np.isfinite(found.x).all()):
+    if not (np.isfinite(result.fun) and np.isfinite(result.x).all()):
         raise errors.DataError(
             "The loss of the linear model is not finite. Check the scale of the features, "
             "and any loss of your own."
         )
     # At the minimum, rounding alone fails a line search. That is harmless.
-    left_to_gain = np.square(found.jac).sum() / 2
-    is_short = left_to_gain > _NEGLIGIBLE * max(abs(found.fun), 1)
-    if found.status == _LINE_SEARCH_FAILED and is_short:
+    left_to_gain = np.square(result.jac).sum() / 2
+    is_short = left_to_gain > _NEGLIGIBLE * max(abs(result.fun), 1)
+    if result.status == _LINE_SEARCH_FAILED and is_short:
         warnings.warn(
             "L-BFGS stopped short of the minimum, so the linear model may be less accurate. "
             "Its loss is not smooth, or is computed too coarsely.",
             RuntimeWarning,
             stacklevel=3,
         )
-    return found.x
+    return result.x
 
 
 class LinearSolver:
@@ -71,49 +72,50 @@ class LinearSolver:
         loss: Callable[[jax.Array, Any], jax.Array],
     ) -> None:
         self._team = devices.Team(devices.local())
-        self._x: Any = {
-            x.shape[1]: self._team.deal(x)
-        }  # By the number of leading columns.
-        self._width, self._num_classes = x.shape[1], num_classes
+        self._x = {x.shape[1]: self._team.deal(x)}  # By the number of leading columns.
+        self._width = x.shape[1]
+        self._num_classes = num_classes
         self._squares = np.append(np.square(x[:: len(x) // 10_000 + 1]).mean(0), 1.0)
 
         # A line search cannot follow the ten bits that an accelerator multiplies by default.
         @jax.default_matmul_precision("highest")
-        def losses(weights: jax.Array, x: jax.Array, targets: Any) -> jax.Array:
+        def losses(
+            weights: jax.Array, x: jax.Array, targets: chex.ArrayTree
+        ) -> jax.Array:
             return loss(linear_logits(weights, devices.by_rows(x)), targets)
 
         @jax.default_matmul_precision("highest")
         def gradient(
-            weights: jax.Array, x: jax.Array, targets: Any
+            weights: jax.Array, x: jax.Array, targets: chex.ArrayTree
         ) -> tuple[jax.Array, jax.Array]:
             x = devices.by_rows(x)
-            found, pull_back = jax.vjp(
+            row_losses, pull_back = jax.vjp(
                 lambda logits: loss(logits, targets), linear_logits(weights, x)
             )
-            (slopes,) = pull_back(jnp.ones_like(found))
+            (slopes,) = pull_back(jnp.ones_like(row_losses))
             # Left to itself XLA transposes x, which on a CPU takes ten times the product.
             by_class = jax.lax.optimization_barrier(slopes.T @ x)
-            return jnp.vstack([by_class.T, slopes.sum(0)]), found
+            return jnp.vstack([by_class.T, slopes.sum(0)]), row_losses
 
         self._losses = self._team.jit(losses)
         self._gradient = self._team.jit(gradient)
 
-    def _columns(self, count: int) -> jax.Array:
+    def _columns(self, count: int) -> np.ndarray | jax.Array:
         if count not in self._x:
             self._x[count] = self._x[self._width][:, :count]
         return self._x[count]
 
-    def loss(self, weights: np.ndarray, targets: Any) -> float:
+    def loss(self, weights: np.ndarray, targets: chex.ArrayTree) -> float:
         """Returns the summed loss, without the prior."""
         losses = self._losses(weights, self._columns(len(weights) - 1), targets)
         return float(np.asarray(losses).sum(dtype=float))
 
     def solve(
         self,
-        targets: Any,
+        targets: chex.ArrayTree,
         *,
         scale: float,
-        curvature: Any,
+        curvature: float | np.ndarray,
         passes: int,
         start: np.ndarray | None = None,
         columns: int | None = None,
@@ -130,7 +132,8 @@ class LinearSolver:
           columns: Use only so many of the leading columns.
         """
         x = self._columns(self._width if columns is None else min(columns, self._width))
-        shape, used = (x.shape[1] + 1, self._num_classes), np.r_[: x.shape[1], -1]
+        shape = (x.shape[1] + 1, self._num_classes)
+        used = np.r_[: x.shape[1], -1]
         precision = np.full(
             (shape[0], 1), (self._squares[:-1].sum() + 1e-12) / scale**2
         )
@@ -150,5 +153,5 @@ class LinearSolver:
         if start is not None:
             first[np.r_[: len(start) - 1, -1]] = start
         first /= units
-        found = _minimum(objective, first.ravel(), passes)
-        return (found.reshape(shape) * units).astype(np.float32)
+        minimum = _minimum(objective, first.ravel(), passes)
+        return (minimum.reshape(shape) * units).astype(np.float32)

@@ -1,7 +1,7 @@
 """Ready-made ensemble members, such as PATE's teachers, for `train_ensemble`.
 
-Unless a member says otherwise, `own`, the data that it alone trains on, is a pair of
-features and labels.
+Unless a member says otherwise, the data that it alone trains on, `own` in `train_ensemble`,
+is a pair of features and labels.
 """
 
 import inspect
@@ -32,8 +32,10 @@ Examples = tuple[jax.Array, chex.ArrayTree]
 """One member's features and labels."""
 
 
-def _count_rows(own: Examples) -> int:
-    return shapes.common_length("A member's features and labels", (own[0], own[1]))
+def _count_rows(examples: Examples) -> int:
+    return shapes.common_length(
+        "A member's features and labels", (examples[0], examples[1])
+    )
 
 
 def ridge(num_classes: int, penalty: float = 0.3) -> Member:
@@ -43,10 +45,10 @@ def ridge(num_classes: int, penalty: float = 0.3) -> Member:
     """
 
     @jax.default_matmul_precision("highest")  # An accelerator's default is too coarse.
-    def solve(_: jax.Array, own: Examples, __: object) -> jax.Array:
-        _count_rows(own)
-        x = own[0]
-        targets = jax.nn.one_hot(own[1], num_classes)
+    def solve(_: jax.Array, examples: Examples, __: object) -> jax.Array:
+        _count_rows(examples)
+        x = examples[0]
+        targets = jax.nn.one_hot(examples[1], num_classes)
         ridged = penalty * jnp.eye(min(x.shape))
         if len(x) < x.shape[1]:
             return x.T @ jnp.linalg.solve(x @ x.T + ridged, targets)
@@ -55,13 +57,13 @@ def ridge(num_classes: int, penalty: float = 0.3) -> Member:
     return Member(solve, lambda weights, x: x @ weights)
 
 
-def _batch(key: jax.Array, own: Examples, size: int) -> Examples:
+def _batch(key: jax.Array, examples: Examples, size: int) -> Examples:
     """Draws rows with replacement, or takes all if they are no more than `size`."""
-    count = _count_rows(own)
+    count = _count_rows(examples)
     if count <= size:
-        return own
+        return examples
     rows = jax.random.randint(key, (size,), 0, count)
-    return jax.tree.map(lambda array: array[rows], (own[0], own[1]))
+    return jax.tree.map(lambda array: array[rows], (examples[0], examples[1]))
 
 
 def _data_key(trainer: Trainer, state: TrainState) -> jax.Array:
@@ -74,15 +76,18 @@ def supervised(trainer: Trainer, *, steps: int, batch_size: int) -> Member:
     errors.integer("batch_size", batch_size, 1)
 
     def step(
-        state: TrainState, _: jax.Array, own: Examples, __: object
+        state: TrainState, _: jax.Array, examples: Examples, __: object
     ) -> tuple[TrainState, jax.Array]:
         state, info = trainer.step(
-            state, *_batch(_data_key(trainer, state), own, batch_size)
+            state, *_batch(_data_key(trainer, state), examples, batch_size)
         )
         return state, info.loss
 
     return Member(
-        lambda key, own, _: trainer.init(key, own[0][:2]), trainer.logits, step, steps
+        lambda key, examples, _: trainer.init(key, examples[0][:2]),
+        trainer.logits,
+        step,
+        steps,
     )
 
 
@@ -147,14 +152,14 @@ def fixmatch(
     weak_inputs = _scaled(weak, to_inputs)
     strong_inputs = _scaled(strong, to_inputs)
 
-    def init(key: jax.Array, own: Examples, shared: Any) -> TrainState:
-        return trainer.init(key, weak_inputs(key, own[0][:2], shared))
+    def init(key: jax.Array, examples: Examples, shared: chex.ArrayTree) -> TrainState:
+        return trainer.init(key, weak_inputs(key, examples[0][:2], shared))
 
     def step(
-        state: TrainState, number: jax.Array, own: Examples, shared: Any
+        state: TrainState, number: jax.Array, examples: Examples, shared: chex.ArrayTree
     ) -> tuple[TrainState, jax.Array]:
         batch_key, view_key = jax.random.split(_data_key(trainer, state))
-        x, labels = _batch(batch_key, own, recipe.batch_size)
+        x, labels = _batch(batch_key, examples, recipe.batch_size)
         labelled = weak_inputs(view_key, x, shared)
         views = Views(labelled, labelled[:0], labelled[:0])
         if size := recipe.unlabelled_batch_size:

@@ -1,4 +1,4 @@
-"""The names by which models are switched between training and evaluation."""
+"""Training and evaluation modes: the arguments by which models are switched."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ SWITCHES = {
 }
 
 
-def open_arguments(function: Callable[..., Any], positional: int) -> list[str]:
+def open_arguments(function: Callable[..., object], positional: int) -> list[str]:
     """Returns the names that are left once `positional` arguments are given."""
     parameters = inspect.signature(function).parameters.values()
     return [
@@ -25,7 +25,7 @@ def open_arguments(function: Callable[..., Any], positional: int) -> list[str]:
 
 
 def switches(
-    function: Callable[..., Any], train: bool, positional: int = 0
+    function: Callable[..., object], train: bool, positional: int = 0
 ) -> dict[str, Any]:
     """Returns the keywords that set the mode of `function`, after its positional ones."""
     names = open_arguments(function, positional)

@@ -1,4 +1,4 @@
-"""Runs flax NNX modules, bridged or not, in the right mode and as linen modules."""
+"""The adapter of flax NNX modules, bridged or not, which runs them in the right mode."""
 
 import dataclasses
 from collections.abc import Callable
@@ -53,8 +53,11 @@ def _call(
     }
 
     def switch_held(
-        call: Callable[..., Any], args: Any, kwargs: Any, context: InterceptorContext
-    ) -> Any:
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: InterceptorContext,
+    ) -> object:
         linen = context.module
         is_held = type(linen) in held and not isinstance(linen.parent, nn.Module)
         if is_held and context.method_name == "__call__":
@@ -89,13 +92,13 @@ def bridge_method(bridge: nn.Module, train: bool) -> Callable[..., jax.Array]:
 
 def _variables(module: nnx.Module) -> dict[Path, nnx.Variable]:
     """Returns the module's own variables, but for keys, by collection and place."""
-    found = {}
+    variables = {}
     for path, leaf in nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.RngState))):
         if isinstance(leaf, nnx.Variable) and leaf.get_raw_value() is not None:
             kind = nnx.Param if isinstance(leaf, nnx.Param) else type(leaf)
             collection = nnx.variable_name_from_type(kind, allow_register=True)
-            found[collection, *map(str, path)] = leaf
-    return found
+            variables[collection, *map(str, path)] = leaf
+    return variables
 
 
 def _values(module: nnx.Module) -> dict[Path, jax.Array]:
@@ -158,7 +161,7 @@ class FromNnx(adapter.Adapter):
         return _call(module, x, in_training=train, key=call_key)
 
     def _first_values(self, x: jax.Array) -> dict[Path, jax.Array]:
-        """Tries a copy in training mode, to see which variables are not constants."""
+        """Returns the variables that are not constants, found by running a copy."""
         module = nnx.clone(self.snapshot.module)
         before = _values(module)
         self._run(module, x, True)

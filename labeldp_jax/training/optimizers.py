@@ -1,4 +1,4 @@
-"""Runs any optax optimiser on a state that holds plain arrays, so that it can be saved."""
+"""Optimisers: any of optax's, on a state of plain arrays that can be saved."""
 
 import re
 from typing import Any
@@ -49,7 +49,7 @@ def update(
     grads: optax.Updates,
     state: optax.OptState,
     params: optax.Params,
-    **extra: Any,
+    **extra: object,
 ) -> tuple[optax.Params, optax.OptState]:
     """Returns the next parameters and state. An optimiser takes what it needs of `extra`."""
     transform = optax.with_extra_args_support(optimizer).update

@@ -15,14 +15,14 @@ def lengths(tree: chex.ArrayTree) -> list[int | None]:
 
 def common_length(name: str, tree: chex.ArrayTree) -> int:
     """Returns the length of the first axis, which all leaves must share, and not be 0."""
-    found = lengths(tree)
-    if len(set(found)) != 1 or not found[0]:
+    sizes = lengths(tree)
+    if len(set(sizes)) != 1 or not sizes[0]:
         shapes = ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
         raise DataError(
             f"{name} must have first axes of one length, which is at least 1; "
             f"got the shapes {shapes or 'of no arrays'}."
         )
-    return found[0]
+    return sizes[0]
 
 
 def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:
@@ -41,7 +41,7 @@ def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def check_rows(rows: jax.Array, count: int) -> None:
-    """Checks `rows` as `row_numbers` does. Under a trace only their form can be seen."""
+    """Raises unless `rows` are numbers below `count`. A trace shows only their form."""
     is_traced = isinstance(rows, jax.core.Tracer)
     row_numbers(
         np.zeros(rows.shape, rows.dtype) if is_traced else np.asarray(rows), count

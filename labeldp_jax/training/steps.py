@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ _STRETCHES = 20
 
 
 def run_steps(
-    step: Callable[[_State, Any], tuple[_State, Any]],
+    step: Callable[[_State, np.int32], tuple[_State, jax.Array | float]],
     state: _State,
     steps: int,
     *,
@@ -34,10 +34,11 @@ def run_steps(
       The last state; and for each checkpoint's step, the mean of what `step` has
       returned beside the state since the checkpoint before.
     """
-    workspace, progress = workspace or Store(), progress or Progress()
+    store = workspace or Store()
+    progress = progress or Progress()
     ends = sorted({math.ceil(steps * (i + 1) / _STRETCHES) for i in range(_STRETCHES)})
     means: list[float] = []
-    if (arrays := workspace.get(name)) is not None:
+    if (arrays := store.get(name)) is not None:
         means = arrays["means"].tolist()
         state = array_ops.unflatten(state, array_ops.under(arrays, "state"))
         progress.say(f"resuming after step {ends[len(means) - 1]}")
@@ -51,7 +52,7 @@ def run_steps(
                 values.append(value)
                 advance()
             means.append(float(np.mean(jax.device_get(values))))
-            workspace.put(
+            store.put(
                 name, array_ops.flatten({"state": state, "means": np.array(means)})
             )
             if len(means) % 4 == 0:

@@ -59,13 +59,13 @@ def decayed(params: optax.Params) -> chex.ArrayTree:
 
 
 def _check_targets(x: jax.Array, targets: chex.ArrayTree) -> None:
-    """Beside arrays with a row for each input, targets may hold a loss's constants."""
+    """Raises unless some target has a row for each input. Others may be constants."""
     rows = shapes.lengths(x)[0]
-    found = [length for length in shapes.lengths(targets) if length is not None]
-    if rows == 0 or (found and rows not in found):
+    lengths = [length for length in shapes.lengths(targets) if length is not None]
+    if rows == 0 or (lengths and rows not in lengths):
         raise errors.DataError(
             "A step needs one or more rows, and a target for each; got "
-            f"{rows} rows of inputs and {found[0] if found else 0} of targets."
+            f"{rows} rows of inputs and {lengths[0] if lengths else 0} of targets."
         )
 
 
@@ -74,14 +74,14 @@ def _mixed_losses(
 ) -> jax.Array:
     """Blends each row's losses for its own target and for its partner's."""
     shapes.common_length("With mixup, the logits and targets", (logits, targets))
-    own = loss(logits, targets)
-    if np.ndim(share) and (own.ndim != share.ndim or len(own) != len(logits)):
+    losses = loss(logits, targets)
+    if np.ndim(share) and (losses.ndim != share.ndim or len(losses) != len(logits)):
         raise errors.SettingsError(
             f"With mixup, the loss must give one value for each of {len(logits)} rows, "
-            f"got the shape {own.shape}."
+            f"got the shape {losses.shape}."
         )
     partners = jax.tree.map(lambda array: jnp.roll(array, 1, axis=0), targets)
-    return share * own + (1 - share) * loss(logits, partners)
+    return share * losses + (1 - share) * loss(logits, partners)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -168,7 +168,11 @@ class Trainer:
         return jax.random.fold_in(key, state.step)
 
     def update(
-        self, state: TrainState, grads: optax.Updates, updated: Variables, **extra: Any
+        self,
+        state: TrainState,
+        grads: optax.Updates,
+        updated: Variables,
+        **extra: object,
     ) -> TrainState:
         """Applies a gradient; `updated` holds the collections besides parameters.
 

@@ -1,4 +1,4 @@
-"""A cohort: the members of an ensemble that one compiled program trains together.
+"""Vectorized training: a group of an ensemble's members, which one program trains together.
 
 A member's functions see that member's data alone. They are vmapped within a device
 and pmapped across devices, and neither lets one member touch another.
@@ -34,11 +34,11 @@ class Member(NamedTuple):
     steps: int = 0
 
 
-class Cohort(NamedTuple):
-    """Some members' states and own data, on the devices."""
+class Group(NamedTuple):
+    """The states and the data of some members, on the devices."""
 
     state: chex.ArrayTree
-    own: chex.ArrayTree
+    data: chex.ArrayTree
 
 
 def plain(leaf: jax.Array) -> jax.Array:
@@ -53,79 +53,90 @@ class Program:
         self,
         member: Member,
         key: jax.Array,
-        own: chex.ArrayTree,
+        data: chex.ArrayTree,
         shared: chex.ArrayTree,
-        laid: Layout,
+        layout: Layout,
     ) -> None:
-        def start(index: jax.Array, own: Any, words: jax.Array, shared: Any) -> Any:
+        def start(
+            index: jax.Array,
+            data: chex.ArrayTree,
+            words: jax.Array,
+            shared: chex.ArrayTree,
+        ) -> chex.ArrayTree:
             root = jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
-            return member.init(jax.random.fold_in(root, index), own, shared)
+            return member.init(jax.random.fold_in(root, index), data, shared)
 
-        def stretch(state: Any, first: Any, end: Any, own: Any, shared: Any) -> Any:
-            def one(number: jax.Array, state: Any) -> Any:
+        def stretch(
+            state: chex.ArrayTree,
+            first: jax.Array,
+            end: jax.Array,
+            data: chex.ArrayTree,
+            shared: chex.ArrayTree,
+        ) -> chex.ArrayTree:
+            def one(number: jax.Array, state: chex.ArrayTree) -> chex.ArrayTree:
                 assert member.step is not None
-                return member.step(state, number, own, shared)[0]
+                return member.step(state, number, data, shared)[0]
 
-            if laid.stretch == 1:
+            if layout.stretch == 1:
                 return one(first, state)
             return jax.lax.fori_loop(first, end, one, state)
 
-        self._laid = laid
-        self._own = own
-        self._init = laid.spread(start, (0, 0, None, None))
-        self._steps = laid.spread(stretch, (0, None, None, 0, None), donate_argnums=0)
-        self._output = laid.spread(member.output, (0, None))
-        common = laid.copied((jax.random.key_data(key), shared))
-        self._words, self._shared = laid.placed(common)
+        self._layout = layout
+        self._data = data
+        self._init = layout.spread(start, (0, 0, None, None))
+        self._steps = layout.spread(stretch, (0, None, None, 0, None), donate_argnums=0)
+        self._output = layout.spread(member.output, (0, None))
+        common = layout.copied((jax.random.key_data(key), shared))
+        self._words, self._shared = layout.placed(common)
 
-    def start(self, indices: np.ndarray) -> Cohort:
-        """Returns these members before their first step."""
-        indices = indices.reshape(self._laid.shape)
-        own = self._laid.placed(jax.tree.map(lambda array: array[indices], self._own))
-        state = self._init(indices, own, self._words, self._shared)
-        return Cohort(jax.block_until_ready(state), own)
+    def start(self, indices: np.ndarray) -> Group:
+        """Returns the group of these members, before their first step."""
+        indices = indices.reshape(self._layout.shape)
+        data = self._layout.placed(
+            jax.tree.map(lambda array: array[indices], self._data)
+        )
+        state = self._init(indices, data, self._words, self._shared)
+        return Group(jax.block_until_ready(state), data)
 
-    def train(
-        self, cohort: Cohort, steps: range, advance: Callable[[], None]
-    ) -> Cohort:
+    def train(self, group: Group, steps: range, advance: Callable[[], None]) -> Group:
         """Takes those steps, and calls `advance` after each compiled stretch of them."""
-        state = cohort.state
-        for first in steps[:: self._laid.stretch]:
-            end = min(first + self._laid.stretch, steps.stop)
-            span = self._laid.copied((np.int32(first), np.int32(end)))
-            state = self._steps(state, *span, cohort.own, self._shared)
+        state = group.state
+        for first in steps[:: self._layout.stretch]:
+            end = min(first + self._layout.stretch, steps.stop)
+            span = self._layout.copied((np.int32(first), np.int32(end)))
+            state = self._steps(state, *span, group.data, self._shared)
             jax.block_until_ready(state)
             advance()
-        return cohort._replace(state=state)
+        return group._replace(state=state)
 
-    def outputs(self, cohort: Cohort, x: np.ndarray, size: int) -> np.ndarray:
+    def outputs(self, group: Group, x: np.ndarray, size: int) -> np.ndarray:
         """Returns [members, rows, ...] of outputs on `x`, in batches of `size`."""
-        batches = map(self._laid.copied, array_ops.padded_batches(x, size))
-        parts = devices.fetched(self._output(cohort.state, batch) for batch in batches)
-        joined = np.concatenate([*parts], len(self._laid.shape))
+        batches = map(self._layout.copied, array_ops.padded_batches(x, size))
+        parts = devices.fetched(self._output(group.state, batch) for batch in batches)
+        joined = np.concatenate([*parts], len(self._layout.shape))
         return self._by_member(joined)[:, : len(x)]
 
-    def saved(self, cohort: Cohort) -> dict[str, np.ndarray]:
+    def saved(self, group: Group) -> dict[str, np.ndarray]:
         """Returns the states as named arrays with a row for each member, in any layout."""
-        arrays = array_ops.flatten(jax.tree.map(plain, cohort.state))
+        arrays = array_ops.flatten(jax.tree.map(plain, group.state))
         return {name: self._by_member(array) for name, array in arrays.items()}
 
-    def restored(self, cohort: Cohort, arrays: dict[str, np.ndarray]) -> Cohort:
-        """Undoes `saved`, into a cohort that `start` gave."""
+    def restored(self, group: Group, arrays: dict[str, np.ndarray]) -> Group:
+        """Returns `group`, which `start` gave, with the states that `saved` gave."""
         shaped = {
-            name: array.reshape(self._laid.shape + array.shape[1:])
+            name: array.reshape(self._layout.shape + array.shape[1:])
             for name, array in arrays.items()
         }
-        words = array_ops.unflatten(jax.tree.map(plain, cohort.state), shaped)
+        words = array_ops.unflatten(jax.tree.map(plain, group.state), shaped)
 
         def typed(like: jax.Array, leaf: jax.Array) -> jax.Array:
             if not devices.is_key(like):
                 return leaf
             return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
 
-        state = jax.tree.map(typed, cohort.state, self._laid.placed(words))
-        return cohort._replace(state=state)
+        state = jax.tree.map(typed, group.state, self._layout.placed(words))
+        return group._replace(state=state)
 
     def _by_member(self, array: np.ndarray) -> np.ndarray:
-        members = len(self._laid.devices) * self._laid.width
-        return array.reshape(members, *array.shape[len(self._laid.shape) :])
+        members = len(self._layout.devices) * self._layout.width
+        return array.reshape(members, *array.shape[len(self._layout.shape) :])

@@ -1,4 +1,4 @@
-"""The measures against scikit-learn's, and their intervals against what they promise."""
+"""The measures against scikit-learn's, and their intervals against their stated coverage."""
 
 import numpy as np
 import pytest
@@ -46,7 +46,7 @@ def true_figures(scores, y):
     }
 
 
-def rubric(scores, y):
+def metric(scores, y):
     if y.dtype.kind == "f":
         return metrics.Numbers(scores, 0, 10)
     if scores.ndim == 2:
@@ -73,14 +73,14 @@ def test_without_noise_the_measures_are_scikit_learns(make, digits):
     if scores.ndim == 1:  # One digit makes many ties.
         scores = scores.round(digits).clip(0.01, 0.99 if make is binary else None)
     for source in (metrics.Exact(y), summed(y, 0, 1e8)):
-        (found,) = metrics.judge(source, [rubric(scores, y)])
+        (found,) = metrics.judge(source, [metric(scores, y)])
         for name, figure in true_figures(scores, y).items():
             assert found[name]["value"] == pytest.approx(figure, abs=2e-5), name
 
 
 def test_calibration_lift_and_the_constant_are_those_of_the_rows():
     scores, y = binary(2000)
-    (found,) = metrics.judge(metrics.Exact(y), [rubric(scores, y)])
+    (found,) = metrics.judge(metrics.Exact(y), [metric(scores, y)])
     ends = [1000, 1500, 1800]
     parts = np.split(np.argsort(scores), ends)
     for own, rows in zip(found["calibration"], parts, strict=True):
@@ -115,7 +115,7 @@ def test_intervals_cover_and_half_as_wide_ones_would_not(make, source):
     reaches = {name: [] for name in truth}
     for seed in range(150):
         scores, y = make(1500, seed)
-        (found,) = metrics.judge(source(y, seed), [rubric(scores, y)])
+        (found,) = metrics.judge(source(y, seed), [metric(scores, y)])
         for name, figure in truth.items():
             value, low, high = found[name].values()
             reaches[name].append(
@@ -145,7 +145,7 @@ def test_counts_in_cells_expose_a_model_that_overrates_itself():
 @pytest.mark.parametrize("make", [binary, several, numbers])
 def test_one_label_moves_all_the_sums_of_two_models_by_one_at_most(make):
     scores, y = make(400)
-    rubrics = [rubric(scores, y), rubric(scores[::-1], y)]
+    both = [metric(scores, y), metric(scores[::-1], y)]
 
     def sums(labels):
         found = []
@@ -155,7 +155,7 @@ def test_one_label_moves_all_the_sums_of_two_models_by_one_at_most(make):
             return found[0] / UNIT
 
         source = metrics.Summed(mechanisms.BoundedSums(epsilon=1), release)
-        metrics.judge(source, rubrics)
+        metrics.judge(source, both)
         return found[0]
 
     moves = []

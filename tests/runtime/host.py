@@ -46,8 +46,8 @@ def main(port, index, phase):
         trained.extend(indices.tolist())
         return start(program, indices)
 
-    def put_and_die(workspace, name, arrays):
-        put(workspace, name, arrays)
+    def put_and_die(store, name, arrays):
+        put(store, name, arrays)
         if (index, phase, name) == ("1", "killed", "teachers-2"):
             os.kill(os.getpid(), signal.SIGKILL)
 

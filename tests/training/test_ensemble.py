@@ -64,7 +64,7 @@ def test_ridge_members_match_scikit_learn(rows):
 
 
 def test_finished_members_survive_a_kill_and_a_change_of_devices(tmp_path, monkeypatch):
-    workspace, put, member = (
+    store, put, member = (
         RunStore(tmp_path),
         RunStore.put,
         members.ridge(3),
@@ -77,10 +77,10 @@ def test_finished_members_survive_a_kill_and_a_change_of_devices(tmp_path, monke
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RunStore, "put", put_and_die)
         training.train_ensemble(
-            member, KEY, OWN, X, workspace=workspace, devices=CPUS[:3], width=1
+            member, KEY, OWN, X, workspace=store, devices=CPUS[:3], width=1
         )
     blank = (0 * OWN[0], OWN[1])  # Shows which members are trained again.
-    resumed = training.train_ensemble(member, KEY, blank, X, workspace=workspace)
+    resumed = training.train_ensemble(member, KEY, blank, X, workspace=store)
     assert resumed.any((1, 2)).tolist() == [True] * 3 + [False] * 4
 
 
@@ -124,18 +124,18 @@ def test_members_in_training_resume_from_their_step_on_other_devices(
 ):
     run = functools.partial(training.train_ensemble, walk(230), KEY, x=ZERO)
     wanted = run(slopes, devices=CPUS[:1], width=4)
-    workspace, put = RunStore(tmp_path), RunStore.put
+    store, put = RunStore(tmp_path), RunStore.put
 
-    def put_and_die(workspace, name, arrays):
-        put(workspace, name, arrays)
+    def put_and_die(store, name, arrays):
+        put(store, name, arrays)
         if arrays["place"][1] == 200:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(RunStore, "put", put_and_die)
-        run(SLOPES, workspace=workspace, devices=CPUS[:3], width=1)
+        run(SLOPES, workspace=store, devices=CPUS[:3], width=1)
     trained_steps.clear()
-    found = run(slopes, workspace=workspace, devices=CPUS[:2], width=2)
+    found = run(slopes, workspace=store, devices=CPUS[:2], width=2)
     np.testing.assert_allclose(found, wanted, rtol=1e-6)
     assert trained_steps == firsts
     assert not [*tmp_path.glob("*checkpoint*")]
@@ -151,10 +151,8 @@ def test_a_secret_key_is_in_no_checkpoint(
         lambda key, _, shared: (key, shared), lambda _, x: x, lambda s, *_: (s, 0), 1
     )
     key, shared = (KEY, secret_key()) if is_shared else (secret_key(), None)
-    workspace = RunStore(tmp_path)
-    training.train_ensemble(
-        member, key, SLOPES, ZERO, shared=shared, workspace=workspace
-    )
+    store = RunStore(tmp_path)
+    training.train_ensemble(member, key, SLOPES, ZERO, shared=shared, workspace=store)
     assert names == ["teachers-0"]
 
 

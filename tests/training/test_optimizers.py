@@ -60,13 +60,11 @@ def test_a_bare_gradient_is_refused_by_an_optimizer_that_needs_the_loss():
     ids=["key", "plateau", "accumulating", "bfloat16"],
 )
 def test_any_optimizers_state_survives_a_checkpoint(optimizer, tmp_path):
-    def run(epochs, workspace=None):
+    def run(epochs, store=None):
         recipe = training.Recipe(epochs=epochs, batch_size=6, optimizer=optimizer)
         trainer = recipe.trainer(models.Linear(3), LOSS, len(X))
         rows = np.arange(len(X))
-        return training.train(
-            trainer, recipe, KEY, X, Y, rows=rows, workspace=workspace
-        )
+        return training.train(trainer, recipe, KEY, X, Y, rows=rows, workspace=store)
 
     run(1, RunStore(tmp_path))
     resumed = run(3, RunStore(tmp_path))

@@ -92,15 +92,15 @@ def test_early_stopping_returns_the_best_epoch():
 
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     recipe, losses = training.Recipe(epochs=4), iter([1.0, 1.0])
-    with open_store(tmp_path, {}) as workspace:
+    with open_store(tmp_path, {}) as store:
         with pytest.raises(StopIteration):
             run(
                 recipe,
                 validate=lambda _: {"validation_loss": next(losses)},
-                workspace=workspace,
+                workspace=store,
             )
         resumed = run(
-            recipe, validate=lambda _: {"validation_loss": 0.0}, workspace=workspace
+            recipe, validate=lambda _: {"validation_loss": 0.0}, workspace=store
         )
     assert [entry["validation_loss"] for entry in resumed.history] == [1, 1, 0, 0]
     chex.assert_trees_all_equal(resumed.variables, run(recipe).variables)

@@ -71,7 +71,9 @@ class RROnBins(TableRandomizer):
     def weights(self) -> tuple[tuple[int, ...], ...]:
         count = int(self.bins[-1]) + 1
         law = tables.two_level_weights(self.epsilon, 1, count)
-        return tuple(law[count - own :] + law[: count - own] for own in self.bins)
+        return tuple(
+            law[count - true_bin :] + law[: count - true_bin] for true_bin in self.bins
+        )
 
     @property
     def outputs(self) -> np.ndarray:

@@ -45,18 +45,18 @@ def _solved(
     extras = sparse.eye_array(costs.size)
     chances = sparse.hstack([floors, extras])
     moments = sparse.kron(sparse.eye_array(len(grid)), [np.ones(count), outputs])
-    found = optimize.linprog(
+    solution = optimize.linprog(
         costs.ravel() @ chances,
         A_ub=sparse.hstack([-boost * floors, extras]),
         b_ub=np.zeros(costs.size),
         A_eq=moments @ chances,
         b_eq=np.column_stack([np.ones(len(grid)), labels]).ravel(),
     )
-    if not found.success:
+    if not solution.success:
         raise errors.SettingsError(
             "No unbiased table was found for this epsilon and grid. Use the mechanism laplace."
         )
-    law = (chances @ found.x).reshape(costs.shape)
+    law = (chances @ solution.x).reshape(costs.shape)
     used = np.flatnonzero(law.max(0) > _UNUSED)
     law = np.maximum(law[:, used], law[:, used].max(0) / (1 + boost))
     return lattice, used, tables.exact_rows(law, epsilon)

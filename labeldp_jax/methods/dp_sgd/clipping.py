@@ -1,4 +1,4 @@
-"""The sum of rows' clipped gradients, without writing out each row's dense kernels.
+"""Per-example clipping: the sum of clipped gradients, without each row's dense kernels.
 
 A dense kernel's gradient for one row is its input times its output's gradient. So the
 latter is clipped, scaled by the input's length, and the input's direction is multiplied
@@ -16,10 +16,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax.linen.module import InterceptorContext
 
 from labeldp_jax import errors
 from labeldp_jax.methods.dp_sgd import exact_sum
@@ -70,7 +72,10 @@ def _length(tree: optax.Updates) -> jax.Array:
 def _clip(
     gradient: optax.Updates, clip_norm: float, weight: jax.Array
 ) -> optax.Updates:
-    """Returns it over `clip_norm`, cut to length 1, times `weight`. NaN and infinity are 0."""
+    """Returns the gradient over `clip_norm`, cut to length 1, times `weight`.
+
+    NaN and infinity count as 0.
+    """
     scaled = jax.tree.map(
         lambda leaf: jnp.nan_to_num(leaf / clip_norm, posinf=0, neginf=0), gradient
     )
@@ -92,7 +97,12 @@ def _watching(
 ) -> AbstractContextManager[None]:
     """Passes each call of a dense layer, with its input and output, through `watch`."""
 
-    def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def intercept(
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: InterceptorContext,
+    ) -> object:
         output = call(*args, **kwargs)
         if type(context.module) is nn.Dense and context.method_name == "__call__":
             return watch(context.module, (*args, *kwargs.values())[0], output)
@@ -102,7 +112,9 @@ def _watching(
 
 
 def _dense_kernels(
-    loss: Callable[..., jax.Array], leaves: list[jax.Array], row: tuple[Any, ...]
+    loss: Callable[..., jax.Array],
+    leaves: list[jax.Array],
+    row: tuple[chex.ArrayTree, ...],
 ) -> dict[_Path, int]:
     """Finds the kernels whose only use is one plain product with a row, as one vector.
 
@@ -112,7 +124,7 @@ def _dense_kernels(
     calls: collections.Counter[_Path] = collections.Counter()
     places = {}
 
-    def watched(leaves: list[jax.Array], *row: Any) -> jax.Array:
+    def watched(leaves: list[jax.Array], *row: chex.ArrayTree) -> jax.Array:
         def note(layer: nn.Dense, inputs: jax.Array, output: jax.Array) -> jax.Array:
             calls[layer.path] += 1
             kernel: jax.Array = layer.get_variable("params", "kernel")
@@ -142,7 +154,7 @@ def add_clipped(
     totals: list[exact_sum.ExactSum],
     loss: Callable[..., jax.Array],
     leaves: list[jax.Array],
-    rows: tuple[Any, ...],
+    rows: tuple[chex.ArrayTree, ...],
     weights: jax.Array,
     clip_norm: float,
 ) -> list[exact_sum.ExactSum]:
@@ -165,14 +177,16 @@ def add_clipped(
     ]
 
     def watched(
-        moved: list[jax.Array], *row: Any
+        moved: list[jax.Array], *row: chex.ArrayTree
     ) -> tuple[jax.Array, dict[int, jax.Array]]:
         inputs = {}
 
-        def tap(layer: nn.Dense, given: jax.Array, output: jax.Array) -> jax.Array:
+        def tap(
+            layer: nn.Dense, layer_input: jax.Array, output: jax.Array
+        ) -> jax.Array:
             if (place := kernels.get(layer.path)) is None:
                 return output
-            inputs[place] = given[0].astype(leaves[place].dtype)
+            inputs[place] = layer_input[0].astype(leaves[place].dtype)
             return output + moved[place].astype(output.dtype)
 
         used = [leaves[i] if i in factored else leaf for i, leaf in enumerate(moved)]
@@ -180,14 +194,14 @@ def add_clipped(
             return loss(used, *row), inputs
 
     def one(
-        row: tuple[Any, ...], weight: jax.Array
+        row: tuple[chex.ArrayTree, ...], weight: jax.Array
     ) -> tuple[optax.Updates, dict[int, jax.Array]]:
         gradient, inputs = jax.grad(watched, has_aux=True)(start, *row)
         directions = {}
-        for place, given in inputs.items():
-            length = _length(given) + 1e-12
+        for place, layer_input in inputs.items():
+            length = _length(layer_input) + 1e-12
             gradient[place] *= length
-            directions[place] = jnp.where(jnp.isfinite(length), given / length, 0)
+            directions[place] = jnp.where(jnp.isfinite(length), layer_input / length, 0)
         return _clip(gradient, clip_norm, weight), directions
 
     clipped, directions = jax.vmap(one)(rows, weights)

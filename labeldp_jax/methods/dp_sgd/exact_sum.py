@@ -1,4 +1,4 @@
-"""A running sum of clipped gradients whose rounding does not grow with the batch.
+"""Fixed-point sums of clipped gradients, whose rounding does not grow with the batch.
 
 A float32 total of 250,000 rows is spaced 1/64 apart, so one row could move it by more
 than its own length. Here only `BLOCK` rows at a time are added in floating point. Each
@@ -6,7 +6,7 @@ block's sum is rounded to `GRID`, and added to the total in integers.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class ExactSum(NamedTuple):
         )
 
     def parts(self, dtype: jax.typing.DTypeLike) -> tuple[jax.Array, jax.Array]:
-        """Returns two floats that add up to it. In float32 they are exact up to 2**24."""
+        """Returns two floats that add up to the sum. In float32 they are exact up to 2**24."""
         return self.whole.astype(dtype), self.fraction.astype(dtype) * GRID
 
     def _add_blocks(
@@ -55,14 +55,14 @@ class ExactSum(NamedTuple):
         return jax.lax.scan(add, self, groups)[0]
 
 
-def _cut(rows: jax.Array, most: int) -> jax.Array:
-    """Returns [parts, at most `most`, ...], padded with rows of zeros."""
-    size = min(len(rows), most)
+def _cut(rows: jax.Array, max_size: int) -> jax.Array:
+    """Returns [parts, at most `max_size`, ...], padded with rows of zeros."""
+    size = min(len(rows), max_size)
     padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
     return jnp.pad(rows, padding).reshape(-1, size, *rows.shape[1:])
 
 
-def zeros_like(params: Any) -> Any:
+def zeros_like(params: list[jax.Array]) -> list[ExactSum]:
     """Returns an empty `ExactSum` in place of each array."""
     return jax.tree.map(
         lambda leaf: ExactSum(

@@ -50,7 +50,7 @@ class _Drawn(NamedTuple):
     """
 
     key: jax.Array
-    found: jax.Array
+    size: jax.Array
     order: jax.Array
     first_draw: jax.Array
 
@@ -70,15 +70,15 @@ def _distinct(key: jax.Array, rows: int, count: jax.Array, per_round: int) -> ja
         earlier = jnp.where(drawn.first_draw < per_round, -1, per_round)
         first_draw = earlier.astype(jnp.int32).at[picks].min(draws, mode="drop")
         is_new = first_draw.at[picks].get(mode="fill", fill_value=-1) == draws
-        found = drawn.found + jnp.cumsum(is_new, dtype=jnp.int32)
-        places = jnp.where(is_new, found - 1, rows)
+        counts = drawn.size + jnp.cumsum(is_new, dtype=jnp.int32)
+        places = jnp.where(is_new, counts - 1, rows)
         order = drawn.order.at[places].set(picks, mode="drop")
-        return _Drawn(key, found[-1], order, first_draw)
+        return _Drawn(key, counts[-1], order, first_draw)
 
     start = _Drawn(
         key=key,
-        found=jnp.int32(0),
+        size=jnp.int32(0),
         order=jnp.zeros(rows, jnp.int32),
         first_draw=jnp.full(rows, per_round, jnp.int32),
     )
-    return jax.lax.while_loop(lambda drawn: drawn.found < count, draw, start).order
+    return jax.lax.while_loop(lambda drawn: drawn.size < count, draw, start).order

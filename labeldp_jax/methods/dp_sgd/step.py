@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -22,7 +22,7 @@ _GRADIENT_VALUES = 2**28  # Of one microbatch on an accelerator: 1 GiB.
 _INPUT_VALUES = 2**21  # A network's activations grow with these.
 _MAX_ROWS = 512
 
-_Rows = tuple[jax.Array, Any]
+_Rows = tuple[jax.Array, chex.ArrayTree]
 """Features, and a pytree of targets with as many rows."""
 
 
@@ -36,7 +36,7 @@ class DpSgd:
     Attributes:
       event: The noise and the sampling rate; a step costs one of these.
       clip_norm: The bound on one row's gradient.
-      batch_size: The expected one. Sums are divided by it, never by a batch's own.
+      batch_size: The expected one. Sums are divided by it, never by the actual size.
       microbatch_size: The rows whose gradients are held at once. By default 32 on a
         CPU, and on an accelerator up to 512, fewer for large models or images.
       team: The devices that share each microbatch; by default, one.
@@ -63,7 +63,7 @@ class DpSgd:
         key: jax.Array,
         params: optax.Params,
         x: jax.Array,
-        y: Any,
+        y: chex.ArrayTree,
         is_padding: jax.Array,
     ) -> optax.Updates:
         """Returns the sum of the rows' gradients, each of length at most 1. It is private.
@@ -93,7 +93,11 @@ class DpSgd:
         return self._descend(key, state, large, optax.tree.zeros_like(large))
 
     def step(
-        self, key: jax.Array, state: training.TrainState, x: jax.Array, y: Any
+        self,
+        key: jax.Array,
+        state: training.TrainState,
+        x: jax.Array,
+        y: chex.ArrayTree,
     ) -> training.TrainState:
         """Draws a Poisson sample from all of `x` and `y`, and takes one noisy step on it.
 
@@ -107,18 +111,20 @@ class DpSgd:
         return self._compiled(key, state, x, y)
 
     def member(self, steps: int) -> training.Member:
-        """Returns it as a member of an ensemble, whose key must be secret."""
+        """Returns `steps` of DP-SGD as a member of an ensemble, whose key must be secret."""
         Carried = tuple[training.TrainState, jax.Array]
 
-        def init(key: jax.Array, own: _Rows, _: object) -> Carried:
+        def init(key: jax.Array, examples: _Rows, _: object) -> Carried:
             init_key, noise_key = jax.random.split(key)
-            return self.trainer.init(init_key, jnp.zeros_like(own[0][:2])), noise_key
+            return self.trainer.init(
+                init_key, jnp.zeros_like(examples[0][:2])
+            ), noise_key
 
         def step(
-            carried: Carried, number: jax.Array, own: _Rows, _: object
+            carried: Carried, number: jax.Array, examples: _Rows, _: object
         ) -> tuple[Carried, jax.Array]:
             state, key = carried
-            state = self._step(jax.random.fold_in(key, number), state, *own)
+            state = self._step(jax.random.fold_in(key, number), state, *examples)
             return (state, key), jnp.float32(0)
 
         return training.Member(
@@ -130,7 +136,11 @@ class DpSgd:
         return self.team.jit(self._step)
 
     def _step(
-        self, key: jax.Array, state: training.TrainState, x: jax.Array, y: Any
+        self,
+        key: jax.Array,
+        state: training.TrainState,
+        x: jax.Array,
+        y: chex.ArrayTree,
     ) -> training.TrainState:
         sample_key, row_key, noise_key = jax.random.split(key, 3)
         params = state.variables["params"]
@@ -188,7 +198,7 @@ class DpSgd:
         leaves, structure = jax.tree.flatten(params)
 
         def loss(
-            leaves: list[jax.Array], x: jax.Array, y: Any, key: jax.Array
+            leaves: list[jax.Array], x: jax.Array, y: chex.ArrayTree, key: jax.Array
         ) -> jax.Array:
             augment_key, model_key = jax.random.split(key)
             if self.trainer.augment is not None:

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,8 +106,8 @@ class DpSgdMethod:
         self,
         key: jax.Array,
         noise_key: jax.Array,
-        x: Any,
-        y: Any,
+        x: jax.Array,
+        y: chex.ArrayTree,
         *,
         ledger: accounting.Ledger | None = None,
     ) -> DpSgdState:
@@ -155,7 +156,7 @@ class DpSgdMethod:
         )
 
     def step(
-        self, state: DpSgdState, x: jax.Array, y: Any
+        self, state: DpSgdState, x: jax.Array, y: chex.ArrayTree
     ) -> tuple[DpSgdState, DpSgdInfo]:
         """Draws a batch from all the rows given to `init`, and takes a noisy step.
 
@@ -182,13 +183,13 @@ class DpSgdMethod:
         return jax.jit(self._step)
 
     def _step(
-        self, state: DpSgdState, x: jax.Array, y: Any
+        self, state: DpSgdState, x: jax.Array, y: chex.ArrayTree
     ) -> tuple[DpSgdState, DpSgdInfo]:
         key = state._step_key(x)
         _check_paid(state, key)
         assert state.noise_key is not None
-        is_own_event = jnp.array_equal(state.event_mark, _mark(state.event))
-        is_paid = jnp.less(state.taken, state.steps) & is_own_event
+        is_same_event = jnp.array_equal(state.event_mark, _mark(state.event))
+        is_paid = jnp.less(state.taken, state.steps) & is_same_event
         train = jax.lax.cond(
             is_paid,
             lambda: self.stepper(state.event).step(key, state.train, x, y),
@@ -245,6 +246,7 @@ def _check_delta(delta: float, rows: int) -> None:
 
 
 def _mark(event: accounting.SampledGaussianEvent) -> np.ndarray:
+    """Returns a digest of the event, int32[4]."""
     numbers = np.array(dataclasses.astuple(event), "<f8")
     return np.frombuffer(hashlib.sha256(numbers.tobytes()).digest()[:16], "<i4")
 

@@ -1,8 +1,9 @@
 """PD-SGD's step (Bao et al., 2025): a noisy gradient counts only if it passes the test."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,9 +13,12 @@ from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.runtime import devices
 from labeldp_jax.training import forward
 
+_Tally = tuple[jax.Array, jax.Array]
+"""The other batches that were checked, and those that were plausible."""
+
 
 class PdInfo(NamedTuple):
-    """What a step did. It is private.
+    """The diagnostics of one step of PD-SGD. They are private.
 
     Attributes:
       accepted: Whether the state changed.
@@ -41,26 +45,27 @@ class PdSgd:
     def batches(self, key: jax.Array, rows: int) -> jax.Array:
         """Returns a fresh partition, [batches, size]; the first is the seed."""
         order = jax.random.permutation(key, rows)
-        return order[: rows // self.batch_size * self.batch_size].reshape(
-            -1, self.batch_size
-        )
+        count = rows // self.batch_size
+        return order[: count * self.batch_size].reshape(-1, self.batch_size)
 
     def gradient(
-        self, state: training.TrainState, x: jax.Array, targets: Any, rows: jax.Array
-    ) -> Any:
+        self,
+        state: training.TrainState,
+        x: jax.Array,
+        targets: chex.ArrayTree,
+        rows: jax.Array,
+    ) -> optax.Updates:
         """Returns the mean gradient on `rows`, unclipped."""
         augment_key, model_key = jax.random.split(self.trainer.step_key(state))
         augment = self.trainer.augment or (lambda _, batch: batch)
-        batch, picked = (
-            augment(augment_key, devices.by_rows(x[rows])),
-            jax.tree.map(lambda array: array[rows], targets),
-        )
+        batch = augment(augment_key, devices.by_rows(x[rows]))
+        batch_targets = jax.tree.map(lambda array: array[rows], targets)
 
-        def loss(params: Any) -> jax.Array:
+        def loss(params: optax.Params) -> jax.Array:
             logits = forward.train_logits(
                 self.trainer.model, {"params": params}, model_key, batch
             )[0]
-            return self.trainer.loss(logits, picked).mean()
+            return self.trainer.loss(logits, batch_targets).mean()
 
         return jax.grad(loss)(state.variables["params"])
 
@@ -70,7 +75,7 @@ class PdSgd:
         state: training.TrainState,
         test: PrivacyTest,
         x: jax.Array,
-        targets: Any,
+        targets: chex.ArrayTree,
     ) -> tuple[training.TrainState, PdInfo]:
         """Proposes one update from all of `x`. It is pure; `key` is secret, and used once.
 
@@ -81,20 +86,20 @@ class PdSgd:
         seed = self.gradient(state, x, targets, batches[0])
         noise = optax.tree.scale(test.sigma, optax.tree.random_like(noise_key, seed))
 
-        def is_open(tally: Any) -> jax.Array:
+        def is_open(tally: _Tally) -> jax.Array:
             checked, plausible = tally
             missing = test.threshold - plausible
             return (missing > 0) & (missing <= len(batches) - 1 - checked)
 
-        def check(tally: Any) -> Any:
-            other = self.gradient(state, x, targets, batches[tally[0] + 1])
-            return tally[0] + 1, tally[1] + test.is_plausible(seed, other, noise)
+        def check(tally: _Tally) -> _Tally:
+            checked, plausible = tally
+            other = self.gradient(state, x, targets, batches[checked + 1])
+            return checked + 1, plausible + test.is_plausible(seed, other, noise)
 
         checked, plausible = jax.lax.while_loop(
             is_open, check, (jnp.int32(0), jnp.int32(0))
         )
         accepted = plausible >= test.threshold
         moved = self.trainer.update(state, optax.tree.add(seed, noise), {})
-        return optax.tree.where(accepted, moved, state), PdInfo(
-            accepted, batches[0], checked
-        )
+        info = PdInfo(accepted, batches[0], checked)
+        return optax.tree.where(accepted, moved, state), info

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -48,7 +48,9 @@ class PdSgdMethod:
     stepper: PdSgd
     test: PrivacyTest
 
-    def init(self, key: jax.Array, noise_key: jax.Array, x: Any, y: Any) -> PdSgdState:
+    def init(
+        self, key: jax.Array, noise_key: jax.Array, x: jax.Array, y: chex.ArrayTree
+    ) -> PdSgdState:
         """Initialises the model.
 
         Args:
@@ -86,7 +88,7 @@ class PdSgdMethod:
         )
 
     def step(
-        self, state: PdSgdState, x: jax.Array, y: Any
+        self, state: PdSgdState, x: jax.Array, y: chex.ArrayTree
     ) -> tuple[PdSgdState, PdInfo]:
         """Proposes one update from all the rows given to `init`.
 
@@ -104,7 +106,7 @@ class PdSgdMethod:
         return jax.jit(self._step)
 
     def _step(
-        self, state: PdSgdState, x: jax.Array, y: Any
+        self, state: PdSgdState, x: jax.Array, y: chex.ArrayTree
     ) -> tuple[PdSgdState, PdInfo]:
         key = state._step_key(x)
         keyed_state.check_targets(x, y)

@@ -1,9 +1,7 @@
-"""Chooses PD-SGD's test from trial runs: first sigma, then gamma and the threshold.
+"""Tuning of PD-SGD's test by trial runs: first sigma, then gamma and the threshold.
 
 It reads the private data, so what it finds is private.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +15,15 @@ from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 
 # Of sigma, in units of the batches' own spread.
-_LEVELS = (
-    16.0,
-    8.0,
-    4.0,
-    2.0,
-    1.0,
-    0.5,
-)
-_PROBES, _BATCHES = 10, 8
+_LEVELS = (16.0, 8.0, 4.0, 2.0, 1.0, 0.5)
+_PROBES = 10
+_BATCHES = 8
 
 
 def _gamma(
     test: PrivacyTest, distances: np.ndarray, others: int, rejection: float
 ) -> float:
-    """Solves for the share of steps that are rejected.
+    """Returns the gamma at which the share `rejection` of the steps is rejected.
 
     `distances` is [stages of training, seeds, others]. A rejection changes nothing, so a
     run lingers in a stage for as long as one over its chance of acceptance.
@@ -53,13 +45,13 @@ def tune(
     steps: int,
     x: jax.Array,
     y: jax.Array,
-    given: PrivacyTest,
+    test: PrivacyTest,
     *,
     tolerance: float,
     rejection: float,
     progress: Progress,
 ) -> PrivacyTest:
-    """Fills in the fields of `given` that are None.
+    """Fills in the fields of `test` that are None.
 
     Args:
       tolerance: Sigma is the largest that loses no more accuracy than this, with the
@@ -67,51 +59,51 @@ def tune(
       rejection: The share of steps that gamma should then reject.
     """
     others = len(x) // stepper.batch_size - 1
-    given = given._replace(threshold=given.threshold or int(np.clip(others // 4, 1, 3)))
-    if None not in given:
-        return given
-    spare = max(1, min(len(x) // 10, len(x) - 2 * stepper.batch_size))
+    test = test._replace(threshold=test.threshold or int(np.clip(others // 4, 1, 3)))
+    if None not in test:
+        return test
+    held_out = max(1, min(len(x) // 10, len(x) - 2 * stepper.batch_size))
     order = jax.random.permutation(jax.random.fold_in(key, 0), len(x))
-    used, judged = (x[order[spare:]], y[order[spare:]]), order[:spare]
-    step, key = jax.jit(stepper.step), jax.random.fold_in(key, 1)
+    validation_rows = order[:held_out]
+    examples = x[order[held_out:]], y[order[held_out:]]
+    step = jax.jit(stepper.step)
+    key = jax.random.fold_in(key, 1)
 
     @jax.jit
     def distances(
-        key: jax.Array, state: training.TrainState, x: Any, y: Any
+        key: jax.Array, state: training.TrainState, x: jax.Array, y: jax.Array
     ) -> jax.Array:
         batches = stepper.batches(key, len(x))[:_BATCHES]
         flat = jax.lax.map(
             lambda rows: ravel_pytree(stepper.gradient(state, x, y, rows))[0], batches
         )
-        apart = jax.lax.map(lambda one: jnp.linalg.norm(flat - one, axis=1), flat)
-        return jnp.sort(apart, 1)[:, 1:]
+        spreads = jax.lax.map(lambda one: jnp.linalg.norm(flat - one, axis=1), flat)
+        return jnp.sort(spreads, 1)[:, 1:]
 
     def trial(sigma: float) -> tuple[float, np.ndarray, int]:
+        """Returns the accuracy, the distances of batches' gradients, and their dimension."""
         progress.say("tuning: a trial run")
-        state, seen = jax.jit(stepper.trainer.init)(jax.random.key(0), x[:2]), []
+        state = jax.jit(stepper.trainer.init)(jax.random.key(0), x[:2])
+        accept_all = PrivacyTest(np.float32(sigma), np.float32(0), 0)
+        seen = []
         for number in range(steps):
             step_key = jax.random.fold_in(key, number)
             if number % -(-steps // _PROBES) == 0:
                 seen.append(np.asarray(distances(step_key, state, x, y)))
-            state, _ = step(
-                step_key, state, PrivacyTest(np.float32(sigma), np.float32(0), 0), *used
-            )
+            state, _ = step(step_key, state, accept_all, *examples)
         logits = training.predict_logits(
-            stepper.trainer.model, state.average, np.asarray(x[judged])
+            stepper.trainer.model, state.average, np.asarray(x[validation_rows])
         )
         size = sum(leaf.size for leaf in jax.tree.leaves(state.average))
-        return (
-            float(np.mean(logits.argmax(-1) == y[judged])),
-            np.nan_to_num(np.stack(seen)),
-            size,
-        )
+        accuracy = float(np.mean(logits.argmax(-1) == y[validation_rows]))
+        return accuracy, np.nan_to_num(np.stack(seen)), size
 
-    best, apart, size = trial(given.sigma or 0.0)
-    if given.sigma is None:
-        unit = max(float(np.median(apart)) / size**0.5, 1e-12)
+    best, spreads, size = trial(test.sigma or 0.0)
+    if test.sigma is None:
+        unit = max(float(np.median(spreads)) / size**0.5, 1e-12)
         for level in _LEVELS:
-            accuracy, apart, _ = trial(level * unit)
+            accuracy, spreads, _ = trial(level * unit)
             if accuracy >= best - tolerance:
                 break
-        given = given._replace(sigma=level * unit)
-    return given._replace(gamma=given.gamma or _gamma(given, apart, others, rejection))
+        test = test._replace(sigma=level * unit)
+    return test._replace(gamma=test.gamma or _gamma(test, spreads, others, rejection))
