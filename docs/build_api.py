@@ -17,7 +17,7 @@ INTERNAL = re.compile(
     r"|Manifest\.(describe|tally|..code|outcomes|unbiased|space|effect|weakness)"
     r"|Manifest\.(is_one_column|row_epsilon|witness_rate|paid)"
     r"|Pretrained\.(saved|check_is|description|describe|showing|vectors)"
-    r"|DpSgdMethod\.(begin|stepper|empty_ledger|event)|PdSgdMethod\.begin"
+    r"|DpSgdMethod\.(begin|stepper|empty_ledger|event)|(PdSgd|HotPate)Method\.begin"
     r"|Recipe\.(checked|describe)|Result\.space"
     r"|\w+\.(coupling|decay|lattice|moments|private_renyi_dp)"
     r"|(Dp|Pd)Sgd\.(?!step)\w+|\w+\.(weights|mu|step_key))"
@@ -67,6 +67,14 @@ def _described(value: Any) -> str:
     return "\n\n".join(map(_paragraph, inspect.cleandoc(value.__doc__).split("\n\n")))
 
 
+def _members(value: Any) -> dict[str, Any]:
+    """Returns a class's own attributes, and those of any base that it is exported in place of."""
+    if not inspect.isclass(value):
+        return {}
+    bases = [base for base in value.__mro__ if base.__name__.endswith(value.__name__)]
+    return {name: member for base in bases[::-1] for name, member in vars(base).items()}
+
+
 def _entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
     if not callable(value):
@@ -75,7 +83,7 @@ def _entry(name: str, value: Any) -> Iterator[str]:
     if signature := _signature(value):
         yield f"```text\n{textwrap.fill(name + signature, 96, subsequent_indent='    ')}\n```"
     yield _described(value)
-    for attribute, member in vars(value).items() if inspect.isclass(value) else ():
+    for attribute, member in _members(value).items():
         function = getattr(member, "fget", getattr(member, "__func__", member))
         is_ours = inspect.isfunction(function) and "labeldp" in function.__module__
         if (

@@ -10,6 +10,7 @@ from labeldp_jax.methods.cluster_prior import cluster_prior
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState, dp_sgd
 from labeldp_jax.methods.hot_pate.language_models import FunctionModel, Prompt
+from labeldp_jax.methods.hot_pate.step import HotPateMethod, HotPateState, hot_pate
 from labeldp_jax.methods.label_sums import label_sums
 from labeldp_jax.methods.lp_1st import lp_1st
 from labeldp_jax.methods.lp_mst import lp_mst
@@ -20,7 +21,6 @@ from labeldp_jax.methods.pate import (
     choose_queries,
     pate,
 )
-from labeldp_jax.methods.pate_analysis import VoteAnalysis, account
 from labeldp_jax.methods.pate_fm import pate_fm
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
@@ -36,6 +36,8 @@ __all__ = [
     "DpSgdState",
     "FunctionModel",
     "Generation",
+    "HotPateMethod",
+    "HotPateState",
     "LlamaModel",
     "Manifest",
     "MethodResult",
@@ -53,6 +55,7 @@ __all__ = [
     "cluster_counts",
     "cluster_prior",
     "dp_sgd",
+    "hot_pate",
     "label_sums",
     "lp_1st",
     "lp_mst",
@@ -69,6 +72,7 @@ if TYPE_CHECKING:
     from labeldp_jax.app.generating import Generation
     from labeldp_jax.app.handover.manifest import Manifest
     from labeldp_jax.app.handover.release import Release
+    from labeldp_jax.app.vote_analysis import VoteAnalysis
     from labeldp_jax.pretrained.llama_model import LlamaModel
 else:
     __getattr__ = lazy(
@@ -78,4 +82,5 @@ else:
         LlamaModel="pretrained.llama_model",
         Manifest="app.handover.manifest",
         Release="app.handover.release",
+        VoteAnalysis="app.vote_analysis",
     )

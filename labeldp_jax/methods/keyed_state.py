@@ -1,8 +1,9 @@
-"""The state of a method that reads private rows, and draws noise, at every step."""
+"""Keyed states, for methods that read private rows and draw noise at every step."""
 
 import dataclasses
 from typing import Any, Self
 
+import chex
 import flax.serialization
 import jax
 import numpy as np
@@ -91,14 +92,14 @@ def check_variables(variables: Variables) -> None:
 
 
 def first_train_state(
-    trainer: training.Trainer, key: jax.Array, noise_key: jax.Array, x: Any, y: Any
+    trainer: training.Trainer,
+    key: jax.Array,
+    noise_key: jax.Array,
+    x: jax.Array,
+    y: chex.ArrayTree,
 ) -> training.TrainState:
     """Checks the arguments of a method's `init`, and initialises without reading a row."""
-    if any(traces.active()):
-        raise SettingsError(
-            "init begins one run, and under jit, vmap or scan many would share its "
-            "noise or its account. Call it outside them."
-        )
+    traces.check_eager_init()
     randomness.check_public(key)
     hosts.check_alone("init")
     array_ops.check_features(x)

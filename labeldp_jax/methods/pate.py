@@ -10,7 +10,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NoReturn
 
 import chex
 import jax
@@ -28,6 +27,7 @@ from labeldp_jax import (
     randomness,
     training,
 )
+from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
@@ -100,17 +100,10 @@ class StudentState(_Accounted):
     taken: jax.Array
 
 
-@jax.custom_batching.custom_vmap
-def _one_line(answers: mechanisms.Answers) -> mechanisms.Answers:
-    return answers
-
-
-@_one_line.def_vmap
-def _refuse_many_lines(*_: object) -> NoReturn:
-    raise errors.SettingsError(
-        "Under vmap, many answers would be charged as one. Carry the state from each to "
-        "the next, as jax.lax.scan(method.ask, state) does. lax.map and pmap do not."
-    )
+_refuse_vmap = traces.vmap_guard(
+    "Under vmap, many answers would be charged as one. Carry the state from each to "
+    "the next, as jax.lax.scan(method.ask, state) does. lax.map and pmap do not."
+)
 
 
 def _check_concrete(*arguments: object) -> None:
@@ -367,7 +360,7 @@ class PateMethod:
             lambda row: row[None], (state.votes[state.taken], view)
         )
         answers = _aggregate(self.aggregator, key, votes, view).capped(go.astype(int))
-        answer = _one_line(jax.tree.map(lambda rows: rows[0], answers))
+        answer = _refuse_vmap(jax.tree.map(lambda rows: rows[0], answers))
         account = state.accountant.spend(
             state.account, self.aggregator, answer, key=key, where=go
         )

@@ -4,20 +4,27 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.accounting.guarantee import Neighbours, warn_of_large_delta
 from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.methods import keyed_state
 from labeldp_jax.methods.dp_sgd.step import DpSgd
 from labeldp_jax.training.trainer import Augment, Loss
+
+_refuse_vmap = traces.vmap_guard(
+    "Under vmap, many runs of DP-SGD would be charged as one. Call init for each "
+    "with the last one's ledger, and step them apart."
+)
 
 
 @jax.tree_util.register_dataclass
@@ -65,19 +72,6 @@ class DpSgdInfo(NamedTuple):
     remaining: jax.Array
 
 
-@jax.custom_batching.custom_vmap
-def _one_run(train: training.TrainState) -> training.TrainState:
-    return train
-
-
-@_one_run.def_vmap
-def _refuse_many_runs(*_: object) -> NoReturn:
-    raise errors.SettingsError(
-        "Under vmap, many runs of DP-SGD would be charged as one. Call init for each "
-        "with the last one's ledger, and step them apart."
-    )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class DpSgdMethod:
     """The method that `dp_sgd` returns: `init` pays for all the steps, and `step` takes one."""
@@ -112,8 +106,8 @@ class DpSgdMethod:
         self,
         key: jax.Array,
         noise_key: jax.Array,
-        x: Any,
-        y: Any,
+        x: jax.Array,
+        y: chex.ArrayTree,
         *,
         ledger: accounting.Ledger | None = None,
     ) -> DpSgdState:
@@ -162,7 +156,7 @@ class DpSgdMethod:
         )
 
     def step(
-        self, state: DpSgdState, x: jax.Array, y: Any
+        self, state: DpSgdState, x: jax.Array, y: chex.ArrayTree
     ) -> tuple[DpSgdState, DpSgdInfo]:
         """Draws a batch from all the rows given to `init`, and takes a noisy step.
 
@@ -189,13 +183,13 @@ class DpSgdMethod:
         return jax.jit(self._step)
 
     def _step(
-        self, state: DpSgdState, x: jax.Array, y: Any
+        self, state: DpSgdState, x: jax.Array, y: chex.ArrayTree
     ) -> tuple[DpSgdState, DpSgdInfo]:
         key = state._step_key(x)
         _check_paid(state, key)
         assert state.noise_key is not None
-        is_own_event = jnp.array_equal(state.event_mark, _mark(state.event))
-        is_paid = jnp.less(state.taken, state.steps) & is_own_event
+        is_same_event = jnp.array_equal(state.event_mark, _mark(state.event))
+        is_paid = jnp.less(state.taken, state.steps) & is_same_event
         train = jax.lax.cond(
             is_paid,
             lambda: self.stepper(state.event).step(key, state.train, x, y),
@@ -206,7 +200,7 @@ class DpSgdMethod:
         spent_key = jax.random.fold_in(state.noise_key, state.steps)
         is_last = is_paid & (taken == state.steps)
         after = state.replace(
-            train=_one_run(train),
+            train=_refuse_vmap(train),
             noise_key=jax.lax.select(is_last, spent_key, state.noise_key),
             taken=taken,
         )
@@ -252,6 +246,7 @@ def _check_delta(delta: float, rows: int) -> None:
 
 
 def _mark(event: accounting.SampledGaussianEvent) -> np.ndarray:
+    """Returns a digest of the event, int32[4]."""
     numbers = np.array(dataclasses.astuple(event), "<f8")
     return np.frombuffer(hashlib.sha256(numbers.tobytes()).digest()[:16], "<i4")
 
