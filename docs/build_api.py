@@ -71,7 +71,7 @@ def _members(value: Any) -> dict[str, Any]:
     """Returns a class's own attributes, and those of any base that it is exported in place of."""
     if not inspect.isclass(value):
         return {}
-    bases = [base for base in value.__mro__ if base.__name__.endswith(value.__name__)]
+    bases = [base for base in value.__mro__ if value.__name__.endswith(base.__name__)]
     return {name: member for base in bases[::-1] for name, member in vars(base).items()}
 
 

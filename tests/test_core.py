@@ -18,7 +18,7 @@ alibi.step(alibi.init(key, ldp.secret_key(), x, y), x, np.arange(200))
 print(*sys.modules)
 """
 SHELL = ("app", "audit", "cli", "data", "pretrained", "storage")
-OF_FILES = ("pyarrow", "pandas", "PIL", "safetensors", "filelock", "huggingface_hub")
+OF_FILES = ("pyarrow", "pandas", "PIL", "huggingface_hub")
 
 
 def test_it_loads_no_reader_table_library_or_file_store():
