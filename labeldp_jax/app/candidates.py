@@ -34,27 +34,29 @@ class Rows(NamedTuple):
 
     Attributes:
       read: Their features as a reader gives them.
-      given: The user's own object, if it is in memory and holds no labels.
+      original: The user's own object, if it is in memory and holds no labels.
       secret: The columns of `read` that hold the labels.
-      are_numbers: Whether the labels are.
+      are_numbers: Whether the labels are numbers.
     """
 
-    read: Any
-    given: Any
+    read: object
+    original: Any
     secret: Sequence[str]
     are_numbers: bool
 
 
-def _resolved(model: Any) -> Any:
+def _resolved(model: object) -> object:
+    """Loads a run's folder, and takes other names for `Columns`. Any other model stays."""
     if isinstance(model, str) and not Path(model, folders.MODEL).is_file():
         return Columns((model,))
     if isinstance(model, str | os.PathLike):
         return load(model)
-    is_names = isinstance(model, tuple) and all(isinstance(n, str) for n in model)
-    return Columns(model) if is_names and model else model
+    if isinstance(model, tuple) and model and all(isinstance(n, str) for n in model):
+        return Columns(model)
+    return model
 
 
-def _name(model: Any, place: int) -> str:
+def _name(model: object, place: int) -> str:
     if isinstance(model, str | os.PathLike):
         return str(model)
     if isinstance(model, tuple) and all(isinstance(name, str) for name in model):
@@ -71,7 +73,7 @@ def _is_model(entry: Any) -> bool:
     )
 
 
-def named(models: Any) -> dict[str, Any]:
+def named(models: Any) -> dict[str, object]:
     """Returns one model or several by name, with runs loaded."""
     if not isinstance(models, Mapping):
         is_several = isinstance(models, list) and all(map(_is_model, models[:1]))
@@ -88,13 +90,13 @@ def named(models: Any) -> dict[str, Any]:
     return {str(name): _resolved(model) for name, model in models.items()}
 
 
-def is_foreign(model: Any) -> bool:
-    """Tells whether it is another library's estimator, which may read any column."""
+def is_foreign(model: object) -> bool:
+    """Tells whether a model is another library's estimator, which may read any column."""
     predicts = hasattr(model, "predict_proba") or hasattr(model, "predict")
     return predicts and not isinstance(model, Result)
 
 
-def classes_of(model: Any) -> np.ndarray | None:
+def classes_of(model: object) -> np.ndarray | None:
     """Returns a model's own classes, if it names them."""
     return (
         model.classes if isinstance(model, Result) else getattr(model, "classes_", None)
@@ -103,9 +105,9 @@ def classes_of(model: Any) -> np.ndarray | None:
 
 def _check_apart(name: str, columns: Sequence[str], rows: Rows) -> None:
     """Raises if a model's input columns include the label."""
-    if found := {*map(files.key, columns)} & {*map(files.key, rows.secret)}:
+    if shared := {*map(files.key, columns)} & {*map(files.key, rows.secret)}:
         raise DataError(
-            f"{name} reads the label {min(found)!r}, which its scores would give away. "
+            f"{name} reads the label {min(shared)!r}, which its scores would give away. "
             "Name the right column with --label."
         )
 
@@ -114,15 +116,16 @@ def _of_columns(name: str, columns: Columns, rows: Rows) -> np.ndarray:
     if not isinstance(table := rows.read, pa.Table):
         raise DataError(f"{name} is no run's folder, and only a table has columns.")
     _check_apart("A column of scores", columns.names, rows)
-    found = []
-    for wanted in columns.names:
-        own = files.find(table.column_names, wanted)
-        found.append(Column(own, table[own], files.delimiter(table.schema)).numbers())
-    return np.column_stack(found)
+    delimiter = files.delimiter(table.schema)
+    names = [files.find(table.column_names, wanted) for wanted in columns.names]
+    return np.column_stack([Column(n, table[n], delimiter).numbers() for n in names])
 
 
 def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:
-    """Predicts in an order of its own, since rounding can depend on a row's place."""
+    """Returns a run's predictions, made in the order of the rows' hashes.
+
+    Rounding can depend on a row's place, and that may follow the labels.
+    """
     x = rows.read
     if x is None:
         raise DataError(f"{name} needs the features of the rows, as x.")
@@ -141,11 +144,11 @@ def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:
     return predict(array_ops.take(features, first))[places]
 
 
-def _of_estimator(name: str, estimator: Any, rows: Rows) -> np.ndarray:
-    """Predicts in a secret order, since that of the rows may follow the labels."""
+def _of_estimator(name: str, estimator: object, rows: Rows) -> np.ndarray:
+    """Returns an estimator's predictions, made in a secret order: the rows' may tell labels."""
     from sklearn.utils import _safe_indexing
 
-    if (x := rows.given) is None:
+    if (x := rows.original) is None:
         raise DataError(
             f"{name} needs features in memory and labels apart from them, as x and y. "
             "Or give its scores."
@@ -161,8 +164,8 @@ def _of_estimator(name: str, estimator: Any, rows: Rows) -> np.ndarray:
     return shuffled[np.argsort(order)]
 
 
-def predictions(name: str, model: Any, rows: Rows) -> np.ndarray:
-    """Returns float64 [rows, scores]."""
+def predictions(name: str, model: object, rows: Rows) -> np.ndarray:
+    """Returns the predictions of any kind of model, as float64[rows, scores]."""
     if isinstance(model, Columns):
         scores = _of_columns(name, model, rows)
     elif isinstance(model, Result):
@@ -189,14 +192,14 @@ def check_finite(name: str, scores: np.ndarray) -> None:
 
 
 def by_class(
-    name: str, model: Any, scores: np.ndarray, classes: np.ndarray
+    name: str, model: object, scores: np.ndarray, classes: np.ndarray
 ) -> np.ndarray:
-    """Returns a score for the second of two classes, or a probability for each of more."""
+    """Returns [rows, 1] of scores for the second of two classes, or else [rows, classes]."""
     if scores.shape[1] == 1 and len(classes) == 2:
         return scores
     places = np.arange(scores.shape[1])
-    if (own := classes_of(model)) is not None:
-        places = match_labels(classes.tolist(), class_values(own))
+    if (model_classes := classes_of(model)) is not None:
+        places = match_labels(classes.tolist(), class_values(model_classes))
     if sorted(places) != [*range(len(classes))] or scores.shape[1] != len(classes):
         raise DataError(
             f"{name} needs a probability for each of the {len(classes)} classes, in their "

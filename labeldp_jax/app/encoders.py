@@ -1,4 +1,4 @@
-"""Fits a built-in encoder through the disk cache."""
+"""Built-in encoders, fitted through the disk cache."""
 
 import numpy as np
 

@@ -1,17 +1,19 @@
-"""Defines the scikit-learn estimators `LabelDPClassifier` and `LabelDPRegressor`."""
+"""The scikit-learn estimators `LabelDPClassifier` and `LabelDPRegressor`."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn import base, utils
 from sklearn.utils.validation import check_is_fitted
 
 from labeldp_jax import data, errors
-from labeldp_jax.app import conventions, fitting, inputs, reading, wrapping
+from labeldp_jax.app import fitting, inputs, label_reading, reading, wrapping
 from labeldp_jax.app.handover.manifest import Manifest
 from labeldp_jax.app.result import Result
 from labeldp_jax.data.label_readers import (
@@ -19,7 +21,7 @@ from labeldp_jax.data.label_readers import (
     LabelReader,
     NumberReader,
 )
-from labeldp_jax.labels.class_values import Classes, class_values
+from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
 from labeldp_jax.refusals import Allowed
 
 _PRIVATE_OPTIONS = ("group", "votes")
@@ -36,17 +38,78 @@ def _is_private(option: str, value: object) -> bool:
     )
 
 
+def _has_rows(value: object) -> bool:
+    return hasattr(value, "shape") or hasattr(value, "__len__")
+
+
+def _features(x: Any, *, is_checked: bool) -> Any:
+    """Returns `x` as scikit-learn accepts it. Tables and sources stay as they are.
+
+    Args:
+      is_checked: Whether to refuse a matrix that is not of finite numbers.
+    """
+    if data.is_tabular(x):
+        return x
+    if sparse.issparse(x):
+        x = x.tocsr()
+    elif not _has_rows(x):
+        x = np.asarray(x)
+    if not is_checked:
+        return x
+    try:
+        if isinstance(x, list | tuple):
+            x = np.asarray(x)
+        # Images, and types such as bfloat16, are for `fit` alone to judge.
+        if getattr(x, "ndim", 3) > 2 or getattr(x.dtype, "kind", None) == "V":
+            return x
+        return utils.check_array(x, accept_sparse=True, input_name="X")
+    except ValueError as error:
+        raise errors.DataError(_without_values(str(error))) from None
+
+
+def _without_values(message: str) -> str:
+    """Removes the array that scikit-learn prints in an error: it may hold private records."""
+    first, *others = message.splitlines()
+    advice = [line for line in others if line.startswith("Reshape your data")]
+    return " ".join([first, *advice])
+
+
+def _target(
+    y: ArrayLike | None, classes: np.ndarray | None, *, is_needed: bool
+) -> ArrayLike | None:
+    """Returns `y` as a vector, or refuses its shape or type in scikit-learn's words."""
+    if y is None and is_needed:
+        raise errors.DataError(
+            "Training requires y to be passed, but the target y is None."
+        )
+    if y is None or isinstance(y, str):
+        return y
+    labels = np.asarray(y)
+    if labels.dtype.kind == "c":
+        raise errors.DataError("Complex data not supported. Give real labels.")
+    if labels.shape[1:] == (1,):
+        return utils.column_or_1d(labels, warn=True)
+    if classes is not None and labels.dtype.kind == "f" and labels.ndim == 1:
+        try:
+            encode_labels(labels, classes)
+        except errors.DataError as error:
+            raise errors.DataError(
+                f"{error} A continuous target has no classes."
+            ) from None
+    return y if _has_rows(y) else labels
+
+
 class _Estimator(base.BaseEstimator):
     """What the classifier and the regressor share."""
 
     epsilon: float | None
     delta: float | None
     method: str
-    estimator: Any
+    estimator: base.BaseEstimator | None
     seed: int
     noise_seed: int | None
     options: dict[str, Any] | None
-    manifest: Manifest | str | os.PathLike[str] | None
+    manifest: reading.ManifestOrPath | None
     allow: Sequence[str]
 
     _wrapping_method: ClassVar[str]
@@ -60,7 +123,7 @@ class _Estimator(base.BaseEstimator):
             tags.input_tags = dataclasses.replace(takes, pairwise=False)
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Makes a fitted model safe to share. Workers still get all of an unfitted one."""
         state = dict(super().__getstate__())
         if self.options and hasattr(self, "guarantee_"):
@@ -72,26 +135,26 @@ class _Estimator(base.BaseEstimator):
 
     def _fit(
         self,
-        X: Any,
-        y: Any,
+        X: object,
+        y: ArrayLike | None,
         space: LabelReader,
         manifest: Manifest | None,
-        **named: Any,
+        **label_options: Any,
     ) -> None:
-        """Trains on labels of `space`, which `labeldp_jax.fit` knows by the arguments `named`."""
+        """Trains on labels of `space`, which `label_options` describe to `labeldp_jax.fit`."""
         for name, value in (self.options or {}).items():
             if isinstance(value, str) and value == _WITHHELD:
                 raise errors.SettingsError(
                     f"This copy was saved without its {name}. Set it in options again."
                 )
         has_labels = data.is_tabular(X) or "votes" in (self.options or {})
-        y = conventions.target(
+        y = _target(
             y, space.spellings, is_needed=self.estimator is not None or not has_labels
         )
-        X = conventions.features(X, is_checked=self.estimator is None)
+        X = _features(X, is_checked=self.estimator is None)
         self._fitted: Any
         if self.estimator is None:
-            self._fitted = self.result_ = self._fit_ours(X, y, manifest, named)
+            self._fitted = self.result_ = self._fit_ours(X, y, manifest, label_options)
         else:
             self._fitted = self._fit_wrapped(X, y, space, manifest)
             self.estimator_ = self._fitted.estimator
@@ -99,13 +162,17 @@ class _Estimator(base.BaseEstimator):
         self._note_columns(X)
 
     def _fit_ours(
-        self, X: Any, y: Any, manifest: Manifest | None, named: dict[str, Any]
+        self,
+        X: object,
+        y: ArrayLike | None,
+        manifest: Manifest | None,
+        label_options: dict[str, Any],
     ) -> Result:
         options = {"allow": self.allow, **(self.options or {})}
         if manifest is not None:
             options["manifest"] = manifest
             if data.is_table(X) and not isinstance(y, str | None):
-                X, y = reading.with_release(X, y, manifest), None
+                X, y = label_reading.with_release(X, y, manifest), None
         return fitting.fit(
             X,
             y,
@@ -114,34 +181,40 @@ class _Estimator(base.BaseEstimator):
             method=self.method,
             seed=self.seed,
             noise_seed=self.noise_seed,
-            **named,
+            **label_options,
             **options,
         )
 
     def _fit_wrapped(
-        self, X: Any, y: Any, space: LabelReader, manifest: Manifest | None
+        self,
+        X: object,
+        y: ArrayLike | None,
+        space: LabelReader,
+        manifest: Manifest | None,
     ) -> wrapping.Wrapped | wrapping.WrappedRegressor:
         if self.method not in ("auto", self._wrapping_method) or self.options:
             raise errors.SettingsError(
                 f"An estimator is trained by the method {self._wrapping_method}, with no "
                 "options."
             )
-        estimator, allowed = base.clone(self.estimator), Allowed.of(self.allow)
+        assert y is not None
+        estimator = base.clone(self.estimator)
+        allowed = Allowed.of(self.allow)
         if manifest is not None:
             reading.check_paid(manifest, self.epsilon, self.noise_seed)
             return wrapping.fit_to_release(estimator, X, y, manifest, allowed)
-        epsilon: Any = self.epsilon
         return wrapping.fit(
             estimator,
             X,
             y,
             space=space,
-            epsilon=epsilon,
+            epsilon=cast(float, self.epsilon),  # The mechanism refuses None.
             noise_seed=self.noise_seed,
             allowed=allowed,
         )
 
     def _note_columns(self, X: Any) -> None:
+        """Sets the attributes by which scikit-learn describes the training features."""
         for earlier in ("n_features_in_", "feature_names_in_"):
             self.__dict__.pop(earlier, None)
         if len(getattr(X, "shape", ())) == 2:
@@ -151,13 +224,13 @@ class _Estimator(base.BaseEstimator):
             if all(isinstance(name, str) for name in names):
                 self.feature_names_in_ = np.array(names, object)
 
-    def _checked(self, X: Any) -> Any:
+    def _checked(self, X: Any) -> object:
         """Returns `X` for prediction, and checks the width of a matrix against training's.
 
         A table's columns are found by name, and a wrapped estimator makes its own checks.
         """
         is_counted = self.estimator is None and hasattr(self, "n_features_in_")
-        X = conventions.features(X, is_checked=is_counted)
+        X = _features(X, is_checked=is_counted)
         is_matrix = not data.is_tabular(X) and len(getattr(X, "shape", ())) == 2
         if is_counted and is_matrix and X.shape[1] != self.n_features_in_:
             raise errors.DataError(
@@ -208,11 +281,11 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         epsilon: float | None = None,
         delta: float | None = None,
         method: str = "auto",
-        estimator: Any = None,
+        estimator: base.BaseEstimator | None = None,
         seed: int = 0,
         noise_seed: int | None = None,
         options: dict[str, Any] | None = None,
-        manifest: Manifest | str | os.PathLike[str] | None = None,
+        manifest: reading.ManifestOrPath | None = None,
         allow: Sequence[str] = (),
     ) -> None:
         self.classes = classes
@@ -226,7 +299,7 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         self.manifest = manifest
         self.allow = allow
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: object, y: ArrayLike | None) -> Self:
         """Trains the classifier on the public features `X` and the private labels `y`.
 
         It sets `guarantee_`, `classes_`, and either `result_` or, with an `estimator`,
@@ -237,21 +310,21 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
             raise errors.SettingsError(
                 f"The release has {manifest.space.kind}, not classes."
             )
-        named = inputs.with_classes(
-            data.Dataset(data.Split(X, None)), self.classes, manifest
-        )
-        given = class_values(named.classes)  # type: ignore[arg-type]
-        self._fit(X, y, ClassReader(given), manifest, classes=given)
-        self._order = np.argsort(given)
-        self.classes_ = given[self._order]
+        dataset = data.Dataset(data.Split(X, None))
+        declared = inputs.with_classes(dataset, self.classes, manifest).classes
+        assert declared is not None
+        classes = class_values(declared)
+        self._fit(X, y, ClassReader(classes), manifest, classes=classes)
+        self._order = np.argsort(classes)
+        self.classes_ = classes[self._order]
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: object) -> np.ndarray:
         """Returns the class probabilities, as [rows, classes] in the order of `classes_`."""
         check_is_fitted(self)
         return self._fitted.predict_proba(self._checked(X))[:, self._order]
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: object) -> np.ndarray:
         """Returns the most probable class of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
@@ -284,11 +357,11 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         delta: float | None = None,
         method: str = "auto",
         loss: str | None = None,
-        estimator: Any = None,
+        estimator: base.BaseEstimator | None = None,
         seed: int = 0,
         noise_seed: int | None = None,
         options: dict[str, Any] | None = None,
-        manifest: Manifest | str | os.PathLike[str] | None = None,
+        manifest: reading.ManifestOrPath | None = None,
         allow: Sequence[str] = (),
     ) -> None:
         self.range = range
@@ -303,7 +376,7 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         self.manifest = manifest
         self.allow = allow
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: object, y: ArrayLike | None) -> Self:
         """Trains the regressor on the public features `X` and the private labels `y`.
 
         It sets `guarantee_`, and either `result_` or, with an `estimator`, `estimator_`.
@@ -322,7 +395,7 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         self._fit(X, y, space, manifest, range=self.range, loss=self.loss)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: object) -> np.ndarray:
         """Returns the predicted mean of each row's label."""
         check_is_fitted(self)
         return self._fitted.predict(self._checked(X))

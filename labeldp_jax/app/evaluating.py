@@ -1,13 +1,12 @@
-"""Implements `evaluate`, which measures a model's quality when the test labels are secret."""
+"""Private evaluation: `evaluate` measures a model's quality when the test labels are secret."""
 
-import contextlib
 import dataclasses
-import warnings
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labeldp_jax import (
     accounting,
@@ -21,16 +20,13 @@ from labeldp_jax import (
 from labeldp_jax.app import candidates, reading, scored
 from labeldp_jax.app.evaluation import Evaluation, check_out, write
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import bills, caps, folders, history
-from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
-from labeldp_jax.app.run.labels import Records, RunLabels
+from labeldp_jax.app.run import folders, history, people, private_run
+from labeldp_jax.app.run.budget import RunBudget
+from labeldp_jax.app.run.labels import Records
 from labeldp_jax.app.run.ledger_file import LedgerFile
-from labeldp_jax.app.run.store import (
-    RunStore,
-    has_run,
-    open_store,
-)
-from labeldp_jax.base import Progress
+from labeldp_jax.app.run.private_run import PrivateRun
+from labeldp_jax.app.run.store import RunStore, has_run
+from labeldp_jax.base import Json
 from labeldp_jax.data.sources import name_of
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.metrics.sources import Summands
@@ -41,115 +37,94 @@ from labeldp_jax.runtime import hosts
 _RELEASE = "scores"
 
 
-def _result(
-    given: scored.Scored,
-    measures: list[metrics.Json],
+def _evaluation(
+    rows: scored.Scored,
+    estimates: list[Json],
     guarantee: accounting.Guarantee,
-    **about: Any,
+    fields: Json,
 ) -> Evaluation:
-    described = given.space.describe()
+    """Builds the report from each model's `estimates` and the further `fields`."""
+    described = rows.space.describe()
     report = {
         **storage.header("evaluation"),
         "date": history.today(),
-        "label": given.label,
+        "label": rows.label,
         "guarantee": dataclasses.asdict(guarantee),
-        "rows": len(given.y),
+        "rows": len(rows.y),
         **{name: described.get(name) for name in ("classes", "range", "pair")},
-        **about,
-        **measures[0],
+        **fields,
+        **estimates[0],
         "models": [
-            {"name": name, **own}
-            for name, own in zip(given.scores, measures, strict=True)
+            {"name": name, **of_model}
+            for name, of_model in zip(rows.scores, estimates, strict=True)
         ],
     }
     return Evaluation(guarantee, report)
 
 
-def _identity(given: scored.Scored, settings: dict[str, Any]) -> dict[str, Any]:
+def _identity(rows: scored.Scored, **settings: float | None) -> Json:
     """Returns what a resumed evaluation must find unchanged. It is private."""
     return {
         "command": "evaluate",
         **settings,
-        **given.space.describe(),
-        "labels": array_ops.digest(given.y),
-        "scores": array_ops.digest(*given.scores.values()),
-        "groups": None if given.groups is None else array_ops.digest(given.groups),
+        **rows.space.describe(),
+        "labels": array_ops.digest(rows.y),
+        "scores": array_ops.digest(*rows.scores.values()),
+        "groups": None if rows.groups is None else array_ops.digest(rows.groups),
         "releases": [_RELEASE],
     }
 
 
 def _of_secret_labels(
-    given: scored.Scored,
-    run_budget: RunBudget,
-    bill: bills.Bill,
-    noise_seed: int | None,
-    workspace: RunStore,
-    progress: Progress,
-    **about: Any,
+    rows: scored.Scored,
+    mechanism: mechanisms.BoundedSums,
+    run: PrivateRun,
+    store: RunStore,
+    fields: Json,
 ) -> Evaluation:
     """Scores all the models from one release of noisy sums over the labels."""
-    mechanism = mechanisms.BoundedSums(epsilon=run_budget.pure())
-    key = randomness.noise_key(noise_seed)
-    if (groups := given.groups) is not None:
-        cap_key = randomness.named_key(key, "cap")
-        cap = run_budget.rows_per_person or 1
-        given = given.of_rows(
-            workspace.once("cap", lambda: caps.capped(cap_key, groups, cap))
-        )
-    rubrics = given.rubrics(mechanism.epsilon)
-    spent = None
+    if (groups := rows.groups) is not None:
+        key = randomness.named_key(run.noise_key, "cap")
+        cap = run.planned.rows_per_person or 1
+        is_kept = store.once("cap", lambda: people.within_cap(key, groups, cap))
+        rows = rows.of_rows(is_kept)
+    totals = None
 
+    # It pays only here, since the metrics may still refuse before they ask for the sums.
     def release(summands: Summands) -> np.ndarray:
-        nonlocal spent
-        claim, spent = bill.pay(workspace, progress)
-        records = Records(given.labels)
-        vault = RunLabels(
-            records, _planned(run_budget), [_RELEASE], key, workspace, claim
-        )
-        return vault.release_sums(_RELEASE, mechanism, None, summands)
+        nonlocal totals
+        paid = run.pay(store)
+        totals = paid.totals
+        labels = paid.labels(Records(rows.labels), [_RELEASE])
+        return labels.release_sums(_RELEASE, mechanism, None, summands)
 
-    measures = metrics.judge(metrics.Summed(mechanism, release), rubrics)
-    return _result(given, measures, bill.cost, labels="secret", ledger=spent, **about)
-
-
-def _planned(run_budget: RunBudget) -> PlannedGuarantee:
-    return run_budget.plan(Events.of(mechanisms.BoundedSums(epsilon=run_budget.pure())))
+    source = metrics.Summed(mechanism, release)
+    estimates = metrics.judge(source, rows.model_metrics(mechanism.epsilon))
+    fields = {"labels": "secret", "ledger": totals, **fields}
+    return _evaluation(rows, estimates, run.guarantee, fields)
 
 
-def _bill(
-    given: scored.Scored,
-    run_budget: RunBudget,
-    book: LedgerFile | None,
-    group: object,
-    noise_seed: int | None,
-    progress: bool,
-) -> bills.Bill:
-    about: dict[str, Any] = {"command": "evaluate"}
-    if book is not None:
-        about |= bills.about_people(
-            group, given.groups, next(iter(given.scores.values()))
-        )
-    past = history.History.of(
-        given.features, given.y, given.space, given.label, looks_back=progress
-    )
-    cost = dataclasses.replace(
-        _planned(run_budget).guarantee, secret_noise=noise_seed is None
-    )
-    return bills.Bill(cost, about, past, book)
+def _check_folders(
+    out: Path, private: Path | None, inputs: Sequence[object], *, is_resume: bool
+) -> None:
+    """Raises unless the evaluation can be written to `out`, apart from its private folder."""
+    check_out(out, may_resume=is_resume, inputs=inputs)
+    if private is not None:
+        folders.check_apart(out, private)
 
 
 def evaluate(
-    models: Any,
-    x: Any = None,
-    y: Any = None,
+    models: object,
+    x: object = None,
+    y: ArrayLike | None = None,
     *,
     epsilon: float | None = None,
     classes: Classes | None = None,
     range: tuple[float, float] | None = None,
-    manifest: Any = None,
+    manifest: reading.ManifestOrPath | None = None,
     encoding: str | None = None,
     allow_unlabelled: bool = False,
-    group: Any = None,
+    group: object = None,
     max_rows_per_group: int | None = None,
     ledger: folders.PathLike | None = None,
     budget: float | accounting.Budget | None = None,
@@ -171,8 +146,8 @@ def evaluate(
     >>> import numpy as np
     >>> scores = np.linspace(0, 1, 20_000)
     >>> y = np.random.default_rng(0).random(20_000) < scores
-    >>> found = evaluate(scores, y=y, classes=2, epsilon=1.0)
-    >>> round(found.measure("auc").value, 1)
+    >>> evaluation = evaluate(scores, y=y, classes=2, epsilon=1.0)
+    >>> round(evaluation.measure("auc").value, 1)
     0.8
 
     Args:
@@ -195,8 +170,8 @@ def evaluate(
     """
     allowed = Allowed.of(allow)
     hosts.check_alone("evaluate", allowed)
-    cap = caps.check_cap(group, max_rows_per_group)
-    book = LedgerFile.at(ledger, budget, composition, allowed)
+    cap = people.check_cap(group, max_rows_per_group)
+    ledger_file = LedgerFile.at(ledger, budget, composition, allowed)
     manifest = reading.find_manifest(x, manifest, epsilon)
     if manifest is not None:
         reading.check_paid(manifest, epsilon, noise_seed)
@@ -211,55 +186,59 @@ def evaluate(
         epsilon = errors.positive("epsilon", epsilon)
     private = None if manifest else folders.private_path(out, private_dir)
     is_resume = has_run(private)
-
-    def check() -> None:
-        if out is not None:
-            check_out(Path(out), may_resume=is_resume, inputs=[x, ledger])
-        if out is not None and private is not None:
-            folders.check_apart(Path(out), private)
-
-    check()
-    how = reading.Reading(
+    check = functools.partial(
+        _check_folders, private=private, inputs=[x, ledger], is_resume=is_resume
+    )
+    if out is not None:
+        check(Path(out))
+    options = reading.Reading(
         range=range,
         encoding=encoding,
         group=group,
         allow_unlabelled=allow_unlabelled,
         allow=allowed.names,
     )
-    given = scored.read(
-        candidates.named(models), x, y, how, classes=classes, manifest=manifest
+    rows = scored.read(
+        candidates.named(models), x, y, options, classes=classes, manifest=manifest
     )
-    about: dict[str, Any] = {
-        "data": name_of(x),
-        "allowed": [*allowed.names],
-        "warnings": [],
-    }
-    shown = ConsoleProgress(progress)
-    with contextlib.ExitStack() as held:
+    fields: Json = {"data": name_of(x), "allowed": [*allowed.names], "warnings": []}
+    console = ConsoleProgress(progress)
+    if manifest is not None:
+        console.say(manifest.paid)
+        fields |= {"labels": "randomized", "ledger": None}
+        estimates = rows.measures_of_release()
+        evaluation = _evaluation(rows, estimates, manifest.guarantee, fields)
         if out is not None:
-            held.enter_context(folders.reserved(Path(out), check))
-        if manifest is not None:
-            shown.say(manifest.paid)
-            measures = given.measures_of_release()
-            about |= {"labels": "randomized", "ledger": None}
-            result = _result(given, measures, manifest.guarantee, **about)
-        else:
-            caps.check_use(given.groups, max_rows_per_group)
-            run_budget = RunBudget(epsilon, 0.0, cap)
-            bill = _bill(given, run_budget, book, group, noise_seed, progress)
-            about["warnings"] = bill.check(given.columns, is_resume=is_resume)
-            for concern in about["warnings"]:
-                warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
-            settings = {
-                "epsilon": epsilon,
-                "max_rows_per_group": cap,
-                "noise_seed": noise_seed,
-            }
-            opened = open_store(private, _identity(given, settings))
-            workspace = held.enter_context(opened) if private else RunStore()
-            result = _of_secret_labels(
-                given, run_budget, bill, noise_seed, workspace, shown, **about
-            )
+            with folders.reserved(Path(out), lambda: check(Path(out))):
+                write(evaluation, Path(out))
+        return evaluation
+
+    people.check_default_cap(rows.groups, max_rows_per_group)
+    run_budget = RunBudget(epsilon, 0.0, cap)
+    mechanism = mechanisms.BoundedSums(epsilon=run_budget.pure())
+    first_scores = next(iter(rows.scores.values()))
+    run = PrivateRun(
+        command="evaluate",
+        planned=run_budget.plan(Events.of(mechanism)),
+        noise_key=randomness.noise_key(noise_seed),
+        history=history.History.of(
+            rows.features, rows.y, rows.space, rows.label, looks_back=progress
+        ),
+        ledger_file=ledger_file,
+        details=people.ledger_fields(group, rows.groups, first_scores)
+        if ledger_file
+        else {},
+        progress=console,
+    )
+    fields["warnings"] = run.check(rows.columns, may_be_paid=is_resume)
+    private_run.warn(fields["warnings"])
+    identity = _identity(
+        rows, epsilon=epsilon, max_rows_per_group=cap, noise_seed=noise_seed
+    )
+    with private_run.open_folders(
+        out, check, private, identity, is_alone=True
+    ) as store:
+        evaluation = _of_secret_labels(rows, mechanism, run, store, fields)
         if out is not None:
-            write(result, Path(out))
-    return result
+            write(evaluation, Path(out))
+    return evaluation

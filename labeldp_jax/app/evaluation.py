@@ -1,14 +1,15 @@
-"""Defines `Evaluation`, which `evaluate` returns, and the files that it is saved as."""
+"""The `Evaluation` that `evaluate` returns, and the files that it is saved as."""
 
 import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from labeldp_jax import accounting, metrics, storage
-from labeldp_jax.app import evaluation_plot
+from labeldp_jax.app import plots
 from labeldp_jax.app.run import folders, ledger_file, statement
+from labeldp_jax.base import Json
 from labeldp_jax.errors import StorageError, printable
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Evaluation:
     """
 
     guarantee: accounting.Guarantee
-    report: dict[str, Any] = dataclasses.field(repr=False)
+    report: Json = dataclasses.field(repr=False)
 
     def measure(self, name: str, model: str | None = None) -> metrics.Estimate:
         """Returns one metric's estimate as `value`, and its 95% interval as `low` and `high`.
@@ -58,7 +59,7 @@ class Evaluation:
             the second of two classes), "rmse" (root mean squared error) or "r2", as they apply.
           model: The name of a model; by default, the first.
         """
-        models = {own["name"]: own for own in self.report["models"]}
+        models = {entry["name"]: entry for entry in self.report["models"]}
         return metrics.Estimate(**models[model or next(iter(models))][name])
 
     @property
@@ -97,7 +98,7 @@ class Evaluation:
 
     def plot(self) -> "Figure":
         """Plots the main metric, the calibration curve and the lift, with their intervals."""
-        return evaluation_plot.plot(self.report["models"])
+        return plots.plot_evaluation(self.report["models"])
 
     def save(self, path: folders.PathLike) -> None:
         """Writes the figures, the plot and the privacy statement into the folder `path`."""
@@ -121,8 +122,8 @@ class Evaluation:
         return "\n".join(map(printable, lines))
 
 
-def write(found: Evaluation, out: Path) -> None:
+def write(evaluation: Evaluation, out: Path) -> None:
     """Writes an evaluation into a folder that has been checked and reserved."""
-    storage.write_figure(out / _PLOT, found.plot())
-    storage.write_bytes(out / folders.STATEMENT, found.statement.encode())
-    storage.write_json(out / _REPORT, "evaluation", found.report)
+    storage.write_figure(out / _PLOT, evaluation.plot())
+    storage.write_bytes(out / folders.STATEMENT, evaluation.statement.encode())
+    storage.write_json(out / _REPORT, "evaluation", evaluation.report)

@@ -1,31 +1,130 @@
-"""Implements `fit`, which reads the data, plans and runs a method, and saves the result."""
+"""Training in one call: `fit` reads the data, plans and runs a method, and saves the result."""
 
-import contextlib
 import dataclasses
+import functools
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
-from labeldp_jax import accounting, errors, mechanisms, training
-from labeldp_jax.app import inputs, reading, reporting, result, running
-from labeldp_jax.app.plans.base import MethodFunction
+from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
+from labeldp_jax.app import inputs, reading, reporting, result
+from labeldp_jax.app.inputs import Inputs
+from labeldp_jax.app.plans.base import Context, MethodFunction, Outcome, Plan
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import caps, folders, migrations
+from labeldp_jax.app.run import folders, migrations, people, private_run
+from labeldp_jax.app.run.budget import PlannedGuarantee
+from labeldp_jax.app.run.history import History
+from labeldp_jax.app.run.labels import Records, RunLabels
 from labeldp_jax.app.run.ledger_file import LedgerFile
-from labeldp_jax.app.run.store import has_run, open_store
+from labeldp_jax.app.run.private_run import PrivateRun
+from labeldp_jax.app.run.store import RunStore, has_run
 from labeldp_jax.app.settings import Settings
+from labeldp_jax.base import Json, Progress
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
 
+def _private_run(
+    settings: Settings,
+    plan: Plan,
+    data: Inputs,
+    ledger_file: LedgerFile | None,
+    group: object,
+    progress: ConsoleProgress,
+) -> PrivateRun:
+    """Describes the cost of training on true labels. `group` is the user's argument."""
+    details: Json = {"method": settings.method, "mu": plan.planned.mu}
+    if ledger_file is not None:
+        features = data.comparable()["features"]
+        details |= people.ledger_fields(group, data.groups, features)
+    noise_seed = settings.noise_seed
+    if noise_seed is None and plan.releases == ():
+        noise_seed = settings.seed  # A run with nothing to hide can repeat exactly.
+    return PrivateRun(
+        command="train",
+        planned=plan.planned,
+        # Each host has a key of its own, and only what the leader draws is kept or used.
+        noise_key=randomness.noise_key(noise_seed),
+        history=History.of(
+            data.x if data.table is None else data.table,
+            data.y,
+            data.space,
+            data.origin.label,
+            looks_back=progress.enabled and hosts.is_leader(),
+        ),
+        ledger_file=ledger_file,
+        details=details,
+        progress=progress,
+    )
+
+
+def _row_order(noise_key: jax.Array, data: Inputs, cap: int | None) -> np.ndarray:
+    """Returns the places of the rows to use, in an order that says nothing of the input's."""
+    order_key = randomness.named_key(noise_key, "order")
+    order = array_ops.canonical_order(order_key, data.x, data.sparse_x)
+    if data.groups is None:
+        return order
+    cap_key = randomness.named_key(noise_key, "cap")
+    return order[people.within_cap(cap_key, data.groups[order], cap or 1)]
+
+
+def _train(
+    settings: Settings,
+    plan: Plan,
+    data: Inputs,
+    run: PrivateRun | None,
+    store: RunStore,
+    progress: Progress,
+) -> tuple[Outcome, accounting.Guarantee, Json | None]:
+    """Pays for the run and carries out its plan.
+
+    Args:
+      run: None for labels with a manifest, which were paid for when they were randomized.
+
+    Returns:
+      What the method made, the guarantee of all that it drew, and any ledger's totals.
+    """
+    paid = run.pay(store) if run else None
+    noise_key = run.noise_key if run else randomness.noise_key(settings.noise_seed)
+    cap = settings.max_rows_per_group
+    order = store.once("order", lambda: _row_order(noise_key, data, cap))
+    if data.groups is not None:
+        progress.say(
+            f"groups: {len(order):,} of the {len(data.y):,} labels are within the cap"
+        )
+    x = array_ops.take(data.x, order)
+    y = data.y[order]
+    sparse_x = None if data.sparse_x is None else data.sparse_x[order]
+    pool = x
+    if data.hides_features:
+        blank = np.zeros((1, *x.shape[1:]), x.dtype)
+        pool = blank if data.public is None else data.public
+    key = jax.random.key(settings.seed)
+
+    if paid is None:
+        assert data.manifest is not None
+        progress.say(data.manifest.paid)
+        context = Context(
+            pool, len(x), key, store, progress, handed_over=y, sparse_x=sparse_x
+        )
+        no_labels = RunLabels(Records(y[:0]), PlannedGuarantee(), (), noise_key)
+        return plan.run(context, no_labels), data.manifest.guarantee, None
+    context = Context(pool, len(x), key, store, progress, sparse_x=sparse_x)
+    records = Records(y, x if data.hides_features else None, order)
+    labels = paid.labels(records, plan.releases)
+    return plan.run(context, labels), labels.guarantee(), paid.totals
+
+
 def fit(
-    x: Any,
-    y: Any = None,
+    x: object,
+    y: ArrayLike | None = None,
     *,
     classes: Classes | None = None,
     range: tuple[float, float] | None = None,
@@ -45,11 +144,11 @@ def fit(
     model: str | training.Model | None = None,
     encoder: str | Callable[[Any], Any] | None = None,
     effort: str | None = None,
-    test: Any = None,
-    public: Any = None,
-    votes: Any = None,
-    manifest: Any = None,
-    test_manifest: Any = None,
+    test: object = None,
+    public: object = None,
+    votes: inputs.Votes | None = None,
+    manifest: reading.ManifestOrPath | None = None,
+    test_manifest: reading.ManifestOrPath | None = None,
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
     text: Sequence[str] = (),
@@ -57,7 +156,7 @@ def fit(
     id: str | None = None,
     allow_unlabelled: bool = False,
     image_size: int | None = None,
-    group: Any = None,
+    group: object = None,
     max_rows_per_group: int | None = None,
     ledger: folders.PathLike | None = None,
     budget: float | accounting.Budget | None = None,
@@ -68,7 +167,7 @@ def fit(
     out: folders.PathLike | None = None,
     private_dir: folders.PathLike | None = None,
     progress: bool = False,
-    **options: Any,
+    **options: object,
 ) -> result.Result:
     """Trains a model with differential privacy for its training labels, and returns a `Result`.
 
@@ -129,10 +228,10 @@ def fit(
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
         table's file. The labels then get no further noise, and nothing is spent. One that lies
         beside the file is refused together with `epsilon`.
-      test_manifest: The same for `test`, whose scores are then corrected for the noise.
+      test_manifest: The manifest of `test`, whose scores are then corrected for the noise.
       ignore: Columns that are not features.
       categorical: Columns to read as categories, whatever they look like.
-      text: Columns to read as free text, likewise.
+      text: Columns to read as free text, whatever they look like.
       encoding: The encoding of text files without a byte order mark, such as "cp1251".
       id: The column that names each row; it is not a feature.
       allow_unlabelled: Leave out rows with an empty label. Which rows those are is public.
@@ -164,11 +263,12 @@ def fit(
         noise is drawn or file written.
     """
     start = time.perf_counter()
-    begun = migrations.begun(folders.private_path(out, private_dir))
-    begun_with = reading.begun_with(folders.private_path(out, private_dir))
-    shown = ConsoleProgress(progress)
+    private = folders.private_path(out, private_dir)
+    begun = migrations.begun(private)
+    begun_with = reading.begun_with(private)
+    console = ConsoleProgress(progress)
     with hosts.all_or_none():
-        named = {
+        common = {
             "method": method,
             "epsilon": epsilon,
             "delta": delta,
@@ -179,14 +279,14 @@ def fit(
             "effort": effort,
             "seed": seed,
             "noise_seed": noise_seed,
-            "max_rows_per_group": caps.check_cap(group, max_rows_per_group),
+            "max_rows_per_group": people.check_cap(group, max_rows_per_group),
         }
-        settings = Settings.of(named | options)
+        settings = Settings.of(common | options)
         allowed = Allowed.of(allow)
         hosts.check_joined(allowed)
-        book = LedgerFile.at(ledger, budget, composition, allowed)
+        ledger_file = LedgerFile.at(ledger, budget, composition, allowed)
         manifest = reading.find_manifest(x, manifest, epsilon)
-        how = reading.Reading(
+        how_to_read = reading.Reading(
             range=range,
             loss=loss,
             pair=pair,
@@ -204,79 +304,72 @@ def fit(
             is_protected=settings.method != "none",
             allow=allowed.names,
             **begun_with,
-        ).with_encoder(encoder, options.get("bfloat16"), shown)
-        given = inputs.check(
+        ).with_encoder(encoder, options.get("bfloat16"), console)
+        data = inputs.check(
             x,
             y,
             classes,
-            how,
+            how_to_read,
             test=test,
             public=public,
             votes=votes,
             manifest=manifest,
             test_manifest=test_manifest,
         )
-        info = given.info(settings.max_rows_per_group)
+        info = data.info(settings.max_rows_per_group)
         plan = settings.plan(dataclasses.replace(info, begun=begun))
         private = folders.private_folder(out, private_dir, [ledger])
         is_resume = has_run(private)
         if not is_resume:
-            caps.check_use(given.groups, max_rows_per_group)
+            people.check_default_cap(data.groups, max_rows_per_group)
         if plan.planned.guarantee.epsilon is not None:
-            given.check_overlaps(allowed)
-        concerns = reporting.concerns(plan.planned.guarantee, settings, given)
-        bill = None
-        # Labels with a manifest were paid for when they were randomized.
-        if given.manifest is None:
-            bill = running.bill_of(settings, plan, given, book, group, shown)
-            concerns += bill.check(
-                given.public_columns, "--ignore", is_resume=is_resume
+            data.check_overlaps(allowed)
+        concerns = reporting.concerns(plan.planned.guarantee, settings, data)
+        run = None
+        if data.manifest is None:
+            run = _private_run(settings, plan, data, ledger_file, group, console)
+            concerns += run.check(
+                data.public_columns, "--ignore", may_be_paid=is_resume
             )
-        given = given._replace(table=None)
+        data = data._replace(table=None)
         pa.default_memory_pool().release_unused()  # A large table is no longer needed.
-        given.say_columns(shown)
+        data.say_columns(console)
         if settings.method == "auto" and encoder is None:
-            given.suggest_encoder(shown)
+            data.suggest_encoder(console)
         if not plan.reads_sparse:
-            given.warn_of_dense_use()
-        given.warn_of_unnamed_test()
-        for concern in concerns:
-            warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
+            data.warn_of_dense_use()
+        data.warn_of_unnamed_test()
+        private_run.warn(concerns)
 
-    identity = settings.describe() | given.space.describe()
+    identity = settings.describe() | data.space.describe()
     identity["releases"] = plan.releases
     if private is not None or hosts.are_many():
-        identity |= given.digests()
+        identity |= data.digests()
     hosts.check_same(
         {
-            "ledger": book is None,
+            "ledger": ledger_file is None,
             "out": out is None,
             "versions": reporting.versions(),
             "guarantee": dataclasses.asdict(plan.planned.guarantee),
         }
     )
-    with contextlib.ExitStack() as held:
-        if out is not None:
-            reserved = folders.reserved(
-                Path(out), lambda: folders.check_out(Path(out), may_resume=is_resume)
-            )
-            hosts.by_leader(lambda: held.enter_context(reserved))
-        workspace = held.enter_context(open_store(private, identity))
-        outcome, guarantee, spent = running.run(
-            settings, plan, given, bill, workspace, shown
+    check_out = functools.partial(folders.check_out, may_resume=is_resume)
+    with private_run.open_folders(out, check_out, private, identity) as store:
+        outcome, guarantee, totals = _train(settings, plan, data, run, store, console)
+        report = reporting.build(
+            settings, data, plan, outcome, guarantee, totals, start
         )
         fitted = result.Result(
-            guarantee,
-            result.classes_of(given.space),
-            outcome.predictor.input_shape(given.x.shape[1:]),
-            reporting.build(settings, given, plan, outcome, guarantee, spent, start)
-            | {"allowed": [*allowed.names], "warnings": concerns},
-            given.x.dtype.name,
-            outcome.predictor,
-            given.schema,
-            private and private.resolve(),
-            given.space,
-            given.embedder,
+            guarantee=guarantee,
+            classes=result.classes_of(data.space),
+            input_shape=outcome.predictor.input_shape(data.x.shape[1:]),
+            report=report | {"allowed": [*allowed.names], "warnings": concerns},
+            _input_dtype=data.x.dtype.name,
+            _network=outcome.predictor,
+            _schema=data.schema,
+            _private_dir=private and private.resolve(),
+            _space=data.space,
+            _embedder=data.embedder,
         )
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))

@@ -1,12 +1,11 @@
-"""`generate`: from sensitive records to synthetic texts, under a guarantee."""
+"""Private text generation: `generate` writes synthetic texts from sensitive records."""
 
 import dataclasses
 import functools
 import os
 import secrets
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +13,14 @@ import pyarrow as pa
 
 from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting.composition import gaussian_mu
+from labeldp_jax.accounting.events import Charges
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import bills, history, ledger_file
+from labeldp_jax.app.run import private_run
+from labeldp_jax.app.run.budget import PlannedGuarantee
 from labeldp_jax.app.run.folders import PathLike
-from labeldp_jax.app.run.store import RunStore
+from labeldp_jax.app.run.history import History
+from labeldp_jax.app.run.ledger_file import LedgerFile
+from labeldp_jax.base import Json
 from labeldp_jax.data import records as reading
 from labeldp_jax.data.tables import files
 from labeldp_jax.mechanisms import sharpening
@@ -36,16 +39,16 @@ class Generation(NamedTuple):
 
     Attributes:
       tokens: Each released token, with where it came from.
-      chosen: The aggregator, its noise and threshold, and the allowance.
+      chosen: The aggregator, its noise and threshold, and the attempts or hits paid for.
     """
 
     texts: list[str]
     guarantee: accounting.Guarantee
     tokens: list[Token]
-    chosen: dict[str, Any]
+    chosen: Json
 
-    def summary(self) -> dict[str, Any]:
-        """Returns it as JSON."""
+    def summary(self) -> Json:
+        """Returns the texts, the guarantee and the counts of tokens as JSON."""
         return {
             "texts": self.texts,
             "guarantee": dataclasses.asdict(self.guarantee),
@@ -56,9 +59,10 @@ class Generation(NamedTuple):
 
 
 def assign(key: jax.Array, records: reading.Records, teachers: int) -> list[str]:
-    """Gives each record, or each user, to a teacher drawn for it alone, in a random order.
+    """Returns each teacher's records as one text, in a random order.
 
-    Shards of equal size would couple them: one more record would move others.
+    Each record, or each user, goes to a teacher that is drawn for it alone. Shards of equal
+    size would couple them: one more record would move others.
     """
     count = len(records.texts)
     owners = (
@@ -91,8 +95,23 @@ def frame(
     return before, after + start
 
 
+def _planned(
+    charges: Charges, budget: accounting.Budget, *, is_per_user: bool
+) -> PlannedGuarantee:
+    """Returns the guarantee of the whole budget, and raises unless `charges` fit in it."""
+    ledger = accounting.Ledger(
+        "user" if is_per_user else "record", "add-remove", budget
+    )
+    spent = ledger.add_all(charges, secret_noise=True).guarantee()
+    is_gaussian = all(isinstance(e, accounting.GaussianEvent) for e, _ in charges)
+    return PlannedGuarantee(
+        dataclasses.replace(spent, epsilon=budget.epsilon),
+        gaussian_mu(charges) if is_gaussian else None,
+    )
+
+
 def generate(
-    records: Any,
+    records: object,
     *,
     model: str | os.PathLike[str] | LanguageModel,
     teachers: int,
@@ -133,7 +152,7 @@ def generate(
       records: Texts; a file of lines or JSON Lines; or a table or its file.
       model: A Llama model's Hugging Face name or folder, or a `FunctionModel`.
       teachers: How many prompts the records are spread over. Have more records than that.
-      max_tokens: The most in one text.
+      max_tokens: The most tokens in one text.
       epsilon: What all the texts together spend, with `delta`.
       texts: How many to write.
       template: The public prompt, with {records} where a teacher's records go.
@@ -141,9 +160,9 @@ def generate(
       chat: Whether to use the model's chat template, if it has one.
       column: Where a table or JSON Lines has the texts; by default "text".
       user: The column of each record's user. All of one user's records are then protected.
-      encoding: That of a text file, if it is not UTF-8 and has no byte order mark.
+      encoding: The encoding of a text file, if it is not UTF-8 and has no byte order mark.
       record_tokens: A teacher's records are cut to so many tokens.
-      temperature: That of each teacher's sampling, after the next three have acted.
+      temperature: The temperature of each teacher's sampling, after the next three have acted.
       contrast: The weight w in a teacher's logits z + w (z - z_public). It favours what the
         teacher's records made likelier. 0 turns it off.
       min_p: A teacher drops tokens less than so many times as likely as its likeliest.
@@ -188,83 +207,67 @@ def generate(
     sharpening.check(**sharpness)
     if max_attempts is None:
         max_attempts = texts * max_tokens * (2 if on_fail == "retry" else 1)
-    temperature, say = (
-        errors.positive("temperature", temperature),
-        ConsoleProgress(progress).say,
+    temperature = errors.positive("temperature", temperature)
+    console = ConsoleProgress(progress)
+    seed = secrets.randbits(32) if seed is None else seed
+    key = jax.random.key(errors.integer("seed", seed, 0, 2**32 - 1))
+    sensitive = reading.read(
+        records, column=column, user=user, encoding=encoding, allowed=allowed
     )
-    key = jax.random.key(
-        secrets.randbits(32)
-        if seed is None
-        else errors.integer("seed", seed, 0, 2**32 - 1)
-    )
-    given, noise_key = (
-        reading.read(
-            records, column=column, user=user, encoding=encoding, allowed=allowed
-        ),
-        randomness.noise_key(noise_seed),
-    )
+    noise_key = randomness.noise_key(noise_seed)
     language = LlamaModel(model) if isinstance(model, str | os.PathLike) else model
-    prompt = Prompt(
-        *frame(language, template, chat=chat, start=start), record_tokens, max_tokens
-    )
-    chosen = design.choose(
+    before, after = frame(language, template, chat=chat, start=start)
+    prompt = Prompt(before, after, record_tokens, max_tokens)
+    max_attempts = errors.integer("max_attempts", max_attempts, 1)
+    if max_hits is not None:
+        max_hits = errors.integer("max_hits", max_hits, 1)
+    plan = design.choose(
         epsilon=epsilon,
         delta=delta,
         teachers=teachers,
         vocabulary=language.size,
-        attempts=errors.integer("max_attempts", max_attempts, 1),
+        attempts=max_attempts,
         aggregator=aggregator,
         noise=noise,
         threshold=threshold,
-        max_hits=max_hits
-        if max_hits is None
-        else errors.integer("max_hits", max_hits, 1),
+        max_hits=max_hits,
     )
-    spent = accounting.Ledger(
-        "record" if user is None else "user",
-        "add-remove",
-        accounting.Budget(epsilon, delta),
+    planned = _planned(
+        plan.charges, accounting.Budget(epsilon, delta), is_per_user=user is not None
     )
-    spent = spent.add_all(chosen.charges, secret_noise=randomness.is_secret(noise_key))
-    guarantee = dataclasses.replace(spent.guarantee(), epsilon=float(epsilon))
-    is_gaussian = all(
-        isinstance(e, accounting.GaussianEvent) for e, _ in chosen.charges
+    table = pa.table({"text": pa.array(sensitive.texts, pa.large_string())})
+    run = private_run.PrivateRun(
+        command="generate",
+        planned=planned,
+        noise_key=noise_key,
+        ledger_file=LedgerFile.at(ledger, budget, composition, allowed),
+        history=History.of(table, np.zeros(len(table), int), None, looks_back=progress),
+        details={"group": user and files.key(user), "mu": planned.mu},
+        progress=console,
     )
-    described = {
-        "command": "generate",
-        "group": user and files.key(user),
-        "mu": gaussian_mu(chosen.charges) if is_gaussian else None,
-    }
-    book = ledger_file.LedgerFile.at(ledger, budget, composition, allowed)
-    table = pa.table({"text": pa.array(given.texts, pa.large_string())})
-    past = history.History.of(
-        table, np.zeros(len(table), int), None, looks_back=progress
-    )
-    bill = bills.Bill(guarantee, described, past, book)
-    bill.check()
+    run.check()
 
-    fields = mechanisms.describe_aggregator(chosen.aggregator)
+    fields = mechanisms.describe_aggregator(plan.aggregator)
     kind = fields.pop("name")
     if isinstance(aggregator, str):
         kind = aggregator
-        say(f"a token needs about {fields['threshold']:.0f} votes")
-    say(f"{teachers} teachers are reading; empty records, if any, are left out")
+        console.say(f"a token needs about {fields['threshold']:.0f} votes")
+    console.say(f"{teachers} teachers are reading; empty records, if any, are left out")
     # The number of records is private here, and the teachers are a floor under it.
     if delta * teachers >= 1:
-        warnings.warn(
-            f"delta {delta:g} is at least one over the number of teachers, which allows "
-            f"some {guarantee.protects}s to be published outright. Use a much smaller one.",
-            errors.PrivacyWarning,
-            stacklevel=2,
+        concern = (
+            f"delta {delta:g} is at least one over the number of teachers, which allows some "
+            f"{run.guarantee.protects}s to be published outright. Use a much smaller one."
         )
-    shares = assign(randomness.named_key(noise_key, "teachers"), given, teachers)
+        private_run.warn([concern])
+    shares = assign(randomness.named_key(noise_key, "teachers"), sensitive, teachers)
     ensemble = language.teachers(prompt, [*shares, ""])
-    bill.pay(RunStore(), ConsoleProgress(progress))
-    say(f"the first token spends all of: {guarantee}")
+    paid = run.pay()
+    console.say(f"the first token spends all of: {run.guarantee}")
     decoder = Decoder(
         language,
         ensemble,
-        chosen,
+        plan,
         coordinated,
         temperature,
         on_fail,
@@ -272,17 +275,11 @@ def generate(
         jax.jit(functools.partial(mechanisms.sharpen, **sharpness)),
     )
     tokens = []
-    for token in decoder.run(
-        key, randomness.named_key(noise_key, "counts"), texts, max_tokens
-    ):
+    for token in decoder.run(key, paid.key("counts"), texts, max_tokens):
         tokens.append(token)
         if on_token is not None:
             on_token(token)
-    about = {"aggregator": kind, **fields}
-    about["max_attempts" if max_hits is None else "max_hits"] = chosen.allowance
-    return Generation(
-        [*{token.text_number: token.text for token in tokens}.values()],
-        guarantee,
-        tokens,
-        about,
-    )
+    last_texts = {token.text_number: token.text for token in tokens}
+    limit = "max_attempts" if max_hits is None else "max_hits"
+    settings = {"aggregator": kind, **fields, limit: plan.allowance}
+    return Generation([*last_texts.values()], run.guarantee, tokens, settings)

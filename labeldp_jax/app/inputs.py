@@ -1,20 +1,23 @@
-"""Reads and checks the data that `fit` is given, and gathers the public facts about them."""
+"""The inputs of `fit`: its data, read and checked, and the public facts about them."""
 
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from labeldp_jax import array_ops, data, errors
-from labeldp_jax.app import reading
+from labeldp_jax.app import label_reading
 from labeldp_jax.app.handover.manifest import Manifest, is_part_of
+from labeldp_jax.app.label_reading import Labelled
 from labeldp_jax.app.plans.base import DataInfo, HandedOver
+from labeldp_jax.app.reading import ManifestOrPath, Reading, find_manifest
 from labeldp_jax.array_ops.order import share_copied
 from labeldp_jax.base import Progress
 from labeldp_jax.data.featurizers import Layout
@@ -28,9 +31,12 @@ from labeldp_jax.data.sources import name_of
 from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema, is_unnamed
 from labeldp_jax.features import ColumnMap
-from labeldp_jax.labels.class_values import class_values, match_labels
+from labeldp_jax.labels.class_values import Classes, class_values, match_labels
 from labeldp_jax.pretrained.items import Embedder
 from labeldp_jax.refusals import Allowed
+
+Votes = ArrayLike | os.PathLike[str]
+"""[rows, classes] of teachers' votes, or their .npy file."""
 
 _OVERLAPS = {
     "test-overlap": "Test rows repeat training rows. Test labels count as public, so the test "
@@ -44,7 +50,7 @@ class Origin(NamedTuple):
     """Where the training rows came from.
 
     Attributes:
-      name: That of their file or data set; None if they were in memory.
+      name: The name of their file or data set; None if they were in memory.
       label: The column of their labels, if they had one.
       shared: The names in `_OVERLAPS` of other rows that came from the same file or memory.
       has_unnamed_test: Whether the source has a test split that may be secret too.
@@ -62,10 +68,10 @@ class Inputs(NamedTuple):
     Attributes:
       y: The labels; or with `teachers` their votes, and with `manifest` a release.
       hides_features: Whether whole records are private, and not only their labels.
-      terms: The sparse features of `x`, if it has ids or text and they are public.
+      sparse_x: The sparse features of `x`, if it has ids or text and they are public.
       fingerprints: For tables with ids or text, what tells apart the rows of `features`,
         `test` and `public`.
-      test_manifest: That of the test labels, if they are randomized. They are then given
+      test_manifest: The manifest of the test labels, if they are randomized. They are then
         as `space.score_release` takes them.
       embedder: The pretrained encoder that made `x`, or a part of it.
       table: The table that `x` was read from, if any, with its labelled rows alone.
@@ -99,8 +105,8 @@ class Inputs(NamedTuple):
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
         test = None if self.test is None else self.test[0]
         arrays = {"features": self.x, "test": test, "public": self.public}
-        given = {name: rows for name, rows in arrays.items() if rows is not None}
-        return {**given, **self.fingerprints}
+        present = {name: rows for name, rows in arrays.items() if rows is not None}
+        return {**present, **self.fingerprints}
 
     def _columns(self) -> ColumnMap | None:
         if self.schema is not None:
@@ -140,25 +146,25 @@ class Inputs(NamedTuple):
             "public": rows.get("public"),
             "groups": self.groups,
         }
-        found = {
+        digests = {
             name: array_ops.digest(a) for name, a in arrays.items() if a is not None
         }
         if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
-            found["table rules"] = str(rules)
+            digests["table rules"] = str(rules)
         if revision := self.embedder and self.embedder.describe().get("revision"):
-            found["revision"] = revision
-        return found
+            digests["revision"] = revision
+        return digests
 
     def say_columns(self, progress: Progress) -> None:
         """Says how each column was read. Private records had no say in that."""
         if self.schema is None:
             return
         alike: dict[str, list[str]] = {}
-        for name, how in self.schema.readings.items():
-            alike.setdefault(how, []).append(name)
+        for name, kind in self.schema.readings.items():
+            alike.setdefault(kind, []).append(name)
         progress.say("columns:")
-        for how, names in sorted(alike.items()):
-            progress.say(f"  {how}: {', '.join(names)}")
+        for kind, names in sorted(alike.items()):
+            progress.say(f"  {kind}: {', '.join(names)}")
         if self.hides_features:
             progress.say(
                 "the public rows settled this; in private rows, other categories have no "
@@ -180,7 +186,7 @@ class Inputs(NamedTuple):
         )
 
     def warn_of_dense_use(self) -> None:
-        """Names the ids of which a model that reads no terms sees only the common ones."""
+        """Warns of id columns, of which a dense model sees only the common values."""
         for field in self.schema.fields if self.schema else ():
             if field.arrays and field.kind == "category":
                 warnings.warn(
@@ -195,19 +201,20 @@ class Inputs(NamedTuple):
         """Raises if rows that were declared public repeat training rows."""
         rows = self.comparable()
         train = rows["features"]
-        found = {*self.origin.shared}
+        overlaps = {*self.origin.shared}
         if "test" in rows and share_copied(rows["test"], train) > 0.5:
-            found.add("test-overlap")
+            overlaps.add("test-overlap")
         if self.manifest is not None and self.manifest == self.test_manifest:
-            found.discard("test-overlap")  # Both are noisy labels of one release.
+            overlaps.discard("test-overlap")  # Both are noisy labels of one release.
         if (public := rows.get("public")) is not None:
             shares = share_copied(public, train), share_copied(train, public)
-            found |= {"public-overlap"} if max(shares) > 0.25 else set()
-        for name in sorted(found):
+            if max(shares) > 0.25:
+                overlaps.add("public-overlap")
+        for name in sorted(overlaps):
             allowed.refuse(name, _OVERLAPS[name])
 
     def warn_of_unnamed_test(self) -> None:
-        """Says why there are no test scores."""
+        """Warns if a source's test split was left unscored."""
         if self.origin.has_unnamed_test:
             warnings.warn(
                 f"The test split of {self.origin.name} is not scored, since its labels may be "
@@ -217,28 +224,29 @@ class Inputs(NamedTuple):
             )
 
 
-def _paired(
-    x: np.ndarray, labelled: reading.Labelled, part: str = ""
-) -> tuple[np.ndarray, np.ndarray]:
-    if len(x := labelled.of(x)) != len(labelled.y):
+def _labelled_rows(x: np.ndarray, labelled: Labelled, part: str = "") -> np.ndarray:
+    """Returns the rows of `x` that have a label. Raises if there are none, or too few labels."""
+    x = labelled.of(x)
+    if len(x) != len(labelled.y):
         raise errors.DataError(
             f"Got {len(x)} rows of {part}features and {len(labelled.y)} labels; each row needs one."
         )
     if not len(x):
         raise errors.DataError(f"No {part}row has a label.")
-    return x, labelled.y
+    return x
 
 
 def _fingerprints(
     name: str,
     layout: Layout,
-    table: Any,
+    source: object,
     x: np.ndarray,
-    labelled: reading.Labelled | None = None,
+    labelled: Labelled | None = None,
 ) -> dict[str, np.ndarray]:
-    if (found := layout.fingerprints(table, x)) is None:
+    """Returns, under `name`, what tells the rows of `source` apart if their array `x` does not."""
+    if (hashes := layout.fingerprints(source, x)) is None:
         return {}
-    return {name: found if labelled is None else labelled.of(found)}
+    return {name: hashes if labelled is None else labelled.of(hashes)}
 
 
 def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
@@ -250,29 +258,35 @@ def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
     return x.astype(public.dtype, copy=False)
 
 
+def _check_type_is_declared(x: np.ndarray, source: object) -> None:
+    """Raises if the values of private records chose their dtype, which the model publishes."""
+    if x.dtype.kind == "f" and np.asarray(source).dtype.kind in "iu":
+        raise errors.DataError(
+            "Integer features must fit 32 bits. Convert them to float."
+        )
+
+
 def with_classes(
-    dataset: data.Dataset, classes: Any, manifest: Manifest | None
+    dataset: data.Dataset, classes: Classes | None, manifest: Manifest | None
 ) -> data.Dataset:
     """Returns the data under the class set of the release, the user or the source."""
     if manifest is None:
         return dataset.with_classes(classes)
-    if classes is not None and sorted(
-        match_labels(class_values(classes).tolist(), manifest.classes)
-    ) != [*range(len(manifest.classes))]:
-        raise errors.SettingsError(
-            f"The release has the classes {[*manifest.classes]}. Leave out --classes."
-        )
+    if classes is not None:
+        places = match_labels(class_values(classes).tolist(), manifest.classes)
+        if sorted(places) != [*range(len(manifest.classes))]:
+            raise errors.SettingsError(
+                f"The release has the classes {[*manifest.classes]}. Leave out --classes."
+            )
     return dataset.with_classes(manifest.classes)
 
 
-def with_space(
-    dataset: data.Dataset,
-    classes: Any,
-    how: reading.Reading,
-    manifest: Manifest | None,
+def _read_source(
+    source: object, classes: Classes | None, reading: Reading, manifest: Manifest | None
 ) -> tuple[data.Dataset, LabelReader]:
-    """Returns the data for a use that needs their labels, and what those are."""
-    space = how.space(classes, manifest)
+    """Returns the data set and its label space. Bad settings are refused before it is read."""
+    space = reading.space(classes, manifest)
+    dataset = reading.read(source)
     if space is not None and space.kind != ClassReader.kind:
         return dataclasses.replace(dataset.labelled(), classes=None), space
     dataset = with_classes(dataset, classes, manifest)
@@ -280,21 +294,25 @@ def with_space(
     return dataset, ClassReader(class_values(dataset.classes))
 
 
-def _own_test(dataset: data.Dataset) -> data.Split | None:
+def _bundled_test(dataset: data.Dataset) -> data.Split | None:
+    """Returns the source's own test split, if it has one with labels."""
     has_labels = dataset.test is not None and dataset.test.y is not None
     return dataset.test if has_labels else None
 
 
-def _test(test: Any, dataset: data.Dataset, how: reading.Reading) -> data.Split | None:
+def _test_split(
+    test: object, dataset: data.Dataset, reading: Reading
+) -> data.Split | None:
     """Returns the rows that are declared public: those named, or a published set's own."""
     if test is None:
-        return _own_test(dataset) if dataset.is_public else None
-    is_sequence = isinstance(test, tuple | list)
-    if is_sequence and not (test and all(isinstance(row, Mapping) for row in test)):
-        if len(test) != 2:
-            raise errors.DataError("test must be a pair of features and labels.")
-        return data.Split(how.read(test[0]).train.x, test[1])
-    named = how.read(test).labelled()
+        return _bundled_test(dataset) if dataset.is_public else None
+    if isinstance(test, tuple | list):
+        are_dicts = test and all(isinstance(row, Mapping) for row in test)
+        if not are_dicts:
+            if len(test) != 2:
+                raise errors.DataError("test must be a pair of features and labels.")
+            return data.Split(reading.read(test[0]).train.x, test[1])
+    named = reading.read(test).labelled()
     has_classes = dataset.classes is not None
     return (named.with_classes(dataset.classes) if has_classes else named).split()
 
@@ -306,11 +324,43 @@ def _cut_from(manifest: Manifest | None, test: data.Split) -> Manifest | None:
     if test.y is not None:
         if not manifest.is_one_column or np.size(test.y) != len(table):
             return None
-        table = reading.with_release(table, test.y, manifest)
+        table = label_reading.with_release(table, test.y, manifest)
     return manifest if is_part_of(manifest, table) else None
 
 
-def _is_shared(source: Any, other: Any) -> bool:
+def _with_test(
+    inputs: Inputs,
+    split: data.Split,
+    column: str | None,
+    manifest: Manifest | None,
+    layout: Layout,
+    reading: Reading,
+) -> Inputs:
+    """Returns the inputs with an arranged test split, whose labels may have a `manifest`."""
+    rows = layout.rows(split.x, "test features")
+    manifest = manifest or _cut_from(inputs.manifest, split)
+    labelled = label_reading.read(
+        split,
+        column if split.y is None and manifest is None else None,
+        inputs.space,
+        manifest=manifest,
+        allow_unlabelled=reading.allow_unlabelled,
+        allowed=reading.allowed,
+        part="test ",
+    )
+    if manifest is not None:
+        labelled = labelled.unbiased(manifest, inputs.space)
+    test = _labelled_rows(rows, labelled, "test "), labelled.y
+    fingerprints = _fingerprints("test", layout, split.x, rows, labelled)
+    return inputs._replace(
+        test=test,
+        test_sparse_x=labelled.of_sparse(layout.sparse_x(split.x)),
+        test_manifest=manifest,
+        fingerprints={**inputs.fingerprints, **fingerprints},
+    )
+
+
+def _is_shared(source: object, other: object) -> bool:
     """Tells whether two sources are one file or overlap in memory, reading no row."""
     if isinstance(source, np.ndarray) and isinstance(other, np.ndarray):
         return np.shares_memory(source, other)
@@ -320,183 +370,195 @@ def _is_shared(source: Any, other: Any) -> bool:
 
 
 def _origin(
-    x: Any, label: str | None, dataset: data.Dataset, test: Any, public: Any
+    x: object, label: str | None, dataset: data.Dataset, test: object, public: object
 ) -> Origin:
     test_x = test[0] if isinstance(test, tuple | list) and test else test
-    shared = ["test-overlap"] * (dataset.test is None and _is_shared(x, test_x))
-    shared += ["public-overlap"] * _is_shared(x, public)
-    is_unnamed = (
-        test is None and _own_test(dataset) is not None and not dataset.is_public
+    shared = []
+    if dataset.test is None and _is_shared(x, test_x):
+        shared.append("test-overlap")
+    if _is_shared(x, public):
+        shared.append("public-overlap")
+    has_unnamed_test = (
+        test is None and _bundled_test(dataset) is not None and not dataset.is_public
     )
-    return Origin(name_of(x), label, tuple(shared), is_unnamed)
+    return Origin(name_of(x), label, tuple(shared), has_unnamed_test)
+
+
+def _unread(x: object, reading: Reading) -> list[str]:
+    """Returns the columns that are no features: those that the user named, and unnamed ones."""
+    return [*reading.unused, *filter(is_unnamed, getattr(x, "column_names", ()))]
 
 
 def _check_labels_apart(
-    x: Any,
-    label: str | None,
-    labelled: reading.Labelled,
-    groups: np.ndarray | None,
-    space: LabelReader,
-    how: reading.Reading,
+    x: pa.Table | np.ndarray, labelled: Labelled, space: LabelReader, reading: Reading
 ) -> None:
     """Raises if the features give the true labels away."""
     remedy = ""
     if isinstance(x, pa.Table) and not isinstance(space, PairReader):
-        x, remedy = files.without(x, [*how.unused, *filter(None, [label])]), "--ignore"
+        remedy = "--ignore"
+        x = files.without(x, [*reading.unused, *filter(None, [labelled.column])])
         x = x.select(
             [p for p, name in enumerate(x.column_names) if not is_unnamed(name)]
         )
     check_features(
-        space, x, labelled.of_all(), how.allowed, remedy=remedy, groups=groups
+        space,
+        x,
+        labelled.of_all(),
+        reading.allowed,
+        remedy=remedy,
+        groups=labelled.groups,
     )
 
 
-def check(
-    x: Any,
-    y: Any,
-    classes: Any,
-    how: reading.Reading,
-    *,
-    test: Any,
-    public: Any,
-    votes: Any,
-    manifest: Any,
-    test_manifest: Any = None,
-) -> Inputs:
-    """Returns the inputs, or raises before anything is drawn or written."""
-    manifest = reading.find_manifest(x, manifest)
-    special = {
-        "manifest": manifest,
-        "votes": votes,
-        "public": public,
-        "group": how.group,
-    }
-    if len(given := [name for name, value in special.items() if value is not None]) > 1:
+def _check_exclusive(has_labels: bool, **arguments: object) -> None:
+    """Raises if two arguments were given that cannot go together."""
+    names = [name for name, value in arguments.items() if value is not None]
+    if len(names) > 1:
         raise errors.SettingsError(
-            f"{given[0]} and {given[1]} cannot be used together."
+            f"{names[0]} and {names[1]} cannot be used together."
         )
-    column, y = (y, None) if isinstance(y, str) else (None, y)
-    if y is not None and (manifest is not None or votes is not None):
+    if has_labels and names in (["manifest"], ["votes"]):
         raise errors.DataError(
-            f"The {given[0]} would take the place of the labels; give only one."
+            f"The {names[0]} would take the place of the labels; give only one."
         )
-    how.space(classes, manifest)  # Bad settings are refused before a long file is read.
-    dataset, space = with_space(how.read(x), classes, how, manifest)
-    train = dataset.train if y is None else dataset.train._replace(y=y)
-    how.check(train.x)
-    if isinstance(train.x, pa.Table) and how.is_protected:
-        how.check_ids(train.x)
-    if not isinstance(train.x, pa.Table) and (
-        column is not None or manifest is not None
-    ):
-        raise errors.DataError("Only a table has a column of labels, or a manifest.")
 
-    has_secret = how.is_protected and manifest is None and votes is None
-    if has_secret and isinstance(space, PairReader) and isinstance(train.x, pa.Table):
-        unused = [*how.unused, *filter(is_unnamed, train.x.column_names)]
-        space.check_side(train, column, unused, how.allowed, remedy="--ignore")
-    named_column = column
-    train, column = space.arranged(reading.as_released(train, manifest), column)
-    secret = [*files.LABEL_NAMES] if votes is not None else []
-    if manifest is not None:
-        reading.check_released_column(manifest, column)
-        column, secret = manifest.label, [manifest.label, *manifest.columns]
-        labelled = reading.Labelled(*manifest.decode(train.x, how.allowed))
-    else:
-        if (
-            isinstance(train.x, pa.Table)
-            and train.y is None
-            and (votes is None or column)
-        ):
-            secret = [column := files.find_label(train.x.column_names, column)]
-        labelled = (
-            how.labels(train, column, space)
-            if votes is None
-            else reading.Labelled(data.read_votes(votes))
-        )
-    if votes is not None and labelled.y.shape[1] != space.outputs:
+
+def _read_votes(
+    votes: Votes, x: object, column: str | None, space: LabelReader
+) -> Labelled:
+    """Returns [rows, classes] of teachers' votes. The labels in any `column` are not read."""
+    if column and isinstance(x, pa.Table):
+        column = files.find(x.column_names, column)
+    counts = data.read_votes(votes)
+    if counts.shape[1] != space.outputs:
         raise errors.DataError(
             f"The votes need a column for each of {space.outputs} classes."
         )
+    return Labelled(counts, column=column)
 
-    groups = how.groups(train.x, column)
-    hides_features = how.private_features or public is not None
-    if hides_features and isinstance(space, PairReader):
+
+def _label_columns(
+    labelled: Labelled, manifest: Manifest | None, has_votes: bool
+) -> Sequence[str]:
+    """Returns the columns that hold labels, or may, and so must not be features."""
+    if manifest is not None:
+        return [manifest.label, *manifest.columns]
+    if labelled.column is not None:
+        return [labelled.column]
+    return [*files.LABEL_NAMES] if has_votes else []
+
+
+def _check_private_records(
+    source: object, x: object, space: LabelReader, reading: Reading
+) -> None:
+    """Raises unless the records `x`, as read from `source`, can be protected whole."""
+    if isinstance(space, PairReader):
         raise errors.SettingsError(
             "Preferences are protected as labels, with public items. Leave out --public, "
             "and use the method auto."
         )
-    how = how.for_private_records() if hides_features else how
-    is_untyped = isinstance(x, list | tuple) and not isinstance(train.x, pa.Table)
-    if hides_features and how.embedder is not None and is_untyped:
+    is_untyped = isinstance(source, list | tuple) and not isinstance(x, pa.Table)
+    if reading.embedder is not None and is_untyped:
         raise errors.DataError(
             "In a list, one record would decide the type in which the encoder gets all. "
             "Give an array."
         )
-    origin = _origin(x, column or reading.name_of_series(y), dataset, test, public)
-    public = None if public is None else how.read(public).train.x
-    layout = how.layout(train.x, public, secret, space)
+
+
+def check(
+    x: object,
+    y: ArrayLike | None,
+    classes: Classes | None,
+    reading: Reading,
+    *,
+    test: object,
+    public: object,
+    votes: Votes | None,
+    manifest: ManifestOrPath | None,
+    test_manifest: ManifestOrPath | None = None,
+) -> Inputs:
+    """Reads the arguments of `fit` with these names. It raises before anything is drawn."""
+    manifest = find_manifest(x, manifest)
+    named_column, y = label_reading.column_or_labels(y)
+    _check_exclusive(
+        y is not None,
+        manifest=manifest,
+        votes=votes,
+        public=public,
+        group=reading.group,
+    )
+    dataset, space = _read_source(x, classes, reading, manifest)
+    train = label_reading.with_labels(dataset.train, y)
+    reading.check(train.x)
+    is_table = isinstance(train.x, pa.Table)
+    if not is_table and (named_column is not None or manifest is not None):
+        raise errors.DataError("Only a table has a column of labels, or a manifest.")
+    needs_distinct_ids = is_table and reading.is_protected and reading.group is None
+    if needs_distinct_ids and reading.id is not None:
+        label_reading.check_ids(train.x, reading.id, reading.allowed)
+
+    has_true_labels = reading.is_protected and manifest is None and votes is None
+    if has_true_labels:
+        unread = _unread(train.x, reading)
+        label_reading.check_sides(
+            train, named_column, space, unread, reading.allowed, "--ignore"
+        )
+    train, column = label_reading.arranged(train, named_column, space, manifest)
+    if votes is None:
+        labelled = reading.labels(train, column, space, manifest)
+    else:
+        labelled = _read_votes(votes, train.x, column, space)
+
+    hides_features = reading.private_features or public is not None
+    if hides_features:
+        _check_private_records(x, train.x, space, reading)
+        reading = reading.for_private_records()
+    public_source = None if public is None else reading.read(public).train.x
+    secret = _label_columns(labelled, manifest, votes is not None)
+    layout = reading.layout(train.x, public_source, secret, space)
+    public_x = None
     fingerprints: dict[str, np.ndarray] = {}
-    if public is not None:
-        table = public
-        public = layout.rows(table, "public features", row_by_row=True)
-        fingerprints |= _fingerprints("public", layout, table, public)
-        layout = dataclasses.replace(layout, shape=public.shape[1:])
+    if public_source is not None:
+        public_x = layout.rows(public_source, "public features", row_by_row=True)
+        fingerprints |= _fingerprints("public", layout, public_source, public_x)
+        layout = dataclasses.replace(layout, shape=public_x.shape[1:])
     rows = layout.rows(train.x, row_by_row=True)
-    x, y = _paired(rows, labelled)
-    if has_secret:
-        features = train.x if isinstance(train.x, pa.Table) else x
-        _check_labels_apart(features, column, labelled, groups, space, how)
-    layout = dataclasses.replace(layout, shape=x.shape[1:])
+    features = _labelled_rows(rows, labelled)
+    if has_true_labels:
+        _check_labels_apart(train.x if is_table else features, labelled, space, reading)
+    layout = dataclasses.replace(layout, shape=features.shape[1:])
     fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
-    sparse_x = None if hides_features else labelled.of_sparse(layout.sparse_x(train.x))
-    test_sparse_x = None
-    test_manifest = reading.find_manifest(test, test_manifest)
+    del rows
+    if public_x is not None:
+        features = _as_public_type(features, public_x)
+    elif reading.private_features and reading.embedder is None:
+        _check_type_is_declared(features, train.x)
+
+    label = labelled.column or label_reading.name_of_series(y)
+    inputs = Inputs(
+        x=features,
+        y=labelled.y,
+        space=space,
+        test=None,
+        public=public_x,
+        schema=layout.schema,
+        groups=labelled.of_groups(),
+        manifest=manifest,
+        teachers=None if votes is None else int(labelled.y[0].sum()),
+        hides_features=hides_features,
+        origin=_origin(x, label, dataset, test, public),
+        sparse_x=None
+        if hides_features
+        else labelled.of_sparse(layout.sparse_x(train.x)),
+        fingerprints=fingerprints,
+        embedder=reading.embedder,
+    )
+    test_manifest = find_manifest(test, test_manifest)
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")
-    if (split := _test(test, dataset, how)) is not None:
-        split, _ = space.arranged(
-            reading.as_released(split, test_manifest), named_column
+    if (split := _test_split(test, dataset, reading)) is not None:
+        split, _ = label_reading.arranged(split, named_column, space, test_manifest)
+        inputs = _with_test(
+            inputs, split, labelled.column, test_manifest, layout, reading
         )
-        rows = layout.rows(split.x, "test features")
-        test_manifest = test_manifest or _cut_from(manifest, split)
-        if test_manifest is None:
-            scored = how.labels(split, column, space, "test ")
-        else:
-            scored = reading.released_labels(split, test_manifest, space, how.allowed)
-        test = _paired(rows, scored, "test ")
-        fingerprints |= _fingerprints("test", layout, split.x, rows, scored)
-        test_sparse_x = scored.of_sparse(layout.sparse_x(split.x))
-    if public is not None:
-        x = _as_public_type(x, public)
-    elif (
-        how.private_features
-        and how.embedder is None
-        and x.dtype.kind == "f"
-        and np.asarray(train.x).dtype.kind in "iu"
-    ):
-        # The model publishes the type, so the rows' values must not decide it.
-        raise errors.DataError(
-            "Integer features must fit 32 bits. Convert them to float."
-        )
-    groups = None if groups is None else labelled.of(groups)
-    teachers = None if votes is None else int(y[0].sum())
-    return Inputs(
-        x,
-        y,
-        space,
-        test,
-        public,
-        layout.schema,
-        groups,
-        manifest,
-        teachers,
-        hides_features,
-        origin,
-        sparse_x,
-        test_sparse_x,
-        fingerprints,
-        test_manifest,
-        how.embedder,
-        labelled.of_table(train.x),
-    )
+    return inputs._replace(table=labelled.of_table(train.x))

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -89,16 +88,15 @@ def _is_in_label_order(
 
 
 def in_safe_order(
-    x: Any, id: str | None, classes: np.ndarray, is_label: Callable[[str], bool]
-) -> Any:
+    x: object, id: str | None, classes: np.ndarray, is_label: Callable[[str], bool]
+) -> object:
     """Returns the rows, shuffled in secret if their order is that of their labels.
 
     Args:
       is_label: Tells, from its name, whether a column may hold the labels.
     """
-    has_paths = (
-        isinstance(x, Images) and id is not None
-    )  # Those name the folders anyway.
+    # The paths of images name their folders anyway.
+    has_paths = isinstance(x, Images) and id is not None
     if has_paths or not _is_in_label_order(x, classes, is_label):
         return x
     if id is None:
@@ -108,6 +106,7 @@ def in_safe_order(
             DataWarning,
             stacklevel=3,
         )
+    assert isinstance(x, Images | pa.Table)
     order = randomness.permutation(randomness.secret_key(), len(x))
     if isinstance(x, Images):
         return dataclasses.replace(x, paths=tuple(x.paths[row] for row in order))

@@ -1,4 +1,4 @@
-"""Progress on standard error."""
+"""Progress reports on standard error."""
 
 import contextlib
 import dataclasses

@@ -1,11 +1,10 @@
-"""Builds `report.json`, all of which is published."""
+"""A run's report and its privacy statement, all of which is published."""
 
 import dataclasses
 import importlib.metadata
 import math
 import platform
 import time
-from typing import Any
 
 import numpy as np
 
@@ -15,37 +14,38 @@ from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.plans.base import Outcome, Plan
 from labeldp_jax.app.run import history, ledger_file, statement
 from labeldp_jax.app.settings import Settings
+from labeldp_jax.base import Json
 from labeldp_jax.runtime import devices
 
 
 def versions() -> dict[str, str]:
     """Returns the versions of the packages that affect the noise or the model."""
-    found = {"labeldp_jax": __version__, "python": platform.python_version()}
+    packages = {"labeldp_jax": __version__, "python": platform.python_version()}
     for name in ("jax", "flax", "optax", "numpy", "dp-accounting"):
-        found[name] = importlib.metadata.version(name)
-    return found | {"backend": devices.platform()}
+        packages[name] = importlib.metadata.version(name)
+    return packages | {"backend": devices.platform()}
 
 
-def test_scores(given: Inputs, logits: np.ndarray) -> dict[str, Any]:
+def test_scores(inputs: Inputs, logits: np.ndarray) -> Json:
     """Returns the report's fields on the test rows, corrected if their labels are noisy."""
-    assert given.test is not None
-    y, space = given.test[1], given.space
-    if given.test_manifest is None:
+    assert inputs.test is not None
+    y, space = inputs.test[1], inputs.space
+    if inputs.test_manifest is None:
         scores = space.score(logits, y)
         quality = space.quality(metrics.Exact(y), logits, "public test", math.inf)
     else:
         scores, quality = space.score_release(logits, y, "randomized test")
-        quality["guarantee"] = dataclasses.asdict(given.test_manifest.guarantee)
+        quality["guarantee"] = dataclasses.asdict(inputs.test_manifest.guarantee)
     return {**dict.fromkeys(labels.SCORES), **scores, "test_quality": quality}
 
 
 def concerns(
-    guarantee: accounting.Guarantee, settings: Settings, given: Inputs
+    guarantee: accounting.Guarantee, settings: Settings, inputs: Inputs
 ) -> list[str]:
     """Returns the warnings, from public facts, that the guarantee means less than it seems to."""
     if guarantee.delta is None:
         return []
-    delta, rows = max(guarantee.delta, settings.delta or 0), len(given.x)
+    delta, rows = max(guarantee.delta, settings.delta or 0), len(inputs.x)
     if delta < 1 / rows:
         return []
     return [
@@ -56,27 +56,27 @@ def concerns(
 
 def build(
     settings: Settings,
-    given: Inputs,
+    inputs: Inputs,
     plan: Plan,
     outcome: Outcome,
     guarantee: accounting.Guarantee,
-    ledger: dict[str, Any] | None,
+    ledger: Json | None,
     start: float,
-) -> dict[str, Any]:
+) -> Json:
     """Scores any test data, and describes the run that began at the clock's `start`."""
     scores = dict.fromkeys([*labels.SCORES, "test_quality"])
-    if given.test is not None:
+    if inputs.test is not None:
         logits = outcome.predictor.logits(
-            given.test[0], given.test_sparse_x, cache=storage.cached
+            inputs.test[0], inputs.test_sparse_x, cache=storage.cached
         )
-        scores = test_scores(given, logits)
+        scores = test_scores(inputs, logits)
     seconds = round(time.perf_counter() - start, 2)
     secrecy = {"secret_noise": guarantee.secret_noise}
     return {
         **storage.header("report"),
         "date": history.today(),
-        "data": given.origin.name,
-        "label": given.origin.label,
+        "data": inputs.origin.name,
+        "label": inputs.origin.label,
         "method": settings.method,
         "guarantee": dataclasses.asdict(guarantee),
         "other_guarantees": [
@@ -85,12 +85,12 @@ def build(
         "ledger": ledger,
         **scores,
         # A private record can take any time to read or to train on.
-        "seconds": None if given.hides_features else seconds,
-        "rows": given.info(settings.max_rows_per_group).rows,
-        **given.space.describe(),
-        "columns": given.schema and {f.name: f.kind for f in given.schema.fields},
-        "pretrained": given.embedder and given.embedder.describe(),
-        "columns_read": given.schema and dict(given.schema.readings),
+        "seconds": None if inputs.hides_features else seconds,
+        "rows": inputs.info(settings.max_rows_per_group).rows,
+        **inputs.space.describe(),
+        "columns": inputs.schema and {f.name: f.kind for f in inputs.schema.fields},
+        "pretrained": inputs.embedder and inputs.embedder.describe(),
+        "columns_read": inputs.schema and dict(inputs.schema.readings),
         "settings": settings.describe(),
         "versions": versions(),
         "validation": outcome.validation,
@@ -100,7 +100,8 @@ def build(
     }
 
 
-def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> list[str]:
+def _unprotected(report: Json, guarantee: accounting.Guarantee) -> list[str]:
+    """Returns sentences on what this run's guarantee leaves open."""
     gaps = []
     if guarantee.protects in ("label", "user-labels"):
         columns = statement.listed(list(report.get("columns") or ()))
@@ -128,22 +129,22 @@ def _unprotected(report: dict[str, Any], guarantee: accounting.Guarantee) -> lis
     return gaps
 
 
-def _facts(report: dict[str, Any]) -> dict[str, str | None]:
+def _facts(report: Json) -> dict[str, str | None]:
     """Returns what identifies the run. The reports of earlier versions lack some of it."""
-    chosen = report.get("chosen", {})
-    methods = dict.fromkeys(filter(None, [report.get("method"), chosen.get("method")]))
+    choices = report.get("chosen", {})
+    methods = dict.fromkeys(filter(None, [report.get("method"), choices.get("method")]))
     method = ", which chose ".join(statement.listed([name]) for name in methods)
-    if "guarantee_from" in chosen:
-        method += f", on labels randomized by {statement.listed([chosen['mechanism']['name']])}"
+    if "guarantee_from" in choices:
+        method += f", on labels randomized by {statement.listed([choices['mechanism']['name']])}"
     secret = statement.secret(report["label"]) if "label" in report else None
     if columns := (report.get("pair") or {}).get("columns"):
         secret = f"which of the items in {statement.listed(columns)} was preferred"
     model = (
-        [*chosen["weights"]]
-        if "weights" in chosen
-        else [chosen.get("model", {}).get("kind")]
+        [*choices["weights"]]
+        if "weights" in choices
+        else [choices.get("model", {}).get("kind")]
     )
-    encoder = (report.get("pretrained") or {}).get("name") or chosen.get("encoder")
+    encoder = (report.get("pretrained") or {}).get("name") or choices.get("encoder")
     on_encoder = f", on the encoder {statement.listed([encoder])}" if encoder else ""
     return {
         "Date": report.get("date"),
@@ -155,10 +156,10 @@ def _facts(report: dict[str, Any]) -> dict[str, str | None]:
     }
 
 
-def statement_of(report: dict[str, Any], guarantee: accounting.Guarantee) -> str:
+def statement_of(report: Json, guarantee: accounting.Guarantee) -> str:
     """Returns the privacy statement of the run that `report` describes."""
-    chosen = report.get("chosen", {})
-    is_on_release = "guarantee_from" in chosen
+    choices = report.get("chosen", {})
+    is_on_release = "guarantee_from" in choices
     trusted = (
         "Whoever trained the model or held its data saw the true labels, and whoever can "
         "read its private folder can learn of them. Whoever receives the model need not be "
@@ -167,7 +168,7 @@ def statement_of(report: dict[str, Any], guarantee: accounting.Guarantee) -> str
     subject = "a trained model with its report and its plot, and all that anyone computes from them"
     if is_on_release:
         trusted = statement.ON_A_RELEASE
-    elif chosen.get("votes_given"):
+    elif choices.get("votes_given"):
         subject += (
             ". It was trained on the votes of teachers that were trained elsewhere, so the "
             "protected rows are the teachers' training rows"

@@ -1,4 +1,4 @@
-"""Defines `Result`, a trained model with its guarantee, and saves and loads it."""
+"""The `Result` of `fit`, a trained model with its guarantee, and its saving and loading."""
 
 import dataclasses
 import functools
@@ -16,9 +16,10 @@ from scipy import special
 
 from labeldp_jax import accounting, array_ops, data, storage, training
 from labeldp_jax.app import predictions, reporting
-from labeldp_jax.app.history_plot import plot_history
+from labeldp_jax.app.plots import plot_history
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import folders
+from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers
 from labeldp_jax.data.featurizers import Layout
 from labeldp_jax.data.label_readers import (
@@ -41,12 +42,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _features_of(source: Any, encoding: str | None) -> Any:
+def _features_of(source: object, encoding: str | None) -> Any:
+    """Returns the features of a source's test split, or of its only one."""
     return data.read(source, encoding=encoding, keep_empty_rows=True).split().x
 
 
 def classes_of(space: LabelReader) -> np.ndarray:
-    """Returns `Result.classes`."""
+    """Returns the classes of a label space, which for numbers are none."""
     return space.values if isinstance(space, ClassReader) else np.empty(0)
 
 
@@ -67,7 +69,7 @@ class Result:
     guarantee: accounting.Guarantee
     classes: np.ndarray
     input_shape: tuple[int, ...]
-    report: dict[str, Any] = dataclasses.field(repr=False)
+    report: Json = dataclasses.field(repr=False)
     _input_dtype: str = dataclasses.field(repr=False)
     _network: Mixture = dataclasses.field(repr=False)
     _schema: Schema | None = dataclasses.field(repr=False)
@@ -91,14 +93,14 @@ class Result:
         return Layout(self._schema)
 
     def _may_be_label(self, column: str) -> bool:
-        """If training did not record the label's column, any that is no feature may be it."""
+        """Tells whether a column is the label's; if none was recorded, whether it is unused."""
         if label := self.report.get("label"):
             return files.key(column) == files.key(label)
         fields = self._schema.fields if self._schema else ()
         return files.key(column) not in [field.name for field in fields]
 
     def _of_arrays(self, *, is_paired: bool, shape: tuple[int, ...]) -> Layout:
-        """Returns the layout of what is no table. For a table's model, that is its features."""
+        """Returns the layout of arrays. For a model of a table, an array is its features."""
         embedder = self._embedder if self._schema is None else None
         return Layout(shape=shape, embedder=embedder, is_paired=is_paired)
 
@@ -112,7 +114,7 @@ class Result:
         """The privacy statement: a Markdown page for whoever must approve sharing the model."""
         return reporting.statement_of(self.report, self.guarantee)
 
-    def features(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
+    def features(self, x: object, *, encoding: str | None = None) -> np.ndarray:
         """Converts raw inputs, as `fit` takes them, to the array that `apply` takes.
 
         The array has the shape [rows, *input_shape]. Columns are read as in training, with a
@@ -158,14 +160,14 @@ class Result:
         batch = network.encoder(np.zeros((1, *shape), self._input_dtype))
         return training.own_form(network.model, network.variables, jnp.asarray(batch))
 
-    def predict_proba(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
+    def predict_proba(self, x: object, *, encoding: str | None = None) -> np.ndarray:
         """Returns the class probabilities, [rows, classes], for features as `fit` takes them."""
         if not len(self.classes):
             raise SettingsError("This model predicts numbers; use predict.")
         logits = self._network.logits(self.features(x, encoding=encoding))
         return special.softmax(logits.astype(float), axis=-1)
 
-    def predict(self, x: Any, *, encoding: str | None = None) -> np.ndarray:
+    def predict(self, x: object, *, encoding: str | None = None) -> np.ndarray:
         """Returns each row's most probable class, or for numeric labels its predicted mean."""
         outputs = self._network.logits(self.features(x, encoding=encoding))
         return self.space.predict(outputs)
@@ -188,13 +190,15 @@ class Result:
             return network.of_items.logits(x)[:, 0].astype(float)
         if not data.is_tabular(items):
             items = {layout.columns[0]: [*items]}
-        table, own = layout.single(_features_of(items, encoding)), Layout(self._schema)
-        sparse_x = None if network.sparse_weights is None else own.sparse_x(table)
-        return network.of_items.logits(own.rows(table), sparse_x)[:, 0].astype(float)
+        table = layout.single(_features_of(items, encoding))
+        of_items = Layout(self._schema)
+        sparse_x = None if network.sparse_weights is None else of_items.sparse_x(table)
+        rewards = network.of_items.logits(of_items.rows(table), sparse_x)
+        return rewards[:, 0].astype(float)
 
     def write_predictions(
         self,
-        x: Any,
+        x: object,
         path: folders.PathLike,
         *,
         id: str | None = None,
@@ -264,7 +268,8 @@ def write(result: Result, out: Path) -> None:
     storage.write_json(out / folders.REPORT, "report", result.report)
 
 
-def _guarantee(described: dict[str, Any]) -> accounting.Guarantee:
+def _guarantee(described: Json) -> accounting.Guarantee:
+    """Returns a stored guarantee, and raises if it is damaged."""
     guarantee = accounting.Guarantee(**described)
     costs = guarantee.epsilon, guarantee.delta
     if costs != (None, None) and not all(
@@ -275,10 +280,10 @@ def _guarantee(described: dict[str, Any]) -> accounting.Guarantee:
 
 
 def _restored(
-    described: dict[str, Any],
+    described: Json,
     arrays: dict[str, np.ndarray],
-    report: dict[str, Any],
-    own: "nn.Module | None",
+    report: Json,
+    user_module: "nn.Module | None",
     embedder: Embedder | None,
 ) -> Result:
     """Rebuilds a result, and raises unless its parts fit each other."""
@@ -286,7 +291,7 @@ def _restored(
     example = np.broadcast_to(np.zeros((), dtype), (1, *shape))
     if example.dtype.kind not in "iuf" or not isinstance(dtype, str):
         raise ValueError("the input's type is not a number")
-    network = Mixture.restore(described["networks"], arrays, example, own)
+    network = Mixture.restore(described["networks"], arrays, example, user_module)
     schema = (
         Schema.restore(described["table"], arrays, embedder)
         if described.get("table")
@@ -299,8 +304,8 @@ def _restored(
     if not network.weights or not all(0 < w < math.inf for w in network.weights):
         raise ValueError("a network's weight must be above 0")
     weights = network.networks[0].sparse_weights
-    sparse_x = len(schema.column_map().of_sparse) if schema else 0
-    if weights is not None and len(weights) != sparse_x:
+    sparse_width = len(schema.column_map().of_sparse) if schema else 0
+    if weights is not None and len(weights) != sparse_width:
         raise ValueError("the ids and n-grams do not fit the network")
     shape = network.input_shape(shape)
     batch = jax.ShapeDtypeStruct((1, *shape), example.dtype)
@@ -338,7 +343,7 @@ def load(
       progress: Whether such an encoder reports on standard error.
     """
     folder = Path(path)
-    own = None if model is None else training.as_module(model)
+    user_module = None if model is None else training.as_module(model)
     if not (folder / folders.MODEL).exists():
         raise StorageError(
             f"{folder} holds no {folders.MODEL}. Give the folder of a finished run."
@@ -355,10 +360,10 @@ def load(
     embedder = None
     try:
         embedder = choosing.restored(described.get("pretrained"), encoder)
-        shown = embedder and embedder.showing(ConsoleProgress(progress).announced)
-        return _restored(described, arrays, report, own, shown)
+        announced = embedder and embedder.showing(ConsoleProgress(progress).announced)
+        return _restored(described, arrays, report, user_module, announced)
     except Exception as error:  # An edit can trip any of the libraries that rebuild it.
-        is_about_module = own is not None or "your own module" in str(error)
+        is_about_module = user_module is not None or "your own module" in str(error)
         is_about_encoder = encoder is not None and embedder is None
         if (is_about_module or is_about_encoder) and isinstance(
             error, SettingsError | StorageError

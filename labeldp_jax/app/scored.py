@@ -1,17 +1,21 @@
-"""Reads and checks what `evaluate` is given, before anything is spent."""
+"""The inputs of `evaluate`: scores and labels, read and checked before anything is spent."""
 
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from labeldp_jax import data, metrics
-from labeldp_jax.app import candidates, reading
+from labeldp_jax.app import candidates, label_reading
 from labeldp_jax.app.handover.manifest import Manifest, in_words
+from labeldp_jax.app.label_reading import Labelled
+from labeldp_jax.app.reading import Reading
 from labeldp_jax.app.result import Result
+from labeldp_jax.base import Json
 from labeldp_jax.data.label_checks import check_features
 from labeldp_jax.data.label_readers import (
     ClassReader,
@@ -32,57 +36,57 @@ class Scored(NamedTuple):
       y: Their encoded labels; or for a release, what `space.score_release` takes.
       features: Their table or array, if the models needed one.
       label: The column of the labels, if they had one.
-      columns: Those that the models read.
+      columns: The columns that the models read.
     """
 
     scores: dict[str, np.ndarray]
     y: np.ndarray
     groups: np.ndarray | None
     space: LabelReader
-    features: Any = None
+    features: object = None
     label: str | None = None
     columns: Sequence[str] = ()
 
     @property
     def labels(self) -> np.ndarray:
-        """The true labels, as the rubrics take them."""
+        """The true labels, as the metrics take them."""
         space = self.space
         return space.unscaled(self.y) if isinstance(space, NumberReader) else self.y
 
     def of_rows(self, is_kept: np.ndarray) -> "Scored":
         """Returns the subset of rows that `is_kept` selects."""
-        scores = {name: own[is_kept] for name, own in self.scores.items()}
+        scores = {name: array[is_kept] for name, array in self.scores.items()}
         groups = None if self.groups is None else self.groups[is_kept]
         return self._replace(scores=scores, y=self.y[is_kept], groups=groups)
 
-    def rubrics(self, epsilon: float = math.inf) -> list[metrics.Metric]:
-        """Returns a rubric for each model. Together they may spend `epsilon` on a row."""
+    def model_metrics(self, epsilon: float = math.inf) -> list[metrics.Metric]:
+        """Returns the metrics of each model. Together they may spend `epsilon` on a row."""
         share = epsilon / len(self.scores)
 
-        def rubric(scores: np.ndarray) -> metrics.Metric:
+        def of_model(scores: np.ndarray) -> metrics.Metric:
             if isinstance(self.space, NumberReader):
                 return metrics.Numbers(scores[:, 0], self.space.low, self.space.high)
             if scores.shape[1] == 1:
                 return metrics.TwoClasses(scores[:, 0], share)
             return metrics.for_classes(scores, share)
 
-        return [*map(rubric, self.scores.values())]
+        return [*map(of_model, self.scores.values())]
 
-    def measures_of_release(self) -> list[metrics.Json]:
-        """Returns each model's metrics, for labels that are randomized already."""
+    def measures_of_release(self) -> list[Json]:
+        """Returns each model's estimates, for labels that are randomized already."""
         space = self.space
         if not isinstance(space, NumberReader):
-            return metrics.judge(metrics.Randomized(self.y), self.rubrics())
+            return metrics.judge(metrics.Randomized(self.y), self.model_metrics())
         moments = space.unscaled_moments(self.y)
         return [
-            metrics.Numbers(own[:, 0], space.low, space.high).of_moments(moments)
-            for own in self.scores.values()
+            metrics.Numbers(scores[:, 0], space.low, space.high).of_moments(moments)
+            for scores in self.scores.values()
         ]
 
 
 def _space(
     asked: LabelReader | None,
-    models: Sequence[Any],
+    models: Sequence[object],
     dataset: data.Dataset,
     manifest: Manifest | None,
 ) -> tuple[data.Dataset, LabelReader]:
@@ -108,26 +112,7 @@ def _space(
     return dataset, ClassReader(class_values(dataset.classes))
 
 
-def _label_column(
-    split: data.Split, wanted: str | None, space: LabelReader
-) -> str | None:
-    """Returns the table's own name for it; None if the labels came apart."""
-    if split.y is not None:
-        if wanted is not None:
-            raise DataError("Only a table has a column of labels.")
-        return None
-    if not isinstance(split.x, pa.Table):
-        raise DataError("There are no labels. Give them as y, or in a table.")
-    return space.find(split.x, wanted)
-
-
-def _named_like(x: Any, *wanted: object) -> list[str]:
-    """Returns the columns of any table that have one of these names."""
-    keys = {files.key(name) for name in wanted if isinstance(name, str)}
-    return [name for name in getattr(x, "column_names", ()) if files.key(name) in keys]
-
-
-def _check_unlike(
+def _check_not_labels(
     name: str, scores: np.ndarray, y: np.ndarray, space: LabelReader
 ) -> None:
     """Raises if scores are the labels themselves, whose mean would go out without noise."""
@@ -145,7 +130,7 @@ def _check_unlike(
         )
 
 
-def _check_runs_alone(models: dict[str, Any]) -> None:
+def _check_runs_alone(models: Mapping[str, object]) -> None:
     """Raises unless every model of preferences is a `Result`.
 
     Another model's scores follow the sides as they came, which may reveal the labels.
@@ -157,9 +142,11 @@ def _check_runs_alone(models: dict[str, Any]) -> None:
             )
 
 
-def _columns_read(models: dict[str, Any], rows: candidates.Rows) -> list[str]:
+def _columns_read(
+    models: Mapping[str, object], x: object, secret: Sequence[str] = ()
+) -> list[str]:
     """Returns the table's columns that the models take as features. No other bears on a figure."""
-    names = [n for n in getattr(rows.read, "column_names", ()) if n not in rows.secret]
+    names = [name for name in getattr(x, "column_names", ()) if name not in secret]
     if any(map(candidates.is_foreign, models.values())):
         return names
     schemas = (model._schema for model in models.values() if isinstance(model, Result))
@@ -167,72 +154,108 @@ def _columns_read(models: dict[str, Any], rows: candidates.Rows) -> list[str]:
     return [name for name in names if files.key(name) in read]
 
 
+def _arranged(
+    models: Mapping[str, object],
+    split: data.Split,
+    column: str | None,
+    space: LabelReader,
+    reading: Reading,
+    manifest: Manifest | None,
+) -> tuple[data.Split, str | None]:
+    """Returns `label_reading.arranged`, after the checks of preferences that `fit` makes."""
+    if isinstance(space, PairReader):
+        _check_runs_alone(models)
+    if manifest is None:
+        read = _columns_read(models, split.x)
+        unread = [n for n in getattr(split.x, "column_names", ()) if n not in read]
+        label_reading.check_sides(split, column, space, unread, reading.allowed)
+    return label_reading.arranged(split, column, space, manifest)
+
+
+def _checked_features(
+    x: pa.Table | np.ndarray,
+    columns: Sequence[str],
+    labelled: Labelled,
+    space: LabelReader,
+    reading: Reading,
+) -> object:
+    """Returns the features for the history, and raises if they give the true labels away.
+
+    Only a table or an array with a row for each label can be checked. For others it is None.
+    """
+    is_checkable = isinstance(x, pa.Table) or getattr(x, "ndim", 0) > 1
+    if not is_checkable or x.shape[0] != labelled.num_rows:
+        return None
+    read = x
+    if isinstance(x, pa.Table):
+        read = x if isinstance(space, PairReader) else x.select(columns)
+        x = labelled.of_table(x)
+    check_features(
+        space, read, labelled.of_all(), reading.allowed, groups=labelled.groups
+    )
+    return x
+
+
+def _scores(
+    name: str,
+    model: object,
+    rows: candidates.Rows,
+    labelled: Labelled,
+    space: LabelReader,
+) -> np.ndarray:
+    """Returns a model's checked predictions, as float64[labelled rows, scores]."""
+    scores = candidates.predictions(name, model, rows)
+    if len(scores) != labelled.num_rows:
+        raise DataError(
+            f"{name} has {len(scores):,} scores for {labelled.num_rows:,} labels."
+        )
+    scores = labelled.of(scores)
+    candidates.check_finite(name, scores)
+    if isinstance(space, ClassReader):
+        return candidates.by_class(name, model, scores, space.values)
+    if scores.shape[1] > 1:
+        raise DataError(f"With a range, {name} must predict one number a row.")
+    return scores
+
+
 def read(
-    models: dict[str, Any],
-    x: Any,
-    y: Any,
-    how: reading.Reading,
+    models: Mapping[str, object],
+    x: object,
+    y: ArrayLike | None,
+    reading: Reading,
     *,
     classes: Classes | None,
     manifest: Manifest | None,
 ) -> Scored:
     """Returns the labelled rows of a source's test split, or of its only one."""
-    wanted, y = (y, None) if isinstance(y, str) else (None, y)
-    asked = how.space(classes)
-    dataset = how.read(x)
-    dataset, space = _space(asked, [*models.values()], dataset, manifest)
-    split = dataset.split() if y is None else data.Split(dataset.split().x, y)
-    if isinstance(how.group, str):
-        how.check(split.x)
-    if isinstance(space, PairReader):
-        _check_runs_alone(models)
-    split, wanted = space.arranged(reading.as_released(split, manifest), wanted)
-
-    label = None
+    column, y = label_reading.column_or_labels(y)
+    asked = reading.space(classes)
+    dataset, space = _space(asked, [*models.values()], reading.read(x), manifest)
+    split = label_reading.with_labels(dataset.split(), y)
+    if isinstance(reading.group, str):
+        reading.check(split.x)
+    split, column = _arranged(models, split, column, space, reading, manifest)
+    labelled = reading.labels(split, column, space, manifest)
     if manifest is not None:
-        reading.check_released_column(manifest, wanted)
-        secret = _named_like(split.x, *manifest.columns)
-        labelled = reading.released_labels(split, manifest, space, how.allowed)
-    else:
-        label = _label_column(split, wanted, space)
-        secret = _named_like(split.x, label or getattr(split.y, "name", None))
-        labelled = how.labels(split, label, space)
+        labelled = labelled.unbiased(manifest, space)
     if not len(labelled.y):
         raise DataError("No row has a label.")
-    count = len(labelled.y if labelled.rows is None else labelled.rows)
 
+    label = labelled.column or label_reading.name_of_series(y)
+    label_columns = manifest.columns if manifest else [*filter(None, [label])]
+    secret = label_reading.columns_named(split.x, label_columns)
     is_apart = not secret and not isinstance(x, str | os.PathLike)
     rows = candidates.Rows(
         split.x, x if is_apart else None, secret, isinstance(space, NumberReader)
     )
-    groups = how.groups(split.x if isinstance(split.x, pa.Table) else split.y, label)
-    columns = _columns_read(models, rows)
+    columns = _columns_read(models, split.x, secret)
     features = None
-    if manifest is None and reading.count_rows(split.x) == count:
-        features = split.x
-        is_narrowed = isinstance(features, pa.Table) and not isinstance(
-            space, PairReader
-        )
-        read = features.select(columns) if is_narrowed else features
-        check_features(space, read, labelled.of_all(), how.allowed, groups=groups)
-        features = (
-            labelled.of_table(features) if isinstance(features, pa.Table) else features
-        )
-    groups = None if groups is None else labelled.of(groups)
-    label = label or (manifest.label if manifest else reading.name_of_series(y))
+    if manifest is None:
+        features = _checked_features(split.x, columns, labelled, space, reading)
     scores = {}
     for name, model in models.items():
-        found = candidates.predictions(name, model, rows)
-        if len(found) != count:
-            raise DataError(f"{name} has {len(found):,} scores for {count:,} labels.")
-        found = labelled.of(found)
-        candidates.check_finite(name, found)
-        if isinstance(space, ClassReader):
-            found = candidates.by_class(name, model, found, space.values)
-        elif found.shape[1] > 1:
-            raise DataError(f"With a range, {name} must predict one number a row.")
+        scores[name] = _scores(name, model, rows, labelled, space)
         if manifest is None:
-            _check_unlike(name, found, labelled.y, space)
-        scores[name] = found
-
+            _check_not_labels(name, scores[name], labelled.y, space)
+    groups = labelled.of_groups()
     return Scored(scores, labelled.y, groups, space, features, label, columns)

@@ -1,8 +1,12 @@
-"""Trains someone else's classifier or regressor on randomized labels."""
+"""Wrapped estimators: another library's classifier or regressor, trained on noisy labels."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils import _safe_indexing
 
 from labeldp_jax import (
     accounting,
@@ -11,14 +15,13 @@ from labeldp_jax import (
     mechanisms,
     randomness,
 )
-from labeldp_jax.app import reading
+from labeldp_jax.app import label_reading
 from labeldp_jax.app.handover.correcting import correct
 from labeldp_jax.app.handover.manifest import Manifest
-from labeldp_jax.app.run import bills, history
 from labeldp_jax.app.run.budget import RunBudget
-from labeldp_jax.app.run.labels import Records, RunLabels
-from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.base import Progress
+from labeldp_jax.app.run.history import History
+from labeldp_jax.app.run.labels import Records
+from labeldp_jax.app.run.private_run import PrivateRun
 from labeldp_jax.data.label_checks import check_features
 from labeldp_jax.data.label_readers import LabelReader, NumberReader
 from labeldp_jax.labels.class_values import encode_labels
@@ -31,20 +34,20 @@ from labeldp_jax.runtime import hosts
 class Wrapped(NamedTuple):
     """A fitted classifier, which knows only the positions of noisy classes."""
 
-    estimator: Any
+    estimator: BaseEstimator
     mechanism: mechanisms.RandomizedResponse
     guarantee: accounting.Guarantee
 
-    def predict_proba(self, x: Any) -> np.ndarray:
+    def predict_proba(self, x: object) -> np.ndarray:
         """Returns the estimator's probabilities, corrected for randomized response."""
-        seen = self.estimator.predict_proba(x)
-        noisy = np.zeros((len(seen), self.mechanism.num_classes))
-        noisy[:, self.estimator.classes_] = seen
+        predicted = self.estimator.predict_proba(x)
+        noisy = np.zeros((len(predicted), self.mechanism.num_classes))
+        noisy[:, self.estimator.classes_] = predicted
         classes = tuple(range(self.mechanism.num_classes))
         return correct(noisy, Manifest("rr", self.mechanism.epsilon, classes, "", True))
 
 
-def _by_position(name: str, value: Any, classes: np.ndarray) -> Any:
+def _by_position(name: str, value: object, classes: np.ndarray) -> object:
     """Rewrites the class weights in a parameter, or in a search's grid of parameters."""
     if isinstance(value, list):
         return [_by_position(name, item, classes) for item in value]
@@ -61,7 +64,7 @@ def _by_position(name: str, value: Any, classes: np.ndarray) -> Any:
     return dict(zip(places, value.values(), strict=True))
 
 
-def _weigh_by_position(estimator: Any, classes: np.ndarray) -> None:
+def _weigh_by_position(estimator: BaseEstimator, classes: np.ndarray) -> None:
     """Rewrites class weights by class position, since the estimator is fitted to positions."""
     names = ("class_weight", "param_grid", "param_distributions")
     weights = {
@@ -76,18 +79,19 @@ def _weigh_by_position(estimator: Any, classes: np.ndarray) -> None:
 class WrappedRegressor(NamedTuple):
     """A regressor that was fitted to unbiased noisy numbers."""
 
-    estimator: Any
+    estimator: BaseEstimator
     space: NumberReader
     guarantee: accounting.Guarantee
 
-    def predict(self, x: Any) -> np.ndarray:
-        """Keeps its predictions within the range."""
+    def predict(self, x: object) -> np.ndarray:
+        """Returns float[rows] of the estimator's predictions, clipped to the range."""
         return np.clip(self.estimator.predict(x), self.space.low, self.space.high)
 
 
 def _prepare(
-    estimator: Any, x: Any, y: Any, space: LabelReader, allowed: Allowed
+    estimator: BaseEstimator, x: Any, y: ArrayLike, space: LabelReader, allowed: Allowed
 ) -> None:
+    """Checks the estimator, the host and the shapes, and rewrites any class weights."""
     if space.spellings is not None:
         if not hasattr(estimator, "predict_proba"):
             raise errors.SettingsError(
@@ -100,25 +104,43 @@ def _prepare(
 
 
 def _fitted(
-    estimator: Any,
+    estimator: BaseEstimator,
     x: Any,
     release: np.ndarray,
     space: LabelReader,
-    mechanism: Any,
+    mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
     guarantee: accounting.Guarantee,
 ) -> Wrapped | WrappedRegressor:
+    """Fits the estimator to the noisy labels `release`, and wraps it."""
     if isinstance(space, NumberReader):
         estimator.fit(x, space.unscaled(release.astype(float)))
         return WrappedRegressor(estimator, space, guarantee)
+    assert isinstance(mechanism, mechanisms.RandomizedResponse)
     estimator.fit(x, release)
     return Wrapped(estimator, mechanism, guarantee)
 
 
+def _checkable(x: Any) -> object:
+    """Returns an estimator's features in a form that can be checked for labels."""
+    if not data.is_table(x):
+        return x
+    if not hasattr(x, "iloc"):
+        return pa.table(x)
+    # Such an estimator takes columns that our readers refuse: of any name, type or sparsity.
+    dense = [
+        (str(name), cells) for name, cells in x.items() if not hasattr(cells, "sparse")
+    ]
+    arrays = [
+        pa.array(c if c.dtype.kind in "biufM" else c.astype(str)) for _, c in dense
+    ]
+    return pa.Table.from_arrays(arrays, [name for name, _ in dense]) if dense else None
+
+
 def fit_to_release(
-    estimator: Any, x: Any, y: Any, manifest: Manifest, allowed: Allowed
+    estimator: BaseEstimator, x: Any, y: ArrayLike, manifest: Manifest, allowed: Allowed
 ) -> Wrapped | WrappedRegressor:
     """Fits `estimator` to labels that are randomized already, and spends nothing."""
-    table = reading.with_release(x, y, manifest)
+    table = label_reading.with_release(x, y, manifest)
     _prepare(estimator, x, y, manifest.space, allowed)
     if data.is_table(x) and len(table.columns) == x.shape[1]:
         raise errors.DataError(
@@ -133,9 +155,9 @@ def fit_to_release(
 
 
 def fit(
-    estimator: Any,
+    estimator: BaseEstimator,
     x: Any,
-    y: Any,
+    y: ArrayLike,
     *,
     space: LabelReader,
     epsilon: float,
@@ -143,27 +165,27 @@ def fit(
     allowed: Allowed,
 ) -> Wrapped | WrappedRegressor:
     """Fits `estimator` to the rows in a secret order, since theirs may follow the labels."""
-    from sklearn.utils import _safe_indexing
-
     _prepare(estimator, x, y, space, allowed)
     mechanism = (
         mechanisms.OptimalUnbiased(epsilon=epsilon, grid=UNIT_GRID)
         if isinstance(space, NumberReader)
         else mechanisms.RandomizedResponse(epsilon=epsilon, num_classes=space.outputs)
     )
-    labels = space.encode(y, name="label")
-    features = reading.features_of(x)
+    features = _checkable(x)
+    split = label_reading.with_labels(data.Split(features, None), y)
+    labels = label_reading.read(split, None, space).y
     check_features(space, features, labels, allowed)
-    key = randomness.noise_key(noise_seed)
-    order = randomness.permutation(randomness.named_key(key, "order"), len(labels))
-    x = _safe_indexing(x, order)
-    planned = RunBudget(mechanism.epsilon).plan(Events.of(mechanism))
-    vault = RunLabels(Records(labels[order]), planned, ["release"], key)
-    past = history.History.of(
-        features, labels, space, reading.name_of_series(y), looks_back=False
+    label = label_reading.name_of_series(y)
+    run = PrivateRun(
+        command="train",
+        planned=RunBudget(mechanism.epsilon).plan(Events.of(mechanism)),
+        noise_key=randomness.noise_key(noise_seed),
+        history=History.of(features, labels, space, label, looks_back=False),
     )
-    bill = bills.Bill(vault.guarantee(), {"command": "train"}, past)
-    bill.pay(RunStore(), Progress())
-    release = vault.release("release", mechanism)
+    order_key = randomness.named_key(run.noise_key, "order")
+    order = randomness.permutation(order_key, len(labels))
+    x = _safe_indexing(x, order)
     x = x.reset_index(drop=True) if hasattr(x, "iloc") else x
-    return _fitted(estimator, x, release, space, mechanism, vault.guarantee())
+    private_labels = run.pay().labels(Records(labels[order]), ["release"])
+    release = private_labels.release("release", mechanism)
+    return _fitted(estimator, x, release, space, mechanism, run.guarantee)

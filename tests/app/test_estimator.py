@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils import estimator_checks
 
 import labeldp_jax as ldp
-from labeldp_jax.app import conventions
+from labeldp_jax.app import estimator
 
 RULED_OUT = {
     "check_classifiers_classes": "It expects classes_ to follow y, for three sets of labels.",
@@ -77,7 +77,7 @@ def test_it_has_the_feature_names_of_its_last_fit(table):
 
 def test_an_error_shows_no_features():
     with pytest.raises(ldp.errors.DataError, match="Reshape your data") as caught:
-        conventions.features([7777, 7777], is_checked=True)
+        estimator._features([7777, 7777], is_checked=True)
     assert "7777" not in str(caught.value)
 
 

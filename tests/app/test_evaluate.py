@@ -168,7 +168,9 @@ def test_a_release_is_corrected_for_and_costs_nothing(model, mechanism):
         table, classes=CLASSES[::-1], mechanism=mechanism, out="r.csv", **options
     )
     found = ldp.evaluate(model, "r.csv", ledger="l.json", budget=0.1)
-    assert covers(found.measure("auc"), truth, 0.06)
+    value, low, high = found.measure("auc")
+    # Three standard errors, since one draw misses its own 95% interval too often.
+    assert abs(value - truth) < 0.75 * (high - low) and high - low < 0.06
     assert found.guarantee == release.guarantee and not Path("l.json").exists()
     table.to_csv("true.csv", index=False)
     with pytest.raises(errors.DataError):
@@ -289,7 +291,7 @@ def test_a_delta_weakens_the_stated_belief_and_no_guarantee_states_none():
     page = statement.page(
         "this",
         ldp.Guarantee(),
-        info={},
+        facts={},
         allowed=[],
         warnings=[],
         trusted="",

@@ -1,5 +1,6 @@
 """Defaults that would leak a label or lose an epsilon, apart from the features and the history."""
 
+import functools
 import io
 import json
 import shutil
@@ -161,9 +162,9 @@ def test_no_delta_is_finer_than_our_noise():
 
 def test_a_stored_budget_with_a_finer_delta_still_opens():
     ldp.randomize(people(), classes=2, epsilon=1, ledger="a.json", budget=2)
-    book = json.loads(Path("a.json").read_text())
+    stored = json.loads(Path("a.json").read_text())
     Path("a.json").write_text(
-        json.dumps(book | {"budget": {"epsilon": 2, "delta": 1e-15}})
+        json.dumps(stored | {"budget": {"epsilon": 2, "delta": 1e-15}})
     )
     assert (
         "2 of 2"
@@ -196,6 +197,46 @@ def test_the_first_task_may_make_a_release_by_itself(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
     assert ldp.randomize(people(), classes=2, epsilon=1).manifest.rows == 2000
+
+
+def test_the_first_host_waits_for_no_other_in_a_release_of_its_own(monkeypatch):
+    monkeypatch.setattr(hosts, "are_many", lambda: True)
+    monkeypatch.setattr(hosts, "gather", lambda _: pytest.fail("It would wait."))
+    options = {"classes": 2, "epsilon": 1, "ledger": "a.json", "budget": 2}
+    ldp.randomize(people(), out="out.csv", **options)
+    evaluation = ldp.evaluate("x", people(), out="scores", **options)
+    assert evaluation.report["ledger"]["spent"]["epsilon"] == 2
+
+
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
+@pytest.mark.parametrize(
+    "command", [ldp.fit, ldp.randomize, functools.partial(ldp.evaluate, "x")]
+)
+def test_no_command_guesses_the_label_under_a_title(command):
+    Path("a.csv").write_text("Export\n\n" + people(50).to_csv(index=False))
+    with pytest.raises(errors.DataError, match="not guessed"):
+        command("a.csv", classes=2, epsilon=1)
+
+
+@pytest.mark.parametrize(
+    "command", [ldp.fit, ldp.randomize, functools.partial(ldp.evaluate, "x")]
+)
+def test_no_command_groups_rows_by_their_label(command):
+    with pytest.raises(errors.DataError, match="cannot be an id, a group"):
+        command(people(50), classes=2, epsilon=1, group="label")
+
+
+def test_a_column_that_tells_the_preferred_side_is_refused_in_an_evaluation_too():
+    rng = np.random.default_rng(0)
+    pairs = pd.DataFrame(rng.normal(size=(300, 3)), columns=["a", "b", "hint"])
+    pairs["label"] = rng.choice(["a", "b"], 300)
+    model = ldp.fit(pairs, pair=["a", "b"], epsilon=1, model="linear", epochs=1)
+    assert (
+        ldp.evaluate(model, pairs.assign(unread=pairs.label), epsilon=1).report["rows"]
+        == 300
+    )
+    with pytest.raises(errors.DataError, match="'hint' gives the labels away"):
+        ldp.evaluate(model, pairs.assign(hint=1.0 * (pairs.label == "a")), epsilon=1)
 
 
 @pytest.mark.parametrize("variable", [None, "127.0.0.1:7"])
@@ -432,10 +473,10 @@ def test_a_nested_run_finds_its_private_folder_once_the_outer_one_is_gone():
 def test_a_ledger_without_a_trace_of_its_groups_needs_the_users_word():
     options = {"group": np.arange(2000) // 2, "ledger": "a.json", "budget": 5, **FAST}
     ldp.fit(people(), **options)
-    book = json.loads(Path("a.json").read_text())
-    for entry in book["releases"].values():
+    stored = json.loads(Path("a.json").read_text())
+    for entry in stored["releases"].values():
         del entry["people"]  # As in version 1.
-    Path("a.json").write_text(json.dumps(book))
+    Path("a.json").write_text(json.dumps(stored))
     with pytest.raises(errors.SettingsError, match="kept no trace"):
         ldp.fit(people(), **options)
     assert (

@@ -1,1 +1,1 @@
-"""Randomizes a table's labels for another party, and reads such a table back for training."""
+"""The hand-over of a table with randomized labels to another party, and its reading back."""

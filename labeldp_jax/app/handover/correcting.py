@@ -1,20 +1,19 @@
-"""Corrects the probabilities of a model that was trained on noisy labels as if they were true."""
+"""Backward correction of the probabilities of a model that took noisy labels for true ones."""
 
 import os
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labeldp_jax import errors
 from labeldp_jax.app.handover.manifest import Manifest
 
-_MIN_PROBABILITY = (
-    1e-4  # A corrected probability of 0 would be surer than the data allow.
-)
+# A corrected probability of 0 would be surer than the data allow.
+_MIN_PROBABILITY = 1e-4
 
 
 def correct(
-    probabilities: Any,
+    probabilities: ArrayLike,
     manifest: Manifest | str | os.PathLike[str],
     *,
     clip: bool = True,
@@ -43,18 +42,18 @@ def correct(
             "Released numbers are unbiased, and need no correction."
         )
     try:
-        seen = np.asarray(probabilities, float)
+        noisy = np.asarray(probabilities, float)
     except (TypeError, ValueError):
         raise errors.DataError("The probabilities must be numbers.") from None
-    if seen.shape[1:] not in ((), (count,)) or not np.isfinite(seen).all():
+    if noisy.shape[1:] not in ((), (count,)) or not np.isfinite(noisy).all():
         raise errors.DataError(
-            f"Give finite probabilities as [rows] or [rows, {count}], got {seen.shape}."
+            f"Give finite probabilities as [rows] or [rows, {count}], got {noisy.shape}."
         )
     offset, slope = manifest.correction
-    corrected = (seen - offset) / slope
+    corrected = (noisy - offset) / slope
     if not clip:
         return corrected
-    if seen.ndim < 2:
+    if noisy.ndim < 2:
         return corrected.clip(_MIN_PROBABILITY / count, 1 - _MIN_PROBABILITY / count)
     corrected = corrected.clip(_MIN_PROBABILITY / count)
     return corrected / corrected.sum(1, keepdims=True)

@@ -1,9 +1,8 @@
-"""Defines where a randomized table holds its label: in a column, or in the order of a pair."""
+"""The forms of a randomized table: its label is in a column, or in the order of a pair."""
 
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,9 +10,8 @@ import pyarrow as pa
 
 from labeldp_jax import errors
 from labeldp_jax.app.handover.manifest import Manifest
-from labeldp_jax.app.handover.number_manifest import NumberManifest
-from labeldp_jax.app.handover.survey import Survey
-from labeldp_jax.app.run import caps
+from labeldp_jax.app.handover.validation import ValidTable
+from labeldp_jax.app.run import people
 from labeldp_jax.data import Split, scratch
 from labeldp_jax.data.label_readers import (
     LabelReader,
@@ -25,7 +23,7 @@ from labeldp_jax.data.tables import files, giveaways, objects, sides, writing
 from labeldp_jax.data.tables.labels import UNLABELLED
 from labeldp_jax.refusals import Allowed
 
-_FOR_TRAINERS = ("chosen", "rejected")
+_DPO_COLUMNS = ("chosen", "rejected")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,40 +34,40 @@ class InColumn:
     label: str | None
 
     def manifest(
-        self, mechanism: str | None, epsilon: float, **others: Any
+        self, mechanism: str | None, epsilon: float, secret_noise: bool
     ) -> Manifest:
         """Returns the manifest, as far as it is known before any row is read."""
         space = self.space
         if isinstance(space, NumberReader):
             ends = space.low, space.high
-            return NumberManifest(
-                mechanism or "unbiased", epsilon, (), "", range=ends, **others
+            return Manifest(
+                mechanism or "unbiased", epsilon, (), "", secret_noise, range=ends
             )
         assert space.spellings is not None
         classes = tuple(space.spellings.tolist())
-        return Manifest(mechanism or "rr", epsilon, classes, "", **others)
+        return Manifest(mechanism or "rr", epsilon, classes, "", secret_noise)
 
     def read(self, table: pa.Table, allowed: Allowed, keeps_order: bool) -> pa.Table:
         """Returns the table with its labels in the column `label`."""
         return table
 
     def check(
-        self, table: pa.Table, found: Survey, manifest: Manifest, allowed: Allowed
+        self, table: pa.Table, valid: ValidTable, manifest: Manifest, allowed: Allowed
     ) -> None:
         """Raises if what goes out beside the noisy labels would give the true ones away."""
         giveaways.check(
-            table.select(found.unprotected),
-            found.true_labels,
+            table.select(valid.unprotected),
+            valid.true_labels,
             allowed,
             remedy="--drop",
-            groups=found.groups,
+            groups=valid.groups,
             is_published=True,
             keeps_order=bool(manifest.keeps_order),
         )
 
-    def question(self, found: Survey) -> str:
-        """Returns what a ledger calls these labels."""
-        return files.key(found.label)
+    def secret_name(self, valid: ValidTable) -> str:
+        """Returns the name of these labels in a ledger."""
+        return files.key(valid.label)
 
     def contents(self, table: pa.Table) -> np.ndarray | None:
         """Returns hashes of what each row's release refers to, if that can change."""
@@ -80,7 +78,7 @@ class InColumn:
         return release
 
     def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        """Undoes `read`."""
+        """Yields the batches in the layout that is handed over."""
         return batches
 
 
@@ -98,11 +96,12 @@ class InOrder(InColumn):
     drop: Sequence[str]
 
     def manifest(
-        self, mechanism: str | None, epsilon: float, **others: Any
+        self, mechanism: str | None, epsilon: float, secret_noise: bool
     ) -> Manifest:
         if mechanism not in (None, "rr"):
             raise errors.SettingsError("Preferences are released by rr alone.")
-        return super().manifest("rr", epsilon, pair=self.names, **others)
+        manifest = super().manifest("rr", epsilon, secret_noise)
+        return dataclasses.replace(manifest, pair=self.names)
 
     def read(self, table: pa.Table, allowed: Allowed, keeps_order: bool) -> pa.Table:
         pairing = self.source.pairing
@@ -127,6 +126,7 @@ class InOrder(InColumn):
         return scratch.join_tables(self._arranged(table, allowed))
 
     def _arranged(self, whole: pa.Table, allowed: Allowed) -> Iterator[pa.Table]:
+        """Yields batches with the items in an order that tells no label."""
         pairing = self.source.pairing
         assert pairing.columns is not None
         renamed = dict(zip(pairing.columns, self.names, strict=True))
@@ -136,25 +136,24 @@ class InOrder(InColumn):
             self.source.check_others(files.without(table, self.drop), "--drop", allowed)
             done += len(batch)
             raw = [renamed.get(n, n) for n in objects.raw_columns(table.schema)]
-            about = table.schema.metadata
+            metadata = table.schema.metadata
             table = table.rename_columns(renamed | {pairing.label: self.label})
-            yield objects.with_raw_columns(table.replace_schema_metadata(about), raw)
+            yield objects.with_raw_columns(table.replace_schema_metadata(metadata), raw)
 
     def check(
-        self, table: pa.Table, found: Survey, manifest: Manifest, allowed: Allowed
+        self, table: pa.Table, valid: ValidTable, manifest: Manifest, allowed: Allowed
     ) -> None:
-        rows = np.flatnonzero(found.true_labels != UNLABELLED)
+        rows = np.flatnonzero(valid.true_labels != UNLABELLED)
         if not len(rows):
             raise errors.DataError("No pair has a label.")
-        if (
-            found.groups is not None
-        ):  # Only so many pairs go out. Any such choice will do here.
+        if valid.groups is not None:
+            # Only so many pairs go out. Any such choice will do here.
             cap = manifest.max_rows_per_group or 1
-            rows = rows[caps.capped(jax.random.key(0), found.groups[rows], cap)]
+            rows = rows[people.within_cap(jax.random.key(0), valid.groups[rows], cap)]
         items = sides.contents(table, self.names)
-        giveaways.check_repeats(items[rows], found.true_labels[rows], allowed)
+        giveaways.check_repeats(items[rows], valid.true_labels[rows], allowed)
 
-    def question(self, found: Survey) -> str:
+    def secret_name(self, valid: ValidTable) -> str:
         return files.key(f"{self.source_label or ''} {self.source.pairing.label}")
 
     def contents(self, table: pa.Table) -> np.ndarray | None:
@@ -188,6 +187,6 @@ def of(space: LabelReader, label: str | None, drop: Sequence[str]) -> InColumn:
     pairing = space.pairing
     if pairing.columns is None:
         raise errors.SettingsError("Name the pair's two columns, as in --pair a,b.")
-    names = pairing.columns if pairing.spellings is None else _FOR_TRAINERS
+    names = pairing.columns if pairing.spellings is None else _DPO_COLUMNS
     released = Pairing(names, None)
     return InOrder(PairReader.of(released), released.label, names, space, label, drop)

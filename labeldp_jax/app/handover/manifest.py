@@ -1,7 +1,8 @@
-"""Defines the manifest of a randomized table, and writes and reads its columns of labels."""
+"""The manifest of a randomized table: its mechanism, and what verifies its labels."""
 
 import dataclasses
 import functools
+import math
 import os
 import warnings
 from pathlib import Path
@@ -9,26 +10,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from scipy import special
 
 from labeldp_jax import accounting, errors, mechanisms, randomness, storage
 from labeldp_jax.accounting.groups import row_epsilon
-from labeldp_jax.app.handover.witnesses import Witnesses, recognise, verify
+from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.app.handover import label_codecs, verification
+from labeldp_jax.base import Json
 from labeldp_jax.data.label_readers import (
     ClassReader,
     LabelReader,
+    NumberReader,
     PairReader,
 )
 from labeldp_jax.data.pairs import Pairing
-from labeldp_jax.data.tables import files, labels, writing
-from labeldp_jax.data.tables.cells import is_text
-from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.data.tables.names import listed
 from labeldp_jax.labels.class_values import class_values, match_labels
+from labeldp_jax.mechanisms.numbers import UNIT_GRID
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.storage.files import json_bytes
 
-_PRACTICALLY_NONE = 0.01
+_FEW_CHANGED = 0.01  # Of the labels.
+_LITTLE_NOISE = 0.03  # Of the range.
 
 
 def path_for(table: str | os.PathLike[str]) -> Path:
@@ -53,33 +56,40 @@ class Manifest:
       mechanism: "rr" (randomized response), "subset" or "laplace". For numeric labels,
         "unbiased" or "laplace".
       epsilon: The epsilon of the guarantee. One row spends this divided by `max_rows_per_group`.
-      classes: The public set of classes.
+      classes: The public set of classes; empty for numeric labels.
       label: The name that the column of true labels had.
       secret_noise: Whether the noise came from a secret key; see `Guarantee`.
       max_rows_per_group: The cap on one person's labelled rows, if there are groups.
       rows: The number of rows with a released label.
       totals: The sum of the released labels for each class. It catches true labels that are
         passed as the released ones.
-      witnesses: Hashes of some released rows, which make the same check row by row.
+      witnesses: Bottom-k samples of the released rows' hashes, which make the same check row
+        by row.
       keeps_order: Whether the rows went out unshuffled; None if that was not recorded.
       pair: For preferences, the columns of the chosen and the rejected item.
+      range: For numeric labels, the public bounds to which the true ones were clipped.
     """
 
     mechanism: str
     epsilon: float
-    classes: tuple[Any, ...]
+    classes: tuple[str | float, ...]
     label: str
     secret_noise: bool
     max_rows_per_group: int | None = None
     rows: int = 0
     totals: tuple[int, ...] = ()
-    witnesses: tuple[Witnesses, ...] = dataclasses.field(default=(), repr=False)
+    witnesses: tuple[verification.RowSample, ...] = dataclasses.field(
+        default=(), repr=False
+    )
     keeps_order: bool | None = None
     pair: tuple[str, str] | None = None
+    range: tuple[float, float] | None = None
 
     @property
     def space(self) -> LabelReader:
-        """What the labels are."""
+        """The kind of the labels: classes, numbers or preferences."""
+        if self.range is not None:
+            return NumberReader.of(self.range)
         if self.pair is not None:
             return PairReader.of(Pairing(self.pair, None))
         return ClassReader(class_values(self.classes))
@@ -87,17 +97,29 @@ class Manifest:
     @property
     def is_one_column(self) -> bool:
         """Whether a released label has the form of a true one."""
-        return self.mechanism == "rr"
+        return self.range is not None or self.mechanism == "rr"
 
     @property
     def row_epsilon(self) -> float:
-        """What one row spends."""
+        """The epsilon that one row spends."""
         epsilon = errors.positive("epsilon", self.epsilon)
         return row_epsilon(epsilon, 0.0, self.max_rows_per_group or 1)
 
     @functools.cached_property
     def randomizer(self) -> Any:
-        """The mechanism object that randomizes one row's label."""
+        """The mechanism object that randomizes one row's label.
+
+        For numeric labels it works on the range scaled to [0, 1].
+        """
+        if self.range is not None:
+            if self.mechanism not in mechanisms.OF_NUMBERS:
+                raise errors.SettingsError(
+                    f"For numbers, the mechanism is {' or '.join(mechanisms.OF_NUMBERS)}; "
+                    f"got {self.mechanism!r}."
+                )
+            return mechanisms.OF_NUMBERS[self.mechanism](
+                epsilon=self.row_epsilon, grid=UNIT_GRID
+            )
         if self.mechanism not in mechanisms.PURE:
             raise errors.SettingsError(
                 f"Unknown mechanism {self.mechanism!r}; use {', '.join(mechanisms.PURE)}."
@@ -109,7 +131,7 @@ class Manifest:
     @property
     def guarantee(self) -> accounting.Guarantee:
         """The privacy guarantee of the released labels, and of all that is computed from them."""
-        unit: Any = "user-labels" if self.max_rows_per_group else "label"
+        unit: Unit = "user-labels" if self.max_rows_per_group else "label"
         return accounting.Guarantee(
             unit, "replace-one", self.epsilon, 0.0, self.secret_noise
         )
@@ -118,109 +140,129 @@ class Manifest:
     def columns(self) -> list[str]:
         """The names of the columns that hold the released labels.
 
-        For "rr" that is the label's own column. Otherwise each class has one, named LABEL:CLASS.
+        For "rr" and for numbers that is the label's own column. Otherwise each class has one,
+        named LABEL:CLASS.
         """
         if self.is_one_column:
             return [self.label]
         label = self.label.strip()
-        mark = "'" if label.startswith(tuple("=+-@")) else ""
-        return [f"{mark}{label}:{value}" for value in self.classes]
+        apostrophe = "'" if label.startswith(tuple("=+-@")) else ""
+        return [f"{apostrophe}{label}:{value}" for value in self.classes]
 
     @property
     def expected_changed(self) -> float:
         """The expected share of rows whose released label is wrong.
 
         For "subset" that means a set without the true class, and for "laplace" a vector that
-        ranks another class first.
+        ranks another class first. For numbers it is 1, since each is replaced.
         """
+        if self.range is not None:
+            return 1.0
         if self.mechanism == "subset":
             return 1 - self.randomizer.rates[0]
         law = np.array(self.randomizer.weights, float) / randomness.TOTAL_WEIGHT
         if self.mechanism == "rr":
             return float(law[1:].sum())
         # The true class wins at a byte if no other is higher; ties are shared.
-        count, at_most = len(self.classes), law.cumsum()
         shares = np.linspace(0, 1, 2001)[1::2, None]
-        wins = ((at_most - shares * law) ** (count - 1)).mean(0)
+        wins = ((law.cumsum() - shares * law) ** (len(self.classes) - 1)).mean(0)
         return max(0.0, float(1 - law[::-1] @ wins))
 
     @property
-    def witness_rate(self) -> float:
-        """The chance that one row of the `witnesses` tells a true label from the released one."""
-        return self.expected_changed
+    def noise_stddev(self) -> float | None:
+        """How far a released number lies from its label, if labels fill the range evenly.
 
-    @property
-    def paid(self) -> str:
-        """What a command says in place of a total, since it draws nothing for these labels."""
-        return f"spent: nothing more; these labels were released at epsilon {self.epsilon:g}"
-
-    @property
-    def effect(self) -> str:
-        """What the noise did, in a sentence."""
-        changed = "pairs were swapped" if self.pair else "labels were changed"
-        return f"About {self.expected_changed:.0%} of the {changed} at random"
-
-    @property
-    def weakness(self) -> str | None:
-        """Says so if the noise hides next to nothing."""
-        if self.expected_changed >= _PRACTICALLY_NONE:
+        It is None unless the labels are numbers.
+        """
+        if self.range is None:
             return None
-        return f"{self.expected_changed:.2%} are expected to differ"
+        from_rounding = UNIT_GRID[1] ** 2 / 6
+        span = NumberReader.of(self.range).span
+        return span * math.sqrt(self.randomizer.variance + from_rounding)
 
     @property
     def correction(self) -> Correction:
         """The `offset` and `slope` with which `labeldp_jax.correct` undoes the noise.
 
         A class with the true probability p is released with the probability `offset + slope * p`.
-        If each class has a column, that is the column's mean.
+        If each class has a column, that is the column's mean. Numbers are unbiased.
         """
+        if self.range is not None:
+            return Correction(0.0, 1.0)
         if self.mechanism == "subset":
             true, other = self.randomizer.rates
         elif self.mechanism == "rr":
-            true, other = (
-                w / randomness.TOTAL_WEIGHT for w in self.randomizer.weights[:2]
-            )
+            weights = self.randomizer.weights[:2]
+            true, other = (weight / randomness.TOTAL_WEIGHT for weight in weights)
         else:
             law = np.array(self.randomizer.weights, float) / randomness.TOTAL_WEIGHT
-            true, other = (float(law @ np.arange(len(law))[::step]) for step in (-1, 1))
+            values = np.arange(len(law))
+            true, other = float(law @ values[::-1]), float(law @ values)
         return Correction(other, true - other)
 
-    def describe(self) -> dict[str, Any]:
-        """Returns it as JSON, without the `witnesses`."""
+    @property
+    def paid(self) -> str:
+        """The line that a command prints in place of a total, since it draws nothing."""
+        return f"spent: nothing more; these labels were released at epsilon {self.epsilon:g}"
+
+    @property
+    def effect(self) -> str:
+        """A sentence on what the noise did."""
+        if self.range is not None:
+            low, high = self.range
+            return (
+                f"Each was clipped to the range {low:g} to {high:g}, and has noise with a "
+                f"standard deviation of about {self.noise_stddev:,.3g}"
+            )
+        changed = "pairs were swapped" if self.pair else "labels were changed"
+        return f"About {self.expected_changed:.0%} of the {changed} at random"
+
+    @property
+    def weakness(self) -> str | None:
+        """Words on how little the noise hides, if that is next to nothing."""
+        if (stddev := self.noise_stddev) is not None and self.range is not None:
+            if stddev >= _LITTLE_NOISE * NumberReader.of(self.range).span:
+                return None
+            return f"their noise has a standard deviation of {stddev:,.3g}"
+        if self.expected_changed >= _FEW_CHANGED:
+            return None
+        return f"{self.expected_changed:.2%} are expected to differ"
+
+    def describe(self) -> Json:
+        """Returns the manifest as JSON, without the `witnesses`."""
         fields = dataclasses.asdict(self)
         del fields["witnesses"]
-        return fields | {
+        fields |= {
             "columns": self.columns,
             "guarantee": dataclasses.asdict(self.guarantee),
             "expected_changed": self.expected_changed,
             "correction": self.correction._asdict(),
         }
+        if self.range is None:
+            del fields["range"]
+        else:
+            fields["noise_stddev"] = self.noise_stddev
+        return fields
 
     def to_bytes(self) -> bytes:
         """Returns the manifest as the bytes of a JSON file, which `read` reads back."""
-        witnesses = [some._asdict() for some in self.witnesses]
-        return json_bytes("manifest", self.describe() | {"witnesses": witnesses})
+        samples = [sample._asdict() for sample in self.witnesses]
+        return json_bytes("manifest", self.describe() | {"witnesses": samples})
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Manifest":
         """Reads a manifest from its JSON file, such as `TABLE.manifest.json`."""
-        from labeldp_jax.app.handover.number_manifest import NumberManifest
-
         stored = storage.read_json(Path(path), "manifest")
         if stored["format_version"] == 1:
             stored["witnesses"] = []
-        stored = {"keeps_order": None, "pair": None} | stored
-        kind = NumberManifest if "range" in stored else Manifest
+        stored = {"keeps_order": None, "pair": None, "range": None} | stored
         try:
-            fields = {
-                field.name: stored[field.name] for field in dataclasses.fields(kind)
-            }
-            witnesses = tuple(map(Witnesses.parse, fields.pop("witnesses")))
-            frozen: Any = {
-                name: tuple(value) if isinstance(value, list) else value
-                for name, value in fields.items()
-            }
-            manifest = kind(**frozen, witnesses=witnesses)
+            fields: Json = {}
+            for field in dataclasses.fields(cls):
+                value = stored[field.name]
+                fields[field.name] = tuple(value) if isinstance(value, list) else value
+            samples = map(verification.RowSample.parse, fields.pop("witnesses"))
+            manifest = cls(**fields, witnesses=tuple(samples))
             manifest.space.describe()  # It raises unless they are classes, a pair or a range.
             if manifest.describe()["guarantee"] != stored["guarantee"]:
                 raise KeyError("its guarantee is not that of its mechanism")
@@ -230,136 +272,107 @@ class Manifest:
             ) from error
         return manifest
 
-    def tally(self, release: np.ndarray) -> np.ndarray:
-        """Returns `totals` for some rows of a release."""
-        if self.mechanism == "rr":
-            return np.bincount(release, minlength=len(self.classes))
-        return release.sum(0, dtype=np.int64)
-
-    def outcomes(self, release: np.ndarray) -> np.ndarray:
-        """Returns the release as whole numbers, for the `witnesses`."""
-        return release
-
     def unbiased(self, release: np.ndarray, space: LabelReader) -> np.ndarray:
-        """Returns what `space.score_release` takes: rows whose mean is the one-hot label."""
-        own = self.space
+        """Returns unbiased estimates of the labels, as `space.score_release` takes them.
+
+        They are float[rows, classes] with the one-hot label for their mean, or for numbers the
+        randomizer's `moments`.
+        """
+        if self.range is not None:
+            if space.describe().get("range") != self.space.describe()["range"]:
+                raise _mismatch(self.space, space)
+            return self.randomizer.moments(release)
         places = np.zeros(0, int)
-        if space.kind == own.kind and space.spellings is not None:
+        if space.kind == self.space.kind and space.spellings is not None:
             places = match_labels(space.spellings.tolist(), self.classes)
         if sorted(places) != [*range(len(self.classes))]:
-            raise mismatch(own, space)
+            raise _mismatch(self.space, space)
         return np.asarray(self.randomizer.unbiased_one_hot(release), float)[:, places]
-
-    def encode(
-        self, release: np.ndarray, has_label: np.ndarray, *, as_text: bool
-    ) -> list[pa.Array]:
-        """Returns the `columns`, whose type and spelling follow from the classes alone."""
-        if self.mechanism != "rr":
-            return [
-                pa.array(column.astype(np.uint8), mask=~has_label)
-                for column in release.T
-            ]
-        classes = [*map(writing.inert, self.classes)] if as_text else self.classes
-        names = pa.array(np.array(classes))
-        return [names.take(pa.array(release, mask=~has_label))]
-
-    def _without_apostrophes(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Undoes `writing.inert`, except in a class that has an apostrophe of its own."""
-        own = [str(value) for value in self.classes if str(value).startswith("'")]
-        is_own = pc.is_in(text, pa.array(own, text.type))
-        return pc.if_else(is_own, text, pc.replace_substring_regex(text, "^'", ""))
 
     def decode(
         self, table: pa.Table, allowed: Allowed
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the release of the rows that have one, and which rows they are.
+        """Returns the release of the rows that have one, and bool[rows] of which they are.
 
         It refuses labels that it cannot verify as released, unless the user vouches for them.
         """
-        release, has_label = self._cells(table)
-        self._check_totals(release)
+        release, has_label = _checked_release(self, table)
         if self.witnesses:
-            outcomes = self.outcomes(release)
-            if verify(self.witnesses, table, outcomes, has_label, self.witness_rate):
-                return release, has_label
+            integers = codec_of(self).integers(release)
+            is_verified = verification.verify(
+                self.witnesses, table, integers, has_label, detection_rate(self)
+            )
             columns = listed(self.witnesses[0].columns)
             remedy = (
                 f"Give all of its rows, with the columns {columns} as they were handed over; "
                 "--ignore keeps a column from the model."
             )
-        elif len(release) == self.rows:  # Its totals are all that such a manifest has.
-            return release, has_label
-        else:
+        else:  # Its totals are all that such a manifest has.
+            is_verified = len(release) == self.rows
             remedy = "Its manifest has no sample of rows, so give all of them."
-        allowed.refuse(
-            "unverified-release",
-            "These labels cannot be verified as the release, and true ones would be used with "
-            f"no noise. {remedy}",
-        )
+        if not is_verified:
+            allowed.refuse(
+                "unverified-release",
+                "These labels cannot be verified as the release, and true ones would be used "
+                f"with no noise. {remedy}",
+            )
         return release, has_label
 
-    def _recognises(self, table: pa.Table) -> bool | None:
-        """Tells whether a table's labels come from this release; None if it cannot tell."""
-        try:
-            release, has_label = self._cells(table)
-            self._check_totals(release)
-        except errors.DataError:
-            return False
-        outcomes = self.outcomes(release)
-        return not self.is_one_column or recognise(
-            self.witnesses, table, outcomes, has_label, self.witness_rate
+
+def codec_of(manifest: Manifest) -> label_codecs.Codec:
+    """Returns what writes and reads the manifest's `columns`."""
+    space, mechanism = manifest.space, manifest.mechanism
+    if isinstance(space, NumberReader):
+        return label_codecs.NumberCodec(
+            manifest.label, space, mechanism, manifest.randomizer
         )
+    if mechanism == "rr":
+        return label_codecs.ClassCodec(manifest.label, manifest.classes)
+    subset_size = manifest.randomizer.size if mechanism == "subset" else None
+    return label_codecs.VectorCodec(manifest.columns, subset_size)
 
-    def _found(self, table: pa.Table) -> list[pa.ChunkedArray]:
-        names = table.column_names
-        own = {files.key(name.removeprefix("'")): name for name in names}
-        own |= {files.key(name): name for name in names}
-        return [
-            table[own.get(files.key(name)) or files.find(names, name)]
-            for name in self.columns
-        ]
 
-    def _cells(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-        found = self._found(table)
-        if self.mechanism == "rr":
-            text = found[0]
-            if is_text(text):
-                text = self._without_apostrophes(text)
-            release = labels.positions(text, self.classes, allow_empty=True)
-            has_label = release != labels.UNLABELLED
-            release = release[has_label]
-        else:
-            cells = np.column_stack(
-                [
-                    Column(n, c).read("number", ".")
-                    for n, c in zip(self.columns, found, strict=True)
-                ]
-            )
-            has_label, is_subset = ~np.isnan(cells).all(1), self.mechanism == "subset"
-            is_valid = np.isin(cells, np.arange(2 if is_subset else 256)).all(1)
-            if is_subset:
-                is_valid &= cells.sum(1) == self.randomizer.size
-            if (is_wrong := has_label & ~is_valid).any():
-                raise errors.DataError(
-                    f"Row {is_wrong.argmax() + 1} does not hold a release of {self.mechanism}. "
-                    f"Leave the columns {self.columns[0]}, ... as they were handed over."
-                )
-            release = cells[has_label].astype(bool if is_subset else np.uint8)
-        return release, has_label
+def detection_rate(manifest: Manifest) -> float:
+    """Returns the chance that one sampled row tells a true label from the released one.
 
-    def _check_totals(self, release: np.ndarray) -> None:
-        """Raises if a total exceeds the release's: a filter lowers all, true labels raise one."""
-        if (self.tally(release) > self.totals).any():
-            raise errors.DataError(
-                "These labels are not the ones that the manifest describes: a value is more "
-                "common than it was in the release. Remove repeated rows; true "
-                "labels need --epsilon and no manifest."
-            )
+    For numbers it is a cautious guess: half of what randomized response changes of two classes.
+    """
+    if manifest.range is None:
+        return manifest.expected_changed
+    return float(special.expit(-manifest.row_epsilon)) / 2
+
+
+def _checked_release(
+    manifest: Manifest, table: pa.Table
+) -> tuple[np.ndarray, np.ndarray]:
+    """Decodes a table's labels, and raises if one of their totals exceeds the manifest's.
+
+    A filter of rows lowers all the totals, while true labels raise some.
+    """
+    codec = codec_of(manifest)
+    release, has_label = codec.decode(table)
+    if (codec.totals(release) > manifest.totals).any():
+        raise errors.DataError(
+            "These labels are not the ones that the manifest describes: a value is more "
+            "common than it was in the release. Remove repeated rows; true "
+            "labels need --epsilon and no manifest."
+        )
+    return release, has_label
 
 
 def is_part_of(manifest: Manifest, table: pa.Table) -> bool:
     """Tells whether test rows without a manifest of their own were cut from this release."""
-    if (is_part := manifest._recognises(table)) is None:
+    try:
+        release, has_label = _checked_release(manifest, table)
+    except errors.DataError:
+        return False
+    if not manifest.is_one_column:  # No true labels have this form.
+        return True
+    integers = codec_of(manifest).integers(release)
+    is_part = verification.recognise(
+        manifest.witnesses, table, integers, has_label, detection_rate(manifest)
+    )
+    if is_part is None:
         warnings.warn(
             "The test labels are taken as true ones, but may be part of the release. If "
             "they are, give its manifest as --test-manifest too.",
@@ -370,7 +383,7 @@ def is_part_of(manifest: Manifest, table: pa.Table) -> bool:
 
 
 def in_words(space: LabelReader) -> str:
-    """Returns words such as "the classes [0, 1]"."""
+    """Describes a label space in words, such as "the classes [0, 1]"."""
     described = space.describe()
     if described.get("range"):
         return "numbers in the range {:g},{:g}".format(*described["range"])
@@ -378,7 +391,7 @@ def in_words(space: LabelReader) -> str:
     return f"{what} {described['classes']}"
 
 
-def mismatch(released: LabelReader, wanted: LabelReader) -> errors.SettingsError:
+def _mismatch(released: LabelReader, wanted: LabelReader) -> errors.SettingsError:
     """Returns the error for a release of other labels than a model's."""
     return errors.SettingsError(
         f"The release has {in_words(released)}, and the model {in_words(wanted)}. Give data "

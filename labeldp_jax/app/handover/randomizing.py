@@ -1,4 +1,4 @@
-"""Implements `randomize`, which copies a table with noisy labels in place of the true ones."""
+"""Local label DP for a table: `randomize` copies it with noisy labels for the true ones."""
 
 import collections
 import contextlib
@@ -8,20 +8,23 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from labeldp_jax import accounting, data, errors, randomness, storage
 from labeldp_jax.app.handover import drawing, forms, rewriting, series
 from labeldp_jax.app.handover import manifest as manifests
 from labeldp_jax.app.handover.manifest import Manifest
 from labeldp_jax.app.handover.release import Release, statement_path
-from labeldp_jax.app.handover.survey import Survey, survey
+from labeldp_jax.app.handover.validation import ValidTable, validate
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import caps, folders, history, ledger_file, statement
+from labeldp_jax.app.run import folders, history, people, private_run, statement
+from labeldp_jax.app.run.budget import PlannedGuarantee
 from labeldp_jax.app.run.folders import PathLike
+from labeldp_jax.app.run.ledger_file import LedgerFile, balance
+from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers, sources
 from labeldp_jax.data.tables import files, names, objects, writing
 from labeldp_jax.labels.class_values import Classes
@@ -33,6 +36,7 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 
 
 def _check_out(out: Path) -> None:
+    """Raises unless `out` names a new table in a folder that can be written to."""
     if os.path.lexists(out):
         # Never suggest handing it over: it may be the input, or other true labels.
         raise errors.StorageError(
@@ -70,32 +74,72 @@ def _check_apart(out: Path, table: object, ledger: PathLike | None) -> None:
         )
 
 
-def _warn_of_formulas(found: Survey) -> None:
-    if found.formulas:
+def _is_delimited(out: Path | None) -> bool:
+    """Tells whether the release goes to a CSV or TSV file, which a spreadsheet may open."""
+    return out is not None and not (objects.is_json_lines(out) or files.is_parquet(out))
+
+
+def _warn_of_formulas(table: pa.Table, valid: ValidTable) -> None:
+    counts = {
+        table.field(place).name: pc.sum(is_formula).as_py()
+        for place in valid.unprotected
+        if (is_formula := writing.is_formula(table.column(place))) is not None
+    }
+    if counts:
         warnings.warn(
-            f"Cells that a spreadsheet would run, {sum(found.formulas.values()):,} in "
-            f"{names.listed(sorted(found.formulas))}, go out with an apostrophe in front. "
+            f"Cells that a spreadsheet would run, {sum(counts.values()):,} in "
+            f"{names.listed(sorted(counts))}, go out with an apostrophe in front. "
             "To hand them over exactly, write Parquet.",
             errors.DataWarning,
             stacklevel=3,
         )
 
 
-def _concerns(
-    manifest: Manifest, book: ledger_file.LedgerFile | None
-) -> tuple[str, ...]:
-    """Returns the privacy warnings, none of which depends on a label."""
-    concerns = book.exposures(manifest.label) if book else []
-    if weakness := manifest.weakness:
-        concerns.append(
-            f"At epsilon {manifest.epsilon:g} the labels are practically unchanged: "
-            f"{weakness}."
-        )
-    return tuple(concerns)
+def _concerns(manifest: Manifest) -> list[str]:
+    """Returns a warning if the noise hides next to nothing. It depends on no label."""
+    if manifest.weakness is None:
+        return []
+    return [
+        f"At epsilon {manifest.epsilon:g} the labels are practically unchanged: "
+        f"{manifest.weakness}."
+    ]
+
+
+def _ledger_details(
+    manifest: Manifest,
+    space: label_readers.LabelReader,
+    group: str | None,
+    unprotected: Sequence[str],
+) -> Json:
+    """Returns what a ledger keeps of an export. A repeat of it must have the same."""
+    return {
+        "mechanism": manifest.mechanism,
+        **space.describe(),
+        "cap": manifest.max_rows_per_group,
+        "group": group and files.key(group),
+        "label": files.key(manifest.label),
+        "unprotected": sorted(filter(None, map(files.key, unprotected))),
+    }
+
+
+def _series(
+    table: pa.Table, valid: ValidTable, form: forms.InColumn, id: str | None
+) -> series.Series | None:
+    """Returns the series that an export with ids belongs to."""
+    if id is None or valid.ids is None:
+        return None
+    return series.Series(
+        f"{form.secret_name(valid)} by {files.key(id)}",
+        valid.ids,
+        valid.groups,
+        form.contents(table),
+        files.without(table, [id, valid.label]),
+        series.are_consecutive(table[files.find(table.column_names, id)]),
+    )
 
 
 def _drained(held: collections.deque[pa.Table]) -> Iterator[pa.Table]:
-    """Lets go of each batch as it is used."""
+    """Yields the batches, and lets go of each as it is used."""
     while held:
         yield held.popleft()
 
@@ -107,9 +151,9 @@ def _write(
     path: Path,
 ) -> None:
     """Writes the table and its manifest, or neither."""
-    schema = rewriter.found.schema
-    raw = {*objects.raw_columns(schema)} - {rewriter.found.label}
-    arrange = functools.partial(rewriting.arranged, shuffle_key)
+    schema = rewriter.table.schema
+    raw = {*objects.raw_columns(schema)} - {rewriter.table.label}
+    arrange = functools.partial(rewriting.shuffled, shuffle_key)
     with drafted_with_sidecar(path, manifests.path_for(path)) as (file, sidecar):
         writing.write(
             batches,
@@ -124,7 +168,7 @@ def _write(
 
 
 def randomize(
-    table: Any,
+    table: object,
     *,
     epsilon: float,
     classes: Classes | None = None,
@@ -194,7 +238,7 @@ def randomize(
     """
     allowed = Allowed.of(allow)
     hosts.check_alone("randomize", allowed)
-    cap = caps.check_cap(group, max_rows_per_group)
+    cap = people.check_cap(group, max_rows_per_group)
     drop = [drop] if isinstance(drop, str) else drop
     space = label_readers.chosen(
         classes=classes, range=range, pair=pair, chosen=chosen, rejected=rejected
@@ -205,18 +249,19 @@ def randomize(
             "--rejected. That is public, so it is never read from them."
         )
     form = forms.of(space, label, drop)
-    book = ledger_file.LedgerFile.at(ledger, budget, composition, allowed)
-    key = randomness.noise_key(noise_seed)
-    manifest = form.manifest(
-        mechanism,
-        errors.positive("epsilon", epsilon),
-        secret_noise=randomness.is_secret(key),
+    ledger_file = LedgerFile.at(ledger, budget, composition, allowed)
+    noise_key = randomness.noise_key(noise_seed)
+    epsilon = errors.positive("epsilon", epsilon)
+    manifest = dataclasses.replace(
+        form.manifest(mechanism, epsilon, randomness.is_secret(noise_key)),
         max_rows_per_group=cap,
         keeps_order=bool(keep_order),
     )
-    randomizer = manifest.randomizer
+    _ = (
+        manifest.randomizer
+    )  # It refuses an unknown mechanism before a long file is read.
     path = None if out is None else Path(out)
-    if id is not None and book is None:
+    if id is not None and ledger_file is None:
         raise errors.SettingsError(
             "Rows keep their noisy label through a ledger. Give --ledger with --id."
         )
@@ -235,7 +280,7 @@ def randomize(
     rows = files.read(table, encoding=encoding)
     files.check_visible(rows, allowed)
     rows = form.read(rows, allowed, bool(keep_order))
-    found = survey(
+    valid = validate(
         rows,
         form.space,
         label=form.label,
@@ -244,85 +289,63 @@ def randomize(
         group=group,
         allow_unlabelled=allow_unlabelled,
     )
-    manifest = dataclasses.replace(manifest, label=found.label)
-    unprotected = [n for n in found.unprotected_names if n not in (manifest.pair or ())]
-    files.check_names([*found.unprotected_names, *manifest.columns])
-    is_text = path is not None and not (
-        objects.is_json_lines(path) or files.is_parquet(path)
-    )
-    if is_text:
-        writing.check_text(found.schema.empty_table().select(found.kept))
-    form.check(rows, found, manifest, allowed)
-    if found.groups is not None:
-        caps.check_use(found.groups[found.true_labels >= 0], max_rows_per_group)
-
-    about = {
-        "command": "randomize",
-        "mechanism": manifest.mechanism,
-        **form.space.describe(),
-        "cap": cap,
-        "group": group and files.key(group),
-        "label": files.key(found.label),
-        "unprotected": sorted(filter(None, map(files.key, unprotected))),
-    }
-    known = None
-    if id is not None and found.ids is not None:
-        known = (
-            f"{form.question(found)} by {files.key(id)}",
-            series.Rows(
-                found.ids,
-                found.groups,
-                form.contents(rows),
-                files.without(rows, [id, found.label]),
-                series.are_consecutive(rows[files.find(rows.column_names, id)]),
-            ),
-        )
-    if book is not None:
-        book.check_columns(unprotected, "--drop")
-    concerns = _concerns(manifest, book)
-    if is_text:
-        _warn_of_formulas(found)
-    for concern in concerns:
-        warnings.warn(concern, errors.PrivacyWarning, stacklevel=2)
+    manifest = dataclasses.replace(manifest, label=valid.label)
+    unprotected = [n for n in valid.unprotected_names if n not in (manifest.pair or ())]
+    files.check_names([*valid.unprotected_names, *manifest.columns])
+    if is_delimited := _is_delimited(path):
+        writing.check_text(valid.schema.empty_table().select(valid.kept))
+    form.check(rows, valid, manifest, allowed)
+    if valid.groups is not None:
+        labelled_groups = valid.groups[valid.true_labels >= 0]
+        people.check_default_cap(labelled_groups, max_rows_per_group)
 
     with history.locked():
-        past = history.History.of(rows, found.true_labels, form.space, found.label)
-        export = drawing.Export(found, manifest, randomizer, about, book, known)
-        drawn, entry, balance = drawing.draw(export, past, key, allowed)
-    past.say_total(entry, ConsoleProgress(progress))
-
-    def release_of(batch: pa.Table, start: int) -> series.Drawn:
-        own = slice(start, start + len(batch))
-        return series.Drawn(
-            form.settled(batch, drawn.release[own]), drawn.has_label[own]
+        run = private_run.PrivateRun(
+            command="randomize",
+            planned=PlannedGuarantee(manifest.guarantee, rows_per_person=cap),
+            noise_key=noise_key,
+            history=history.History.of(
+                rows, valid.true_labels, form.space, valid.label
+            ),
+            ledger_file=ledger_file,
+            details=_ledger_details(manifest, form.space, group, unprotected),
         )
+        concerns = run.check(unprotected, "--drop", may_be_paid=True)
+        concerns += _concerns(manifest)
+        if is_delimited:
+            _warn_of_formulas(rows, valid)
+        private_run.warn(concerns)
+        export = drawing.Export(valid, manifest, run, _series(rows, valid, form, id))
+        noisy, entry = drawing.draw(export, allowed)
+        spent = balance(ledger_file.stored()) if ledger_file else None
+    run.history.say_total(entry, ConsoleProgress(progress))
 
     held = collections.deque(
         pa.Table.from_batches([batch]) for batch in rows.to_batches()
     )
-    del rows, known, export  # So that the table is freed as its copy is made.
-    rewriter = rewriting.Rewriter(manifest, found, release_of, is_text)
+    del rows, export  # So that the table is freed as its copy is made.
+    rewriter = rewriting.Rewriter(manifest, valid, noisy, form.settled, is_delimited)
     batches = form.written(rewriter(_drained(held)))
-    shuffle_key = None if keep_order else randomness.named_key(key, "shuffle")
-    written = None
+    shuffle_key = None if keep_order else randomness.named_key(noise_key, "shuffle")
+    in_memory = None
     if path is None:
-        written = pa.concat_tables(rewriting.arranged(shuffle_key, batches))
+        in_memory = pa.concat_tables(rewriting.shuffled(shuffle_key, batches))
     else:
         _write(batches, shuffle_key, rewriter, path)
     release = Release(
-        rewriter.manifest,
-        written,
-        unprotected,
-        drawn.reused,
-        balance,
-        sources.name_of(table),
-        history.today(),
-        allowed.names,
-        concerns,
+        manifest=rewriter.manifest,
+        table=in_memory,
+        unprotected=unprotected,
+        reused=noisy.reused,
+        balance=spent,
+        source=sources.name_of(table),
+        date=history.today(),
+        allowed=allowed.names,
+        warnings=tuple(concerns),
     )
     if path is not None:
         storage.write_bytes(statement_path(path), release.statement.encode())
     # If this fails, the next export of the table repeats this one, which is safe.
     with contextlib.suppress(errors.StorageError):
-        past.record(dataclasses.replace(entry, is_finished=True))
+        run.history.record(dataclasses.replace(entry, is_finished=True))
     return release

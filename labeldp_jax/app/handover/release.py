@@ -1,4 +1,4 @@
-"""Defines `Release`, which `randomize` returns, and its privacy statement."""
+"""The release that `randomize` returns, and its privacy statement."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Puts a release in place of a table's labels, and shuffles the rows."""
+"""The rewriting of a table, with noisy labels in place of the true ones and its rows shuffled."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import randomness
-from labeldp_jax.app.handover import series, witnesses
-from labeldp_jax.app.handover.manifest import Manifest
-from labeldp_jax.app.handover.survey import Survey
+from labeldp_jax.app.handover import verification
+from labeldp_jax.app.handover.manifest import Manifest, codec_of, detection_rate
+from labeldp_jax.app.handover.series import NoisyLabels
+from labeldp_jax.app.handover.validation import ValidTable
 from labeldp_jax.data.tables import writing
 
 
-def arranged(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def shuffled(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Yields the rows in a uniform order, or without a key in their own.
 
     The batches have one size and new buffers, so nothing tells how the input was stored.
@@ -45,48 +46,55 @@ def arranged(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.
 
 @dataclasses.dataclass
 class Rewriter:
-    """Replaces the label in batch after batch. Then `manifest` describes the release."""
+    """Replaces the labels in batch after batch. After the last, `manifest` describes them all.
+
+    Attributes:
+      noisy: The release of every row.
+      settled: Maps a batch and its release to the release that a reader of the table will find.
+      as_text: Whether the table goes to a text file, in which no cell may be a formula.
+    """
 
     manifest: Manifest
-    found: Survey
-    release_of: Callable[[pa.Table, int], series.Drawn]
+    table: ValidTable
+    noisy: NoisyLabels
+    settled: Callable[[pa.Table, np.ndarray], np.ndarray]
     as_text: bool
 
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        manifest = self.manifest
-        collector = witnesses.Collector(
-            [*map(self._name, self.found.unprotected_names)], manifest.witness_rate
-        )
-        totals = np.zeros(1, np.int64)  # It takes the length of a tally.
-        labelled = 0
-        done = 0
+        codec = codec_of(self.manifest)
+        unprotected = [*map(self._name, self.table.unprotected_names)]
+        sampler = verification.Sampler(unprotected, detection_rate(self.manifest))
+        totals = np.zeros(1, np.int64)  # It broadcasts to the length of the codec's.
+        start = 0
         with ThreadPoolExecutor(1) as background:
             for batch in writing.evenly(batches):
                 kept = self._kept(batch)
-                hashed = background.submit(collector.hashes, kept)
-                release, has_label, _ = self.release_of(batch, done)
-                done += len(batch)
-                labelled += int(has_label.sum())
-                totals = totals + manifest.tally(release[has_label])
-                columns = manifest.encode(release, has_label, as_text=self.as_text)
+                hashed = background.submit(sampler.hashes, kept)
+                rows = slice(start, start + len(batch))
+                start = rows.stop
+                release = self.settled(batch, self.noisy.release[rows])
+                has_label = self.noisy.has_label[rows]
+                totals = totals + codec.totals(release[has_label])
+                columns = codec.encode(release, has_label, as_text=self.as_text)
                 yield self._replaced(kept, columns)
-                outcomes = manifest.outcomes(release[has_label])
-                collector.add(hashed.result(), outcomes, has_label)
+                integers = codec.integers(release[has_label])
+                sampler.add(hashed.result(), integers, has_label)
         self.manifest = dataclasses.replace(
-            manifest,
-            rows=labelled,
+            self.manifest,
+            rows=int(self.noisy.has_label.sum()),
             totals=tuple(totals.tolist()),
-            witnesses=collector.witnesses(),
+            witnesses=sampler.samples(),
         )
 
     def _name(self, name: str) -> str:
+        """Returns a column's name as it will be written."""
         return writing.inert(name) if self.as_text else name
 
     def _kept(self, batch: pa.Table) -> pa.Table:
         """Returns the columns that go out as they will be written, with the label blank."""
-        kept = batch.select(self.found.kept)
+        kept = batch.select(self.table.kept)
         columns = kept.columns
-        place = kept.column_names.index(self.found.label)
+        place = kept.column_names.index(self.table.label)
         columns[place] = pa.nulls(len(kept))
         if self.as_text:
             columns = [*map(writing.inert_column, columns)]
@@ -96,7 +104,7 @@ class Rewriter:
         """Returns `kept` with the release in the label's place."""
         names = kept.column_names
         columns = kept.columns
-        place = names.index(self._name(self.found.label))
+        place = names.index(self._name(self.table.label))
         names[place : place + 1] = self.manifest.columns
         columns[place : place + 1] = released
         return pa.table(columns, names)

@@ -1,49 +1,70 @@
-"""Keeps, beside the ledger, the noisy labels that earlier exports gave to rows with an id.
+"""Permanent randomized response: the noisy labels that earlier exports gave to rows with an id.
 
-Each id is randomized once, so all the exports together cost what one does. That holds only
-while an id stays with its row, so fingerprints of the rows are kept too.
+A series is all the exports of one growing table. Each id is randomized once, so together they
+cost what one does. That holds only while an id stays with its row, so the file beside the ledger
+keeps fingerprints of the rows too.
 """
 
 import hashlib
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from labeldp_jax import errors, storage
-from labeldp_jax.app.handover.manifest import Manifest
-from labeldp_jax.app.run import ledger_file
+from labeldp_jax.app.run.private_run import PaidRun, PrivateRun
+from labeldp_jax.base import Arrays, Json
 from labeldp_jax.data.tables import cells, fingerprints
 
-Draw = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-"""Maps the rows that may be labelled, and the rows that each one's group has used, to the
-rows that it labelled and their release."""
+Draw = Callable[[PaidRun, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""Gets bool[rows] of the rows that may be labelled, and int[rows] of the labels that each one's
+group has had already. It returns the places of the rows that it labelled, and their release."""
 
 _UNKNOWN = 0  # In place of a fingerprint that was never taken.
-_MAX_CHANGED = (
-    0.25  # The share of numbered rows whose cells may change for the most part.
-)
+# The share of numbered rows whose cells may change for the most part.
+_MAX_CHANGED = 0.25
 
 
-class Drawn(NamedTuple):
-    """The release of each row, which rows have one, and how many had it before."""
+class NoisyLabels(NamedTuple):
+    """The release of each row of a table.
+
+    Attributes:
+      release: [rows, ...], with zeros in the rows without a label.
+      has_label: bool[rows].
+      reused: How many rows had their label from an earlier export.
+    """
 
     release: np.ndarray
     has_label: np.ndarray
     reused: int = 0
 
+    @classmethod
+    def at(cls, rows: np.ndarray, release: np.ndarray, count: int) -> "NoisyLabels":
+        """Places the release of `rows` among `count` rows."""
+        spread = np.zeros((count, *release.shape[1:]), release.dtype)
+        spread[rows] = release
+        has_label = np.zeros(count, bool)
+        has_label[rows] = True
+        return cls(spread, has_label)
 
-class Rows(NamedTuple):
-    """Hashes of each row's id, of any group, and of any items that its label refers to.
+
+class Series(NamedTuple):
+    """A series, and the rows of its present export.
 
     Attributes:
+      name: The name of its charge in the ledger.
+      ids: uint64[rows] of hashes.
+      groups: uint64[rows] of hashes, if there are groups.
+      contents: Hashes of the items that each label refers to, if there are any.
       table: The table without its ids and its labels.
       are_numbered: Whether the ids are consecutive numbers, as row numbers are.
       are_known: Whether the history has seen some of these labels handed over.
     """
 
+    name: str
     ids: np.ndarray
     groups: np.ndarray | None
     contents: np.ndarray | None
@@ -52,29 +73,20 @@ class Rows(NamedTuple):
     are_known: bool = False
 
 
-def spread(rows: np.ndarray, release: np.ndarray, count: int) -> Drawn:
-    """Places the release of `rows` among `count` rows."""
-    drawn = Drawn(
-        np.zeros((count, *release.shape[1:]), release.dtype), np.zeros(count, bool)
-    )
-    drawn.release[rows], drawn.has_label[rows] = release, True
-    return drawn
-
-
-def _fingerprints(table: pa.Table, views: list[list[str]]) -> np.ndarray:
-    """Returns uint64[rows, views]."""
-    is_present = np.array([fingerprints.has_view(table, view) for view in views], bool)
-    found = np.full((len(table), len(views)), _UNKNOWN, np.uint64)
-    found[:, is_present] = fingerprints.of_rows(
-        table, [*itertools.compress(views, is_present)]
-    ).T
-    return found
-
-
 def are_consecutive(ids: pa.ChunkedArray) -> bool:
     """Tells whether ids that all differ are numbers without a gap."""
     numbers = cells.numbers(cells.tidy(ids.combine_chunks()), ".")
     return bool(np.ptp(numbers) == len(numbers) - 1)
+
+
+def _fingerprints(table: pa.Table, views: list[list[str]]) -> np.ndarray:
+    """Returns uint64[rows, views] of hashes. A view is a list of columns."""
+    is_present = np.array([fingerprints.has_view(table, view) for view in views], bool)
+    hashes = np.full((len(table), len(views)), _UNKNOWN, np.uint64)
+    hashes[:, is_present] = fingerprints.of_rows(
+        table, [*itertools.compress(views, is_present)]
+    ).T
+    return hashes
 
 
 def _have_stayed(before: np.ndarray, now: np.ndarray) -> np.ndarray:
@@ -86,8 +98,8 @@ def _have_stayed(before: np.ndarray, now: np.ndarray) -> np.ndarray:
 def _have_moved(left: np.ndarray, arrived: np.ndarray) -> bool:
     """Tells whether the rows that have left their ids are those that turn up under others."""
     for view in range(left.shape[1]):
-        lists = [own[own != _UNKNOWN] for own in (left[:, view], arrived[:, view])]
-        if fingerprints.overlap(*lists) or (view == 0 and fingerprints.covered(*lists)):
+        known = [h[h != _UNKNOWN] for h in (left[:, view], arrived[:, view])]
+        if fingerprints.overlap(*known) or (view == 0 and fingerprints.covered(*known)):
             return True
     return False
 
@@ -95,13 +107,13 @@ def _have_moved(left: np.ndarray, arrived: np.ndarray) -> bool:
 def _can_compare(before: np.ndarray, now: np.ndarray) -> bool:
     """Tells whether some view is known for both, and tells most of the stored rows apart."""
     return any(
-        (theirs != _UNKNOWN).any() and 2 * len(np.unique(ours)) > len(ours)
-        for ours, theirs in zip(before.T, now.T, strict=True)
+        (present != _UNKNOWN).any() and 2 * len(np.unique(stored)) > len(stored)
+        for stored, present in zip(before.T, now.T, strict=True)
     )
 
 
 def _doubt(
-    rows: Rows,
+    series: Series,
     before: np.ndarray,
     now: np.ndarray,
     is_old: np.ndarray,
@@ -119,104 +131,117 @@ def _doubt(
     arrived = np.delete(now, np.flatnonzero(is_old)[has_stayed], axis=0)
     if _have_moved(left, arrived):
         return "Rows that were released before have other ids now, as happens to row numbers."
-    if rows.are_numbered and np.sum(~has_stayed) > _MAX_CHANGED * len(has_stayed):
+    if series.are_numbered and np.sum(~has_stayed) > _MAX_CHANGED * len(has_stayed):
         return "The ids look like row numbers, and many of their rows are not what they were."
-    if not is_old.any() and (rows.are_known or not _can_compare(before, now)):
+    if not is_old.any() and (series.are_known or not _can_compare(before, now)):
         return "No id is among those released before, and nothing shows that the rows are new."
     return None
 
 
-def extend(
-    ledger: ledger_file.LedgerFile,
-    name: str,
-    export: str,
-    about: dict[str, Any],
-    manifest: Manifest,
-    known: Rows,
-    draw: Draw,
-) -> Drawn:
+def _read(path: Path, entry: Json) -> Arrays:
+    """Returns the stored rows of the series with this ledger `entry`, sorted by id."""
+    stored = {"ids": np.zeros(0, np.uint64), "groups": np.zeros(0, np.uint64)}
+    if "rows" in entry and path.exists():
+        stored = storage.read_arrays(path)
+    if len(stored["ids"]) < entry.get("rows", 0):
+        raise errors.StorageError(
+            f"{path} is missing or older than its ledger, so rows would be "
+            "released twice. Restore it."
+        )
+    return stored
+
+
+def _match(stored_ids: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns bool[rows] of the ids that are stored, and their places in `stored_ids`."""
+    if not len(stored_ids):
+        return np.zeros(len(ids), bool), np.zeros(0, int)
+    places = np.searchsorted(stored_ids, ids).clip(max=len(stored_ids) - 1)
+    is_old = stored_ids[places] == ids
+    return is_old, places[is_old]
+
+
+def _check_unchanged(
+    series: Series,
+    owners: np.ndarray,
+    stored: Arrays,
+    is_old: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    """Raises if a row that was released has another group or other items now."""
+    if (stored["groups"][places] != owners[is_old]).any():
+        raise errors.DataError(
+            "A row that was released has moved to another group, which would pass the cap."
+        )
+    if series.contents is None or "contents" not in stored:
+        return
+    if (stored["contents"][places] != series.contents[is_old]).any():
+        raise errors.DataError(
+            "The items of a pair that was released have changed, so its noisy preference "
+            "no longer applies. Restore them, or leave that row out."
+        )
+
+
+def _append(path: Path, stored: Arrays, added: Arrays) -> int:
+    """Writes the stored rows and the added ones, sorted by id. Returns their number."""
+    joined = {
+        name: np.concatenate([stored.get(name, new[:0]), new])
+        for name, new in added.items()
+    }
+    order = np.argsort(joined["ids"])
+    in_order = {name: array[order] for name, array in joined.items()}
+    storage.write_arrays(path, in_order, private=True)
+    return len(order)
+
+
+def extend(run: PrivateRun, series: Series, export: str, draw: Draw) -> NoisyLabels:
     """Reuses what the ids have, draws for the rest, and stores that before it is used.
 
+    Hold `run.locked`.
+
     Args:
-      name: That of the series.
       export: The name of this export, by which the history knows that the ledger has counted it.
     """
-    path = ledger.path.with_name(
-        f"{ledger.path.name}.{hashlib.sha256(name.encode()).hexdigest()[:8]}.safetensors"
+    ledger_file, name, ids = run.ledger_file, series.name, series.ids
+    assert ledger_file is not None
+    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+    path = ledger_file.path.with_name(f"{ledger_file.path.name}.{digest}.safetensors")
+    entry = ledger_file.priced(name, run.guarantee, run.ledger_fields)["releases"][name]
+    stored = _read(path, entry)
+    is_old, places = _match(stored["ids"], ids)
+    owners = np.zeros_like(ids) if series.groups is None else series.groups
+    _check_unchanged(series, owners, stored, is_old, places)
+
+    views = entry.get("views", fingerprints.views(series.table.column_names))
+    hashes = _fingerprints(series.table, views)
+    unknown = np.full((len(stored["ids"]), len(views)), _UNKNOWN, np.uint64)
+    stored["fingerprints"] = stored.get("fingerprints", unknown).copy()
+    if doubt := _doubt(series, stored["fingerprints"], hashes, is_old, places):
+        ledger_file.allowed.refuse(
+            "new-ids",
+            f"{doubt} A row could be randomized again, or get another's label. Give ids that "
+            "stay with their rows, and export new rows together with the earlier ones.",
+        )
+    stored["fingerprints"][places] = hashes[is_old]
+
+    paid = run.pay_for_export(name)
+    ledger_file.amend(name, views=views)
+    groups = np.sort(stored["groups"])
+    used = np.searchsorted(groups, owners, "right") - np.searchsorted(groups, owners)
+    rows, release = draw(paid, ~is_old, used)
+    added = {
+        "ids": ids[rows],
+        "groups": owners[rows],
+        "fingerprints": hashes[rows],
+        "release": release,
+    }
+    if series.contents is not None:
+        added["contents"] = series.contents[rows]
+    count = _append(path, stored, added)
+    exports = sorted({*entry.get("exports", ()), export})
+    ledger_file.amend(name, rows=count, exports=exports)
+
+    reused = stored.get("release", release)[places]
+    noisy = NoisyLabels.at(
+        np.r_[np.flatnonzero(is_old), rows], np.concatenate([reused, release]), len(ids)
     )
-    ids, groups, contents, table, *_ = known
-    owners = np.zeros_like(ids) if groups is None else groups
-    with ledger.locked():
-        book = ledger.priced(name, manifest.guarantee, about)
-        entry = book["releases"][name]
-        stored = (
-            storage.read_arrays(path) if "rows" in entry and path.exists() else None
-        )
-        if (0 if stored is None else len(stored["ids"])) < entry.get("rows", 0):
-            raise errors.StorageError(
-                f"{path} is missing or older than its ledger, so rows would be "
-                "released twice. Restore it."
-            )
-
-        before = stored or {"ids": ids[:0], "groups": ids[:0]}
-        places = np.searchsorted(before["ids"], ids).clip(max=len(before["ids"]) - 1)
-        is_old = (
-            before["ids"][places] == ids
-            if len(before["ids"])
-            else np.zeros(len(ids), bool)
-        )
-        places = places[is_old]
-        if (before["groups"][places] != owners[is_old]).any():
-            raise errors.DataError(
-                "A row that was released has moved to another group, which would pass the cap."
-            )
-        was = before["contents"][places] if "contents" in before else None
-        if contents is not None and was is not None and (was != contents[is_old]).any():
-            raise errors.DataError(
-                "The items of a pair that was released have changed, so its noisy preference "
-                "no longer applies. Restore them, or leave that row out."
-            )
-        views = entry.setdefault("views", fingerprints.views(table.column_names))
-        hashes = _fingerprints(table, views)
-        blank = np.full((len(before["ids"]), len(views)), _UNKNOWN, np.uint64)
-        before["fingerprints"] = before.get("fingerprints", blank).copy()
-        if doubt := _doubt(known, before["fingerprints"], hashes, is_old, places):
-            ledger.allowed.refuse(
-                "new-ids",
-                f"{doubt} A row could be randomized again, or get another's label. Give ids that "
-                "stay with their rows, and export new rows together with the earlier ones.",
-            )
-        before["fingerprints"][places] = hashes[is_old]
-        ledger.write(book)
-
-        taken = np.sort(before["groups"])
-        rows, release = draw(
-            ~is_old,
-            np.searchsorted(taken, owners, "right") - np.searchsorted(taken, owners),
-        )
-        added = {
-            "ids": ids[rows],
-            "groups": owners[rows],
-            "fingerprints": hashes[rows],
-            "release": release,
-        }
-        if contents is not None:
-            added["contents"] = contents[rows]
-        joined = {
-            key: np.concatenate([before.get(key, new[:0]), new])
-            for key, new in added.items()
-        }
-        order = np.argsort(joined["ids"])
-        storage.write_arrays(
-            path, {key: array[order] for key, array in joined.items()}, private=True
-        )
-        entry["rows"] = len(order)
-        entry["exports"] = sorted({*entry.get("exports", ()), export})
-        ledger.write(book)
-
-    drawn = spread(
-        np.r_[np.flatnonzero(is_old), rows],
-        np.concatenate([joined["release"][places], release]),
-        len(ids),
-    )
-    return drawn._replace(reused=len(places))
+    return noisy._replace(reused=len(places))

@@ -1,4 +1,4 @@
-"""Keeps the folder that is shared apart from the one that is private."""
+"""A run's two folders: the one that is shared and the private one, which must stay apart."""
 
 import contextlib
 import os
@@ -14,11 +14,15 @@ from labeldp_jax.errors import StorageError
 
 PathLike = str | os.PathLike[str]
 
-WEIGHTS, MODEL, CURVES = "model.safetensors", "model.json", "curves.png"
+WEIGHTS = "model.safetensors"
+MODEL = "model.json"
+CURVES = "curves.png"
 REPORT = "report.json"  # Written last, so it marks a finished run.
 STATEMENT = "privacy-statement.md"
 _LOCK = ".lock"
-_PRIVATE_MARKERS, _DEPTH = ("order.safetensors", "name.safetensors"), 4
+_PRIVATE_MARKERS = ("order.safetensors", "name.safetensors")
+_MAX_DEPTH = 4  # How far down a shared folder is searched for a private one.
+# The files that mark the result of `fit`, and of `evaluate`.
 _RESULTS = (REPORT, MODEL, WEIGHTS), ("evaluation.json", STATEMENT)
 
 
@@ -39,7 +43,7 @@ def _check_names(out: Path, inputs: Iterable[object], *, may_resume: bool) -> No
 
 def check_no_private(out: Path) -> None:
     """Raises if the private folder of some other run lies in `out`, or is it."""
-    for depth in range(_DEPTH):
+    for depth in range(_MAX_DEPTH):
         for marker in _PRIVATE_MARKERS:
             for path in out.glob("*/" * depth + marker):
                 check_apart(out, path.parent)
@@ -110,15 +114,10 @@ def check_apart(out: Path, private: Path) -> None:
 
 def _shared_around(path: Path) -> Path | None:
     """Returns the outermost folder above `path` that holds a result, and so may be shared."""
-    parents = reversed(path.resolve().parents)
-    return next(
-        (
-            p
-            for p in parents
-            if any(all((p / n).exists() for n in names) for names in _RESULTS)
-        ),
-        None,
-    )
+    for parent in reversed(path.resolve().parents):
+        if any(all((parent / name).exists() for name in names) for names in _RESULTS):
+            return parent
+    return None
 
 
 def private_path(out: PathLike | None, private_dir: PathLike | None) -> Path | None:

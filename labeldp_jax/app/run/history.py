@@ -1,4 +1,4 @@
-"""Remembers, privately, which labels have been released on this machine.
+"""The release history: a private record of which labels have been released on this machine.
 
 A ledger counts only what it is told of. The history needs no flag: it recognises labels by a
 bottom-k sample of row hashes. It holds hashes of true labels, so only its owner can read it, and
@@ -29,8 +29,8 @@ _SAMPLE = "sample.safetensors"
 
 def folder() -> Path:
     """Returns where the history is kept."""
-    chosen = os.environ.get("LABELDP_STATE")
-    root = Path(chosen) if chosen else platformdirs.user_state_path("labeldp_jax")
+    state = os.environ.get("LABELDP_STATE")
+    root = Path(state) if state else platformdirs.user_state_path("labeldp_jax")
     return root / "history"
 
 
@@ -95,7 +95,7 @@ class History:
         *,
         looks_back: bool = True,
     ) -> "History":
-        """Recognises the labels.
+        """Looks up the earlier releases of these labels.
 
         Args:
           features: All of a table's columns, with any of the labels; or an array. Of
@@ -119,7 +119,7 @@ class History:
     @property
     def entries(self) -> list[Entry]:
         """The earlier entries on these labels."""
-        return [one.entry for one in self.earlier if one.is_same_secret]
+        return [match.entry for match in self.earlier if match.is_same_secret]
 
     def record(
         self, entry: Entry, release: dict[str, np.ndarray] | None = None
@@ -136,16 +136,14 @@ class History:
         storage.write_json(path, "history", dataclasses.asdict(entry), private=True)
 
     def release(self, entry: Entry) -> dict[str, np.ndarray]:
-        """Returns what was recorded with an entry on this same table."""
+        """Returns the noisy labels that were recorded with an entry on this same table."""
         return storage.read_arrays(
             folder() / self._digest / f"{entry.name}.safetensors"
         )
 
     def say_total(self, entry: Entry, progress: Progress) -> None:
         """Says what the earlier releases and this one have spent together."""
-        releases = {
-            one.charge or one.name: one.guarantee for one in [*self.entries, entry]
-        }
+        releases = {e.charge or e.name: e.guarantee for e in [*self.entries, entry]}
         progress.say(
             f"spent on these data, on this machine: {_total(releases.values())}"
         )
@@ -157,6 +155,7 @@ def new_name() -> str:
 
 
 def _entries(place: Path) -> Iterator[Entry]:
+    """Yields the entries in the folder of one table."""
     for path in sorted(place.glob("*.json")):
         stored = storage.read_json(path, "history")
         try:
@@ -170,6 +169,7 @@ def _entries(place: Path) -> Iterator[Entry]:
 
 
 def _private(path: Path) -> Path:
+    """Makes the folder `path` for its owner alone, and returns it."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -186,27 +186,27 @@ def locked() -> contextlib.AbstractContextManager[None]:
 
 
 def _total(guarantees: Iterable[accounting.Guarantee]) -> str:
+    """Returns their sum in words. Unlike in a ledger, their units and relations may differ."""
     guarantees = [*guarantees]
     count = f"{len(guarantees):,} release{'s' * (len(guarantees) > 1)}"
-    if lacking := sum(
-        one.epsilon is None or not one.secret_noise for one in guarantees
-    ):
+    if lacking := sum(g.epsilon is None or not g.secret_noise for g in guarantees):
         count += (
             f", {lacking:,} of them with no guarantee or with noise that is not secret"
         )
-    priced = [one for one in guarantees if one.epsilon is not None]
+    priced = [g for g in guarantees if g.epsilon is not None]
     if not priced:
         return count
-    units = {(one.protects, one.neighbours) for one in priced}
+    units = {(g.protects, g.neighbours) for g in priced}
     unit, neighbours = units.pop() if len(units) == 1 else ("label", "replace-one")
-    ledger = []
-    for one in priced:
-        epsilon, delta = one.epsilon or 0.0, one.delta or 0.0
-        if one.neighbours != neighbours:  # A replacement is a removal and an addition.
+    epsilons, deltas = [], []
+    for guarantee in priced:
+        epsilon, delta = guarantee.epsilon or 0.0, guarantee.delta or 0.0
+        if guarantee.neighbours != neighbours:
+            # A replacement is a removal and an addition.
             epsilon, delta = 2 * epsilon, (1 + math.exp(min(epsilon, 100))) * delta
-        ledger.append((epsilon, delta))
-    epsilon, delta = (
-        round(math.fsum(sparse_x), 14) for sparse_x in zip(*ledger, strict=True)
-    )
+        epsilons.append(epsilon)
+        deltas.append(delta)
+    epsilon = round(math.fsum(epsilons), 14)
+    delta = round(math.fsum(deltas), 14)
     at = f" at delta {accounting.rounded_up(min(delta, 1))}" if delta else ""
     return f"epsilon {accounting.rounded_up(epsilon)}{at} for each {unit}, in {count}"

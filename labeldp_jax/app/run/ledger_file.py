@@ -3,20 +3,18 @@
 import contextlib
 import dataclasses
 import datetime
-import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from labeldp_jax import accounting, errors, storage
-from labeldp_jax.accounting import composition
-from labeldp_jax.accounting.gaussian import gaussian_epsilon
 from labeldp_jax.accounting.ledger import stored_budget
 from labeldp_jax.app.run.folders import PathLike
 from labeldp_jax.app.run.people import People
+from labeldp_jax.base import Json
 from labeldp_jax.data.tables import files, giveaways
 from labeldp_jax.refusals import NOTHING, Allowed
 
+# The units that a guarantee for each unit also protects.
 _COVERS = {
     "label": ("label",),
     "user-labels": ("label", "user-labels"),
@@ -30,29 +28,39 @@ EXPOSED = (
     "labels."
 )
 
-Entry = dict[str, Any]
+Entry = Json
 """One release in a ledger: its guarantee, and what tells it from others."""
 
 
-def _total(entries: Iterable[Entry], rule: str) -> tuple[float, float]:
-    """Returns the epsilon and delta of runs that were each chosen after the earlier ones.
+def _ledger(contents: Json, events: Iterable[accounting.Event]) -> accounting.Ledger:
+    """Returns the `Ledger` of a file's `contents`, with an event for each of its releases."""
+    return accounting.Ledger(
+        contents["protects"],
+        contents["neighbours"],
+        entries=tuple((event, 1) for event in events),
+        secret_noise=all(e.get("secret_noise") for e in contents["releases"].values()),
+    )
+
+
+def _spent(contents: Json, rule: str) -> accounting.Guarantee:
+    """Returns the guarantee of releases that were each chosen after the earlier ones.
 
     Two rules are known to hold then: plain sums, and for Gaussian noise alone the sum of
     mu squared (Smith and Thakurta, 2022). Each may use up the whole delta, so a ledger that
     chose between them after seeing a result would hold only at twice its delta.
     """
-    entries = [*entries]
-    events = [(accounting.DpEvent(e["epsilon"], e["delta"]), 1) for e in entries]
-    delta = composition.least_delta(events)
-    epsilon = composition.composed_epsilon(events, delta)
-    if len(entries) > 1 and rule == "gaussian":
-        mu = math.hypot(*(entry["mu"] for entry in entries))
-        epsilon = min(epsilon, gaussian_epsilon(mu, delta))
-    return epsilon, delta
+    entries = contents["releases"].values()
+    stated = [accounting.DpEvent(e["epsilon"], e["delta"]) for e in entries]
+    summed = _ledger(contents, stated).guarantee()
+    if rule != "gaussian" or len(entries) == 1:
+        return summed
+    noises = [accounting.GaussianEvent(1.0, e["mu"]) for e in entries]
+    composed = _ledger(contents, noises).guarantee(summed.delta)
+    return min(summed, composed, key=lambda guarantee: guarantee.epsilon or 0.0)
 
 
 def _secret_column(name: str, entry: Entry) -> str | None:
-    """Before version 3, only the name of a series, "LABEL by ID", told the column."""
+    """Returns a release's label column. Before version 3, only a series' name told it."""
     return entry.get("label", name.rpartition(" by ")[0] or None)
 
 
@@ -60,13 +68,13 @@ def _people(entry: Entry) -> People:
     return People(entry.get("group"), **entry.get("people") or {})
 
 
-def _contradictions(known: Entry, entry: Entry) -> list[str]:
-    """Returns the fields in which `entry` is not the release that was charged as `known`."""
-    added = [field for field in _SINCE_VERSION_2 if field not in known]
-    added.append("unprotected")
-    if entry.get("command") == "train" and entry["epsilon"] <= known["epsilon"]:
-        added += ["epsilon", "group"]  # A resume may be described better than it was.
-    return [f for f in entry if f not in added and known.get(f) != entry[f]]
+def _contradictions(charged: Entry, entry: Entry) -> list[str]:
+    """Returns the fields in which `entry` is not the release that was `charged`."""
+    exempt = [field for field in _SINCE_VERSION_2 if field not in charged]
+    exempt.append("unprotected")
+    if entry.get("command") == "train" and entry["epsilon"] <= charged["epsilon"]:
+        exempt += ["epsilon", "group"]  # A resume may be described better than it was.
+    return [f for f in entry if f not in exempt and charged.get(f) != entry[f]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +114,8 @@ class LedgerFile:
             budget = accounting.Budget(budget)
         return cls(Path(path).resolve(), budget, rule, allowed)
 
-    def stored(self) -> dict[str, Any]:
-        """Returns the file's content, or nothing if the ledger is new."""
+    def stored(self) -> Json:
+        """Returns the file's contents, or nothing if the ledger is new."""
         return storage.read_json(self.path, "ledger") if self.path.exists() else {}
 
     def exports(self) -> dict[str, list[str]]:
@@ -139,7 +147,8 @@ class LedgerFile:
         """Waits for any other writer."""
         return storage.locked(Path(f"{self.path}.lock"))
 
-    def _read(self, guarantee: accounting.Guarantee) -> dict[str, Any]:
+    def _read(self, guarantee: accounting.Guarantee) -> Json:
+        """Returns the file's contents, or those of a new ledger in the guarantee's unit."""
         if not self.path.exists():
             if self.budget is None:
                 raise errors.StorageError(
@@ -148,24 +157,21 @@ class LedgerFile:
                 )
             unit = {"protects": guarantee.protects, "neighbours": guarantee.neighbours}
             return {**unit, "budget": dataclasses.asdict(self.budget), "releases": {}}
-        book = storage.read_json(self.path, "ledger")
-        if self.budget is not None and book["budget"] != dataclasses.asdict(
-            self.budget
-        ):
+        contents = storage.read_json(self.path, "ledger")
+        asked = self.budget and dataclasses.asdict(self.budget)
+        if asked is not None and contents["budget"] != asked:
             raise errors.SettingsError(
-                f"{self.path} has the budget {book.get('budget')}, which cannot "
+                f"{self.path} has the budget {contents.get('budget')}, which cannot "
                 "change. Leave out --budget."
             )
-        return book
+        return contents
 
-    def _rule(self, book: dict[str, Any], entry: Entry) -> str:
+    def _rule(self, contents: Json, entry: Entry) -> str:
         """Returns the ledger's rule. The user or else its first release fixes that for good."""
-        is_gaussian = all(one.get("mu") for one in book["releases"].values() or [entry])
-        rule = (
-            book.get("composition")
-            or self.rule
-            or ("gaussian" if is_gaussian else "sum")
-        )
+        entries = contents["releases"].values() or [entry]
+        is_gaussian = all(other.get("mu") for other in entries)
+        default = "gaussian" if is_gaussian else "sum"
+        rule = contents.get("composition") or self.rule or default
         if self.rule not in (None, rule):
             raise errors.SettingsError(
                 f"{self.path} has the composition {rule}, which cannot change. Leave out "
@@ -178,12 +184,13 @@ class LedgerFile:
             )
         return rule
 
-    def priced(
-        self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]
-    ) -> dict[str, Any]:
-        """Returns the ledger with the release `name` in it, writing nothing.
+    def priced(self, name: str, guarantee: accounting.Guarantee, fields: Json) -> Json:
+        """Returns the file's contents with the release `name` in them, writing nothing.
 
         A name that is there already is the same release, and costs nothing more.
+
+        Args:
+          fields: What the release's entry holds beside the guarantee.
 
         Raises:
           BudgetExceededError: if the total would pass the budget.
@@ -192,54 +199,59 @@ class LedgerFile:
             raise errors.SettingsError(
                 "A method without a guarantee cannot go in a ledger."
             )
-        book = self._read(guarantee)
-        entry = dataclasses.asdict(guarantee) | about
+        contents = self._read(guarantee)
+        entry = dataclasses.asdict(guarantee) | fields
         try:
-            if (
-                book["protects"] not in _COVERS[guarantee.protects]
-                or book["neighbours"] != guarantee.neighbours
-            ):
-                raise errors.SettingsError(
-                    f"{self.path} counts epsilon for each {book['protects']} "
-                    f"({book['neighbours']}), "
-                    "which this release does not protect."
-                )
-            if book["protects"] in ("user-labels", "user"):
-                others = [e for n, e in book["releases"].items() if n != name]
-                self._check_people(_people(entry), map(_people, others))
-            rule = self._rule(book, entry)
-            today = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            known = book["releases"].setdefault(name, {"date": today, **entry})
-            if changed := _contradictions(known, entry):
-                raise errors.SettingsError(
-                    f"{self.path} has these rows under another {changed[0]} "
-                    f"({known.get(changed[0])}). "
-                    "Repeat the settings; or leave out --id, and pay for a new release."
-                )
-            if "unprotected" in entry:  # A series may gain columns.
-                known["unprotected"] = sorted(
-                    {*known.get("unprotected", ()), *entry["unprotected"]}
-                )
-            epsilon, delta = _total(book["releases"].values(), rule)
-            budget = stored_budget(**book["budget"])
+            self._check_unit(contents, name, entry)
+            rule = self._rule(contents, entry)
+            self._add(contents, name, entry)
+            spent = _spent(contents, rule)
+            budget = stored_budget(**contents["budget"])
         except (KeyError, TypeError, AttributeError) as error:
             raise errors.StorageError(
                 f"{self.path} is damaged ({error}). Restore a copy."
             ) from error
+        epsilon, delta = spent.epsilon, spent.delta
+        assert epsilon is not None and delta is not None
         if epsilon > budget.epsilon or delta > budget.delta:
             raise errors.BudgetExceededError(
                 f"This would bring {self.path.name} to epsilon {epsilon:.6g} and "
-                f"delta {delta:g}, past "
-                f"its budget of {budget.epsilon:g} and {budget.delta:g}. Nothing was released."
+                f"delta {delta:g}, past its budget of {budget.epsilon:g} and "
+                f"{budget.delta:g}. Nothing was released."
             )
-        is_secret = all(
-            release.get("secret_noise") for release in book["releases"].values()
+        total = {"epsilon": epsilon, "delta": delta, "secret_noise": spent.secret_noise}
+        return (
+            contents | storage.header("ledger") | {"composition": rule, "spent": total}
         )
-        spent = {"epsilon": epsilon, "delta": delta, "secret_noise": is_secret}
-        fixed = {"composition": rule}
-        return book | storage.header("ledger") | fixed | {"spent": spent}
+
+    def _check_unit(self, contents: Json, name: str, entry: Entry) -> None:
+        """Raises unless the release protects what the ledger counts epsilon for."""
+        unit, neighbours = contents["protects"], contents["neighbours"]
+        if unit not in _COVERS[entry["protects"]] or neighbours != entry["neighbours"]:
+            raise errors.SettingsError(
+                f"{self.path} counts epsilon for each {unit} ({neighbours}), "
+                "which this release does not protect."
+            )
+        if unit in ("user-labels", "user"):
+            others = [e for n, e in contents["releases"].items() if n != name]
+            self._check_people(_people(entry), map(_people, others))
+
+    def _add(self, contents: Json, name: str, entry: Entry) -> None:
+        """Puts `entry` into `contents`, or checks it against the one of that name."""
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        charged = contents["releases"].setdefault(name, {"date": now, **entry})
+        if changed := _contradictions(charged, entry):
+            raise errors.SettingsError(
+                f"{self.path} has these rows under another {changed[0]} "
+                f"({charged.get(changed[0])}). "
+                "Repeat the settings; or leave out --id, and pay for a new release."
+            )
+        if "unprotected" in entry:  # A series may gain columns.
+            columns = {*charged.get("unprotected", ()), *entry["unprotected"]}
+            charged["unprotected"] = sorted(columns)
 
     def _check_people(self, people: People, earlier: Iterable[People]) -> None:
+        """Raises unless all the releases mean the same by "a person"."""
         for other in earlier:
             if not other.is_known:
                 self.allowed.refuse(
@@ -258,49 +270,54 @@ class LedgerFile:
                     "other rows, give them as a column or pandas Series of one name."
                 )
 
-    def write(self, book: dict[str, Any]) -> None:
+    def write(self, contents: Json) -> None:
         """Stores what `priced` returned. Hold the lock across both."""
-        is_private = any(_people(entry).ids for entry in book["releases"].values())
-        storage.write_json(self.path, "ledger", book, private=is_private)
+        is_private = any(_people(entry).ids for entry in contents["releases"].values())
+        storage.write_json(self.path, "ledger", contents, private=is_private)
 
-    def charge(
-        self, name: str, guarantee: accounting.Guarantee, about: dict[str, Any]
-    ) -> dict[str, Any]:
+    def charge(self, name: str, guarantee: accounting.Guarantee, fields: Json) -> Json:
         """Records a release before it is drawn. Returns the totals, which may be shared."""
         with self.locked():
-            self.write(book := self.priced(name, guarantee, about))
-        return {field: book[field] for field in ("protects", "spent", "budget")}
+            contents = self.priced(name, guarantee, fields)
+            self.write(contents)
+        return {field: contents[field] for field in ("protects", "spent", "budget")}
 
-    def claim(self, name: str, release: str, mark: str | None) -> None:
+    def amend(self, name: str, **fields: object) -> None:
+        """Sets fields, other than the cost, of the release `name`. Hold the lock."""
+        contents = self.stored()
+        contents["releases"][name] |= fields
+        self.write(contents)
+
+    def claim(self, name: str, release: str, digest: str | None) -> None:
         """Ties the charge `name` to one draw of its `release`, before anything uses that.
 
         Args:
-          mark: Tells the draw from any other. None only asks whether one may be made.
+          digest: Tells the draw from any other. None only asks whether one may be made.
 
         Raises:
           StorageError: if a copy of the run's private folder has made that draw.
         """
         with self.locked():
-            book = storage.read_json(self.path, "ledger")
-            if name not in book["releases"]:
+            contents = storage.read_json(self.path, "ledger")
+            if name not in contents["releases"]:
                 raise errors.StorageError(f"{self.path} has lost this run's charge.")
-            marks = book["releases"][name].setdefault("drawn", {})
-            if marks.get(release, mark) != mark:
+            digests = contents["releases"][name].setdefault("drawn", {})
+            if digests.get(release, digest) != digest:
                 raise errors.StorageError(
                     f"A copy of this private folder has drawn the noise that {self.path} "
                     "was charged for. Resume that copy; or choose a new private folder, "
                     "which spends epsilon again."
                 )
-            if mark is not None and release not in marks:
-                marks[release] = mark
-                self.write(book)
+            if digest is not None and release not in digests:
+                digests[release] = digest
+                self.write(contents)
 
 
-def balance(book: dict[str, Any]) -> str:
-    """Returns what a ledger has spent, in words."""
-    spent, budget = book["spent"], book["budget"]
+def balance(totals: Json) -> str:
+    """Returns what a ledger has spent, in words, from its totals or its whole contents."""
+    spent, budget = totals["spent"], totals["budget"]
     text = f"epsilon {accounting.rounded_up(spent['epsilon'])} of {budget['epsilon']:g}"
     if spent["delta"]:
         text += f" at delta {accounting.rounded_up(spent['delta'])}"
     caveat = "" if spent["secret_noise"] else ", partly on noise that is not secret"
-    return f"{text} is spent for each {book['protects']}{caveat}"
+    return f"{text} is spent for each {totals['protects']}{caveat}"

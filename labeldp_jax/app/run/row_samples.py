@@ -1,6 +1,7 @@
 """Bottom-k samples of row hashes, by which the history recognises labels that it has seen.
 
-A sample keeps the smallest hashes, so two overlapping tables keep the same shared rows.
+A sample keeps the smallest hashes, so two overlapping tables keep the same shared rows. The
+last byte of each hash stands for the row's label. A view is the list of columns that are hashed.
 """
 
 import json
@@ -20,15 +21,14 @@ from labeldp_jax.data.label_readers import (
 )
 from labeldp_jax.data.tables import files, fingerprints, sides
 
-_MAX_MARKS = 4096
+_MAX_HASHES = 4096
 _FIRST_LABELS = 64, 256, 1024
-_MIN_ENTROPY = (
-    24  # Bytes of compressed labels. Fewer may be a pattern, such as a sorted file.
-)
+# In bytes of compressed labels. Fewer may be a pattern, such as a sorted file.
+_MIN_ENTROPY = 24
 
 
 def _label_bytes(labels: np.ndarray, space: LabelReader | None) -> np.ndarray:
-    """Returns a byte for each label's value, whatever the order of the classes or the range."""
+    """Returns uint8[rows] of the labels' values, whatever the order of classes or the range."""
     if labels.ndim > 1:
         hashes = row_hashes(labels)
     elif isinstance(space, NumberReader):
@@ -40,7 +40,7 @@ def _label_bytes(labels: np.ndarray, space: LabelReader | None) -> np.ndarray:
     return fingerprints.mixed(hashes).astype(np.uint8)
 
 
-def _beginnings(labels: np.ndarray) -> list[str]:
+def _prefix_digests(labels: np.ndarray) -> list[str]:
     """Returns digests of the first labels, which no change to the features or spellings affects."""
     digests = []
     for count in sorted({min(count, len(labels)) for count in _FIRST_LABELS}):
@@ -75,18 +75,22 @@ def _as_table(features: object, rows: int, space: LabelReader | None) -> pa.Tabl
 
 
 def _agree(before: np.ndarray, now: np.ndarray) -> bool:
-    """Tells whether the rows that two lists of marks share have the same labels in both."""
+    """Tells whether the rows that two lists of hashes share have the same labels in both."""
     _, first, second = np.intersect1d(before >> 8, now >> 8, return_indices=True)
     first, second = before[first] & 0xFF, now[second] & 0xFF
     shares = [
-        np.bincount(own.astype(int), minlength=256) / len(own)
-        for own in (first, second)
+        np.bincount(labels.astype(int), minlength=256) / len(labels)
+        for labels in (first, second)
     ]
     return bool(np.mean(first != second) <= (1 - shares[0] @ shares[1]) / 3)
 
 
 class LabelledRows:
-    """The labelled rows, each as its hash under a view, with its label in the last byte."""
+    """The hashes of the labelled rows, under each view.
+
+    Attributes:
+      digest: Identifies exactly these rows and labels, in this order.
+    """
 
     def __init__(
         self,
@@ -97,57 +101,57 @@ class LabelledRows:
     ) -> None:
         self._table = table = _as_table(features, len(labels), space)
         self._has_label = labels >= 0 if labels.ndim == 1 else slice(None)
-        self._outcomes = _label_bytes(labels[self._has_label], space)
-        self._marks: dict[fingerprints.View, np.ndarray] = {}
+        self._label_bytes = _label_bytes(labels[self._has_label], space)
+        self._hashes: dict[fingerprints.View, np.ndarray] = {}
         names = sorted(
             name for name in map(files.key, table.column_names) if name != label
         )
         self._views = fingerprints.views(names) or [()]
         self._add(self._views)
-        whole = self._marks[self._views[0]]
-        self._about = {
+        whole = self._hashes[self._views[0]]
+        self._header = {
             "views": self._views,
             "rows": array_ops.digest(whole >> 8),
-            "beginnings": _beginnings(self._outcomes),
+            "beginnings": _prefix_digests(self._label_bytes),
         }
         self.digest = array_ops.digest(whole, labels)[:32]
 
     def _add(self, views: Sequence[fingerprints.View]) -> None:
-        """Computes the marks under those views that are new, and whose columns are there."""
+        """Computes the hashes under those views that are new, and whose columns are there."""
         new = [
             v
             for v in views
-            if v not in self._marks and fingerprints.has_view(self._table, v)
+            if v not in self._hashes and fingerprints.has_view(self._table, v)
         ]
         for view, hashes in zip(
             new, fingerprints.of_rows(self._table, new), strict=True
         ):
             hashes &= ~np.uint64(0xFF)
-            self._marks[view] = hashes[self._has_label] | self._outcomes
+            self._hashes[view] = hashes[self._has_label] | self._label_bytes
 
     def sample(self) -> dict[str, np.ndarray]:
-        """Returns what is stored to recognise them."""
+        """Returns the arrays that are stored to recognise these rows."""
         sample: dict[str, np.ndarray] = {}
         for place, view in enumerate(self._views):
-            distinct, counts = np.unique(self._marks[view], return_counts=True)
-            sample[f"marks/{place}"] = distinct[:_MAX_MARKS].copy()
-            sample[f"counts/{place}"] = counts[:_MAX_MARKS].copy()
+            distinct, counts = np.unique(self._hashes[view], return_counts=True)
+            sample[f"marks/{place}"] = distinct[:_MAX_HASHES].copy()
+            sample[f"counts/{place}"] = counts[:_MAX_HASHES].copy()
         return sample | {
-            "about": np.frombuffer(json.dumps(self._about).encode(), np.uint8)
+            "about": np.frombuffer(json.dumps(self._header).encode(), np.uint8)
         }
 
     def compared(self, sample: dict[str, np.ndarray]) -> tuple[bool, bool]:
         """Tells whether a stored sample is of some of these rows, and whether of these labels."""
-        about = json.loads(sample["about"].tobytes())
-        if {*about["beginnings"]} & {*self._about["beginnings"]}:
+        header = json.loads(sample["about"].tobytes())
+        if {*header["beginnings"]} & {*self._header["beginnings"]}:
             return True, True
-        views = [*map(tuple, about["views"])]
+        views = [*map(tuple, header["views"])]
         self._add(views)
         for place, view in enumerate(views):
-            if view not in self._marks:
+            if view not in self._hashes:
                 continue
-            before, now = sample[f"marks/{place}"], self._marks[view]
-            if len(before) == _MAX_MARKS:
+            before, now = sample[f"marks/{place}"], self._hashes[view]
+            if len(before) == _MAX_HASHES:
                 now = now[now <= before[-1]]
             before = before.repeat(sample[f"counts/{place}"])
             is_whole = place == 0
@@ -159,4 +163,4 @@ class LabelledRows:
                 fingerprints.covered(before, now) or fingerprints.is_part(before, now)
             ):
                 return True, True
-        return about["rows"] == self._about["rows"], False
+        return header["rows"] == self._header["rows"], False

@@ -1,4 +1,4 @@
-"""Writes the privacy statement: one plain page for whoever must approve a release."""
+"""The privacy statement: one plain page for whoever must approve a release."""
 
 import math
 import re
@@ -13,9 +13,8 @@ _SIGNATURE = "Written by labeldp_jax."
 _PRIORS = {"Even odds": 0.5, "A rare outcome": 0.01}
 _MIN_CAUGHT = 0.01
 _HUGE_EPSILON = 9
-_UNBROKEN = (
-    "\0"  # Stands for a space that no line may end at. `listed` lets none through.
-)
+# Stands for a space that no line may end at. `listed` lets none through.
+_UNBROKEN = "\0"
 
 _PROTECTED = {
     "label": "Each row's label",
@@ -83,6 +82,7 @@ def surest_belief(prior: float, epsilon: float, delta: float) -> float:
 
 
 def _factor(epsilon: float) -> str:
+    """Returns exp(epsilon) as text, rounded up."""
     if epsilon > _HUGE_EPSILON:
         return f"exp({accounting.rounded_up(epsilon)})"
     return accounting.rounded_up(math.exp(epsilon))
@@ -106,6 +106,7 @@ def _items(sentences: Sequence[str]) -> str:
 
 
 def _overruled(name: str) -> str:
+    """Returns a sentence on the risk of overruling the refusal `name`."""
     if name in refusals.RISKS:
         return f"`{name}`: {refusals.RISKS[name]}"
     column = listed([name.removeprefix(refusals.COLUMN)])
@@ -113,6 +114,7 @@ def _overruled(name: str) -> str:
 
 
 def _attacker(epsilon: float, delta: float, is_of_presence: bool) -> list[str]:
+    """Returns a paragraph and a table on what an attacker can learn."""
     table = [
         "| The attacker starts from | Belief before | Belief after, at most |",
         "|-|-|-|",

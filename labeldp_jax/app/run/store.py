@@ -1,15 +1,15 @@
-"""Manages a run's private folder, from which it resumes without drawing its noise again."""
+"""The run store: a run's private folder, from which it resumes without drawing its noise again."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
+from numpy.typing import ArrayLike
 
-from labeldp_jax.base import Store
+from labeldp_jax.base import Json, Store
 from labeldp_jax.errors import StorageError
 from labeldp_jax.runtime import hosts
 from labeldp_jax.storage import drafts, files, outputs
@@ -24,10 +24,18 @@ class RunStore(Store):
 
     Attributes:
       folder: Where it keeps them.
+      is_alone: Whether this host makes the run without any others of its job.
     """
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, *, is_alone: bool = False) -> None:
         self.folder = folder
+        self.is_alone = is_alone
+
+    def by_leader(
+        self, action: Callable[[], files.Arrays | None]
+    ) -> files.Arrays | None:
+        """Calls `action` on the run's first host, and returns its arrays on all of them."""
+        return action() if self.is_alone else hosts.by_leader(action)
 
     @property
     def is_lasting(self) -> bool:
@@ -39,7 +47,7 @@ class RunStore(Store):
         path = self.folder / f"{name}.safetensors"
         return files.read_arrays(path) if path.exists() else None
 
-    def _write(self, name: str, arrays: Mapping[str, Any]) -> None:
+    def _write(self, name: str, arrays: Mapping[str, ArrayLike]) -> None:
         if self.folder is not None:
             files.write_arrays(
                 self.folder / f"{name}.safetensors", arrays, private=True
@@ -47,11 +55,11 @@ class RunStore(Store):
 
     def get(self, name: str) -> files.Arrays | None:
         """Returns the arrays last stored under `name`, if any."""
-        return hosts.by_leader(lambda: self._read(name))
+        return self.by_leader(lambda: self._read(name))
 
-    def put(self, name: str, arrays: Mapping[str, Any]) -> None:
+    def put(self, name: str, arrays: Mapping[str, ArrayLike]) -> None:
         """Stores `arrays` under `name`."""
-        hosts.by_leader(lambda: self._write(name, arrays))
+        self.by_leader(lambda: self._write(name, arrays))
 
     def drop(self, name: str) -> None:
         """Removes what `put` stored under `name`, if anything."""
@@ -73,14 +81,14 @@ class RunStore(Store):
             files.write_json(self.folder / _RUN, "run", run, private=True)
         return stored
 
-    def once(self, name: str, compute: Callable[[], Any]) -> np.ndarray:
+    def once(self, name: str, compute: Callable[[], ArrayLike]) -> np.ndarray:
         """Returns the array stored under `name`, calling `compute` only the first time.
 
         The array is on disk, and listed in the run's file, before anything can use
         it. If it later goes missing the run stops, and does not draw it again. Every host
         calls `compute`, which may need them all, but only the leader's array is kept or used.
         """
-        stored: Any = hosts.by_leader(lambda: self._listed(name, self._read(name)))
+        stored = self.by_leader(lambda: self._listed(name, self._read(name)))
         if stored is None:
             drawn = {"value": np.asarray(compute())}
 
@@ -88,7 +96,8 @@ class RunStore(Store):
                 self._write(name, drawn)
                 return self._listed(name, drawn)
 
-            stored = hosts.by_leader(keep)
+            stored = self.by_leader(keep)
+        assert stored is not None
         return stored["value"]
 
 
@@ -97,14 +106,14 @@ def has_run(folder: Path | None) -> bool:
     return folder is not None and (folder / _RUN).exists()
 
 
-def stored_identity(folder: Path | None) -> dict[str, Any] | None:
+def stored_identity(folder: Path | None) -> Json | None:
     """Returns the settings and data digests of the run begun in `folder`, if there is one."""
     if folder is None or not has_run(folder):
         return None
     return files.read_json(folder / _RUN, "run")["identity"]
 
 
-def _claim(folder: Path) -> filelock.BaseFileLock:
+def _lock(folder: Path) -> filelock.BaseFileLock:
     """Makes the folder its owner's alone, and locks it against a second process."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -129,47 +138,41 @@ def _claim(folder: Path) -> filelock.BaseFileLock:
     return lock
 
 
-def _respelt(classes: Any) -> list[int] | None:
-    """Version 0.1 stored `--classes 01,02` as the numbers 1 and 2."""
+def _as_integers(classes: Iterable[str]) -> list[int] | None:
+    """Returns classes as version 0.1 stored them, for which "01" was the number 1."""
     try:
         return [int(name, 10) for name in classes]
     except (TypeError, ValueError):
         return None
 
 
-def _begin(folder: Path, identity: Mapping[str, Any]) -> None:
+def _begin(folder: Path, identity: Mapping[str, object]) -> None:
     """Checks the run's file against `identity`, or writes it if the run is new."""
+    now = json.loads(json.dumps(identity))
     if (before := stored_identity(folder)) is not None:
-        if (numbers := _respelt(identity.get("classes"))) and numbers == before.get(
-            "classes"
-        ):
-            identity = {**identity, "classes": numbers}
+        numbers = _as_integers(now.get("classes"))
+        if numbers and numbers == before.get("classes"):
+            now["classes"] = numbers
         # A setting that a later version adds is None unless the user sets it.
         # The digest of the features covers an encoder's revision, which older folders lack.
-        names = (before.keys() | identity.keys()) - {"revision"}
-        if changed := sorted(n for n in names if before.get(n) != identity.get(n)):
+        names = (before.keys() | now.keys()) - {"revision"}
+        if changed := sorted(n for n in names if before.get(n) != now.get(n)):
             raise StorageError(
                 f"{folder} belongs to a run with other {', '.join(changed)}. Repeat "
                 "that run's data and settings, or choose a new folder, which "
                 "spends epsilon again."
             )
     else:
-        run = {"identity": identity, "drawn": []}
+        run = {"identity": now, "drawn": []}
         files.write_json(folder / _RUN, "run", run, private=True)
     for draft in folder.glob(_DRAFTS):
         drafts.remove(draft)
 
 
-@contextlib.contextmanager
-def open_store(folder: Path | None, identity: Mapping[str, Any]) -> Iterator[RunStore]:
-    """Opens the private folder of the run that `identity` describes, on all its hosts.
-
-    Raises:
-      StorageError: if the folder belongs to a run with other data or settings.
-    """
+def _check_hosts_agree(folder: Path | None, identity: Mapping[str, object]) -> None:
+    """Raises unless all hosts describe one run, and the leader has any folder of it."""
     hosts.check_same({**identity, "private folder": folder is None})
     if folder is None:
-        yield RunStore()
         return
     begun = hosts.poll(has_run(folder))
     if begun.any() and not begun[0]:
@@ -177,11 +180,30 @@ def open_store(folder: Path | None, identity: Mapping[str, Any]) -> Iterator[Run
             f"{folder} is on host {begun.argmax()}, and host 0 would draw the noise "
             "again. Move the folder to host 0."
         )
+
+
+@contextlib.contextmanager
+def open_store(
+    folder: Path | None, identity: Mapping[str, object], *, is_alone: bool = False
+) -> Iterator[RunStore]:
+    """Opens the private folder of the run that `identity` describes, on all its hosts.
+
+    Args:
+      is_alone: Whether this host makes the run without any others of its job.
+
+    Raises:
+      StorageError: if the folder belongs to a run with other data or settings.
+    """
+    if not is_alone:
+        _check_hosts_agree(folder, identity)
+    if folder is None:
+        yield RunStore(is_alone=is_alone)
+        return
     with contextlib.ExitStack() as held:
-        with hosts.all_or_none():
-            workspace = RunStore()
+        with contextlib.nullcontext() if is_alone else hosts.all_or_none():
+            store = RunStore()
             if hosts.is_leader():
-                held.callback(_claim(folder).release)
-                _begin(folder, json.loads(json.dumps(identity)))
-                workspace = RunStore(folder)
-        yield workspace
+                held.callback(_lock(folder).release)
+                _begin(folder, identity)
+                store = RunStore(folder, is_alone=is_alone)
+        yield store

@@ -12,7 +12,7 @@ from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax import errors, randomness, storage
-from labeldp_jax.app.run import ledger_file as spending
+from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.data.tables import writing
 
 CLASSES = ["no", "yes", "=maybe"]
@@ -169,6 +169,14 @@ def test_a_manifest_does_not_vouch_for_true_labels_or_another_epsilon(tmp_path, 
         ldp.fit("out.csv")
 
 
+def test_noise_that_costs_more_than_the_manifest_states_is_never_drawn(monkeypatch):
+    dearer = ldp.accounting.DpEvent(1.5)
+    monkeypatch.setattr(ldp.mechanisms.RandomizedResponse, "event", dearer)
+    monkeypatch.setattr(ldp.mechanisms, "randomize_rows", None)
+    with pytest.raises(errors.BudgetExceededError, match=r"epsilon to 1\.5"):
+        randomize(people())
+
+
 def spent(tmp_path):
     return json.loads((tmp_path / "ledger").read_text())["spent"]["epsilon"]
 
@@ -201,12 +209,12 @@ def test_the_ledger_adds_up_both_commands_once_and_refuses_the_rest(tmp_path):
 
 
 def test_writers_at_once_cannot_pass_the_budget(tmp_path):
-    book, cost = (
-        spending.LedgerFile.at("ledger", 1.0),
-        ldp.Guarantee("label", "replace-one", 0.1, 0.0, True),
-    )
+    ledger_file = LedgerFile.at("ledger", 1.0)
+    cost = ldp.Guarantee("label", "replace-one", 0.1, 0.0, True)
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        tries = [pool.submit(book.charge, str(name), cost, {}) for name in range(30)]
+        tries = [
+            pool.submit(ledger_file.charge, str(name), cost, {}) for name in range(30)
+        ]
     assert sum(one.exception() is None for one in tries) == 10 and spent(tmp_path) == 1
 
 

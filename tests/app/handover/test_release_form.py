@@ -109,7 +109,7 @@ def test_the_manifest_does_not_depend_on_the_order(monkeypatch):
     assert first.to_bytes() == second.to_bytes()
 
 
-def test_witnesses_stay_out_of_what_people_read(tmp_path, capsys):
+def test_row_samples_stay_out_of_what_people_read(tmp_path, capsys):
     table, out = labelled([0, 1], pa.int8()), tmp_path / "out.csv"
     run_command(data=table, as_json=True, out=out, classes=2, epsilon=1)
     assert "witnesses" not in json.loads(capsys.readouterr().out)

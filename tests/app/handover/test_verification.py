@@ -11,7 +11,7 @@ import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax import errors
-from labeldp_jax.app.handover import witnesses
+from labeldp_jax.app.handover import verification
 from labeldp_jax.data.tables import files, fingerprints
 from labeldp_jax.methods import Manifest
 from labeldp_jax.refusals import Allowed
@@ -119,7 +119,7 @@ def through_parquet(table, path):
 
 @pytest.mark.parametrize("trip", [as_a_spreadsheet, through_pandas, through_parquet])
 def test_a_round_trip_changes_no_verdict(release, tmp_path, trip):
-    # Without the parts' witnesses, any column that no longer matches is refused.
+    # Without the parts' samples, any column that no longer matches is refused.
     manifest = dataclasses.replace(release[0], witnesses=release[0].witnesses[:1])
     read(manifest, trip(release[1][::2], tmp_path / "a.csv"))
     with pytest.raises(errors.DataError, match="released with other labels"):
@@ -147,10 +147,10 @@ def test_a_release_with_other_features_must_be_vouched_for(change):
     assert read(manifest, change(theirs), ["unverified-release"])[1].all()
 
 
-def test_the_witnesses_are_bounded():
+def test_the_row_samples_are_bounded():
     manifest, _ = released(people(), epsilon=1)
     marks, counts = manifest.witnesses[0].counts()
-    assert len(marks) == counts.sum() == witnesses.MIN_MARKS
+    assert len(marks) == counts.sum() == verification.MIN_MARKS
     assert len(manifest.to_bytes()) < 150_000
 
 
@@ -190,7 +190,7 @@ def test_a_stored_manifest_still_tells_its_release_from_the_true_table():
 @pytest.mark.parametrize(
     "damage", [{"marks": "zz:1"}, {"below": None}, {"columns": []}]
 )
-def test_damaged_witnesses_are_reported(tmp_path, damage):
+def test_damaged_row_samples_are_reported(tmp_path, damage):
     stored = json.loads((SAMPLE / "release.csv.manifest.json").read_text())
     stored["witnesses"][0] |= damage
     (tmp_path / "a").write_text(json.dumps(stored))

@@ -31,10 +31,10 @@ def fit(x=X, y=Y, **options):
         "encoder": "whiten",
         "epochs": 1,
     }
-    book = {"ledger": "ledger", "budget": ldp.accounting.Budget(20, 1e-3)}
+    ledger = {"ledger": "ledger", "budget": ldp.accounting.Budget(20, 1e-3)}
     if "group" in options:
         usual["max_rows_per_group"] = 1
-    return ldp.fit(x, y, **usual | book | options)
+    return ldp.fit(x, y, **usual | ledger | options)
 
 
 def spent():

@@ -1,0 +1,258 @@
+"""The label reader: the one path by which a command takes labels from a user's data.
+
+`fit`, `evaluate`, `randomize` and the estimators all call `read`, so a check that stands here
+guards them all.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from labeldp_jax import array_ops, data
+from labeldp_jax.app.handover.manifest import Manifest
+from labeldp_jax.data.label_readers import ClassReader, LabelReader, PairReader
+from labeldp_jax.data.tables import cells, files, labels, spans
+from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.refusals import NOTHING, Allowed
+
+
+class Labelled(NamedTuple):
+    """The labels of a split, and which of its rows have one.
+
+    Attributes:
+      y: [labelled rows, ...] of encoded labels, or of a release.
+      has_label: bool[rows]; None if every row has one.
+      column: The name of the labels' column, if they were in a table.
+      groups: uint64[rows] of each row's person, if there are groups.
+    """
+
+    y: np.ndarray
+    has_label: np.ndarray | None = None
+    column: str | None = None
+    groups: np.ndarray | None = None
+
+    @property
+    def num_rows(self) -> int:
+        """The number of rows, with or without a label."""
+        return len(self.y if self.has_label is None else self.has_label)
+
+    def of(self, array: np.ndarray) -> np.ndarray:
+        """Returns the rows of `array` that have a label."""
+        if self.has_label is None or self.has_label.all():
+            return array
+        return array_ops.take(array, np.flatnonzero(self.has_label))
+
+    def of_all(self) -> np.ndarray:
+        """Returns [rows] of labels, with `UNLABELLED` for the rows without."""
+        if self.has_label is None:
+            return self.y
+        spread = np.full(self.num_rows, labels.UNLABELLED, self.y.dtype)
+        spread[self.has_label] = self.y
+        return spread
+
+    def of_table(self, x: object) -> pa.Table | None:
+        """Returns the rows of a table that have a label; None for other features."""
+        if not isinstance(x, pa.Table):
+            return None
+        if self.has_label is None or self.has_label.all():
+            return x
+        return x.filter(self.has_label)
+
+    def of_sparse(self, sparse_x: sparse.csr_array | None) -> sparse.csr_array | None:
+        """Returns the rows of any sparse features that have a label."""
+        return None if sparse_x is None else self.of(sparse_x)
+
+    def of_groups(self) -> np.ndarray | None:
+        """Returns uint64[labelled rows] of their people, if there are groups."""
+        return None if self.groups is None else self.of(self.groups)
+
+    def unbiased(self, manifest: Manifest, space: LabelReader) -> "Labelled":
+        """Returns a release as the estimates that `space.score_release` takes."""
+        return self._replace(y=manifest.unbiased(self.y, space))
+
+
+def column_or_labels(y: ArrayLike | None) -> tuple[str | None, ArrayLike | None]:
+    """Splits a user's `y` into the name of a column and the labels. At most one is there."""
+    return (y, None) if isinstance(y, str) else (None, y)
+
+
+def with_labels(split: data.Split, y: ArrayLike | None) -> data.Split:
+    """Returns the split with any labels that came apart from it. `read` converts them."""
+    return split if y is None else split._replace(y=cast(np.ndarray, y))
+
+
+def name_of_series(y: object) -> str | None:
+    """Returns the name of labels that are a pandas or polars Series."""
+    name = getattr(y, "name", None)
+    return name if isinstance(name, str) and name else None
+
+
+def check_sides(
+    split: data.Split,
+    column: str | None,
+    space: LabelReader,
+    unread: Sequence[str],
+    allowed: Allowed,
+    remedy: str = "",
+) -> None:
+    """For a table of pairs as it came: raises if another column tells which side won.
+
+    Args:
+      unread: The columns that no model reads.
+      remedy: The flag that leaves a column out, if there is one.
+    """
+    if not (isinstance(space, PairReader) and isinstance(split.x, pa.Table)):
+        return
+    pairing = space.pairing
+    if split.y is None and pairing.columns and pairing.spellings is not None:
+        # The check takes the labels' column out by itself.
+        label = files.find_label(split.x.column_names, column)
+        unread = [name for name in unread if files.key(name) != files.key(label)]
+    space.check_side(split, column, unread, allowed, remedy=remedy)
+
+
+def arranged(
+    split: data.Split,
+    column: str | None,
+    space: LabelReader,
+    manifest: Manifest | None = None,
+) -> tuple[data.Split, str | None]:
+    """Returns the rows in a layout that tells no label, and the column of their labels.
+
+    Only pairs are changed: their two items are put in a canonical order.
+    """
+    is_table = isinstance(split.x, pa.Table)
+    if is_table and manifest is not None and manifest.space.kind != ClassReader.kind:
+        # Among numbers or pairs, any cell of several lines is refused, since it could hide a
+        # label. A randomized table has no secret to hide.
+        split = split._replace(x=spans.unjudged(split.x))
+    return space.arranged(split, column)
+
+
+def read(
+    split: data.Split,
+    column: str | None,
+    space: LabelReader,
+    *,
+    manifest: Manifest | None = None,
+    group: object = None,
+    row_bound: Sequence[str] = (),
+    allow_unlabelled: bool = False,
+    allowed: Allowed = NOTHING,
+    part: str = "",
+) -> Labelled:
+    """Reads, checks and encodes the labels and the groups of an `arranged` split.
+
+    Args:
+      column: The column of the labels. By default they are the split's own, or in the one
+        column with a usual name for them.
+      manifest: If the labels are randomized already, what describes and verifies them.
+      group: Each row's person, or the name of that column.
+      row_bound: Further columns, such as ids, whose cells must not stray into another row.
+      part: Begins the words for these data in a message, as "test " does.
+    """
+    if manifest is not None:
+        return _read_release(split, column, manifest, allowed)
+    if split.y is not None:
+        if column is not None:
+            raise DataError("Only a table has a column of labels.")
+        labelled = Labelled(space.encode(split.y, name=f"{part}label"))
+    elif isinstance(split.x, pa.Table):
+        column = space.find(split.x, column)
+        space.check_cells(split.x, column)
+    else:
+        raise DataError(
+            f"The {part}data have no labels. Give them as y, or in a table. In an .npz, name "
+            "them y; put images in a folder a class."
+        )
+    bound = [*row_bound, group] if isinstance(group, str) else row_bound
+    if bound:
+        _check_row_bound(split.x, bound, column)
+    if column is not None:
+        labelled = _read_column(split.x, column, space, allow_unlabelled)
+    if group is None:
+        return labelled
+    return labelled._replace(groups=_groups(split.x, group, labelled.num_rows))
+
+
+def _check_row_bound(table: pa.Table, names: Sequence[str], label: str | None) -> None:
+    """Raises if one of these columns is the label's, or a cut cell may hold another row's."""
+    keys = {files.key(files.find(table.column_names, name)) for name in names}
+    if label is not None and files.key(label) in keys:
+        raise DataError(
+            f"The label {label.strip()!r} cannot be an id, a group or dropped."
+        )
+    spans.check_any_column(table)
+
+
+def _read_column(
+    table: pa.Table, column: str, space: LabelReader, allow_unlabelled: bool
+) -> Labelled:
+    encoded = space.encode_cells(table, column, allow_empty=allow_unlabelled)
+    has_label = encoded != labels.UNLABELLED
+    if has_label.all():
+        return Labelled(encoded, None, column)
+    return Labelled(encoded[has_label], has_label, column)
+
+
+def _groups(x: pa.Table, group: object, num_rows: int) -> np.ndarray:
+    """Returns uint64[rows] of hashes of each row's person."""
+    if isinstance(group, str):
+        name = files.find(x.column_names, group)
+        return labels.identifiers(x[name], name)
+    people = np.asarray(group)
+    if people.shape != (num_rows,):
+        raise DataError(
+            "group must be the name of a column, or hold a value for each row."
+        )
+    return labels.identifiers(pa.chunked_array([people]), "group")
+
+
+def _read_release(
+    split: data.Split, column: str | None, manifest: Manifest, allowed: Allowed
+) -> Labelled:
+    if column is not None and files.key(column) != files.key(manifest.label):
+        raise DataError(
+            f"The manifest is for the column {manifest.label!r}, not {column!r}."
+        )
+    table = split.x if split.y is None else with_release(split.x, split.y, manifest)
+    if not isinstance(table, pa.Table):
+        raise DataError("Only a table has a column of labels, or a manifest.")
+    return Labelled(*manifest.decode(table, allowed), manifest.label)
+
+
+def with_release(x: object, y: ArrayLike, manifest: Manifest) -> pa.Table:
+    """Returns the released labels `y` as a table, with any columns of `x` to verify them by."""
+    if not manifest.is_one_column:
+        raise SettingsError(
+            f"A release by {manifest.mechanism} has a column for each class, and no single "
+            "label. Give its whole table, or ask for a release by rr."
+        )
+    column = files.read({manifest.label: np.asarray(y).ravel()})
+    if not data.is_table(x):
+        return column
+    table = files.read(x)
+    if len(table) != len(column):
+        raise DataError("Each row of features needs one label.")
+    same = columns_named(table, [manifest.label])
+    return table.drop_columns(same).append_column(manifest.label, column[0])
+
+
+def columns_named(x: object, wanted: Sequence[str]) -> list[str]:
+    """Returns a table's own names for those of the `wanted` columns that it has."""
+    keys = {*map(files.key, wanted)}
+    return [name for name in getattr(x, "column_names", ()) if files.key(name) in keys]
+
+
+def check_ids(table: pa.Table, id: str, allowed: Allowed) -> None:
+    """Raises if an id has several rows, which the guarantee would not protect together."""
+    ids = cells.tidy(table[files.find(table.column_names, id)].combine_chunks())
+    codes = pc.dictionary_encode(ids).indices.fill_null(-1).to_numpy()
+    rows = np.flatnonzero(codes >= 0)
+    if repeat := labels.repeated_id(codes[rows], id, rows):
+        allowed.refuse("repeated-ids", repeat)
