@@ -14,8 +14,8 @@ PAGE = Path(__file__).with_name("api.md")
 # Methods that only the library's own layers need.
 INTERNAL = re.compile(
     r"(Dataset\.(with_classes|labelled)|Encoder\.\w+|LabelSums\.exact_sums"
-    r"|Manifest\.(describe|tally|..code|outcomes|unbiased|space|effect|weakness)"
-    r"|Manifest\.(is_one_column|row_epsilon|witness_rate|paid)"
+    r"|Manifest\.(describe|decode|unbiased|space|effect|weakness)"
+    r"|Manifest\.(is_one_column|row_epsilon|paid)"
     r"|Pretrained\.(saved|check_is|description|describe|showing|vectors)"
     r"|DpSgdMethod\.(begin|stepper|empty_ledger|event)|(PdSgd|HotPate)Method\.begin"
     r"|Recipe\.(checked|describe)|Result\.space"

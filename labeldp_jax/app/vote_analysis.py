@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from labeldp_jax import storage
 from labeldp_jax.accounting.events import Priced
-from labeldp_jax.data.votes import read_votes
+from labeldp_jax.data.numpy_files import read_votes
 from labeldp_jax.methods import pate_analysis
 
 if TYPE_CHECKING:

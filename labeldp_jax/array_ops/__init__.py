@@ -6,7 +6,7 @@ from labeldp_jax.array_ops.order import canonical_order
 from labeldp_jax.array_ops.rows import (
     Rows,
     chunks,
-    most_bytes,
+    max_bytes,
     padded_batches,
     prefetched,
     take,

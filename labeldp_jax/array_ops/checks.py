@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from labeldp_jax.array_ops.rows import Rows, chunks, most_bytes
+from labeldp_jax.array_ops.rows import Rows, chunks, max_bytes
 from labeldp_jax.errors import DataError
 
 _MAX_TEACHERS = 1_000_000
@@ -44,7 +44,7 @@ def check_features(
         raise DataError(f"The {name} have no columns.")
     if x.ndim == 1:
         x = x[:, None]
-    rows: Any = Rows.of(x) if 4 * x.size > most_bytes() else x
+    rows: Any = Rows.of(x) if 4 * x.size > max_bytes() else x
     if shape is not None:
         rows = _reshaped(rows, shape, name)
     # JAX would wrap integers past 32 bits around.

@@ -41,7 +41,7 @@ def _memory() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def most_bytes() -> int:
+def max_bytes() -> int:
     """Returns the size above which data stream: $LABELDP_STREAM_MB, or an eighth of memory."""
     if not (megabytes := os.environ.get("LABELDP_STREAM_MB")):
         return _memory() // 8

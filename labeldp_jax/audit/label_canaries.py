@@ -59,7 +59,7 @@ def canaries(
     pairs = candidates(rng, inputs.y[planted], num_classes)
     labels = inputs.y.copy()
     labels[planted] = pairs[coins, np.arange(count)]
-    with subject.workspace(audit="canaries", count=count) as store:
+    with subject.store(audit="canaries", count=count) as store:
         log_p = subject.log_probabilities(
             labels, np.arange(rows)[None], inputs.x[planted], store, together=False
         )

@@ -176,7 +176,7 @@ def membership(
     )
     protects = subject.guarantee(members.shape[1]).protects
 
-    with subject.workspace(
+    with subject.store(
         audit="membership", references=references, rows=rows, canaries=canaries
     ) as store:
         asked = inputs.x[np.r_[attacked, unseen]]

@@ -121,12 +121,12 @@ class Subject:
         )
 
     @contextlib.contextmanager
-    def workspace(self, **about: Any) -> Iterator[RunStore]:
+    def store(self, **about: Any) -> Iterator[RunStore]:
         """Opens the cache of models' outputs. It is off for a user's code, which may change."""
         identity = about | self.given.digests()
         if self.train is None:
             identity |= Settings.of(self.options).describe()
-        with open_store(self.private, identity) as workspace:
+        with open_store(self.private, identity) as store:
             parts = (
                 self.options.get(name)
                 for name in (
@@ -141,14 +141,14 @@ class Subject:
             is_ours = self.train is None and all(
                 isinstance(part, str | None) for part in parts
             )
-            yield workspace if is_ours else RunStore()
+            yield store if is_ours else RunStore()
 
     def log_probabilities(
         self,
         labels: np.ndarray,
         rows: np.ndarray,
         x: np.ndarray,
-        workspace: RunStore,
+        store: RunStore,
         *,
         together: bool,
     ) -> np.ndarray:
@@ -160,7 +160,7 @@ class Subject:
                 rows,
                 x,
                 self.options,
-                workspace,
+                store,
                 self.progress,
                 together=together,
             )

@@ -182,7 +182,7 @@ class PairReader(ClassReader, PairSpace):
         return self.pairing.arranged(split, label)
 
 
-def chosen(
+def from_options(
     *,
     classes: Classes | None = None,
     range: Sequence[float] | None = None,

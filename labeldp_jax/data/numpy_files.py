@@ -52,7 +52,7 @@ def _array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
     assert archive.zip is not None
     entry = archive.zip.NameToInfo.get(f"{name}.npy")
     is_features = name.lower().startswith("x")
-    if is_features and entry and entry.file_size > max(array_ops.most_bytes(), 2**10):
+    if is_features and entry and entry.file_size > max(array_ops.max_bytes(), 2**10):
         return _mapped(path, archive.zip, entry)
     return archive[name]
 

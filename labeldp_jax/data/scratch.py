@@ -19,7 +19,7 @@ _Part = TypeVar("_Part", np.ndarray, pa.Table)
 
 def _in_memory(parts: Iterator[_Part]) -> tuple[list[_Part], bool]:
     """Returns as many parts as memory should hold, and whether they are all."""
-    kept, room = [], rows.most_bytes()
+    kept, room = [], rows.max_bytes()
     for part in parts:
         kept.append(part)
         if (room := room - part.nbytes) < 0:

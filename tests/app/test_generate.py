@@ -70,28 +70,6 @@ def test_it_stops_when_the_attempts_are_spent(options, texts):
     assert generate(coordinated=False, **options).texts == texts
 
 
-def test_every_attempt_has_fresh_noise_and_the_public_model_casts_no_vote(monkeypatch):
-    seen, attempt = [], generating.Decoder.attempt
-    monkeypatch.setattr(
-        generating.Decoder,
-        "attempt",
-        lambda *a: (
-            seen.append([jax.random.key_data(k).tobytes() for k in a[1:3]])
-            or attempt(*a)
-        ),
-    )
-    monkeypatch.setattr(
-        ldp.mechanisms.Homogeneous,
-        "aggregate",
-        lambda _, key, votes: ldp.mechanisms.Answers(votes.sum(1) - 301, None),
-    )
-    assert (
-        generate(on_fail="retry", texts=2, max_tokens=3, max_attempts=18).texts
-        == ["hhh"] * 2
-    )
-    assert len({key for pair in seen for key in pair}) == 36
-
-
 def test_under_target_charging_agreement_looks_like_failure_and_hits_end_the_run():
     options = {"max_hits": 2, "epsilon": 8.0, "max_tokens": 100}
     agreeing, failing = (

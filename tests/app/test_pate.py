@@ -131,7 +131,7 @@ def test_one_changed_label_changes_one_teacher_and_held_out_labels_none(tmp_path
     order, shards = (
         private(tmp_path / "a", name)["value"] for name in ("order", "shards")
     )
-    assert len(set(shards)) == len(shards) == 1080
+    assert len(set(shards)) == len(shards) == 200 * (1080 // 200)
     y = (Y + 1) % 3
     y[order[shards[1:]]] = Y[order[shards[1:]]]
     assert np.flatnonzero((teachers("b", y) != before).any(1)).tolist() in ([], [0])
@@ -146,7 +146,7 @@ def test_7_with_the_answers_fixed_no_published_byte_depends_on_the_records(
     cached = []
     monkeypatch.setattr(
         "labeldp_jax.features.encoder._cached",
-        lambda kind, x, name, compute: cached.append(len(x)) or compute(),
+        lambda cache, kind, x, name, compute: cached.append(len(x)) or compute(),
     )
     for name, x, y in [("a", X, Y), ("b", np.arange(X.size).reshape(X.shape), 0 * Y)]:
         result = fit(tmp_path / name, x, y, public=POOL)

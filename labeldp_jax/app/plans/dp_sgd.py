@@ -63,7 +63,7 @@ def _hides_features(own: options.DpSgd) -> bool:
 def _if_replaced(
     event: accounting.SampledGaussianEvent, steps: int, delta: float
 ) -> tuple[accounting.Guarantee, ...]:
-    """Returns what a run for added or removed records promises for a replaced one."""
+    """Returns what a run for added or removed records guarantees for a replaced one."""
     replaced = dataclasses.replace(event, replaces=True)
     if event.replaces or replaced.mu > 10:
         return ()

@@ -25,7 +25,7 @@ class PlannedGuarantee(NamedTuple):
     rows_per_person: int | None = None
 
     def check_covers(self, *costs: Events) -> None:
-        """Raises unless these costs, for disjoint sets of rows, keep the promise."""
+        """Raises unless these costs, for disjoint sets of rows, keep the guarantee."""
         stated = self.guarantee
         if stated.protects is None or stated.neighbours is None:
             return

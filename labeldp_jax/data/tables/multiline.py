@@ -108,7 +108,7 @@ def _source(table: pa.Table) -> quotes.Text | None:
     )
 
 
-def unjudged(table: pa.Table) -> pa.Table:
+def unchecked(table: pa.Table) -> pa.Table:
     """Returns the table without its file's path, so that the checks in this module skip it."""
     metadata = dict(table.schema.metadata or {})
     metadata.pop(b"path", None)

@@ -252,7 +252,7 @@ class Schema:
                 lost[place] += KINDS[field.kind].write(field, column, out)
             return x
 
-        if 4 * len(table) * ends[-1] <= array_ops.most_bytes():
+        if 4 * len(table) * ends[-1] <= array_ops.max_bytes():
             x = written(len(table), columns)
         else:
             size = max(1, _VALUES_PER_BATCH // ends[-1])

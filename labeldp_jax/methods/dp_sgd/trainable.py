@@ -264,7 +264,7 @@ def _check_paid(state: DpSgdState, key: jax.Array) -> None:
         _refuse_unpaid(state)
     if state.ledger.secret_noise and not randomness.is_secret(key):
         raise errors.SettingsError(
-            "This state's ledger promises secret noise, and its key is not secret. Go "
+            "This state's ledger states secret noise, and its key is not secret. Go "
             "on from state.replace(noise_key=labeldp_jax.secret_key())."
         )
 

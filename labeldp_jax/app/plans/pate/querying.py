@@ -187,7 +187,7 @@ def _file(
         warning = "PRIVATE: this depends on the votes."
         content_json = {"warning": warning, **found.summary()}
         storage.write_json(
-            store.folder / "pate_analysis.json",
+            store.folder / "analysis.json",
             "analysis",
             content_json,
             private=True,
