@@ -22,7 +22,6 @@ from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax.app import generating
-from labeldp_jax.data.records import Records
 from labeldp_jax.methods.hot_pate import design
 
 TEACHERS, ATTEMPTS, DRAWS = 256, 256, 200
@@ -48,7 +47,10 @@ def tasks(folder: Path, request: str) -> dict[str, tuple[list[str], str, bool]]:
 
 
 def read(model, records: list[str], template: str, chat: bool, count: int):
-    shares = generating.assign(jax.random.key(0), Records(records, None), count)
+    method = ldp.methods.hot_pate(
+        num_teachers=count, vocabulary=2, attempts=1, epsilon=8
+    )
+    shares = method.shard(jax.random.key(0), records)
     prompt = ldp.methods.Prompt(*generating.frame(model, template, chat=chat), 48, 8)
     return model.teachers(prompt, [*shares, ""])
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting.composition import gaussian_mu
 from labeldp_jax.accounting.events import Charges
+from labeldp_jax.accounting.guarantee import Unit
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import private_run
 from labeldp_jax.app.run.budget import PlannedGuarantee
@@ -27,6 +28,7 @@ from labeldp_jax.mechanisms import sharpening
 from labeldp_jax.methods.hot_pate import design
 from labeldp_jax.methods.hot_pate.decoding import Decoder, Token
 from labeldp_jax.methods.hot_pate.language_models import LanguageModel, Prompt
+from labeldp_jax.methods.hot_pate.step import HotPateMethod
 from labeldp_jax.pretrained.llama_model import LlamaModel
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
@@ -56,26 +58,6 @@ class Generation(NamedTuple):
             "private_tokens": sum(token.is_private for token in self.tokens),
             "chosen": self.chosen,
         }
-
-
-def assign(key: jax.Array, records: reading.Records, teachers: int) -> list[str]:
-    """Returns each teacher's records as one text, in a random order.
-
-    Each record, or each user, goes to a teacher that is drawn for it alone. Shards of equal
-    size would couple them: one more record would move others.
-    """
-    count = len(records.texts)
-    owners = (
-        np.arange(count)
-        if records.users is None
-        else np.unique(records.users, return_inverse=True)[1]
-    )
-    teacher_key, order_key = jax.random.split(key)
-    drawn = np.asarray(jax.random.randint(teacher_key, (count,), 0, teachers))[owners]
-    shares: list[list[str]] = [[] for _ in range(teachers)]
-    for row in randomness.permutation(order_key, count):
-        shares[drawn[row]].append(records.texts[row])
-    return ["\n".join(share) for share in shares]
 
 
 def frame(
@@ -260,18 +242,17 @@ def generate(
             f"{run.guarantee.protects}s to be published outright. Use a much smaller one."
         )
         private_run.warn([concern])
-    shares = assign(randomness.named_key(noise_key, "teachers"), sensitive, teachers)
-    ensemble = language.teachers(prompt, [*shares, ""])
+    protect: Unit = "record" if sensitive.users is None else "user"
+    method = HotPateMethod(plan, protect, coordinated, temperature)
+    shards = method.shard(noise_key, sensitive.texts, sensitive.users)
+    ensemble = language.teachers(prompt, [*shards, ""])
     paid = run.pay()
     console.say(f"the first token spends all of: {run.guarantee}")
     decoder = Decoder(
         language,
         ensemble,
-        plan,
-        coordinated,
-        temperature,
+        method,
         on_fail,
-        max_hits is not None,
         jax.jit(functools.partial(mechanisms.sharpen, **sharpness)),
     )
     tokens = []
@@ -281,5 +262,5 @@ def generate(
             on_token(token)
     last_texts = {token.text_number: token.text for token in tokens}
     limit = "max_attempts" if max_hits is None else "max_hits"
-    settings = {"aggregator": kind, **fields, limit: plan.allowance}
+    settings = {"aggregator": kind, **fields, limit: plan.paid_for}
     return Generation([*last_texts.values()], run.guarantee, tokens, settings)

@@ -1,3 +1,4 @@
+import functools
 import json
 import zlib
 from pathlib import Path
@@ -10,7 +11,6 @@ from helpers import chacha_key, p_value
 from scipy import special, stats
 
 import labeldp_jax as ldp
-from labeldp_jax.app import generating
 from labeldp_jax.cli import main
 from labeldp_jax.data import records as reading
 from labeldp_jax.methods.hot_pate import design
@@ -116,16 +116,16 @@ def test_too_few_teachers_are_refused_before_any_work_with_the_number_needed():
 
 def test_records_go_to_teachers_one_by_one_and_a_user_to_one():
     texts = [str(i) for i in range(4000)]
-    shares = generating.assign(chacha_key(0), reading.Records(texts, None), 1000)
+    build = functools.partial(ldp.methods.hot_pate, vocabulary=2, attempts=1, epsilon=8)
+    shares = build(num_teachers=1000).shard(chacha_key(0), texts)
     sizes = np.array([len(share.split()) for share in shares])
     assert sizes.sum() == 4000 and sizes.var() == pytest.approx(
         4, rel=0.15
     )  # Not dealt evenly.
     places = [place % 4 for place, share in enumerate(shares) for _ in share.split()]
     assert p_value(places, [1] * 4) > 1e-3
-    shares = generating.assign(
-        chacha_key(0), reading.Records(texts, np.arange(4000) // 8), 100
-    )
+    by_user = build(num_teachers=100, protect="user")
+    shares = by_user.shard(chacha_key(0), texts, np.arange(4000) // 8)
     assert (
         sum(len({int(text) // 8 for text in share.split()}) for share in shares) == 500
     )

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from labeldp_jax import errors
-from labeldp_jax.methods.hot_pate.design import Design
 from labeldp_jax.methods.hot_pate.language_models import LanguageModel, Logits, Teachers
 from labeldp_jax.methods.hot_pate.step import HotPateMethod, HotPateState
 
@@ -44,18 +43,9 @@ class Decoder:
 
     model: LanguageModel
     teachers: Teachers
-    design: Design
-    coordinated: bool
-    temperature: float
+    method: HotPateMethod
     on_fail: str
-    charges_hits: bool
     sharpen: Callable[[Logits, np.ndarray], jax.Array]
-
-    def __post_init__(self) -> None:
-        if self.charges_hits != self.design.charges_hits:
-            raise errors.SettingsError(
-                "The design is priced for another way to charge."
-            )
 
     def logits(self, response: list[int]) -> tuple[list[Logits], Logits]:
         """Returns the next token's sharpened logits: chunks of teachers', and the public row.
@@ -81,12 +71,12 @@ class Decoder:
         return jax.jit(sharpen)
 
     def _next_token(
-        self, method: HotPateMethod, state: HotPateState, response: list[int]
+        self, state: HotPateState, response: list[int]
     ) -> tuple[HotPateState, int, bool]:
         """Returns the new state, the next token, and whether the teachers chose it."""
         logits, public = self.logits(response)
         for _ in range(_TRIES if self.on_fail == "retry" else 1):
-            state, answer = method.ask(state, logits, public)
+            state, answer = self.method.ask(state, logits, public)
             if answer.from_teachers or not state.left:
                 break
         token = int(answer.labels)
@@ -99,18 +89,12 @@ class Decoder:
     def run(
         self, key: jax.Array, noise_key: jax.Array, texts: int, max_tokens: int
     ) -> Iterator[Token]:
-        """Yields tokens until the texts are written or the budget is spent.
-
-        The caller, who gave the teachers their records, states what is protected.
-        """
-        method = HotPateMethod(
-            self.design, coordinated=self.coordinated, temperature=self.temperature
-        )
-        state = method.begin(key, noise_key)
+        """Yields tokens until the texts are written or the budget is spent."""
+        state = self.method.begin(key, noise_key)
         for number in range(texts):
             response: list[int] = []
             while state.left and len(response) < max_tokens:
-                state, token, is_private = self._next_token(method, state, response)
+                state, token, is_private = self._next_token(state, response)
                 if not is_private and self.on_fail == "stop":
                     break
                 is_end = token in self.model.ends

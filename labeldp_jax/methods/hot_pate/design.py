@@ -22,7 +22,7 @@ class Design(NamedTuple):
     """An aggregator, and how much use of it a budget pays for.
 
     Attributes:
-      allowance: The attempts that are paid for; under target charging, the hits.
+      paid_for: The attempts that are paid for; under target charging, the hits.
       charges_hits: Whether target charging prices the run.
       charges: The cost of all those attempts or hits.
     """
@@ -31,7 +31,7 @@ class Design(NamedTuple):
     num_teachers: int
     vocabulary: int
     budget: accounting.Budget
-    allowance: int
+    paid_for: int
     charges_hits: bool
     charges: Charges
 

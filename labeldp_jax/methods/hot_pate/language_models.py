@@ -12,7 +12,7 @@ from labeldp_jax import errors
 
 Logits = jax.Array | np.ndarray
 
-Teachers = Callable[[Sequence[int]], list[Logits]]
+Teachers = Callable[[Sequence[int]], Sequence[Logits]]
 """Maps the response so far to the next token's logits, in chunks of [prompts, vocabulary]."""
 
 

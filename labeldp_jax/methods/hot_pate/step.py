@@ -134,21 +134,18 @@ class HotPateMethod:
         traces.check_eager_init()
         randomness.check_public(key)
         hosts.check_alone("init")
-        noise_key = randomness.named_key(noise_key, "counts")
-        if randomness.is_secret(noise_key):
-            # If it is used again, two noises that differ only in scale would cancel.
-            noise_key = randomness.named_key(noise_key, str(self._paid.entries))
-        return self.begin(key, noise_key)
+        return self.begin(key, randomness.named_key(noise_key, "counts"))
 
     def begin(self, key: jax.Array, noise_key: jax.Array) -> HotPateState:
         """Starts a run from a `noise_key` that is used nowhere else."""
         is_secret = randomness.is_secret(noise_key)
         return HotPateState(
             key=key,
-            noise_key=noise_key,
+            # If a key is used again, two noises that differ only in scale would cancel.
+            noise_key=randomness.named_key(noise_key, str(self._paid.entries)),
             ledger=dataclasses.replace(self._paid, secret_noise=is_secret),
             taken=jnp.int32(0),
-            left=jnp.int32(min(self.design.allowance, _MAX_ATTEMPTS)),
+            left=jnp.int32(min(self.design.paid_for, _MAX_ATTEMPTS)),
         )
 
     def ask(
