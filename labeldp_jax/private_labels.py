@@ -5,17 +5,18 @@ noise are one call.
 """
 
 import copy
+import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, NoReturn, Self, cast
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness
-from labeldp_jax.accounting import composition
 from labeldp_jax.accounting.ledger import charge
+from labeldp_jax.base import Json
 from labeldp_jax.runtime import hosts
 
 Draw = Callable[[jax.Array], np.ndarray | jax.Array]
@@ -62,18 +63,23 @@ class PrivateLabels:
     epsilon = 1, delta = 0 for each label (replace-one)
 
     The rows of a release may be chosen by public features and by earlier releases, but
-    never by the labels. As for a `Ledger`, fix the releases beforehand if a row gets both
-    pure and Gaussian noise. It runs on the host, outside jit and vmap.
+    never by the labels. Pure epsilons are simply added up, and a row can get pure or Gaussian
+    noise but not both, since tighter sums need all releases to be fixed beforehand. It runs on
+    the host, outside jit and vmap. A copy of it is the object itself, so no charge is lost.
 
     Args:
       labels: int[rows] of classes from 0, or float[rows] of numbers.
       noise_key: A fresh `secret_key()`. Any other key makes the releases repeatable and
         marks the guarantee as not secret.
-      budget: If given, no row may pay more.
+      budget: If given, no row may pay more, and this is the guarantee. Give one if earlier
+        releases decide how many more there are, or how much noise they get.
 
     Attributes:
       releases: What `release` and `release_sums` have returned, by name.
     """
+
+    # A caller who reordered their array would move labels to rows that have not paid.
+    _copies_labels: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -82,7 +88,7 @@ class PrivateLabels:
         *,
         budget: accounting.Budget | None = None,
     ) -> None:
-        self._labels = np.asarray(labels)
+        self._labels = np.array(labels) if self._copies_labels else np.asarray(labels)
         self._noise_key = noise_key
         self._budget = budget
         self._names: set[str] = set()
@@ -94,18 +100,38 @@ class PrivateLabels:
     def __len__(self) -> int:
         return len(self._labels)
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise errors.SettingsError(
+            "PrivateLabels cannot be pickled, since a copy would spend apart from it."
+        )
+
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
-        """Returns the guarantee of all the releases so far.
+        """Returns the budget if there is one, and else what the dearest row has paid so far.
+
+        With other noise, a procedure that decides as it goes could have spent all of its
+        budget. So what it happened to spend does not prove a smaller epsilon.
 
         Args:
-          delta: Defaults to the budget's, or else to what the mechanisms declare, which
-            is 0 for pure ones. Gaussian noise needs a delta above that.
+          delta: Without a budget, the delta at which to price Gaussian noise.
         """
-        ledgers = [self._ledger(events) for events in self._accounts]
-        if delta is None and self._budget is None:
-            delta = max(composition.least_delta(ledger.entries) for ledger in ledgers)
-        guarantees = [ledger.guarantee(delta) for ledger in ledgers]
-        return max(guarantees, key=lambda guarantee: guarantee.epsilon or 0.0)
+        if (budget := self._budget) is not None:
+            if delta not in (None, budget.delta):
+                raise errors.SettingsError(
+                    "The budget has a delta; leave this one out."
+                )
+            is_secret = randomness.is_secret(self._noise_key)
+            return accounting.Guarantee(
+                "label", "replace-one", budget.epsilon, budget.delta, is_secret
+            )
+        each = [self._priced(events, delta) for events in self._accounts]
+        dearest = max(each, key=lambda guarantee: guarantee.epsilon or 0.0)
+        return dataclasses.replace(dearest, delta=max(one.delta or 0.0 for one in each))
 
     def release(
         self,
@@ -116,7 +142,6 @@ class PrivateLabels:
         | mechanisms.GridCounts,
         rows: np.ndarray | None = None,
         *public: np.ndarray,
-        about: Mapping[str, object] | None = None,
     ) -> np.ndarray:
         """Charges `rows` for the mechanism, and returns its release of their labels.
 
@@ -127,7 +152,6 @@ class PrivateLabels:
           rows: int[n] of distinct rows; by default, all.
           *public: The mechanism's further inputs, each [n, ...]: a prior, clusters or
             features.
-          about: JSON that describes those inputs. A resumed run must find it unchanged.
 
         Raises:
           BudgetExceededError: before any noise is drawn, if a row would pass the budget.
@@ -142,7 +166,7 @@ class PrivateLabels:
             central = cast(mechanisms.Totals, copy.copy(mechanism))
             return central.release(key, labels, *public)
 
-        return self._release(name, mechanism, rows, draw, about or {})
+        return self._release(name, mechanism, rows, draw, public)
 
     def release_sums(
         self,
@@ -160,7 +184,7 @@ class PrivateLabels:
         def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray:
             return mechanism.release(key, summands(labels))
 
-        return self._release(name, mechanism, rows, draw, {})
+        return self._release(name, mechanism, rows, draw, ())
 
     def once(self, name: str, compute: Callable[[], ArrayLike]) -> np.ndarray:
         """Returns `compute()`, a public choice that a release depends on, such as its rows.
@@ -175,17 +199,21 @@ class PrivateLabels:
         mechanism: mechanisms.Mechanism,
         rows: np.ndarray | None,
         draw: Callable[[jax.Array, np.ndarray], np.ndarray | jax.Array],
-        about: Mapping[str, object],
+        public: tuple[np.ndarray, ...],
     ) -> np.ndarray:
+        if self._labels.ndim != 1:
+            raise errors.DataError(
+                f"Give one label for each row; got the shape {self._labels.shape}. Each "
+                "further column would be a further release."
+            )
         rows = None if rows is None else np.array(rows)
-        self._charge(Events.of(mechanism), self._is_among(rows))
-        described = mechanisms.describe(mechanism)
-        if rows is not None:
-            described["rows"] = array_ops.digest(rows)
-        described |= about
+        is_read = self._is_among(rows)
+        public = tuple(map(np.asarray, public))
+        described = _described(mechanism, rows, public)
+        self._charge(Events.of(mechanism), is_read)
         name = self._new_name(name)
-        # If a key is used again, two noises that differ only in scale would cancel.
-        use = f"{name} {json.dumps(described, sort_keys=True)}"
+        # If a key is used again, one noise on two different totals would cancel.
+        use = f"{name} {json.dumps(described, sort_keys=True)} {array_ops.digest(*public)}"
         key = randomness.named_key(self._noise_key, use)
         labels = self._labels if rows is None else self._labels[rows]
         self.releases[name] = self._draw(name, described, lambda: draw(key, labels))
@@ -225,24 +253,61 @@ class PrivateLabels:
         self._accounts = accounts
         self._account_of = (is_used.cumsum(dtype=np.int32) - 1)[account_of]
 
-    def _ledger(self, events: Events) -> accounting.Ledger:
+    def _priced(self, events: Events, delta: float | None) -> accounting.Guarantee:
+        """Returns the guarantee of one account. Only Gaussian noise is priced at `delta`."""
         is_secret = randomness.is_secret(self._noise_key)
-        ledger = accounting.Ledger("label", "replace-one", self._budget, (), is_secret)
+        ledger = accounting.Ledger("label", "replace-one", secret_noise=is_secret)
         for event, count in events.charges:
             ledger = charge(ledger, event, count=count, secret_noise=is_secret)
-        return ledger
+        return ledger.guarantee(None if events.is_only(accounting.DpEvent) else delta)
 
     def _check_affordable(self, accounts: list[Events]) -> None:
-        """Raises if one of these accounts is past the budget."""
+        """Raises if one of these accounts cannot be priced, or is past the budget."""
         hosts.check_alone("PrivateLabels")
+        check_unmixed(accounts)
+        if (budget := self._budget) is None:
+            return
         for events in accounts:
-            self._ledger(events)
+            spent = self._priced(events, budget.delta)
+            assert spent.epsilon is not None and spent.delta is not None
+            if spent.epsilon > budget.epsilon or spent.delta > budget.delta:
+                raise errors.BudgetExceededError(
+                    f"This would bring epsilon to {spent.epsilon:.6g} at delta "
+                    f"{spent.delta:g}, past the budget of {budget.epsilon:g} at {budget.delta:g}."
+                )
 
     def _draw(
         self, name: str, about: Mapping[str, object], draw: Callable[[], ArrayLike]
     ) -> np.ndarray:
         """Returns a release that has been paid for. `about` describes its noise."""
         return np.asarray(draw())
+
+
+def check_unmixed(accounts: list[Events]) -> None:
+    """Raises unless each account has only pure or only Gaussian noise, which adds up adaptively."""
+    for events in accounts:
+        if not any(map(events.is_only, (accounting.DpEvent, accounting.GaussianEvent))):
+            raise errors.SettingsError(
+                "A row can get pure or Gaussian noise, but not both. A Ledger prices such a "
+                "mixture, if it is fixed beforehand."
+            )
+
+
+def _described(
+    mechanism: mechanisms.Mechanism,
+    rows: np.ndarray | None,
+    public: tuple[np.ndarray, ...],
+) -> Json:
+    """Returns a release's noise and rows as JSON, which a resumed run must find unchanged."""
+    described = mechanisms.describe(mechanism)
+    over = getattr(mechanism, "over", None)
+    if rows is not None:
+        described["rows"] = array_ops.digest(
+            rows, *public if over == "clusters" else ()
+        )
+    if over == "features":
+        described["columns"] = public[0].shape[1]
+    return described
 
 
 def _check_classes(labels: np.ndarray, num_classes: int) -> None:

@@ -1,5 +1,8 @@
 """`PrivateLabels` charges each row for the releases that read it, and for no others."""
 
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -50,6 +53,9 @@ def test_gaussian_noise_on_other_rows_is_priced_at_the_same_delta():
 def test_a_release_past_the_budget_is_refused_and_costs_nothing():
     labels = ldp.PrivateLabels(Y, chacha_key(0), budget=Budget(1.0))
     labels.release("first", rr(0.75), THIRDS[0])
+    assert (
+        labels.guarantee().epsilon == 1
+    )  # Other noise could have led to more releases.
     with pytest.raises(errors.BudgetExceededError, match=r"1\.25"):
         labels.release("second", rr(0.5))
     labels.release("second", rr(1.0), THIRDS[1])
@@ -97,3 +103,39 @@ def test_a_plain_key_is_marked_as_not_secret():
     labels = ldp.PrivateLabels(Y, jax.random.key(0))
     labels.release("a", rr(1))
     assert not labels.guarantee().secret_noise
+
+
+def test_pure_releases_add_up_plainly_under_a_delta_and_mix_with_no_other():
+    labels = ldp.PrivateLabels(Y, chacha_key(0), budget=Budget(1.0, 1e-3))
+    for _ in range(10):
+        labels.release("a", rr(0.1))
+    with pytest.raises(errors.BudgetExceededError, match=r"1\.01"):
+        labels.release("a", rr(0.01))
+    with pytest.raises(errors.SettingsError, match="but not both"):
+        labels.release("a", mechanisms.Gaussian(stddev=1e3, num_classes=3))
+
+
+def test_several_numbers_a_row_are_refused():
+    labels = ldp.PrivateLabels(np.zeros((10, 2)), chacha_key(0))
+    with pytest.raises(errors.DataError, match="one label for each row"):
+        labels.release("a", mechanisms.GridLaplace(epsilon=1, grid=[0, 1]))
+
+
+def test_no_copy_spends_apart_and_no_later_change_moves_a_label():
+    y = Y.copy()
+    labels = ldp.PrivateLabels(y, chacha_key(0))
+    y[:] = 0
+    for duplicate in (copy.copy, copy.deepcopy):
+        assert (duplicate(labels).release("a", rr(40)) == Y).all()
+    assert labels.guarantee().epsilon == 80
+    with pytest.raises(errors.SettingsError, match="pickled"):
+        pickle.dumps(labels)
+
+
+def test_a_key_that_is_used_again_on_other_features_repeats_no_noise():
+    sums = mechanisms.LabelSums(mechanisms.Gaussian(stddev=1, num_classes=3))
+    noises = [
+        ldp.PrivateLabels(Y, chacha_key(3)).release("a", sums, None, design).ravel()
+        for design in (np.zeros((90, 2000)), np.full((90, 2000), 1e-6))
+    ]
+    assert abs(np.corrcoef(noises)[0, 1]) < 0.06

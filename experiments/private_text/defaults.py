@@ -50,7 +50,7 @@ def read(model, records: list[str], template: str, chat: bool, count: int):
     method = ldp.methods.hot_pate(
         num_teachers=count, vocabulary=2, attempts=1, epsilon=8
     )
-    shares = method.shard(jax.random.key(0), records)
+    shares = method.shard(method.init(jax.random.key(0), jax.random.key(1)), records)
     prompt = ldp.methods.Prompt(*generating.frame(model, template, chat=chat), 48, 8)
     return model.teachers(prompt, [*shares, ""])
 

@@ -244,9 +244,10 @@ def generate(
         private_run.warn([concern])
     protect: Unit = "record" if sensitive.users is None else "user"
     method = HotPateMethod(plan, protect, coordinated, temperature)
-    shards = method.shard(noise_key, sensitive.texts, sensitive.users)
+    state = method.begin(key, randomness.named_key(noise_key, "counts"))
+    shards = method.shard(state, sensitive.texts, sensitive.users)
     ensemble = language.teachers(prompt, [*shards, ""])
-    paid = run.pay()
+    run.pay()
     console.say(f"the first token spends all of: {run.guarantee}")
     decoder = Decoder(
         language,
@@ -256,7 +257,7 @@ def generate(
         jax.jit(functools.partial(mechanisms.sharpen, **sharpness)),
     )
     tokens = []
-    for token in decoder.run(key, paid.key("counts"), texts, max_tokens):
+    for token in decoder.run(state, texts, max_tokens):
         tokens.append(token)
         if on_token is not None:
             on_token(token)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from labeldp_jax import array_ops, errors, features, mechanisms
+from labeldp_jax import errors, features, mechanisms
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
 from labeldp_jax.learners.targets import (
@@ -157,8 +157,7 @@ def release_counts(
     bags: np.ndarray,
 ) -> NoisyCounts:
     """Releases the class counts of `rows`, each of which lies in one of `bags`."""
-    about = {"rows": array_ops.digest(rows, bags)}
-    counts = labels.release(name, mechanism, rows, bags, about=about)
+    counts = labels.release(name, mechanism, rows, bags)
     used = int(bags.max()) + 1  # A mechanism may have room for more.
     mechanisms.check_totals_shape(mechanism, counts[:used], used)
     return NoisyCounts(mechanism, rows, bags, counts[:used])

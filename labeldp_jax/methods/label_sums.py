@@ -50,12 +50,11 @@ def label_sums(
     columns = _num_columns(len(rows), num_classes, mechanism.variance)
     design = _summands(Features.of(x).flat[rows], columns)
     say(f"summing {design.shape[1]:,} columns over {len(rows):,} rows")
-    size = {"columns": design.shape[1]}
-    sums = labels.release("sums", mechanism, rows, design, about=size)
+    sums = labels.release("sums", mechanism, rows, design)
     mechanisms.check_totals_shape(mechanism, sums, design.shape[1])
 
     targets = LabelSumTargets(rows, num_classes, design, sums, mechanism.variance)
-    info = {"mechanism": mechanisms.describe(mechanism) | size}
+    info = {"mechanism": mechanisms.describe(mechanism) | {"columns": design.shape[1]}}
     return MethodResult(learner.fit(key, x, targets), targets, info)
 
 

@@ -1,4 +1,3 @@
-import functools
 import json
 import zlib
 from pathlib import Path
@@ -116,16 +115,21 @@ def test_too_few_teachers_are_refused_before_any_work_with_the_number_needed():
 
 def test_records_go_to_teachers_one_by_one_and_a_user_to_one():
     texts = [str(i) for i in range(4000)]
-    build = functools.partial(ldp.methods.hot_pate, vocabulary=2, attempts=1, epsilon=8)
-    shares = build(num_teachers=1000).shard(chacha_key(0), texts)
+
+    def shard(num_teachers, users=None):
+        sizes = {"num_teachers": num_teachers, "vocabulary": 2, "attempts": 1}
+        protect = "record" if users is None else "user"
+        method = ldp.methods.hot_pate(**sizes, epsilon=8, protect=protect)
+        return method.shard(method.init(jax.random.key(0), chacha_key(0)), texts, users)
+
+    shares = shard(1000)
     sizes = np.array([len(share.split()) for share in shares])
     assert sizes.sum() == 4000 and sizes.var() == pytest.approx(
         4, rel=0.15
     )  # Not dealt evenly.
     places = [place % 4 for place, share in enumerate(shares) for _ in share.split()]
     assert p_value(places, [1] * 4) > 1e-3
-    by_user = build(num_teachers=100, protect="user")
-    shares = by_user.shard(chacha_key(0), texts, np.arange(4000) // 8)
+    shares = shard(100, np.arange(4000) // 8)
     assert (
         sum(len({int(text) // 8 for text in share.split()}) for share in shares) == 500
     )

@@ -370,3 +370,19 @@ def test_7_a_pool_of_private_rows_is_refused(tmp_path, pool):
     with pytest.raises(ldp.errors.DataError, match="both private and public"):
         fit(tmp_path / "a", public=pool)
     assert not [*tmp_path.iterdir()]
+
+
+def test_an_aggregator_gets_no_discount_for_a_batch():
+    class FirstFive:
+        """Breaks the protocol: it answers, and charges for, five rows of any call."""
+
+        def aggregate(self, key, votes):
+            answers = LNMax(scale=2, num_teachers=20).aggregate(key, votes)
+            return answers.capped(5)
+
+        def charges(self, queries, answers):
+            return [(ldp.accounting.DpEvent(1.0), min(queries, 5))]
+
+    options = {"teachers": 20, "max_queries": 40, "max_answers": 40}
+    with pytest.raises(ldp.errors.BudgetExceededError, match="bring epsilon to 40"):
+        fit(aggregator=FirstFive(), epsilon=5.0, delta=None, **options)

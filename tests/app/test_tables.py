@@ -63,8 +63,8 @@ def test_it_finds_the_columns_that_matter_and_its_cells_follow_them(tmp_path):
 def test_each_label_is_in_one_count_with_the_noise_of_the_stated_epsilon(monkeypatch):
     read, noise, release = [], [], labels.RunLabels.release
 
-    def watched(self, name, mechanism, rows, *public, **about):
-        counts = release(self, name, mechanism, rows, *public, **about)
+    def watched(self, name, mechanism, rows, *public):
+        counts = release(self, name, mechanism, rows, *public)
         read.extend(rows)
         noise.extend(counts[:, 1] if public else [])
         return counts

@@ -69,8 +69,8 @@ def test_a_loop_over_public_names_gives_what_generate_does(options):
 
     noise_key = ldp.randomness.noise_key(3)
     method = build(attempts=12, **options)
-    shards = method.shard(noise_key, records)
     state, text = method.init(KEY, noise_key), ""
+    shards = method.shard(state, records)
     while state.left and len(text) < 12:
         logits = np.log(copying([shard + text for shard in [*shards, ""]]))
         logits = ldp.mechanisms.sharpen(logits, logits[-1], contrast=0.5, min_p=0.1)
@@ -204,9 +204,11 @@ def test_logits_of_another_shape_are_refused(logits, public):
 def test_a_user_reaches_one_teacher():
     records = [str(number) for number in range(4000)]
     method = build(protect="user")
-    shards = method.shard(chacha_key(0), records, np.arange(4000) // 8)
+    shards = method.shard(
+        method.init(KEY, chacha_key(0)), records, np.arange(4000) // 8
+    )
     assert sorted(" ".join(shards).split()) == sorted(records)
     assert sum(len({int(r) // 8 for r in shard.split()}) for shard in shards) == 500
     assert method.init(KEY, KEY).guarantee().protects == "user"
     with pytest.raises(SettingsError, match="users"):
-        method.shard(chacha_key(0), records)
+        method.shard(method.init(KEY, chacha_key(0)), records)

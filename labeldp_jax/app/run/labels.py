@@ -3,17 +3,17 @@
 import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness
+from labeldp_jax import accounting, array_ops, errors, randomness
 from labeldp_jax.app.run.budget import PlannedGuarantee
 from labeldp_jax.base import Store
 from labeldp_jax.features import Encoder
-from labeldp_jax.private_labels import Draw, Events, PrivateLabels
+from labeldp_jax.private_labels import Draw, Events, PrivateLabels, check_unmixed
 
 Claim = Callable[[str, np.ndarray | None], None]
 """Gets a release's name, first with None and then with what was drawn. It raises if that
@@ -43,6 +43,8 @@ class RunLabels(PrivateLabels):
         so that no resume draws a second set beside the first. If they are not known
         beforehand, None: releases are then stored by their number, to the same effect.
     """
+
+    _copies_labels = False  # The run has made its own, in canonical order.
 
     def __init__(
         self,
@@ -93,29 +95,15 @@ class RunLabels(PrivateLabels):
             raise RuntimeError("Labels under a guarantee cannot be read for free.")
         return PaidRecords(self, is_read)
 
-    def _release(
-        self,
-        name: str,
-        mechanism: mechanisms.Mechanism,
-        rows: np.ndarray | None,
-        draw: Callable[[jax.Array, np.ndarray], np.ndarray | jax.Array],
-        about: Mapping[str, object],
-    ) -> np.ndarray:
+    def _check_affordable(self, accounts: list[Events]) -> None:
+        if self._planned_names is None:
+            check_unmixed(accounts)
+        self._planned.check_covers(*accounts)
+
+    def _release(self, *arguments: Any) -> np.ndarray:
         if self._planned.guarantee.protects == "record":
             raise RuntimeError("A mechanism on labels does not protect records.")
-        return super()._release(name, mechanism, rows, draw, about)
-
-    def _check_affordable(self, accounts: list[Events]) -> None:
-        is_mixed = any(
-            not (e.is_only(accounting.DpEvent) or e.is_only(accounting.GaussianEvent))
-            for e in accounts
-        )
-        if is_mixed and self._planned_names is None:
-            raise errors.SettingsError(
-                "A row can get pure or Gaussian noise, but not both: such a mixture is "
-                "priced only if it is fixed beforehand."
-            )
-        self._planned.check_covers(*accounts)
+        return super()._release(*arguments)
 
     def _draw(
         self, name: str, about: Mapping[str, object], draw: Callable[[], ArrayLike]

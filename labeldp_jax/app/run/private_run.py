@@ -50,10 +50,6 @@ class PaidRun:
             records, run.planned, releases, run.noise_key, self._store, self._claim
         )
 
-    def key(self, name: str) -> jax.Array:
-        """Returns the key of the noise for a mechanism that keeps to the guarantee by itself."""
-        return randomness.named_key(self._run.noise_key, name)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivateRun:

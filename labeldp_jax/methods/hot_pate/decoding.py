@@ -86,11 +86,8 @@ class Decoder:
             )
         return state, token, bool(answer.from_teachers)
 
-    def run(
-        self, key: jax.Array, noise_key: jax.Array, texts: int, max_tokens: int
-    ) -> Iterator[Token]:
+    def run(self, state: HotPateState, texts: int, max_tokens: int) -> Iterator[Token]:
         """Yields tokens until the texts are written or the budget is spent."""
-        state = self.method.begin(key, noise_key)
         for number in range(texts):
             response: list[int] = []
             while state.left and len(response) < max_tokens:

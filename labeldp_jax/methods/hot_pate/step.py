@@ -72,7 +72,7 @@ class HotPateState:
 class HotPateMethod:
     """The method that `hot_pate` returns.
 
-    `shard` gives the teachers their records, `init` pays for all the attempts, and `ask`
+    `init` pays for all the attempts, `shard` gives the teachers their records, and `ask`
     makes one.
     """
 
@@ -94,7 +94,7 @@ class HotPateMethod:
 
     def shard(
         self,
-        noise_key: jax.Array,
+        state: HotPateState,
         records: Sequence[str],
         users: ArrayLike | None = None,
     ) -> list[str]:
@@ -104,7 +104,7 @@ class HotPateMethod:
         couple them: one more record would move others.
 
         Args:
-          noise_key: See `init`. It may be the one that `init` gets.
+          state: What `init` returned. The guarantee needs its noise key to draw the shards.
           users: Each record's user, if users are protected.
         """
         count = len(records)
@@ -115,7 +115,7 @@ class HotPateMethod:
             raise errors.DataError(f"Give one user for each of {count} records.")
         owners = np.unique(owners, return_inverse=True)[1]
         teachers = self.design.num_teachers
-        shard_key = randomness.named_key(noise_key, "teachers")
+        shard_key = randomness.named_key(state.noise_key, "teachers")
         teacher_key, order_key = jax.random.split(shard_key)
         draws = np.asarray(jax.random.randint(teacher_key, (count,), 0, teachers))
         shards: list[list[str]] = [[] for _ in range(teachers)]
@@ -132,12 +132,12 @@ class HotPateMethod:
             and marks the guarantee as not secret.
         """
         traces.check_eager_init()
-        randomness.check_public(key)
         hosts.check_alone("init")
         return self.begin(key, randomness.named_key(noise_key, "counts"))
 
     def begin(self, key: jax.Array, noise_key: jax.Array) -> HotPateState:
         """Starts a run from a `noise_key` that is used nowhere else."""
+        randomness.check_public(key)
         is_secret = randomness.is_secret(noise_key)
         return HotPateState(
             key=key,

@@ -38,13 +38,32 @@ class Design(NamedTuple):
         rule: dict[str, object] = {**mechanisms.describe_aggregator(self.aggregator)}
         if not is_analysed(self.aggregator):
             # Its fields may not show its noise, which a resume must find unchanged.
-            rule["charges"] = [[repr(event), count] for event, count in self.charges]
+            rule["charges"] = [[repr(event), count] for event, count in self._stated]
         return self._asdict() | {"aggregator": rule}
 
     @property
-    def charges(self) -> list[tuple[accounting.Event, int]]:
-        """The cost of both caps in full, however early the querying stops."""
+    def _stated(self) -> Charges:
         return charges_of(self.aggregator, self.max_queries, self.max_answers)
+
+    @property
+    def charges(self) -> Charges:
+        """The cost of both caps in full, however early the querying stops.
+
+        Each query is a call of its own, so an aggregator gets no discount for a batch.
+        """
+        answer, silence = (
+            charges_of(self.aggregator, 1, answers) for answers in (1, 0)
+        )
+        one_by_one = _tally(
+            [(event, count * self.max_answers) for event, count in answer]
+            + [
+                (e, count * (self.max_queries - self.max_answers))
+                for e, count in silence
+            ]
+        )
+        return (
+            [*one_by_one.items()] if one_by_one - _tally(self._stated) else self._stated
+        )
 
 
 def is_given(aggregator: object) -> bool:
