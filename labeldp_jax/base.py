@@ -47,6 +47,9 @@ class Progress:
     def say(self, text: str) -> None:
         """Reports a line."""
 
+    def record(self, figures: Json) -> None:
+        """Reports an epoch's entry of the history, all of which may be published."""
+
     @contextlib.contextmanager
     def bar(
         self, title: str, total: int, done: int = 0

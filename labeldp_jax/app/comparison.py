@@ -1,21 +1,25 @@
 """Compares methods or mechanisms at equal settings, on data that are not secret."""
 
 import dataclasses
+import hashlib
 import itertools
+import json
+import re
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from labeldp_jax import errors, labels
-from labeldp_jax.accounting import Guarantee
-from labeldp_jax.app import inputs, own_training, reporting
-from labeldp_jax.app.fitting import fit
+from labeldp_jax import array_ops, errors, labels, storage
+from labeldp_jax.app import fitting, inputs, own_training, reporting
 from labeldp_jax.app.plans.base import MethodFunction
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.reading import Reading
-from labeldp_jax.base import Progress
+from labeldp_jax.app.run import folders
+from labeldp_jax.base import Json, Progress
 from labeldp_jax.data.label_readers import NumberReader
 from labeldp_jax.labels.class_values import Classes
 
@@ -53,6 +57,9 @@ class Comparison:
             name, delta = run["name"], run["guarantee"]["delta"]
             name += f" (delta {delta:g})" if delta and "delta" not in name else ""
             name += " (no privacy)" if delta is None else ""
+            # Such an epsilon is worth less for a label than the others in its column.
+            if run["guarantee"].get("neighbours") == "add-remove":
+                name += " (add-remove)"
             scores.setdefault(name, {}).setdefault(run["epsilon"], []).append(
                 run[metric]
             )
@@ -109,40 +116,105 @@ class Comparison:
         return figure
 
 
-def _report_of_own(
-    x: Any, y: Any, classes: Classes | None, test: Any, options: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Calls the training function in `options`, and reports on it as `fit` would."""
+def _inputs_of_own(x: Any, y: Any, options: Mapping[str, Any]) -> inputs.Inputs:
+    """Reads the data for a training function, as `fit` would."""
+    if not callable(options["train"]):
+        raise errors.SettingsError(
+            f"train must be a function, got {options['train']!r}."
+        )
     names = options.keys() & {field.name for field in dataclasses.fields(Reading)}
     how = Reading(**{name: options[name] for name in names}).with_encoder(
         options.get("encoder"), options.get("bfloat16"), Progress()
     )
-    given = inputs.check(
-        x, y, classes, how, test=test, public=None, votes=None, manifest=None
-    )
-    assert given.test is not None
-    test_x = given.test[0]
+    absent = {"public": None, "votes": None, "manifest": None}
+    return inputs.check(x, y, options["classes"], how, test=options["test"], **absent)
+
+
+def _report_of_own(x: Any, y: Any, options: Mapping[str, Any]) -> Json:
+    """Calls the training function in `options`, and reports on it as `fit` would."""
+    data = _inputs_of_own(x, y, options)
+    assert data.test is not None
+    settings = {name: options.get(name) for name in ("epsilon", "delta", "seed")}
     start = time.perf_counter()
-    space = given.space
+    space = data.space
     if isinstance(space, NumberReader):
-        model = options["train"](given.x, space.unscaled(given.y))
-        outputs = own_training.number_outputs(model, test_x, space)
-    else:
-        model = options["train"](given.x, given.y)
-        outputs = own_training.log_probabilities(model, test_x, space.outputs)
-    claimed = own_training.claim(options["epsilon"], options.get("delta"))
-    guarantee = getattr(model, "guarantee", claimed)
-    if not isinstance(guarantee, Guarantee):
-        raise errors.SettingsError(
-            "Your model's guarantee must be a Guarantee, such as state.guarantee()."
+        model = own_training.call(
+            options["train"], data.x, space.unscaled(data.y), **settings
         )
+        outputs = own_training.number_outputs(model, data.test[0], space)
+    else:
+        model = own_training.call(options["train"], data.x, data.y, **settings)
+        outputs = own_training.log_probabilities(model, data.test[0], space.outputs)
+    claimed = own_training.claim(options["epsilon"], options.get("delta"))
     return {
         "method": "custom",
         "chosen": {},
-        "guarantee": dataclasses.asdict(guarantee),
+        "guarantee": dataclasses.asdict(
+            own_training.stated_guarantee(model) or claimed
+        ),
         "seconds": round(time.perf_counter() - start, 2),
-        **reporting.test_scores(given, outputs),
+        **reporting.test_scores(data, outputs),
     }
+
+
+def _options_of(entry: Entry, epsilon: float, draw: int, shared: Json) -> Json:
+    """Returns the arguments of `fit`, or of a training function, for one run."""
+    own = entry(epsilon) if callable(entry) else entry
+    if "train" in own:
+        own_training.check_options(own, ("train", "epsilon", "delta"))
+    options = {"epsilon": epsilon, "seed": 0, **shared, **own}
+    for seed in ("seed", "noise_seed"):
+        if options.get(seed) is not None:
+            options[seed] += draw
+    if options.get("method") == "none":
+        options |= {"epsilon": None, "delta": None}
+    return options
+
+
+def _checked(name: str, epsilon: float, x: Any, y: Any, options: Json) -> str:
+    """Raises whatever an entry would before it trains. Returns a digest of its data and options."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Its runs will give them.
+            if "train" in options:
+                data = _inputs_of_own(x, y, options)
+            else:
+                data = fitting.check(x, y, **options)
+    except errors.LabelDPError as error:
+        error.add_note(
+            f"This is the entry {name!r} at epsilon {epsilon:g}. Nothing has run."
+        )
+        raise
+    assert data.test is not None
+    settings = {
+        key: _described(value) for key, value in options.items() if key != "test"
+    }
+    test = array_ops.digest(*map(np.asarray, data.test))
+    text = json.dumps([settings, data.digests(), test], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _described(value: object) -> str:
+    """Returns a function's name, or else a `repr` without addresses, which differ by process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", getattr(value, "__qualname__", repr(value)))
+
+
+def _run(name: str, epsilon: float, x: Any, y: Any, options: Json) -> Json:
+    """Trains one model, and returns its scores, guarantee, time and method."""
+    if "train" in options:
+        report = _report_of_own(x, y, options)
+    else:
+        report = fitting.fit(x, y, **options).report
+    if (report["guarantee"]["epsilon"] or 0) > epsilon:
+        raise errors.SettingsError(
+            f"{name} spent more than the epsilon {epsilon:g} that it is listed under."
+        )
+    kept = {
+        key: report[key]
+        for key in (*labels.SCORES, "guarantee", "seconds")
+        if key in report
+    }
+    return kept | {"method": report["chosen"].get("method", report["method"])}
 
 
 def compare(
@@ -155,12 +227,14 @@ def compare(
     epsilons: Sequence[float],
     draws: int = 3,
     progress: bool = False,
+    runs_file: folders.PathLike | None = None,
     **shared: Any,
 ) -> Comparison:
     """Trains each method at each epsilon, `draws` times, and scores every model on `test`.
 
     Every run reads `y` with new noise, so the comparison as a whole has no useful privacy
-    guarantee. Run it on public data that resemble yours.
+    guarantee. Run it on public data that resemble yours. Every entry is checked before the
+    first run. If a run raises, the error's `comparison` holds those that had finished.
 
     Args:
       methods: A list of what `fit` takes as its `method`: names, or functions of your own.
@@ -169,7 +243,11 @@ def compare(
         `{"train": f}` is your own training, as in the audits: `f(x, y)` gets arrays and returns a
         function from features to probabilities, or an object with `predict_proba`. For numeric
         labels it returns a function to predictions, or an object with `predict`. Unless what
-        it returns has a `guarantee`, the entry's `epsilon` and `delta` are taken on trust.
+        it returns has a `guarantee`, the entry's `epsilon` and `delta` are taken on trust. If `f`
+        has a parameter `epsilon`, `delta` or `seed`, it gets that of the run.
+      runs_file: A JSON file that keeps each run as it finishes. A later call takes from it the
+        runs with the same name, data and options. It knows a function by its name alone, so
+        rename an entry whose code you change.
       **shared: Arguments of `fit` for all entries, such as `range` or `pair`. For your own
         method, only those that say how to read the data count. Methods differ in their default
         `encoder` and `model`, so give those to compare mechanisms alone. Repeat i adds i to
@@ -189,36 +267,40 @@ def compare(
         raise errors.SettingsError(
             "Two methods have one name. Give a mapping of names."
         )
-    runs = []
-    for (name, entry), epsilon, draw in itertools.product(
-        entries.items(), epsilons, range(errors.integer("draws", draws, 1))
-    ):
-        own = entry(epsilon) if callable(entry) else entry
-        if "train" in own:
-            own_training.check_options(own, ("train", "epsilon", "delta"))
-        options = {"epsilon": epsilon, "seed": 0, **shared, **own}
-        for seed in ("seed", "noise_seed"):
-            if options.get(seed) is not None:
-                options[seed] += draw
-        if options.get("method") == "none":
-            options |= {"epsilon": None, "delta": None}
-        if "train" in options:
-            report = _report_of_own(x, y, classes, test, options)
-        else:
-            report = fit(x, y, classes=classes, test=test, **options).report
-        if (report["guarantee"]["epsilon"] or 0) > epsilon:
-            raise errors.SettingsError(
-                f"{name} spent more than the epsilon {epsilon:g} that it is listed under."
-            )
-        kept = {
-            k: v
-            for k, v in report.items()
-            if k in (*labels.SCORES, "guarantee", "seconds")
-        }
-        kept["method"] = report["chosen"].get("method", report["method"])
-        runs.append({"name": name, "epsilon": epsilon, "draw": draw, **kept})
+    draws = errors.integer("draws", draws, 1)
+    console = ConsoleProgress(progress)
+    shared |= {"classes": classes, "test": test}
+    digests = {
+        (name, epsilon): _checked(
+            name, epsilon, x, y, _options_of(entry, epsilon, 0, shared)
+        )
+        for (name, entry), epsilon in itertools.product(entries.items(), epsilons)
+    }
+    path = None if runs_file is None else Path(runs_file)
+    stored = (
+        storage.read_json(path, "comparison")["runs"] if path and path.exists() else {}
+    )
+
+    def keep() -> None:
+        if path is not None:
+            storage.write_json(path, "comparison", {"runs": stored}, private=True)
+
+    keep()  # A file that cannot be written should cost no run.
+    runs: list[Json] = []
+    for name, epsilon, draw in itertools.product(entries, epsilons, range(draws)):
+        key = f"{name} {epsilon} {draw} {digests[name, epsilon]}"
+        if key not in stored:
+            options = _options_of(entries[name], epsilon, draw, shared)
+            try:
+                scores = _run(name, epsilon, x, y, options)
+            except BaseException as error:
+                error.comparison = Comparison(runs)  # type: ignore[attr-defined]
+                raise
+            stored[key] = {"name": name, "epsilon": epsilon, "draw": draw, **scores}
+            keep()
+        runs.append(stored[key])
         metric = _usual_metric(runs)
-        ConsoleProgress(progress).say(
-            f"{name}, epsilon {epsilon:g}: {metric} {report[metric] or 0:.4f}"
+        console.say(
+            f"{name}, epsilon {epsilon:g}: {metric} {runs[-1][metric] or 0:.4f}"
         )
     return Comparison(runs)

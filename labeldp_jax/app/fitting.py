@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
+from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness, training
 from labeldp_jax.app import inputs, reading, reporting, result
 from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.plans.base import Context, MethodFunction, Outcome, Plan
@@ -29,6 +29,12 @@ from labeldp_jax.base import Json, Progress
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
+
+_STOP_AFTER_CHECKS = "stop after checks"
+
+
+class _Checked(Exception):
+    """Leaves `fit` with its `Inputs`, before anything is drawn or written."""
 
 
 def _private_run(
@@ -167,6 +173,7 @@ def fit(
     out: folders.PathLike | None = None,
     private_dir: folders.PathLike | None = None,
     progress: bool = False,
+    callback: Callable[[Json], object] | None = None,
     **options: object,
 ) -> result.Result:
     """Trains a model with differential privacy for its training labels, and returns a `Result`.
@@ -254,6 +261,9 @@ def fit(
       private_dir: A folder for the release and the checkpoints, from which a killed
         run resumes. Never share it. With `out` it defaults to `out` + ".private".
       progress: Whether to report on standard error.
+      callback: Gets a dictionary of figures after each epoch: those of the report's `history`,
+        which the guarantee covers. A model without epochs, such as trees, gives its history
+        once it is fitted. DP-SGD and PD-SGD have no such figures.
       **options: Fields of `training.Recipe`, such as `epochs`, and the method's own
         settings, such as `teachers`: the flags of `labeldp train`, with underscores.
         `optimizer` may be any of optax's, and `aggregator` your own `Aggregator`.
@@ -266,7 +276,8 @@ def fit(
     private = folders.private_path(out, private_dir)
     begun = migrations.begun(private)
     begun_with = reading.begun_with(private)
-    console = ConsoleProgress(progress)
+    console = ConsoleProgress(progress, callback)
+    stops_after_checks = options.pop(_STOP_AFTER_CHECKS, False)
     with hosts.all_or_none():
         common = {
             "method": method,
@@ -282,6 +293,11 @@ def fit(
             "max_rows_per_group": people.check_cap(group, max_rows_per_group),
         }
         settings = Settings.of(common | options)
+        if callback is not None and settings.method in ("dp-sgd", "pd-sgd"):
+            raise errors.SettingsError(
+                f"The method {settings.method} publishes no figure of its steps, so it "
+                "takes no callback."
+            )
         allowed = Allowed.of(allow)
         hosts.check_joined(allowed)
         ledger_file = LedgerFile.at(ledger, budget, composition, allowed)
@@ -341,6 +357,8 @@ def fit(
         data.warn_of_unnamed_test()
         private_run.warn(concerns)
 
+    if stops_after_checks:
+        raise _Checked(data)
     identity = settings.describe() | data.space.describe()
     identity["releases"] = plan.releases or ()
     if private is not None or hosts.are_many():
@@ -356,6 +374,9 @@ def fit(
     check_out = functools.partial(folders.check_out, may_resume=is_resume)
     with private_run.open_folders(out, check_out, private, identity) as store:
         outcome, guarantee, totals = _train(settings, plan, data, run, store, console)
+        if not console.recorded:
+            for figures in outcome.history or ():
+                console.record(figures)
         report = reporting.build(
             settings, data, plan, outcome, guarantee, totals, start
         )
@@ -374,3 +395,12 @@ def fit(
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))
     return fitted
+
+
+def check(x: object, y: ArrayLike | None, **options: Any) -> Inputs:
+    """Makes every check that `fit` would before it spends, and returns the data as it read them."""
+    try:
+        fit(x, y, **options | {_STOP_AFTER_CHECKS: True})
+    except _Checked as checked:
+        return checked.args[0]
+    raise AssertionError("fit went past its checks.")

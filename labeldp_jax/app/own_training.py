@@ -1,5 +1,6 @@
 """Adapts a user's own training function, so that `compare` and the audits can run it."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from labeldp_jax import accounting, errors
 from labeldp_jax.data.label_readers import NumberReader
 
-Train = Callable[[np.ndarray, np.ndarray], Any]
+Train = Callable[..., Any]
 """Maps features and class positions to a model: a function from features to
 probabilities, or an object with `predict_proba`."""
 
@@ -46,3 +47,28 @@ def claim(epsilon: float | None, delta: float | None) -> accounting.Guarantee:
         return accounting.Guarantee()
     event = accounting.DpEvent(epsilon, delta or 0.0)
     return accounting.Guarantee("label", "replace-one", event.epsilon, event.delta)
+
+
+def stated_guarantee(model: object) -> accounting.Guarantee | None:
+    """Returns the `guarantee` of what a `Train` returned, if it has such a field or method."""
+    guarantee = getattr(model, "guarantee", None)
+    if callable(guarantee):
+        guarantee = guarantee()
+    if not isinstance(guarantee, accounting.Guarantee | None):
+        raise errors.SettingsError(
+            "Your model's guarantee must be a Guarantee, such as state.guarantee()."
+        )
+    return guarantee
+
+
+def call(train: Train, x: np.ndarray, y: np.ndarray, **settings: float | None) -> Any:
+    """Returns `train(x, y)`, with those of `settings` that it has a parameter for."""
+    try:
+        parameters = inspect.signature(train).parameters
+    except ValueError:  # A function that is written in C.
+        return train(x, y)
+    bound = getattr(train, "keywords", {})
+    taken = (settings.keys() & [*parameters][2:]) - bound.keys()
+    return train(
+        x, y, **{name: settings[name] for name in taken if settings[name] is not None}
+    )

@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xxhash
 from scipy import sparse
 
 from labeldp_jax.array_ops.rows import chunks
+from labeldp_jax.randomness.samplers import random_words
 
 
 def row_hashes(x: np.ndarray) -> np.ndarray:
@@ -37,7 +37,7 @@ def canonical_order(
     and must be secret. So the hash need not resist collisions.
     """
     hashes = row_hashes(x)
-    ties = np.asarray(jax.random.bits(key, (len(x), 4), jnp.uint32)).view(np.uint64)
+    ties = random_words(key, len(x))
     sparse_hashes = (
         ()
         if sparse_x is None

@@ -1,5 +1,6 @@
 """The canary audit: it plants wrong labels, trains once, and guesses which were planted."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ def canaries(
       count: The number of canaries; by default 1,000, or a tenth of the rows if that is fewer.
       confidence: The probability with which the bound holds.
       train: Your own training function, from features and class indices to a model that gives
-        probabilities. `epsilon` and `delta` are then its claim, if it makes one.
+        probabilities. Its claim is `epsilon` and `delta`, or the model's `guarantee`; if it
+        has both, the stronger is tested.
       **options: The arguments of `fit`. The findings go to the private folder.
     """
     subject = Subject.of(x, y, train, options)
@@ -52,7 +54,7 @@ def canaries(
         "count", max(min(1000, rows // 10), 1) if count is None else count, 1, rows
     )
     errors.positive("confidence", errors.fraction("confidence", confidence))
-    claim = verdict.label_claim(subject.guarantee(rows))
+    planned = subject.guarantee(rows)
 
     planted = rng.permutation(rows)[:count]
     coins = rng.integers(2, size=count)
@@ -66,6 +68,10 @@ def canaries(
         first, second = np.exp(log_p[0, np.arange(count), pairs].astype(float))
         # A model prefers the true class anyway, so what tells is leaning unusually far from it.
         evidence = second - np.median(second) if num_classes == 2 else second - first
+        claims = map(verdict.label_claim, (planned, *subject.stated))
+        claim = min(
+            claims, key=lambda claim: math.inf if claim[0] is None else claim[0]
+        )
         audit = verdict.EpsilonAudit(
             *claim, confidence, count, *bounds.surest_guesses(evidence, coins)
         )

@@ -39,7 +39,11 @@ _NOT_AUDITED = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """Checked data, and either the arguments of `fit` or the user's own `train`."""
+    """Checked data, and either the arguments of `fit` or the user's own `train`.
+
+    Attributes:
+      stated: The guarantees that the models from `train` have stated so far.
+    """
 
     given: inputs.Inputs
     train: Train | None
@@ -47,6 +51,7 @@ class Subject:
     out: Path | None
     private: Path | None
     progress: Progress
+    stated: list[accounting.Guarantee] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(
@@ -164,9 +169,15 @@ class Subject:
                 self.progress,
                 together=together,
             )
-        models = (self.train(given.x[own], labels[own]) for own in rows)
-        classes = given.space.outputs
-        return np.stack([own_training.log_probabilities(m, x, classes) for m in models])
+        outputs = []
+        for own in rows:
+            model = self.train(given.x[own], labels[own])
+            outputs.append(
+                own_training.log_probabilities(model, x, given.space.outputs)
+            )
+            if guarantee := own_training.stated_guarantee(model):
+                self.stated.append(guarantee)
+        return np.stack(outputs)
 
     def file(self, kind: str, found: Any) -> None:
         """Writes the findings to the private folder, and to `out` a note on where they are."""

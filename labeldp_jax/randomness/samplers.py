@@ -60,13 +60,21 @@ def sample_rows(
     return invert_table(bits, jnp.asarray(table), rows)
 
 
+def random_words(key: jax.Array, count: int) -> np.ndarray:
+    """Returns uint64[count, 2] of random bits, on the host."""
+    # A TPU may lay the array out by columns, which NumPy cannot view as wider words.
+    return np.ascontiguousarray(jax.random.bits(key, (count, 4), jnp.uint32)).view(
+        np.uint64
+    )
+
+
 def permutation(key: jax.Array, count: int) -> np.ndarray:
     """Returns a uniformly random permutation of `range(count)`, as a NumPy array.
 
     It sorts the items by 128 random bits each. With a secret key, use it to shuffle
     rows into teachers' shards.
     """
-    words = np.asarray(jax.random.bits(key, (count, 4), jnp.uint32)).view(np.uint64)
+    words = random_words(key, count)
     order = np.argsort(words[:, 0])
     is_tied = (np.diff(words[order, 0]) == 0).any()
     return np.lexsort((words[:, 1], words[:, 0])) if is_tied else order

@@ -127,7 +127,7 @@ def poll(answer: bool) -> np.ndarray:
 def _broadcast(kind: int, content: bytes) -> tuple[int, bytes]:
     """Returns the leader's kind of message and its content."""
     header = np.array([kind, len(content)], np.uint64).view(np.uint32)
-    kind, length = gather(header)[0].view(np.uint64).tolist()
+    kind, length = np.ascontiguousarray(gather(header)[0]).view(np.uint64).tolist()
     size = _PIECE_BYTES[length > 16 * _PIECE_BYTES[0]]
     pieces = []
     for start in range(0, length, size):
@@ -142,7 +142,7 @@ def _saved(arrays: Arrays) -> bytes:
     """Returns the arrays as bytes. Safetensors lacks some types, so each goes in the name."""
     return safetensors.numpy.save(
         {
-            json.dumps([name, a.dtype.name, a.shape]): a.reshape(-1).view(np.uint8)
+            json.dumps([name, a.dtype.name, a.shape]): a.ravel().view(np.uint8)
             for name, a in arrays.items()
         }
     )

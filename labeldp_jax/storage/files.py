@@ -32,6 +32,7 @@ VERSIONS = {
     "audit": 1,
     "rejections": 1,
     "evaluation": 1,
+    "comparison": 1,
 }
 """The version that is written of each format. Older ones must stay readable."""
 

@@ -65,6 +65,11 @@ _FIELDS: dict[str, dict[str, Check]] = {
         "composition": lambda value: value in (None, "sum", "gaussian"),
         "releases": _dict(_CHARGE),
     },
+    "comparison": {
+        "runs": _dict(
+            _record({"name": _TEXT, "epsilon": _AMOUNT, "guarantee": _of(dict)})
+        )
+    },
     "manifest": {"classes": _list(_of(str, int, float, bool))},
 }
 

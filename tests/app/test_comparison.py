@@ -1,4 +1,7 @@
 import functools
+import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,3 +87,72 @@ def test_a_missing_score_leaves_a_gap_in_the_plot():
     ]
     line = ldp.methods.Comparison(runs).plot("test_auc").axes[0].lines[0]
     np.testing.assert_array_equal(np.array(line.get_ydata(), float), [np.nan, 0.8])
+
+
+def constant(x, y):
+    return lambda x: np.full((len(x), 3), 1 / 3)
+
+
+def compare(methods, x=None, **options):
+    usual = {"classes": 3, "test": blobs(50, seed=1), "epsilons": [1, 2], "draws": 2}
+    features, y = blobs()
+    return ldp.compare(
+        features if x is None else x, y, methods=methods, **usual | options
+    )
+
+
+def test_a_bad_last_entry_stops_it_before_the_first_run():
+    methods = {
+        "first": {"train": lambda x, y: pytest.fail("It ran.")},
+        "last": lambda epsilon: {"method": "label-sums" if epsilon == 2 else "rr"},
+    }
+    with pytest.raises(ldp.errors.SettingsError, match="entry 'last' at epsilon 2"):
+        compare(methods)
+
+
+def test_finished_runs_are_kept_and_a_resume_makes_only_the_others(tmp_path):
+    calls = []
+
+    def train(x, y, *, epsilon, seed):
+        calls.append((epsilon, seed))
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return constant(x, y)
+
+    run = functools.partial(
+        compare, {"mine": {"train": train}}, runs_file=tmp_path / "a"
+    )
+    with pytest.raises(KeyboardInterrupt) as caught:
+        run(seed=5)
+    finished = caught.value.comparison.runs
+    assert run(seed=5).runs[:3] == finished and len(finished) == 3
+    assert calls == [(1, 5), (1, 6), (2, 5), (2, 6), (2, 6)]
+    for changed in ({"seed": 6}, {"x": blobs()[0] + 1}, {"test": blobs(50, seed=2)}):
+        calls[:] = [None] * 4
+        run(**{"seed": 5} | changed)
+        assert len(calls) == 8
+
+
+def test_a_stored_comparison_is_resumed(tmp_path):
+    sample = Path(__file__).parents[1] / "samples/v1-comparison.json"
+    path = shutil.copy(sample, tmp_path)
+    stored = [*json.loads(sample.read_text())["runs"].values()]
+    x, y = np.arange(60, dtype=np.float32)[:, None] % 7, np.arange(60) % 3
+    options = {"classes": 3, "epsilons": [1], "draws": 1, "runs_file": path}
+    resumed = ldp.compare(x, y, test=(x[:9] + 0.5, y[:9]), methods=["rr"], **options)
+    assert resumed.runs == stored
+
+
+def test_an_epsilon_for_adding_or_removing_a_record_is_marked():
+    methods = {protect: {"protect": protect} for protect in ("record", "label")}
+    options = {
+        "method": "dp-sgd",
+        "delta": 1e-5,
+        "epochs": 1,
+        "epsilons": [2],
+        "draws": 1,
+    }
+    assert [*compare(methods, **options).scores()] == [
+        "record (delta 1e-05) (add-remove)",
+        "label (delta 1e-05)",
+    ]

@@ -1,5 +1,6 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -164,3 +165,19 @@ def test_a_reference_keeps_its_best_epoch_as_fit_does():
     )
     spreads = [np.abs(found.scores["loss"]).mean() for found in (stopped, overfitted)]
     assert spreads[0] < spreads[1] / 3
+
+
+@pytest.mark.parametrize("epsilon", [None, 50.0])
+def test_a_memoriser_violates_the_guarantee_that_its_model_states(epsilon):
+    def memorise(x, y):
+        seen = {row.tobytes(): label for row, label in zip(x, y, strict=True)}
+        return SimpleNamespace(
+            predict_proba=lambda x: np.eye(3)[[seen[row.tobytes()] for row in x]],
+            guarantee=ldp.Guarantee("label", "replace-one", 1.0, 0.0, True),
+        )
+
+    x = np.random.default_rng(0).normal(size=(1000, 2))
+    audit = ldp.audit.canaries(
+        x, np.arange(1000) % 3, classes=3, train=memorise, epsilon=epsilon
+    )
+    assert audit.claimed_epsilon == 1 and audit.violated
