@@ -16,6 +16,22 @@ _MAX_THREADS = 8
 _STRETCH = 25
 _FILLED = 0.8  # Of an accelerator's free memory. Batched kernels need some more.
 _ASSUMED_BYTES = 2**33  # For a device that does not tell its memory.
+# On a CPU these spread themselves over XLA's thread pool, and block a thread of it meanwhile.
+# Called from as many threads as the pool has, they can wait for each other for ever.
+_SELF_THREADED = {
+    *(
+        "cholesky",
+        "eig",
+        "eigh",
+        "fft",
+        "geqrf",
+        "householder_product",
+        "lu",
+        "qr",
+        "svd",
+    ),
+    *("triangular_solve", "tridiagonal_solve"),
+}
 
 _Tree = TypeVar("_Tree")
 
@@ -160,9 +176,11 @@ def _for_cpu(work: Work, devices: list[jax.Device]) -> Layout:
         if hasattr(os, "sched_getaffinity")
         else os.cpu_count()
     )
-    threads = min(cores or 1, _MAX_THREADS) if len(devices) == 1 and is_small else 1
+    primitives = {equation.primitive.name for equation in equations}
+    may_thread = len(devices) == 1 and is_small and not primitives & _SELF_THREADED
+    threads = min(cores or 1, _MAX_THREADS) if may_thread else 1
     # XLA's CPU convolution is several times slower under vmap, and in a loop.
-    if any(e.primitive.name == "conv_general_dilated" for e in equations):
+    if "conv_general_dilated" in primitives:
         return Layout(devices, 1, threads, 1)
     width = max(1, _CPU_BYTES // member_bytes)
     return Layout(devices, width, threads, _STRETCH if is_small else 1)

@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 from labeldp_jax import augment, models, secret_key, training
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.training import ensemble, fixmatch, members, vectorized
+from labeldp_jax.training import ensemble, fixmatch, layout, members, vectorized
 
 X, Y = blobs(7 * 12)
 OWN = (X.reshape(7, 12, -1), Y.reshape(7, 12))
@@ -265,3 +265,18 @@ def test_fixmatch_takes_the_strong_view_as_it_is_and_a_scale():
 def test_fixmatch_needs_a_pool_like_its_rows(shared, message):
     with pytest.raises(ValueError, match=message):
         taught(IMAGES, shared)
+
+
+def test_members_that_call_lapack_train_in_one_thread(monkeypatch):
+    """In as many threads as cores, XLA's batched solvers can deadlock."""
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
+
+    def threads(init):
+        data, batch = np.ones((8, 3, 3), np.float32), np.ones((2, 3), np.float32)
+        work = layout.Work(
+            init, lambda state, *_: state, lambda w, x: x @ w, data, None, batch
+        )
+        return layout.choose(work, CPUS[:1]).threads
+
+    assert threads(lambda a, _: a @ a) == 4
+    assert threads(lambda a, _: jax.numpy.linalg.solve(a, a)) == 1
