@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import chex
 import flax.linen as nn
 import jax
 from flax import traverse_util
@@ -30,7 +31,7 @@ class Adapter(nn.Module):
         """
         raise NotImplementedError
 
-    def own_form(self, variables: Variables, x: jax.Array) -> object:
+    def own_form(self, variables: Variables, x: chex.ArrayTree) -> object:
         """Returns `variables` in the form that goes with the user's model."""
         raise NotImplementedError
 

@@ -1,6 +1,7 @@
 """Model adapters, which present an NNX module or an `(init, apply)` pair as a linen module."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Union
 
@@ -19,9 +20,9 @@ from labeldp_jax.training import modes
 if TYPE_CHECKING:
     from flax import nnx
 
-Init = Callable[[jax.Array, jax.Array], chex.ArrayTree]
-Apply = Callable[[Any, jax.Array], jax.Array]
-Model = Union[nn.Module, "nnx.Module", tuple[Init, Apply]]
+Init = Callable[[jax.Array, Any], chex.ArrayTree]
+Apply = Callable[[Any, Any], jax.Array]
+Model = Union[nn.Module, "nnx.Module", Callable[..., "nnx.Module"], tuple[Init, Apply]]
 """Any kind of model that `as_module` takes."""
 
 
@@ -37,7 +38,9 @@ class FromPair(adapter.Adapter):
     apply_function: Apply
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+    def __call__(
+        self, x: chex.ArrayTree, train: bool = False, axes: tuple[str, ...] = ()
+    ) -> jax.Array:
         if self.is_initializing():
             self.put(self._first_values(x))
         params = self.own_form(dict(self.variables), x)
@@ -45,7 +48,7 @@ class FromPair(adapter.Adapter):
             params, x, **modes.switches(self.apply_function, train, 2)
         )
 
-    def _first_values(self, x: jax.Array) -> dict[Path, jax.Array]:
+    def _first_values(self, x: chex.ArrayTree) -> dict[Path, jax.Array]:
         params = self.init_function(self.make_rng("params"), x)
         leaves = jax.tree.leaves_with_path(params)
         values = {_pair_path(path): jnp.array(leaf) for path, leaf in leaves}
@@ -59,7 +62,7 @@ class FromPair(adapter.Adapter):
         return values
 
     @nn.nowrap
-    def own_form(self, variables: Variables, x: jax.Array) -> chex.ArrayTree:
+    def own_form(self, variables: Variables, x: chex.ArrayTree) -> chex.ArrayTree:
         """Returns the parameters in the pytree that `init` gives for `x`."""
         values = traverse_util.flatten_dict(variables)
         like = jax.eval_shape(self.init_function, jax.random.key(0), x)
@@ -73,12 +76,23 @@ class FromPair(adapter.Adapter):
         return dict(zip(("init", "apply"), names, strict=True))
 
 
+def _takes_only_rngs(model: object) -> bool:
+    try:
+        signature = inspect.signature(model)  # type: ignore[arg-type]
+        signature.bind(rngs=None)
+    except (TypeError, ValueError):
+        return False
+    return "rngs" in signature.parameters
+
+
 def as_module(model: Model | object) -> nn.Module:
     """Wraps any supported kind of model as a flax linen module; a linen module stays as it is.
 
     Args:
       model: A flax linen module; a flax NNX module, which is copied and whose present
-        weights are the initial ones; a bridge between the two; or a pair of
+        weights are the initial ones; a function or class that builds an NNX module
+        from the one argument `rngs`, so that each key gives new weights; a bridge
+        between linen and NNX; or a pair of
         `init(key, x) -> params` and `apply(params, x) -> logits`.
 
     >>> from flax import nnx
@@ -92,6 +106,10 @@ def as_module(model: Model | object) -> nn.Module:
         from labeldp_jax.training import nnx_adapter
 
         return nnx_adapter.from_nnx(model)  # type: ignore[arg-type]
+    if callable(model) and _takes_only_rngs(model):
+        from labeldp_jax.training import nnx_adapter
+
+        return nnx_adapter.from_builder(model)
     if isinstance(model, tuple | list) and [*map(callable, model)] == [True, True]:
         return FromPair(model[0], model[1], parent=None)
     kind = (
@@ -100,12 +118,12 @@ def as_module(model: Model | object) -> nn.Module:
         else f"an object of type {type(model).__name__}"
     )
     raise SettingsError(
-        "A model is a callable flax linen or NNX module, or a pair of functions "
-        f"(init, apply); got {kind}."
+        "A model is a callable flax linen or NNX module, a function from `rngs` to an "
+        f"NNX module, or a pair of functions (init, apply); got {kind}."
     )
 
 
-def own_form(model: Model, variables: Variables, x: jax.Array) -> Any:
+def own_form(model: Model, variables: Variables, x: chex.ArrayTree) -> Any:
     """Converts trained variables back to the form that your own kind of model uses.
 
     That is a new NNX module in evaluation mode, the pytree of a pair's parameters, or
@@ -127,8 +145,13 @@ def own_form(model: Model, variables: Variables, x: jax.Array) -> Any:
     return variables
 
 
-def bridged(train: bool) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which each `ToLinen` passes the mode on to its NNX module."""
+def bridged(
+    train: bool, axes: tuple[str, ...] = ()
+) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which each `ToLinen` passes the mode on to its NNX module.
+
+    In it, every batch norm of either kind takes its statistics over the mapped `axes`.
+    """
 
     def switch(
         call: Callable[..., Any],
@@ -136,11 +159,20 @@ def bridged(train: bool) -> contextlib.AbstractContextManager[None]:
         kwargs: dict[str, Any],
         context: InterceptorContext,
     ) -> object:
-        if context.method_name == "__call__" and adapter.is_bridge(context.module):
+        module = context.module
+        if context.method_name != "__call__":
+            return call(*args, **kwargs)
+        if adapter.is_bridge(module):
             from labeldp_jax.training import nnx_adapter
 
-            method = nnx_adapter.bridge_method(context.module, train)
+            method = nnx_adapter.bridge_method(module, train, axes)
             kwargs = {"nnx_method": method} | kwargs
+        elif axes and isinstance(module, adapter.Adapter):
+            kwargs = {"axes": axes} | kwargs
+        elif axes and isinstance(module, nn.BatchNorm):
+            modes.check_unmasked(module, args, kwargs)
+            # A bound module is frozen, and is a copy that lasts for one `apply`.
+            object.__setattr__(module, "axis_name", modes.norm_axes(module, axes))
         return call(*args, **kwargs)
 
     return nn.intercept_methods(switch)

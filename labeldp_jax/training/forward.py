@@ -1,23 +1,22 @@
 """The forward pass, in training or evaluation mode. No other module calls a model."""
 
 import functools
+import math
 from collections.abc import Callable
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import array_ops
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.runtime import devices
-from labeldp_jax.training import modes
+from labeldp_jax.training import modes, parallel, shapes
 from labeldp_jax.training.adapters import Model, Variables, as_module, bridged
 
 _VALUES_PER_BATCH = 2**18
 _ACCELERATED_BATCHES = 16
-
-_Batch = np.ndarray | jax.Array | jax.ShapeDtypeStruct
 
 
 def _keys(key: jax.Array) -> dict[str, jax.Array]:
@@ -25,14 +24,14 @@ def _keys(key: jax.Array) -> dict[str, jax.Array]:
     return dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
 
 
-def init_variables(model: nn.Module, key: jax.Array, x: jax.Array) -> Variables:
+def init_variables(model: nn.Module, key: jax.Array, x: chex.ArrayTree) -> Variables:
     """Returns the parameters and the other collections, such as batch statistics."""
     with bridged(True):
         return dict(model.init(_keys(key), x, **modes.switches(model.__call__, True)))
 
 
 def abstract_variables(
-    model: nn.Module, x: _Batch
+    model: nn.Module, x: chex.ArrayTree
 ) -> tuple[Variables, jax.ShapeDtypeStruct]:
     """Returns the shapes of the variables and of the logits, computing neither."""
     variables = jax.eval_shape(
@@ -43,12 +42,13 @@ def abstract_variables(
     )
 
 
-def check_logits(model: nn.Module, batch: _Batch, num_classes: int) -> None:
+def check_logits(model: nn.Module, batch: chex.ArrayTree, num_classes: int) -> None:
     """Raises unless `model` maps `batch` to one logit a class."""
     logits = abstract_variables(model, batch)[1]
-    if getattr(logits, "shape", None) != (batch.shape[0], num_classes):
+    wanted = (shapes.count_rows(batch), num_classes)
+    if getattr(logits, "shape", None) != wanted:
         raise SettingsError(
-            f"The model must return logits of shape {(batch.shape[0], num_classes)} "
+            f"The model must return logits of shape {wanted} "
             f"for this batch, but returns {getattr(logits, 'shape', type(logits))}."
         )
 
@@ -61,19 +61,21 @@ def train_logits(
     model: nn.Module,
     variables: Variables,
     key: jax.Array,
-    x: jax.Array,
+    x: chex.ArrayTree,
     *,
     bfloat16: bool = False,
+    axis_name: parallel.AxisName = None,
 ) -> tuple[jax.Array, Variables]:
     """Returns the logits in training mode, and the collections that it updated.
 
     With `bfloat16` the model sees its parameters and inputs in that type. Their
-    gradients, the logits and the batch statistics stay in float32.
+    gradients, the logits and the batch statistics stay in float32. With `axis_name`,
+    batch norm takes its statistics over the rows of all devices.
     """
     if bfloat16:
         params, x = jax.tree.map(_halved, (variables["params"], x))
         variables = {**variables, "params": params}
-    with bridged(True):
+    with bridged(True, parallel.names(axis_name)):
         logits, updated = model.apply(
             variables,
             x,
@@ -84,7 +86,35 @@ def train_logits(
     return logits.astype(jnp.float32) if bfloat16 else logits, dict(updated)
 
 
-def eval_logits(model: nn.Module, variables: Variables, x: jax.Array) -> jax.Array:
+def check_statistics(
+    model: nn.Module, variables: Variables, x: chex.ArrayTree, axis_name: parallel.AxisName
+) -> None:
+    """Raises if training would update a collection from one device's rows alone."""
+    if not parallel.names(axis_name) or len(variables) == 1:
+        return
+    same_in_all = jax.custom_batching.custom_vmap(lambda updated: updated)
+
+    @same_in_all.def_vmap  # Called only if something differs between the lanes.
+    def refuse(_: int, differs: list[Variables], __: Variables) -> None:
+        path = next(p for p, flag in jax.tree.leaves_with_path(differs[0]) if flag)
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        raise SettingsError(
+            f"The model would compute {name} from one device's rows. Use flax's "
+            f"BatchNorm, or take the mean over {axis_name!r} with jax.lax.pmean."
+        )
+
+    def update(variables: Variables, x: chex.ArrayTree) -> Variables:
+        key = jax.random.key(0)
+        return same_in_all(train_logits(model, variables, key, x, axis_name=axis_name)[1])
+
+    mapped, lanes = update, shapes.example_batch(x)
+    for axis in parallel.names(axis_name):
+        mapped = jax.vmap(mapped, (None, 0), axis_name=axis)
+        lanes = jax.tree.map(lambda array: array[None], lanes)
+    jax.eval_shape(mapped, variables, lanes)
+
+
+def eval_logits(model: nn.Module, variables: Variables, x: chex.ArrayTree) -> jax.Array:
     """Returns the logits in evaluation mode."""
     with bridged(False):
         return model.apply(variables, x, **modes.switches(model.__call__, False))  # type: ignore[return-value]
@@ -93,7 +123,7 @@ def eval_logits(model: nn.Module, variables: Variables, x: jax.Array) -> jax.Arr
 _shared_eval_logits = jax.jit(eval_logits, static_argnums=0)
 
 
-def _compiled(model: nn.Module) -> Callable[[Variables, np.ndarray], jax.Array]:
+def _compiled(model: nn.Module) -> Callable[[Variables, chex.ArrayTree], jax.Array]:
     try:
         hash(model)
     except TypeError:  # A module with a list for a field.
@@ -101,25 +131,30 @@ def _compiled(model: nn.Module) -> Callable[[Variables, np.ndarray], jax.Array]:
     return functools.partial(_shared_eval_logits, model)
 
 
-def rows_per_batch(x: np.ndarray, *, accelerated: bool) -> int:
+def rows_per_batch(x: chex.ArrayTree, *, accelerated: bool) -> int:
     """Returns how many rows of `x` to predict at once: more, to fill an accelerator."""
-    rows = int(np.clip(_VALUES_PER_BATCH // x[0].size, 1, 4096))
+    values = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(x))
+    rows = int(np.clip(_VALUES_PER_BATCH // values, 1, 4096))
     return _ACCELERATED_BATCHES * rows if accelerated else rows
 
 
-def predict_logits(model: Model, variables: Variables, x: np.ndarray) -> np.ndarray:
-    """Returns the logits in evaluation mode for any number of rows, in batches of one size."""
-    if not len(x):
+def predict_logits(model: Model, variables: Variables, x: chex.ArrayTree) -> np.ndarray:
+    """Returns the logits in evaluation mode for any number of rows, in batches of one size.
+
+    `x` is an array, or a pytree of arrays whose first axis is the rows.
+    """
+    if not any(shapes.lengths(x)):
         raise DataError("There are no rows to predict.")
+    count = shapes.count_rows(x)
     apply = _compiled(as_module(model))
     variables = jax.device_put(variables)
     size = rows_per_batch(x, accelerated=not devices.on_cpu())
-    size = min(size, 1 << (len(x) - 1).bit_length())
-    batches = array_ops.padded_batches(x, size)
+    size = min(size, 1 << (count - 1).bit_length())
+    batches = shapes.padded_batches(x, size)
     parts = [*devices.fetched(apply(variables, batch) for batch in batches)]
     if parts[0].shape[:1] != (size,):
         raise SettingsError(
             f"The model must give logits for each row, but gave the shape "
             f"{parts[0].shape} for {size} rows."
         )
-    return np.concatenate(parts)[: len(x)]
+    return np.concatenate(parts)[:count]

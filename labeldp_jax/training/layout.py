@@ -10,6 +10,8 @@ import jax
 import jax.extend.core
 import numpy as np
 
+from labeldp_jax.training import parallel
+
 _CPU_BYTES = 2**26  # For the values of one device's members. More leaves the cache.
 _SMALL_BYTES = 2**29  # A larger member keeps the cores busy by itself.
 _MAX_THREADS = 8
@@ -55,7 +57,7 @@ class Layout(NamedTuple):
         function = jax.vmap(function, axes) if self.width > 1 else function
         if len(self.devices) == 1:
             return jax.jit(function, **options)
-        return jax.pmap(function, devices=self.devices, **options)
+        return jax.pmap(function, parallel.MEMBERS, devices=self.devices, **options)
 
     def copied(self, tree: _Tree) -> _Tree:
         """Returns `tree` once for each device."""
@@ -85,7 +87,7 @@ class Work(NamedTuple):
     output: Callable[..., jax.Array]
     data: chex.ArrayTree
     shared: chex.ArrayTree
-    batch: np.ndarray
+    batch: chex.ArrayTree
 
     def data_shapes(self, *leading: int) -> chex.ArrayTree:
         """Returns the shapes of `data` with these axes in place of the members'."""

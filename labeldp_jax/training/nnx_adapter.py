@@ -1,9 +1,11 @@
 """The adapter of flax NNX modules, bridged or not, which runs them in the right mode."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from flax.linen.module import InterceptorContext
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.models import adapter
 from labeldp_jax.models.adapter import Path, Variables
+from labeldp_jax.training import modes
 from labeldp_jax.training.modes import SWITCHES, open_arguments, switches
 
 
@@ -39,6 +42,25 @@ def _set_mode(module: nnx.Module, train: bool) -> None:
     switch = module.train if train else module.eval
     if callable(switch):  # An attribute named `train` may hide the method.
         switch()
+
+
+@functools.cache
+def _unmasked(kind: type) -> type:
+    """Returns a subclass of a batch norm that refuses a mask. NNX has no interceptors."""
+
+    def call(self: nnx.BatchNorm, *args: Any, **kwargs: Any) -> jax.Array:
+        modes.check_unmasked(self, args, kwargs)
+        return kind.__call__(self, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"__call__": functools.wraps(kind.__call__)(call)})
+
+
+def _join_norms(module: nnx.Module, axes: tuple[str, ...]) -> None:
+    """Has every batch norm take its statistics over the mapped `axes`, in place."""
+    for _, layer in nnx.iter_modules(module):
+        if axes and isinstance(layer, nnx.BatchNorm):
+            layer.axis_name = modes.norm_axes(layer, axes)  # type: ignore[assignment]
+            object.__setattr__(layer, "__class__", _unmasked(type(layer)))
 
 
 def _call(
@@ -80,11 +102,12 @@ def _dropout_key(module: nn.Module) -> jax.Array:
     return module.make_rng("dropout") if has_key else jax.random.key(0)
 
 
-def bridge_method(bridge: nn.Module, train: bool) -> Callable[..., jax.Array]:
+def bridge_method(bridge: nn.Module, train: bool, axes: tuple[str, ...]) -> Callable[..., jax.Array]:
     """Returns the `nnx_method` by which a `ToLinen` calls its module in that mode."""
 
     def method(module: nnx.Module, *args: Any, **kwargs: Any) -> jax.Array:
         key = _dropout_key(bridge)
+        _join_norms(module, axes)
         return _call(module, *args, in_training=train, key=key, **kwargs)
 
     return method
@@ -113,11 +136,17 @@ def _reseed(module: nnx.Module, key: jax.Array) -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Snapshot:
-    """A copy of an NNX module. Copies of an unchanged one are equal, and compile once."""
+    """A copy of an NNX module. Copies of an unchanged one are equal, and compile once.
+
+    `build` is the function of `rngs` that made it, if one did.
+    """
 
     module: nnx.Module
+    build: Callable[..., nnx.Module] | None = None
 
     def _arrays(self) -> tuple[int, ...]:
+        if self.build is not None:
+            return (id(self.build),)
         return tuple(map(id, jax.tree.leaves(nnx.state(self.module))))
 
     def __hash__(self) -> int:
@@ -135,7 +164,7 @@ class _Snapshot:
 
 
 class FromNnx(adapter.Adapter):
-    """An NNX module, whose present weights are the initial ones.
+    """An NNX module, whose initial weights are its present ones, or its builder's.
 
     The variables are its parameters and whatever else training changes. Its keys are
     drawn anew at each call, and its constants stay where they are.
@@ -144,10 +173,11 @@ class FromNnx(adapter.Adapter):
     snapshot: _Snapshot
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+    def __call__(self, x: chex.ArrayTree, train: bool = False, axes: tuple[str, ...] = ()) -> jax.Array:
         if self.is_initializing():
             self.put(self._first_values(x))
         module = self._holding(dict(self.variables))
+        _join_norms(module, axes)
         logits = self._run(module, x, train)
         if not self.is_initializing():
             kept = traverse_util.flatten_dict(dict(self.variables))
@@ -155,14 +185,17 @@ class FromNnx(adapter.Adapter):
             self.put({path: after[path] for path in kept})
         return logits
 
-    def _run(self, module: nnx.Module, x: jax.Array, train: bool) -> jax.Array:
+    def _run(self, module: nnx.Module, x: chex.ArrayTree, train: bool) -> jax.Array:
         stream_key, call_key = jax.random.split(_dropout_key(self))
         _reseed(module, stream_key)
         return _call(module, x, in_training=train, key=call_key)
 
-    def _first_values(self, x: jax.Array) -> dict[Path, jax.Array]:
+    def _first_values(self, x: chex.ArrayTree) -> dict[Path, jax.Array]:
         """Returns the variables that are not constants, found by running a copy."""
-        module = nnx.clone(self.snapshot.module)
+        module = self.snapshot.module
+        if self.snapshot.build is not None:
+            module = self.snapshot.build(rngs=nnx.Rngs(self.make_rng("params")))
+        module = nnx.clone(module)
         before = _values(module)
         self._run(module, x, True)
         after = _values(module)
@@ -179,7 +212,7 @@ class FromNnx(adapter.Adapter):
         }
 
     @nn.nowrap
-    def own_form(self, variables: Variables, x: jax.Array) -> nnx.Module:
+    def own_form(self, variables: Variables, x: chex.ArrayTree) -> nnx.Module:
         """Returns a new copy of the module that holds `variables`, in evaluation mode."""
         module = self._holding(variables)
         _set_mode(module, False)
@@ -212,3 +245,17 @@ class FromNnx(adapter.Adapter):
 def from_nnx(module: nnx.Module) -> FromNnx:
     """Returns a linen module that stands for `module` as it is now."""
     return FromNnx(_Snapshot(nnx.clone(module)), parent=None)
+
+
+def from_builder(build: Callable[..., nnx.Module]) -> FromNnx:
+    """Returns a linen module that draws its weights by `build(rngs=...)`.
+
+    Its constants, which are not saved, are those that the seed 0 gives.
+    """
+    module = build(rngs=nnx.Rngs(0))
+    if not isinstance(module, nnx.Module) or not callable(module):
+        raise SettingsError(
+            f"{adapter.name_of(build)}(rngs) must return a callable NNX module, got an "
+            f"object of type {type(module).__name__}."
+        )
+    return FromNnx(_Snapshot(nnx.clone(module), build), parent=None)

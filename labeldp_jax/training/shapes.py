@@ -1,9 +1,12 @@
-"""Checks of shapes, which cost nothing under `jit` since they run only while it traces."""
+"""The rows of pytrees. Checks of shapes cost nothing under `jit`: they run while it traces."""
+
+from collections.abc import Iterator
 
 import chex
 import jax
 import numpy as np
 
+from labeldp_jax import array_ops
 from labeldp_jax.errors import DataError
 
 
@@ -23,6 +26,43 @@ def common_length(name: str, tree: chex.ArrayTree) -> int:
             f"got the shapes {shapes or 'of no arrays'}."
         )
     return sizes[0]
+
+
+def count_rows(x: chex.ArrayTree) -> int:
+    """Returns the number of rows of features: a pytree of arrays or `ShapeDtypeStruct`s.
+
+    >>> count_rows({"tokens": np.ones((5, 3)), "weight": np.ones(5)})
+    5
+    """
+    return common_length("The features", x)
+
+
+def example_batch(x: chex.ArrayTree) -> chex.ArrayTree:
+    """Returns two rows of zeros like `x`, a pytree of arrays or `ShapeDtypeStruct`s.
+
+    >>> example_batch({"tokens": jax.ShapeDtypeStruct((1000, 3), np.int32)})
+    {'tokens': array([[0, 0, 0],
+           [0, 0, 0]], dtype=int32)}
+    """
+    count_rows(x)
+
+    def zeros(leaf: np.ndarray) -> np.ndarray:
+        like = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+        return np.zeros((2, *like.shape[1:]), jax.dtypes.canonicalize_dtype(like.dtype))
+
+    return jax.tree.map(zeros, x)
+
+
+def take(tree: chex.ArrayTree, rows: np.ndarray | jax.Array | slice) -> chex.ArrayTree:
+    """Returns those rows of each array."""
+    return jax.tree.map(lambda array: array[rows], tree)
+
+
+def padded_batches(x: chex.ArrayTree, size: int) -> Iterator[chex.ArrayTree]:
+    """Yields `x` in batches of one size; the last is filled with copies of its last row."""
+    leaves, structure = jax.tree.flatten(x)
+    batches = (array_ops.padded_batches(leaf, size) for leaf in leaves)
+    return map(structure.unflatten, zip(*batches, strict=True))
 
 
 def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:
