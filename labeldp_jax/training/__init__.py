@@ -1,5 +1,6 @@
 """General training tools for any model and loss. They add no noise, and account for none."""
 
+from labeldp_jax.base import Progress, Store
 from labeldp_jax.training import members, parallel
 from labeldp_jax.training.adapters import Model, Variables, as_module, own_form
 from labeldp_jax.training.ensemble import train_ensemble
@@ -21,8 +22,10 @@ from labeldp_jax.training.vectorized import Member
 __all__ = [
     "FixMatch",
     "Member",
+    "Progress",
     "Recipe",
     "StepInfo",
+    "Store",
     "TrainState",
     "Trainer",
     "as_module",

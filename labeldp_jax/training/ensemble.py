@@ -18,7 +18,7 @@ from labeldp_jax import array_ops, errors, randomness
 from labeldp_jax.base import Progress, Store
 from labeldp_jax.runtime import devices as runtime_devices
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training import forward, shapes
+from labeldp_jax.training import forward, hooks, shapes
 from labeldp_jax.training import layout as layouts
 from labeldp_jax.training.layout import Layout, Work
 from labeldp_jax.training.vectorized import Group, Member, Program, plain
@@ -145,7 +145,7 @@ class _ChunkTrainer:
         }
         self.saved.keep(_Checkpoint(first, step, arrays))
 
-    def train(self, first: int, count: int, x: np.ndarray, size: int) -> np.ndarray:
+    def train(self, first: int, count: int, x: chex.ArrayTree, size: int) -> np.ndarray:
         """Returns the outputs on `x` of the chunk that begins with member `first`."""
         checkpoint = self.saved.checkpoint(first)
         places = jax.process_count() * self.layout.members
@@ -184,7 +184,7 @@ def _lay_out(
     member: Member,
     data: chex.ArrayTree,
     shared: chex.ArrayTree,
-    batch: np.ndarray,
+    batch: chex.ArrayTree,
     devices: list[jax.Device],
 ) -> Layout:
     """Returns the layout that the leading host chooses for such members."""
@@ -199,7 +199,7 @@ def _lay_out(
             return state
         return member.step(state, jax.numpy.int32(0), data, shared)[0]
 
-    def output(state: chex.ArrayTree, batch: jax.Array) -> jax.Array:
+    def output(state: chex.ArrayTree, batch: chex.ArrayTree) -> jax.Array:
         outputs = member.output(state, batch)
         shapes.common_length("A batch and a member's output for it", (batch, outputs))
         return outputs
@@ -235,7 +235,7 @@ def train_ensemble(
     member: Member,
     key: jax.Array,
     own: chex.ArrayTree,
-    x: np.ndarray,
+    x: chex.ArrayTree,
     *,
     shared: chex.ArrayTree = None,
     devices: Sequence[jax.Device] | None = None,
@@ -250,25 +250,25 @@ def train_ensemble(
       member: What each one does.
       key: Member i gets `fold_in(key, i)`.
       own: A pytree of arrays whose first axis is the members.
-      x: The rows to give outputs for.
+      x: The rows to give outputs for: an array, or a pytree of them.
       shared: A pytree that every member sees.
       devices: This host's share; by default, all that it has. Under `jax.distributed`
         each host trains its part of a chunk, and all get the outputs.
       width: Members on a device at once; by default, as many as fit its memory. It is
         halved whenever a device runs out of memory.
-      workspace: Where finished members' outputs are kept, so that they survive a
-        kill. The states of members in training are kept there every five minutes,
-        unless `key` is secret or a state holds a secret key; they serve only the same
-        `own`. A resume may have other devices.
+      workspace: The `Store` in which finished members' outputs are kept, so that they
+        survive a kill. The states of members in training are kept there every five
+        minutes, unless `key` is secret or a state holds a secret key; they serve only
+        the same `own`. A resume may have other devices.
       name: What they are kept as.
-      progress: Where to report.
+      progress: The `Progress` to report to.
     """
     count = shapes.common_length("The arrays of own, with a member a row,", own)
-    shapes.common_length("x", x)
+    rows = shapes.common_length("x", x)
     if width:
         errors.integer("width", width, 1)
-    saved = _Checkpoints(workspace or Store(), name, own)
-    progress = progress or Progress()
+    saved = _Checkpoints(hooks.store(workspace), name, own)
+    progress = hooks.progress(progress)
     parts = saved.finished(count)
     if (done := sum(map(len, parts))) == count:
         saved.tidy()
@@ -279,9 +279,9 @@ def train_ensemble(
     devices = list(devices or runtime_devices.local())[:count]
     hosts.check_same({"members": count, "devices": len(devices)})
     # The members fill an accelerator, so their batches can stay small.
-    size = min(forward.rows_per_batch(x, accelerated=False), len(x))
-    size = math.ceil(len(x) / math.ceil(len(x) / size))
-    layout = _lay_out(member, own, shared, x[:size], devices)
+    size = min(forward.rows_per_batch(x, accelerated=False), rows)
+    size = math.ceil(rows / math.ceil(rows / size))
+    layout = _lay_out(member, own, shared, shapes.take(x, slice(size)), devices)
     layout = layout._replace(width=width or layout.width)
     has_folder = bool(hosts.poll(saved.store.is_lasting)[0])
     may_checkpoint = has_folder and not randomness.is_secret(key)

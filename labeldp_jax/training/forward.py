@@ -87,7 +87,10 @@ def train_logits(
 
 
 def check_statistics(
-    model: nn.Module, variables: Variables, x: chex.ArrayTree, axis_name: parallel.AxisName
+    model: nn.Module,
+    variables: Variables,
+    x: chex.ArrayTree,
+    axis_name: parallel.AxisName,
 ) -> None:
     """Raises if training would update a collection from one device's rows alone."""
     if not parallel.names(axis_name) or len(variables) == 1:
@@ -105,7 +108,9 @@ def check_statistics(
 
     def update(variables: Variables, x: chex.ArrayTree) -> Variables:
         key = jax.random.key(0)
-        return same_in_all(train_logits(model, variables, key, x, axis_name=axis_name)[1])
+        return same_in_all(
+            train_logits(model, variables, key, x, axis_name=axis_name)[1]
+        )
 
     mapped, lanes = update, shapes.example_batch(x)
     for axis in parallel.names(axis_name):

@@ -13,7 +13,7 @@ from labeldp_jax import array_ops
 from labeldp_jax.base import Progress, Store
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.runtime import devices, hosts
-from labeldp_jax.training import shapes
+from labeldp_jax.training import hooks, shapes
 from labeldp_jax.training.adapters import Variables
 from labeldp_jax.training.recipe import Recipe
 from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
@@ -21,7 +21,7 @@ from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
 History = list[dict[str, Any]]
 """For each epoch: `epoch`, `train_loss`, and whatever validation returned."""
 
-Step = Callable[[TrainState, Any, jax.Array, Any], tuple[TrainState, StepInfo]]
+Step = Callable[[TrainState, Any, Any, Any], tuple[TrainState, StepInfo]]
 """Maps a state, the constants of its run, and a batch's inputs and targets to the next state."""
 
 
@@ -67,7 +67,7 @@ def train(
     trainer: Trainer,
     recipe: Recipe,
     key: jax.Array,
-    x: np.ndarray,
+    x: chex.ArrayTree,
     targets: chex.ArrayTree,
     *,
     rows: np.ndarray,
@@ -85,29 +85,29 @@ def train(
       trainer: What takes the steps.
       recipe: Gives the epochs, the batch size and the patience.
       key: The public key of the initial weights, the batches and the dropout.
-      x: The inputs.
+      x: The inputs: an array, or a pytree of arrays whose first axis is the rows.
       targets: A pytree of arrays with a row for each input.
       rows: The indices to train on.
       validate: Scores variables; its `validation_loss` chooses the epoch. Without
         it the last epoch is chosen.
-      workspace: Where each epoch is saved as `name`. A run that finds a checkpoint
-        goes on from it, and ends as if it had never stopped.
+      workspace: The `Store` in which each epoch is saved as `name`. A run that finds a
+        checkpoint goes on from it, and ends as if it had never stopped.
       name: The checkpoint's name.
-      progress: Where to report.
+      progress: The `Progress` to report to.
     """
     rows = shapes.row_numbers(rows, shapes.common_length("x and targets", (x, targets)))
     return run_epochs(
         lambda state, _, *batch: trainer.step(state, *batch),
-        jax.jit(trainer.init)(key, x[:2]),
+        jax.jit(trainer.init)(key, shapes.take(x, slice(2))),
         recipe,
         key,
         x,
         targets,
         rows=rows,
         validate=validate,
-        store=workspace or Store(),
+        store=hooks.store(workspace),
         name=name,
-        progress=progress or Progress(),
+        progress=hooks.progress(progress),
     )
 
 
@@ -116,7 +116,7 @@ def run_epochs(
     state: TrainState,
     recipe: Recipe,
     key: jax.Array,
-    x: np.ndarray,
+    x: chex.ArrayTree,
     targets: chex.ArrayTree,
     *,
     rows: np.ndarray,
@@ -132,13 +132,14 @@ def run_epochs(
         state, so_far = _restore(arrays, state)
         progress.say(f"resuming after epoch {len(so_far.history)}")
 
-    def load(batch: np.ndarray) -> tuple[np.ndarray, Any]:
-        return x[batch], jax.tree.map(lambda array: array[batch], targets)
+    def load(batch: np.ndarray) -> chex.ArrayTree:
+        return shapes.take((x, targets), batch)
 
     team = devices.Team.of_all()
     compiled = team.jit(step, donate_argnums=0)
     state, constants = team.copy((hosts.leaders(state), constants))
-    loaded: Callable = array_ops.prefetched if isinstance(x, array_ops.Rows) else map
+    is_lazy = any(isinstance(leaf, array_ops.Rows) for leaf in jax.tree.leaves(x))
+    loaded: Callable = array_ops.prefetched if is_lazy else map
     steps = recipe.steps_per_epoch(len(rows))
     done = len(so_far.history)
     with progress.bar("training", recipe.epochs * steps, done * steps) as advance:

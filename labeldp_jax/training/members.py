@@ -1,7 +1,7 @@
 """Ready-made ensemble members, such as PATE's teachers, for `train_ensemble`.
 
 Unless a member says otherwise, the data that it alone trains on, `own` in `train_ensemble`,
-is a pair of features and labels.
+is a pair of features and labels. For `supervised`, each may be any pytree of arrays.
 """
 
 import inspect
@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from labeldp_jax import augment, errors
-from labeldp_jax.training import shapes
+from labeldp_jax.training import parallel, shapes
 from labeldp_jax.training.adapters import Model
-from labeldp_jax.training.fixmatch import FixMatch, Views
+from labeldp_jax.training.fixmatch import FixMatch
 from labeldp_jax.training.forward import eval_logits
 from labeldp_jax.training.recipe import Recipe
-from labeldp_jax.training.trainer import Augment, Loss, Trainer, TrainState
-from labeldp_jax.training.vectorized import Member
+from labeldp_jax.training.trainer import Augment, Loss, StepInfo, Trainer, TrainState
+from labeldp_jax.training.vectorized import InformingStep, Member
 
 __all__ = ["fixmatch", "ridge", "supervised"]
 
@@ -28,7 +28,7 @@ View = Callable[[jax.Array, jax.Array, Any], jax.Array]
 
 Scale = Callable[[jax.Array], jax.Array]
 
-Examples = tuple[jax.Array, chex.ArrayTree]
+Examples = tuple[chex.ArrayTree, chex.ArrayTree]
 """One member's features and labels."""
 
 
@@ -45,9 +45,13 @@ def ridge(num_classes: int, penalty: float = 0.3) -> Member:
     """
 
     @jax.default_matmul_precision("highest")  # An accelerator's default is too coarse.
-    def solve(_: jax.Array, examples: Examples, __: object) -> jax.Array:
+    def solve(
+        _: jax.Array, examples: tuple[jax.Array, jax.Array], __: object
+    ) -> jax.Array:
         _count_rows(examples)
         x = examples[0]
+        if not jax.tree_util.all_leaves([x]):
+            raise errors.DataError("A ridge member's features must be one matrix.")
         targets = jax.nn.one_hot(examples[1], num_classes)
         ridged = penalty * jnp.eye(min(x.shape))
         if len(x) < x.shape[1]:
@@ -63,7 +67,7 @@ def _batch(key: jax.Array, examples: Examples, size: int) -> Examples:
     if count <= size:
         return examples
     rows = jax.random.randint(key, (size,), 0, count)
-    return jax.tree.map(lambda array: array[rows], (examples[0], examples[1]))
+    return shapes.take((examples[0], examples[1]), rows)
 
 
 def _data_key(trainer: Trainer, state: TrainState) -> jax.Array:
@@ -71,22 +75,24 @@ def _data_key(trainer: Trainer, state: TrainState) -> jax.Array:
 
 
 def supervised(trainer: Trainer, *, steps: int, batch_size: int) -> Member:
-    """Returns a member that takes `steps` steps of `trainer`, on minibatches of its own rows."""
+    """Returns a member that takes `steps` steps of `trainer`, on minibatches of its own rows.
+
+    If the trainer has an `axis_name`, every device holds all of those rows, and trains
+    on its share of each minibatch.
+    """
     errors.integer("steps", steps, 0)
     errors.integer("batch_size", batch_size, 1)
 
     def step(
         state: TrainState, _: jax.Array, examples: Examples, __: object
-    ) -> tuple[TrainState, jax.Array]:
-        state, info = trainer.step(
-            state, *_batch(_data_key(trainer, state), examples, batch_size)
-        )
-        return state, info.loss
+    ) -> tuple[TrainState, StepInfo]:
+        batch = _batch(_data_key(trainer, state), examples, batch_size)
+        return trainer.step(state, *parallel.own_rows(batch, trainer.axis_name))
 
     return Member(
-        lambda key, examples, _: trainer.init(key, examples[0][:2]),
+        lambda key, examples, _: trainer.init(key, shapes.take(examples[0], slice(2))),
         trainer.logits,
-        step,
+        InformingStep(step),
         steps,
     )
 
@@ -133,8 +139,10 @@ def fixmatch(
 
     The unlabelled rows are `shared["pool"]`.
 
-    Members take the same rows of the pool and the same views of them, drawn from
-    `shared["seed"]` (0 if absent), so that a device makes them once for all its members.
+    Members that get a `shared["seed"]` draw from it the same rows of the pool and the same
+    views of them, so that a device makes them once for all its members. Without one, each
+    draws them from its own key. With the recipe's `axis_name`, every device makes the
+    views of the whole batch, and trains on its share.
 
     Args:
       model: Any kind that `as_module` takes.
@@ -153,15 +161,17 @@ def fixmatch(
     strong_inputs = _scaled(strong, to_inputs)
 
     def init(key: jax.Array, examples: Examples, shared: chex.ArrayTree) -> TrainState:
-        return trainer.init(key, weak_inputs(key, examples[0][:2], shared))
+        return trainer.init(
+            key, weak_inputs(key, shapes.take(examples[0], slice(2)), shared)
+        )
 
     def step(
         state: TrainState, number: jax.Array, examples: Examples, shared: chex.ArrayTree
-    ) -> tuple[TrainState, jax.Array]:
-        batch_key, view_key = jax.random.split(_data_key(trainer, state))
+    ) -> tuple[TrainState, StepInfo]:
+        batch_key, view_key, pool_key = jax.random.split(_data_key(trainer, state), 3)
         x, labels = _batch(batch_key, examples, recipe.batch_size)
         labelled = weak_inputs(view_key, x, shared)
-        views = Views(labelled, labelled[:0], labelled[:0])
+        unlabelled = (shapes.take(labelled, slice(0)),) * 2
         if size := recipe.unlabelled_batch_size:
             pool = _pool(shared)
             if to_inputs is _bytes_to_unit and pool.dtype != x.dtype:
@@ -169,21 +179,25 @@ def fixmatch(
                     f"The pool is {pool.dtype} and the labelled rows are {x.dtype}. "
                     "Give both the same type and scale."
                 )
-            root = jax.random.key(shared.get("seed", 0))
-            keys = jax.random.split(jax.random.fold_in(root, number), 3)
+            if "seed" in shared:
+                pool_key = jax.random.fold_in(jax.random.key(shared["seed"]), number)
+            keys = jax.random.split(pool_key, 3)
             rows = pool[jax.random.randint(keys[0], (size,), 0, len(pool))]
-            views = Views(
-                labelled,
+            unlabelled = (
                 weak_inputs(keys[1], rows, shared),
                 strong_inputs(keys[2], rows, shared),
             )
-        state, info = recipe.step(trainer, state, views, labels)
-        return state, info.loss
+        # Batch norm weighs the two kinds of row by their numbers, so share both or neither.
+        count = parallel.count_devices(trainer.axis_name)
+        if len(labels) % count == 0 and size % count == 0:
+            labelled, labels = parallel.own_rows((labelled, labels), trainer.axis_name)
+            unlabelled = parallel.own_rows(unlabelled, trainer.axis_name)
+        return recipe.step(trainer, state, (labelled, *unlabelled), labels)
 
     def output(state: TrainState, x: jax.Array) -> jax.Array:
         return trainer.logits(state, to_inputs(x))
 
-    return Member(init, output, step, recipe.steps)
+    return Member(init, output, InformingStep(step), recipe.steps)
 
 
 def by_recipe(

@@ -45,7 +45,9 @@ def norm_axes(norm: Any, axes: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(own + axes))
 
 
-def check_unmasked(norm: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+def check_unmasked(
+    norm: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
     """Raises if this call of a batch norm takes statistics under a mask."""
     given = args[1] if len(args) > 1 else kwargs.get("use_running_average")
     is_frozen = norm.use_running_average if given is None else given

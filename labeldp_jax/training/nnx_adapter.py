@@ -52,7 +52,9 @@ def _unmasked(kind: type) -> type:
         modes.check_unmasked(self, args, kwargs)
         return kind.__call__(self, *args, **kwargs)
 
-    return type(kind.__name__, (kind,), {"__call__": functools.wraps(kind.__call__)(call)})
+    return type(
+        kind.__name__, (kind,), {"__call__": functools.wraps(kind.__call__)(call)}
+    )
 
 
 def _join_norms(module: nnx.Module, axes: tuple[str, ...]) -> None:
@@ -102,7 +104,9 @@ def _dropout_key(module: nn.Module) -> jax.Array:
     return module.make_rng("dropout") if has_key else jax.random.key(0)
 
 
-def bridge_method(bridge: nn.Module, train: bool, axes: tuple[str, ...]) -> Callable[..., jax.Array]:
+def bridge_method(
+    bridge: nn.Module, train: bool, axes: tuple[str, ...]
+) -> Callable[..., jax.Array]:
     """Returns the `nnx_method` by which a `ToLinen` calls its module in that mode."""
 
     def method(module: nnx.Module, *args: Any, **kwargs: Any) -> jax.Array:
@@ -173,7 +177,9 @@ class FromNnx(adapter.Adapter):
     snapshot: _Snapshot
 
     @nn.compact
-    def __call__(self, x: chex.ArrayTree, train: bool = False, axes: tuple[str, ...] = ()) -> jax.Array:
+    def __call__(
+        self, x: chex.ArrayTree, train: bool = False, axes: tuple[str, ...] = ()
+    ) -> jax.Array:
         if self.is_initializing():
             self.put(self._first_values(x))
         module = self._holding(dict(self.variables))

@@ -37,6 +37,20 @@ def _live(state: optax.OptState) -> optax.OptState:
     return jax.tree.map(revive, state, is_leaf=lambda n: isinstance(n, _StoredKey))
 
 
+def is_optimizer(value: object) -> bool:
+    """Tells whether `value` has the two functions of an optax optimiser."""
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def refuse_beside_own(names: list[str]) -> None:
+    """Raises if there are `names`: settings that a user's own optimiser would ignore."""
+    if names:
+        raise SettingsError(
+            f"{' and '.join(names)} would have no effect on your own optimizer. "
+            "Build that into the optimizer, or use a built-in one."
+        )
+
+
 def init(
     optimizer: optax.GradientTransformation, params: optax.Params
 ) -> optax.OptState:

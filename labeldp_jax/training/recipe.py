@@ -11,6 +11,7 @@ import optax
 
 from labeldp_jax import augment, errors, options
 from labeldp_jax.randomness import named_key
+from labeldp_jax.training import optimizers
 from labeldp_jax.training.adapters import Model, as_module
 from labeldp_jax.training.trainer import Loss, Trainer, decayed
 
@@ -19,14 +20,6 @@ _OF_NAMED_OPTIMIZERS = {
     "learning_rate": options.Training.learning_rate,
     "weight_decay": options.Training.weight_decay,
 }
-
-
-def _refuse_beside_own_optimizer(names: list[str]) -> None:
-    if names:
-        raise errors.SettingsError(
-            f"{' and '.join(names)} would have no effect on your own optimizer. "
-            "Build that into the optimizer, or use adamw or sgd."
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,10 +49,10 @@ class Recipe(options.Training):
     """
 
     def __post_init__(self) -> None:
-        if all(hasattr(self.optimizer, name) for name in ("init", "update")):
+        if optimizers.is_optimizer(self.optimizer):
             defaults = _OF_NAMED_OPTIMIZERS.items()
             changed = [name for name, value in defaults if getattr(self, name) != value]
-            _refuse_beside_own_optimizer(changed)
+            optimizers.refuse_beside_own(changed)
         elif self.optimizer not in ("adamw", "sgd"):
             raise errors.SettingsError(
                 "optimizer must be adamw or sgd, or from Python an optax optimiser such "
@@ -95,7 +88,7 @@ class Recipe(options.Training):
         With one's own optimiser, the old rate and decay are dropped, and new ones refused.
         """
         if not isinstance(given.get("optimizer", self.optimizer), str):
-            _refuse_beside_own_optimizer(
+            optimizers.refuse_beside_own(
                 [n for n in _OF_NAMED_OPTIMIZERS if n in given]
             )
             given |= _OF_NAMED_OPTIMIZERS
@@ -120,6 +113,11 @@ class Recipe(options.Training):
         return order[: steps * self.batch_size].reshape(steps, -1)
 
     def _augment(self, key: jax.Array, x: jax.Array) -> jax.Array:
+        if (self.flip or self.crop) and not jax.tree_util.all_leaves([x]):
+            raise errors.SettingsError(
+                "flip and crop take one array of images. For a pytree of features, give "
+                "the Trainer an augment of your own."
+            )
         flip_key, crop_key = jax.random.split(key)
         if self.flip:
             x = augment.random_flip(flip_key, x)

@@ -11,6 +11,7 @@ import numpy as np
 from labeldp_jax import array_ops
 from labeldp_jax.base import Progress, Store
 from labeldp_jax.runtime import devices, hosts
+from labeldp_jax.training import hooks
 
 _State = TypeVar("_State")
 _STRETCHES = 20
@@ -34,8 +35,8 @@ def run_steps(
       The last state; and for each checkpoint's step, the mean of what `step` has
       returned beside the state since the checkpoint before.
     """
-    store = workspace or Store()
-    progress = progress or Progress()
+    store = hooks.store(workspace)
+    progress = hooks.progress(progress)
     ends = sorted({math.ceil(steps * (i + 1) / _STRETCHES) for i in range(_STRETCHES)})
     means: list[float] = []
     if (arrays := store.get(name)) is not None:

@@ -83,7 +83,9 @@ def _check_targets(x: chex.ArrayTree, targets: chex.ArrayTree) -> None:
         )
 
 
-def _check_row_losses(losses: jax.Array, rows: int, setting: str, *, flat: bool) -> None:
+def _check_row_losses(
+    losses: jax.Array, rows: int, setting: str, *, flat: bool
+) -> None:
     if (losses.shape if flat else losses.shape[:1]) != (rows,):
         raise errors.SettingsError(
             f"With {setting}, the loss must give one value for each of {rows} rows, "
@@ -186,7 +188,9 @@ class Trainer:
             losses = self.loss(logits, targets)
             if blend is not None and np.ndim(blend.share):
                 _check_row_losses(losses, len(logits), "mixup", flat=True)
-            if parallel.names(self.axis_name):  # A total and a mean combine differently.
+            if parallel.names(
+                self.axis_name
+            ):  # A total and a mean combine differently.
                 _check_row_losses(losses, shapes.count_rows(x), "axis_name", flat=False)
             figures = measure(jax.lax.stop_gradient(logits), targets) if measure else {}
             return losses, dict(figures)

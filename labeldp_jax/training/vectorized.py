@@ -4,16 +4,36 @@ A member's functions see that member's data alone. They are vmapped within a dev
 and pmapped across devices, and neither lets one member touch another.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import array_ops
+from labeldp_jax.errors import SettingsError
 from labeldp_jax.runtime import devices
+from labeldp_jax.training import parallel, shapes
 from labeldp_jax.training.layout import Layout
+from labeldp_jax.training.trainer import StepInfo
+
+
+@dataclasses.dataclass(frozen=True)
+class InformingStep:
+    """A member's step, made of one that returns a whole `StepInfo` in place of a loss."""
+
+    function: Callable[[Any, jax.Array, Any, Any], tuple[Any, StepInfo]]
+
+    def __call__(
+        self, state: Any, number: jax.Array, own: Any, shared: Any
+    ) -> tuple[Any, jax.Array]:
+        state, info = parallel.step_on_any_mesh(
+            self.function, state, number, own, shared
+        )
+        return state, info.loss
 
 
 class Member(NamedTuple):
@@ -29,9 +49,21 @@ class Member(NamedTuple):
     """
 
     init: Callable[[jax.Array, Any, Any], Any]
-    output: Callable[[Any, jax.Array], jax.Array]
+    output: Callable[[Any, Any], jax.Array]
     step: Callable[[Any, jax.Array, Any, Any], tuple[Any, jax.Array]] | None = None
     steps: int = 0
+
+    def step_with_info(
+        self, state: Any, number: jax.Array, own: Any, shared: Any
+    ) -> tuple[Any, StepInfo]:
+        """Calls `step`, and returns the loss with any figures that a built-in member has."""
+        if self.step is None:
+            raise SettingsError("This member takes no steps: its init solves it.")
+        step = self.step.function if isinstance(self.step, InformingStep) else self.step
+        state, info = parallel.step_on_any_mesh(step, state, number, own, shared)
+        return state, info if isinstance(info, StepInfo) else StepInfo(
+            jnp.float32(info)
+        )
 
 
 class Group(NamedTuple):
@@ -109,12 +141,12 @@ class Program:
             advance()
         return group._replace(state=state)
 
-    def outputs(self, group: Group, x: np.ndarray, size: int) -> np.ndarray:
+    def outputs(self, group: Group, x: chex.ArrayTree, size: int) -> np.ndarray:
         """Returns [members, rows, ...] of outputs on `x`, in batches of `size`."""
-        batches = map(self._layout.copied, array_ops.padded_batches(x, size))
+        batches = map(self._layout.copied, shapes.padded_batches(x, size))
         parts = devices.fetched(self._output(group.state, batch) for batch in batches)
         joined = np.concatenate([*parts], len(self._layout.shape))
-        return self._by_member(joined)[:, : len(x)]
+        return self._by_member(joined)[:, : shapes.count_rows(x)]
 
     def saved(self, group: Group) -> dict[str, np.ndarray]:
         """Returns the states as named arrays with a row for each member, in any layout."""

@@ -232,6 +232,7 @@ def test_a_bridge_is_described_by_the_class_inside():
     [
         (Scale, "the class Scale"),
         (apply, "type function"),
+        (lambda rngs: Linen(), "must return a callable NNX module"),
         (HoldsLinen(nnx.Rngs(0)), "lazy_init"),
         ((lambda key, x: {"key": key}, apply), "float arrays"),
         ((Linen().init, Linen().apply), "statistics"),
@@ -257,3 +258,15 @@ def test_a_bridge_keeps_the_names_under_which_its_variables_are_stored():
     chex.assert_trees_all_equal_shapes(
         found, bridge.init({"params": KEY, "dropout": KEY}, X)
     )
+
+
+def test_a_builder_of_nnx_modules_gives_each_key_its_own_weights():
+    trainer = training.Trainer(ByAttribute, optax.sgd(0.1), LOSS)
+    keys = jax.random.split(KEY)
+    states = jax.jit(jax.vmap(trainer.init, (0, None)))(keys, X)
+    assert not np.allclose(*named(states.variables, "kernel"))
+
+    second = jax.tree.map(lambda leaf: leaf[1], states)
+    chex.assert_trees_all_close(second, jax.jit(trainer.init)(keys[1], X))
+    module = training.own_form(ByAttribute, second.average, X)
+    np.testing.assert_allclose(module(X), trainer.logits(second, X), atol=1e-5)

@@ -1,5 +1,6 @@
 import functools
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from sklearn.linear_model import Ridge
 
 from labeldp_jax import augment, models, secret_key, training
 from labeldp_jax.app.run.store import RunStore
-from labeldp_jax.training import ensemble, fixmatch, members, vectorized
+from labeldp_jax.training import ensemble, members, vectorized
 
 X, Y = blobs(7 * 12)
 OWN = (X.reshape(7, 12, -1), Y.reshape(7, 12))
@@ -190,7 +191,7 @@ class Normed(nn.Module):
 @pytest.mark.parametrize("model", [nn.Dense(3), Normed()], ids=["plain", "batch norm"])
 def test_a_fixmatch_step_follows_the_definition(model):
     recipe = training.FixMatch(steps=10, threshold=0.6, ema_decay=0.9)
-    trainer, views = recipe.trainer(model), fixmatch.Views(X[:4], X[4:44], X[44:])
+    trainer, views = recipe.trainer(model), (X[:4], X[4:44], X[44:])
     state = trainer.init(KEY, X[:2])
     after, info = jax.jit(lambda s: recipe.step(trainer, s, views, Y[:4]))(state)
 
@@ -200,6 +201,7 @@ def test_a_fixmatch_step_follows_the_definition(model):
     log_p = special.log_softmax(logits, -1)
     sure = np.exp(log_p[4:44].max(-1)) >= 0.6
     assert 0 < sure.sum() < 40
+    assert info.figures["confident"] == pytest.approx(sure.mean())
     guessed = -log_p[44:][np.arange(40), log_p[4:44].argmax(-1)]
     assert info.loss == pytest.approx(
         -log_p[np.arange(4), Y[:4]].mean() + (sure * guessed).mean(), rel=1e-4
@@ -236,7 +238,9 @@ def test_fixmatch_scales_plain_views_and_predictions_alike():
 
     shared = {"pool": IMAGES, "seed": np.uint32(0), "top": np.float32(255)}
     wanted = taught(IMAGES / np.float32(255), shared, weak=by_hand, strong=by_hand)
-    found = taught(IMAGES, {"pool": IMAGES}, strong=augment.weak_view)
+    found = taught(
+        IMAGES, {"pool": IMAGES, "seed": np.uint32(0)}, strong=augment.weak_view
+    )
     np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-9)
     assert wanted.std() > 1e-6
 
@@ -265,3 +269,34 @@ def test_fixmatch_takes_the_strong_view_as_it_is_and_a_scale():
 def test_fixmatch_needs_a_pool_like_its_rows(shared, message):
     with pytest.raises(ValueError, match=message):
         taught(IMAGES, shared)
+
+
+def test_fixmatch_stops_after_its_steps():
+    recipe = training.FixMatch(steps=2)
+    trainer = recipe.trainer(Normed())
+    step = jax.jit(lambda s: recipe.step(trainer, s, (X[:4], X, X), Y[:4])[0])
+    last = step(step(jax.jit(trainer.init)(KEY, X)))
+    assert last.step == 2
+    chex.assert_trees_all_equal(step(last), last)
+
+
+def test_fixmatch_takes_an_optimizer_as_it_is():
+    recipe = training.FixMatch(steps=2, optimizer=optax.sgd(0.5))
+    trainer = recipe.trainer(models.Linear(3))
+    step = jax.jit(lambda s: recipe.step(trainer, s, (X, X, X), Y)[0])
+    kernel = step(trainer.init(KEY, X)).variables["params"]["Dense_0"]["kernel"]
+    wanted = 0.5 * X.T @ (np.eye(3)[Y] - 1 / 3) / len(X)
+    np.testing.assert_allclose(kernel, wanted, atol=1e-5)
+    with pytest.raises(ValueError, match="learning_rate would have no effect"):
+        training.FixMatch(steps=2, optimizer=optax.sgd(0.5), learning_rate=0.1)
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 3}])
+def test_members_draw_the_same_unlabelled_rows_only_from_a_shared_seed(seed):
+    # With fixed weights and labelled rows, the loss depends only on the unlabelled rows.
+    model = (lambda key, x: jnp.eye(x.shape[1], 3), lambda weights, x: x @ weights)
+    recipe = training.FixMatch(steps=1, batch_size=4, threshold=0.0)
+    member = members.fixmatch(model, recipe, weak=lambda _, x: x, strong=lambda _, x: x)
+    data = (X[:4], Y[:4]), {"pool": jnp.asarray(X)} | seed
+    loss = jax.jit(lambda key: member.step(member.init(key, *data), 0, *data)[1])
+    assert (loss(KEY) == loss(jax.random.key(1))) == bool(seed)

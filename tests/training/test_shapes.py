@@ -7,7 +7,7 @@ import pytest
 
 from labeldp_jax import augment, models, training
 from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.training import fixmatch, members
+from labeldp_jax.training import members
 
 KEY = jax.random.key(0)
 X = np.ones((6, 4), np.float32)
@@ -73,9 +73,7 @@ def test_an_ensemble_refuses_axes_that_differ(member, own, message):
         training.train_ensemble(member, KEY, own, X)
 
 
-@pytest.mark.parametrize(
-    "views", [fixmatch.Views(X[:1], X, X), fixmatch.Views(X, X[:0], X)]
-)
+@pytest.mark.parametrize("views", [(X[:1], X, X), (X, X[:0], X)])
 def test_fixmatch_refuses_views_that_do_not_pair_up(views):
     recipe = training.FixMatch(steps=1)
     with pytest.raises(DataError, match="one length"):

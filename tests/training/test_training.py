@@ -127,3 +127,31 @@ def test_sgd_follows_the_schedule_of_alibis_paper():
     np.testing.assert_allclose(
         sizes, rates * (1 - 0.9 ** (epochs + 2)) / 0.1, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"workspace": "folder"},
+        {"workspace": {}},
+        {"progress": print},
+        {"progress": True},
+    ],
+)
+def test_a_workspace_or_progress_of_the_wrong_type_is_refused(given):
+    message = f"{next(iter(given))} must be a training"
+    with pytest.raises(SettingsError, match=message):
+        run(training.Recipe(epochs=1), models.Linear(3), **given)
+    with pytest.raises(SettingsError, match=message):
+        own = X[None], Y[None]
+        training.train_ensemble(training.members.ridge(3), KEY, own, X, **given)
+
+
+def test_a_step_gives_the_means_of_what_is_measured():
+    trainer = training.Trainer(models.Linear(3), optax.sgd(0.5), LOSS)
+
+    def measure(logits, labels):
+        return {"first": logits.argmax(-1) == labels}
+
+    _, info = trainer.step(trainer.init(KEY, X), X, Y, measure=measure)
+    assert info.figures == {"first": pytest.approx(np.mean(Y == 0))}
