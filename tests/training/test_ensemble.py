@@ -13,11 +13,7 @@ from sklearn.linear_model import Ridge
 
 from labeldp_jax import augment, models, secret_key, training
 from labeldp_jax.app.run.store import RunStore
-<<<<<<< HEAD
-from labeldp_jax.training import ensemble, fixmatch, layout, members, vectorized
-=======
-from labeldp_jax.training import ensemble, members, vectorized
->>>>>>> train
+from labeldp_jax.training import ensemble, layout, members, vectorized
 
 X, Y = blobs(7 * 12)
 OWN = (X.reshape(7, 12, -1), Y.reshape(7, 12))
@@ -275,7 +271,6 @@ def test_fixmatch_needs_a_pool_like_its_rows(shared, message):
         taught(IMAGES, shared)
 
 
-<<<<<<< HEAD
 def test_members_that_call_lapack_train_in_one_thread(monkeypatch):
     """In as many threads as cores, XLA's batched solvers can deadlock."""
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
@@ -289,7 +284,8 @@ def test_members_that_call_lapack_train_in_one_thread(monkeypatch):
 
     assert threads(lambda a, _: a @ a) == 4
     assert threads(lambda a, _: jax.numpy.linalg.solve(a, a)) == 1
-=======
+
+
 def test_fixmatch_stops_after_its_steps():
     recipe = training.FixMatch(steps=2)
     trainer = recipe.trainer(Normed())
@@ -319,4 +315,3 @@ def test_members_draw_the_same_unlabelled_rows_only_from_a_shared_seed(seed):
     data = (X[:4], Y[:4]), {"pool": jnp.asarray(X)} | seed
     loss = jax.jit(lambda key: member.step(member.init(key, *data), 0, *data)[1])
     assert (loss(KEY) == loss(jax.random.key(1))) == bool(seed)
->>>>>>> train
