@@ -1,6 +1,7 @@
 """Model adapters, which present an NNX module or an `(init, apply)` pair as a linen module."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Union
@@ -76,9 +77,19 @@ class FromPair(adapter.Adapter):
         return dict(zip(("init", "apply"), names, strict=True))
 
 
-def _takes_only_rngs(model: object) -> bool:
+def _constructor(function: Callable[..., object]) -> Callable[..., object]:
+    """Returns a function with the signature that NNX's metaclass hides in a class."""
+    if isinstance(function, functools.partial):
+        inner = _constructor(function.func)
+        return functools.partial(inner, *function.args, **function.keywords)
+    if isinstance(function, type):
+        return functools.partial(function.__init__, None)  # type: ignore[misc]
+    return function
+
+
+def _takes_only_rngs(function: Callable[..., object]) -> bool:
     try:
-        signature = inspect.signature(model)  # type: ignore[arg-type]
+        signature = inspect.signature(_constructor(function))
         signature.bind(rngs=None)
     except (TypeError, ValueError):
         return False

@@ -95,28 +95,19 @@ def check_statistics(
     """Raises if training would update a collection from one device's rows alone."""
     if not parallel.names(axis_name) or len(variables) == 1:
         return
-    same_in_all = jax.custom_batching.custom_vmap(lambda updated: updated)
-
-    @same_in_all.def_vmap  # Called only if something differs between the lanes.
-    def refuse(_: int, differs: list[Variables], __: Variables) -> None:
-        path = next(p for p, flag in jax.tree.leaves_with_path(differs[0]) if flag)
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        raise SettingsError(
-            f"The model would compute {name} from one device's rows. Use flax's "
-            f"BatchNorm, or take the mean over {axis_name!r} with jax.lax.pmean."
-        )
 
     def update(variables: Variables, x: chex.ArrayTree) -> Variables:
         key = jax.random.key(0)
-        return same_in_all(
-            train_logits(model, variables, key, x, axis_name=axis_name)[1]
-        )
+        return train_logits(model, variables, key, x, axis_name=axis_name)[1]
 
-    mapped, lanes = update, shapes.example_batch(x)
-    for axis in parallel.names(axis_name):
-        mapped = jax.vmap(mapped, (None, 0), axis_name=axis)
-        lanes = jax.tree.map(lambda array: array[None], lanes)
-    jax.eval_shape(mapped, variables, lanes)
+    differs = parallel.differs(update, variables, shapes.example_batch(x), axis_name)
+    for path, is_own in jax.tree.leaves_with_path(differs):
+        if is_own:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise SettingsError(
+                f"The model would compute {name} from one device's rows. Use flax's "
+                f"BatchNorm, or take the mean over {axis_name!r} with jax.lax.pmean."
+            )
 
 
 def eval_logits(model: nn.Module, variables: Variables, x: chex.ArrayTree) -> jax.Array:

@@ -124,10 +124,53 @@ def mean(tree: _Tree, axis_name: AxisName) -> _Tree:
     return jax.tree.map(reduce, _as_varying(tree, axis_name))
 
 
+def _checked_axes(axis_name: AxisName) -> list[str]:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return [axis for axis in names(axis_name) if axis in manual and _is_checked(axis)]
+
+
+def differs(
+    function: Callable[[_State, _Tree], chex.ArrayTree],
+    constants: _State,
+    batch: _Tree,
+    axis_name: AxisName,
+) -> chex.ArrayTree:
+    """Tells of each result whether devices with different batches may disagree on it.
+
+    It only traces `function`. If they agree on all, it may return None.
+    """
+    flags: list[chex.ArrayTree] = []
+
+    def by_types(constants: _State, batch: _Tree) -> None:
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), constants)
+        results = function(blank, _as_varying(batch, axis_name))
+        flags.append(jax.tree.map(lambda array: bool(_varying(array)), results))
+
+    # The rule of a custom_vmap is told which of its arguments differ between lanes.
+    probe = jax.custom_batching.custom_vmap(lambda results: results)
+
+    @probe.def_vmap
+    def rule(_: int, are_own: list[Any], results: Any) -> tuple[Any, Any]:
+        flags.append(are_own[0])
+        return results, are_own[0]
+
+    def by_lanes(constants: _State, batch: _Tree) -> None:
+        probe(function(constants, batch))
+
+    # A named vmap cannot sum inside a checking shard_map, whose types tell the same.
+    traced = by_types
+    if not _checked_axes(axis_name):
+        traced = by_lanes
+        for axis in names(axis_name):
+            traced = jax.vmap(traced, (None, 0), axis_name=axis)
+            batch = jax.tree.map(lambda array: array[None], batch)
+    jax.eval_shape(traced, constants, batch)
+    return jax.tree.map(lambda *found: any(found), *flags) if flags else None
+
+
 def _as_varying(tree: _Tree, axis_name: AxisName) -> _Tree:
     """Marks arrays as each device's own, for a `shard_map` that checks its axes."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    checked = [a for a in names(axis_name) if a in manual and _is_checked(a)]
+    checked = _checked_axes(axis_name)
 
     def cast(array: jax.Array) -> jax.Array:
         missing = tuple(axis for axis in checked if axis not in _varying(array))

@@ -64,7 +64,7 @@ class StepInfo(NamedTuple):
     """
 
     loss: jax.Array
-    figures: Figures = {}
+    figures: Figures = {}  # noqa: RUF012  A read-only mapping is no pytree.
 
 
 def decayed(params: optax.Params) -> chex.ArrayTree:

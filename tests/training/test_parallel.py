@@ -268,6 +268,9 @@ def test_statistics_by_hand_must_span_the_devices():
     np.testing.assert_allclose(means(Centred("data")), X.mean(0), atol=1e-5)
     with pytest.raises(SettingsError, match="batch_stats/mean from one device's rows"):
         means(Centred())
+    trainer = training.Trainer(Centred(), optax.sgd(0.1), LOSS, axis_name="data")
+    with pytest.raises(SettingsError, match="batch_stats/mean from one device's rows"):
+        shard_mapped(trainer.init, KEY, X)
 
 
 @pytest.mark.parametrize(
