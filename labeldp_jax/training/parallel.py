@@ -75,7 +75,8 @@ def check_axes(axis_name: AxisName, params: optax.Params, loss: jax.Array) -> No
         else:
             is_right = axis_name == ()
         if not is_right:
-            name = repr(axis) if isinstance(axis, str) else "the map's axis_name"
+            is_named = isinstance(axis, str) and not axis.startswith("_")
+            name = repr(axis) if is_named else "a name that you give the map"
             raise SettingsError(
                 "Under pmap or shard_map each device would step on its own rows alone. "
                 f"To train one model, build the method with {name} as its axis_name. "
@@ -122,6 +123,11 @@ def mean(tree: _Tree, axis_name: AxisName) -> _Tree:
         return (jax.lax.pmean if is_float else jax.lax.pmax)(array, axes)
 
     return jax.tree.map(reduce, _as_varying(tree, axis_name))
+
+
+def varying_like(tree: _Tree, array: jax.Array) -> _Tree:
+    """Lets `tree` differ between devices where `array` may, so that a `scan` can carry it."""
+    return _as_varying(tree, tuple(sorted(_varying(array))))
 
 
 def _checked_axes(axis_name: AxisName) -> list[str]:

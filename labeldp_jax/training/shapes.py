@@ -62,7 +62,7 @@ def padded_batches(x: chex.ArrayTree, size: int) -> Iterator[chex.ArrayTree]:
     """Yields `x` in batches of one size; the last is filled with copies of its last row."""
     leaves, structure = jax.tree.flatten(x)
     batches = (array_ops.padded_batches(leaf, size) for leaf in leaves)
-    return map(structure.unflatten, zip(*batches, strict=True))
+    return (jax.tree.unflatten(structure, one) for one in zip(*batches, strict=True))
 
 
 def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:

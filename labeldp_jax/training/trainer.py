@@ -260,6 +260,7 @@ class Trainer:
         (loss, (updated, figures)), grads = parallel.value_and_grad(
             paired, state.variables["params"], self.axis_name
         )
+        updated = parallel.varying_like(updated, state.step)
         value_fn = parallel.mean_function(paired, self.axis_name)
         extra = {"value": loss, "grad": grads, "value_fn": value_fn}
         return self.update(state, grads, updated, **extra), StepInfo(loss, figures)

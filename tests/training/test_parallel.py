@@ -234,6 +234,21 @@ def test_each_device_may_train_its_own_model(options, check):
     np.testing.assert_allclose(kernels, 0.5 * slopes, atol=1e-5)
 
 
+def test_a_stack_of_replicas_scans_as_one_state_does():
+    def run(trainer, state, *batch):
+        return jax.lax.scan(lambda s, _: trainer.step(s, *batch), state, length=2)[1]
+
+    def run_replica(states, *batch):
+        shared = dataclasses.replace(trainer, axis_name="data")
+        return run(shared, jax.tree.map(lambda leaf: leaf[0], states), *batch)
+
+    trainer = training.Trainer(Linen(), optax.sgd(0.5), LOSS)
+    state = jax.jit(trainer.init)(KEY, X)
+    states = jax.tree.map(lambda leaf: np.stack([leaf] * 4), state)
+    found = shard_mapped(lambda _, *given: run_replica(*given), None, states, X, Y)
+    np.testing.assert_allclose(found.loss, run(trainer, state, X, Y).loss, rtol=1e-4)
+
+
 def test_a_batch_may_be_spread_over_two_axes_if_both_are_named():
     def kernel(axis_name):
         trainer, state = linear(axis_name=axis_name)
