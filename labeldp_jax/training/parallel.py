@@ -75,7 +75,8 @@ def check_axes(axis_name: AxisName, params: optax.Params, loss: jax.Array) -> No
         else:
             is_right = axis_name == ()
         if not is_right:
-            name = repr(axis) if isinstance(axis, str) else "the map's axis_name"
+            is_named = isinstance(axis, str) and not axis.startswith("_")
+            name = repr(axis) if is_named else "a name that you give the map"
             raise SettingsError(
                 "Under pmap or shard_map each device would step on its own rows alone. "
                 f"To train one model, build the method with {name} as its axis_name. "
@@ -124,10 +125,58 @@ def mean(tree: _Tree, axis_name: AxisName) -> _Tree:
     return jax.tree.map(reduce, _as_varying(tree, axis_name))
 
 
+def varying_like(tree: _Tree, array: jax.Array) -> _Tree:
+    """Lets `tree` differ between devices where `array` may, so that a `scan` can carry it."""
+    return _as_varying(tree, tuple(sorted(_varying(array))))
+
+
+def _checked_axes(axis_name: AxisName) -> list[str]:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return [axis for axis in names(axis_name) if axis in manual and _is_checked(axis)]
+
+
+def differs(
+    function: Callable[[_State, _Tree], chex.ArrayTree],
+    constants: _State,
+    batch: _Tree,
+    axis_name: AxisName,
+) -> chex.ArrayTree:
+    """Tells of each result whether devices with different batches may disagree on it.
+
+    It only traces `function`. If they agree on all, it may return None.
+    """
+    flags: list[chex.ArrayTree] = []
+
+    def by_types(constants: _State, batch: _Tree) -> None:
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), constants)
+        results = function(blank, _as_varying(batch, axis_name))
+        flags.append(jax.tree.map(lambda array: bool(_varying(array)), results))
+
+    # The rule of a custom_vmap is told which of its arguments differ between lanes.
+    probe = jax.custom_batching.custom_vmap(lambda results: results)
+
+    @probe.def_vmap
+    def rule(_: int, are_own: list[Any], results: Any) -> tuple[Any, Any]:
+        flags.append(are_own[0])
+        return results, are_own[0]
+
+    def by_lanes(constants: _State, batch: _Tree) -> None:
+        probe(function(constants, batch))
+
+    # A named vmap cannot sum inside a checking shard_map, whose types tell the same.
+    traced = by_types
+    if not _checked_axes(axis_name):
+        traced = by_lanes
+        for axis in names(axis_name):
+            traced = jax.vmap(traced, (None, 0), axis_name=axis)
+            batch = jax.tree.map(lambda array: array[None], batch)
+    jax.eval_shape(traced, constants, batch)
+    return jax.tree.map(lambda *found: any(found), *flags) if flags else None
+
+
 def _as_varying(tree: _Tree, axis_name: AxisName) -> _Tree:
     """Marks arrays as each device's own, for a `shard_map` that checks its axes."""
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    checked = [a for a in names(axis_name) if a in manual and _is_checked(a)]
+    checked = _checked_axes(axis_name)
 
     def cast(array: jax.Array) -> jax.Array:
         missing = tuple(axis for axis in checked if axis not in _varying(array))
