@@ -13,7 +13,14 @@ from jax.typing import ArrayLike
 
 from labeldp_jax import errors
 from labeldp_jax.accounting import filters, units
-from labeldp_jax.accounting.events import Charges, Event, Priced, charges_of
+from labeldp_jax.accounting.events import (
+    Charges,
+    DpEvent,
+    Event,
+    GaussianEvent,
+    Priced,
+    charges_of,
+)
 from labeldp_jax.accounting.guarantee import Guarantee, Neighbours, Unit
 from labeldp_jax.accounting.ledger import Budget, Ledger
 
@@ -22,6 +29,7 @@ _FORMAT = "labeldp_jax.account 1"
 # In float64, epsilon / n can be a last bit too large for n of them to fit. A price is
 # read as the real number that it stands for, to within two such roundings.
 _AS_MEANT = 1 - Fraction(1, 2**51)
+_MOST_SPENT = 1 + 2**-48  # So an account can hold this much of its limit, rounded up.
 
 
 class _HasEvent(Protocol):
@@ -107,6 +115,18 @@ class Accountant:
         object.__setattr__(self, "composition", name)
         object.__setattr__(self, "order", getattr(privacy_filter, "order", None))
         object.__setattr__(self, "_filter", privacy_filter)
+
+    @property
+    def event(self) -> Event:
+        """The whole budget as one event, which a `Ledger` can add to other releases.
+
+        It covers everything that one account of this accountant can afford.
+        """
+        if isinstance(self._filter, filters.PureFilter):
+            return DpEvent(self.budget.epsilon)
+        if isinstance(self._filter, filters.GaussianFilter):
+            return GaussianEvent(1.0, math.sqrt(self._filter.limit * _MOST_SPENT))
+        return DpEvent(self.budget.epsilon, self.budget.delta)
 
     def init(self) -> Account:
         """Returns an account from which nothing has been spent."""
@@ -243,8 +263,8 @@ class Accountant:
         return unanswered or dearest, dearest
 
     def _units(self, charges: Charges) -> int:
-        # The ledger's constructor checks the events and their counts.
         """Returns the cost of `charges` in units of the budget, rounded up."""
+        # The ledger's constructor checks the events and their counts.
         Ledger(self.protects, self.neighbours, entries=tuple(charges))
         total = 0
         for event, count in charges:

@@ -6,8 +6,8 @@ import functools
 import math
 import typing
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import flax.serialization
 import jax
@@ -15,11 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import errors
-from labeldp_jax.accounting import composition, records, traces
+from labeldp_jax.accounting import composition, foreign, lanes, records, traces
 from labeldp_jax.accounting.events import DpEvent, Event
 from labeldp_jax.accounting.gaussian import MIN_DELTA, check_delta
 from labeldp_jax.accounting.guarantee import Guarantee, Neighbours, Unit
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
+
+if TYPE_CHECKING:
+    import dp_accounting
 
 # A kind comes before any that it is a case of.
 _EVENTS = {kind.__name__: kind for kind in (MovedVoteEvent, *typing.get_args(Event))}
@@ -49,7 +52,8 @@ class Ledger:
 
     It can be passed through jit and saved in checkpoints. As a pytree it has one leaf,
     an array that encodes its fields, so a restored ledger states what was saved,
-    whatever the template held.
+    whatever the template held. If that array has leading axes, as in a stack of states,
+    the ledger is the total of its lanes, in which copies of one run count once.
 
     Pure events at delta 0, and Gaussian events alone, may be chosen after seeing
     earlier releases. For other mixtures, fix the list of events beforehand.
@@ -72,6 +76,9 @@ class Ledger:
     budget: Budget | None = None
     entries: tuple[tuple[Event, int], ...] = ()
     secret_noise: bool = True
+    _mark: records.Mark | None = dataclasses.field(
+        default=records.Mark(), kw_only=True, compare=False, repr=False
+    )
 
     # These are not fields. The functions below the class set them.
     _leaf = None  # The array that it was unflattened from.
@@ -110,19 +117,37 @@ class Ledger:
     def __repr__(self) -> str:
         """Returns the fields. It never raises, so that a tree of norms can be printed."""
         try:
-            shown = [f"{name}={value!r}" for name, value in _fields(self).items()]
+            shown = [f"{name}={value!r}" for name, value in _public(self).items()]
         except errors.StorageError:
             shown = ["<unreadable>"]
         return f"Ledger({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the fields, and the leaf if it has the axes of a vmap."""
-        return _fields(self) | ({"_leaf": self._leaf} if _is_batched(self) else {})
+        if not _is_batched(self):
+            return _fields(self)
+        stored = _read(self._leaf, self)
+        kinds = stored[1] if stored else _kinds(self)
+        static = _Static(_plain(_fields(self)), kinds, False, None, False)
+        return _fields(self) | {"_leaf": self._leaf, "_static": static}
 
-    def add(self, event: Event, *, secret_noise: bool, count: int = 1) -> "Ledger":
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_mark": None} | state)
+
+    def add(
+        self,
+        event: "Event | dp_accounting.DpEvent",
+        *,
+        secret_noise: bool,
+        count: int = 1,
+    ) -> "Ledger":
         """Returns a ledger that also records `count` releases of `event`.
 
         Call it before you make those releases.
+
+        The event may be one of dp-accounting's: Gaussian, Laplace, randomized response,
+        Poisson-sampled Gaussian, no-op, or a composition of those. It is read under
+        this ledger's `neighbours`, so for "replace-one" a sum has sensitivity 2.
 
         Raises:
           BudgetExceededError: if the total would pass the budget.
@@ -130,8 +155,17 @@ class Ledger:
             many releases. Call it outside, with their `count`.
         """
         charged_in = traces.check_charge()
-        ledger = charge(self, event, secret_noise=secret_noise, count=count)
-        vars(ledger)["_charged_in"] = charged_in
+        count = errors.integer("count", count, 1)
+        if isinstance(event, Event):
+            charges = [(event, 1)]
+        else:
+            charges = foreign.converted(event, self.neighbours)
+        ledger = self
+        for part, times in charges:
+            ledger = charge(
+                ledger, part, secret_noise=secret_noise, count=times * count
+            )
+            vars(ledger)["_charged_in"] = charged_in
         return ledger
 
     def add_all(
@@ -150,6 +184,10 @@ class Ledger:
           delta: Defaults to the budget's, or else to what the events declare,
             which is 0 for pure ones. Gaussian events need a delta above that.
         """
+        if isinstance(self._leaf, jax.core.Tracer) and _is_batched(self):
+            raise errors.SettingsError(
+                "Return the stack from jit or scan, and call guarantee outside."
+            )
         least = composition.least_delta(self.entries)
         if delta is None:
             delta = least if self.budget is None else self.budget.delta
@@ -180,7 +218,8 @@ def _read_on_first_use(name: str) -> None:
 
     def read(ledger: Ledger) -> object:
         assert ledger._static is not None
-        vars(ledger).update(_fields(_read(ledger._leaf, ledger._static.ledger)))
+        stored = _read(ledger._leaf, ledger._static.ledger)
+        vars(ledger).update(_fields(stored[0] if stored else ledger._static.ledger))
         return vars(ledger)[name]
 
     field = functools.cached_property(read)
@@ -193,14 +232,26 @@ for _name in _FIELDS:
 
 
 def charge(
-    ledger: Ledger, event: Event, *, secret_noise: bool, count: int = 1
+    ledger: Ledger,
+    event: Event,
+    *,
+    secret_noise: bool,
+    count: int = 1,
+    run: str | None = None,
+    kind: str | None = None,
 ) -> Ledger:
     """Returns a ledger that also records `count` releases of `event`.
 
     Unlike `Ledger.add`, it trusts the caller that no JAX trace repeats the release.
+
+    Args:
+      run: For a ledger that goes into a state, a public name of the releases. A stack
+        of states is charged for each different one.
+      kind: The settings that made them; by default, the event. See `lane_kinds`.
     """
+    count = errors.integer("count", count, 1)
     counts: dict[Event, int] = {}
-    for known, n in (*ledger.entries, (event, errors.integer("count", count, 1))):
+    for known, n in (*ledger.entries, (event, count)):
         counts[known] = counts.get(known, 0) + n
     charged = dataclasses.replace(
         ledger,
@@ -208,14 +259,65 @@ def charge(
         secret_noise=ledger.secret_noise and bool(secret_noise),
     )
     vars(charged)["_charged_in"] = ledger._charged_in
-    if isinstance(ledger._leaf, jax.core.Tracer):
+    if run is not None:
+        vars(charged)["_mark"] = records.Mark(
+            kind=records.digest(repr(event) if kind is None else kind),
+            run=records.digest(run),
+            parent=_record(ledger).identity,
+            text=records.digest(_record(charged).text),
+            entry=list(counts).index(event),
+            repeats=count,
+        )
+    leaf = ledger._leaf
+    if isinstance(leaf, jax.core.Tracer):
+        if _kinds(ledger):
+            raise errors.SettingsError(
+                "Return the stack from jit, and add to its ledger outside."
+            )
         # Only the running program sees whether the leaf holds what was added to.
-        agrees = jnp.all(ledger._leaf == _write(ledger), axis=-1, keepdims=True)
-        vars(charged)["_leaf"] = jnp.where(agrees, _write(charged), 0)
-    elif _is_batched(ledger):
+        leaf = records.rewritten(leaf, _record(ledger), _record(charged))
+        vars(charged)["_leaf"] = leaf
+    elif _holds_copies(ledger):
         copies = vars(ledger)["_leaf"].shape[:-1]
         vars(charged)["_leaf"] = jnp.tile(_write(charged), (*copies, 1))
     return charged
+
+
+def blank(protects: Unit, neighbours: Neighbours) -> Ledger:
+    """Returns the ledger of a template, which states nothing until one is restored into it."""
+    zeros = jnp.zeros(records.BLOCK, jnp.uint8)
+    return jax.tree.unflatten(jax.tree.structure(Ledger(protects, neighbours)), [zeros])
+
+
+def stack(ledgers: Sequence[Ledger]) -> Ledger:
+    """Returns the ledger whose lanes are `ledgers`, and whose fields are their total."""
+    if any(isinstance(one._leaf, jax.core.Tracer) for one in ledgers):
+        raise errors.SettingsError("Call stack outside jit, vmap and scan.")
+    if any(map(_is_batched, ledgers)):
+        raise errors.SettingsError("One of these is a stack already; unstack it first.")
+    length = max(len(_write(one)) for one in ledgers)
+    leaf = np.stack([records.write(_record(one), length) for one in ledgers])
+    _read(leaf, ledgers[0])  # It refuses lanes that have no total.
+    structure = jax.tree.structure(_plain(_fields(ledgers[0])))
+    return jax.tree.unflatten(structure, [jnp.asarray(leaf)])
+
+
+def lane_kinds(ledger: Ledger) -> tuple[lanes.Kinds, jax.Array]:
+    """Returns the kinds of run in a stack, and bool[kinds] that is true at this lane's.
+
+    It is for a step under vmap. Both are empty unless the lanes differ in kind.
+    """
+    kinds = _kinds(ledger)
+    if len(kinds) < 2:
+        return (), jnp.zeros(0, bool)
+    lanes.check_kinds(kinds)
+    leaf = vars(ledger)["_leaf"]
+    return kinds, jnp.stack([records.is_kind(leaf, kind) for kind, _ in kinds])
+
+
+def own_event(ledger: Ledger) -> Event | None:
+    """Returns the event of the last run that was charged to a ledger that is no stack."""
+    return lanes.Lane(_record(ledger), ledger.entries).kind[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,6 +326,7 @@ class _Static:
 
     Attributes:
       ledger: The fields, for traced code, which cannot read the leaf.
+      kinds: If the fields are the total of several runs, the kinds of those.
       unsettled: Whether it was added to under a trace that it has not yet left.
       charged_in: That trace.
       traced: Whether this describes the result of a traced function, whose leaf
@@ -231,13 +334,38 @@ class _Static:
     """
 
     ledger: Ledger
+    kinds: lanes.Kinds
     unsettled: bool
-    charged_in: weakref.ref | None = dataclasses.field(compare=False, repr=False)
-    traced: bool = dataclasses.field(compare=False, repr=False)
+    charged_in: weakref.ref | None = dataclasses.field(compare=False)
+    traced: bool = dataclasses.field(compare=False)
+
+    def __repr__(self) -> str:
+        """Returns what JAX shows when two structures differ."""
+        state = ", added to under a trace" if self.unsettled else ""
+        return (
+            f"<{self.ledger!r}{state}; to stack states whose ledgers differ, use "
+            "labeldp_jax.methods.stack>"
+        )
 
 
 def _fields(ledger: Ledger) -> dict[str, Any]:
     return {name: getattr(ledger, name) for name in _FIELDS}
+
+
+def _public(ledger: Ledger) -> dict[str, Any]:
+    return {name: getattr(ledger, name) for name in _FIELDS if name != "_mark"}
+
+
+def _kinds(ledger: Ledger) -> lanes.Kinds:
+    return ledger._static.kinds if ledger._static else ()
+
+
+def _holds_copies(ledger: Ledger) -> bool:
+    """Tells whether the leaf has leading axes, and is not known to hold several runs."""
+    if not _is_batched(ledger):
+        return False
+    stored = _read(ledger._leaf, ledger)
+    return not (stored[1] if stored else _kinds(ledger))
 
 
 def _is_batched(ledger: Ledger) -> bool:
@@ -253,7 +381,7 @@ def _is_concrete(leaf: object) -> bool:
     return is_array and not isinstance(leaf, jax.core.Tracer)
 
 
-def _write(ledger: Ledger) -> np.ndarray:
+def _record(ledger: Ledger) -> records.Record:
     entries = []
     for event, count in ledger.entries:
         kind = next(kind for kind in _EVENTS.values() if isinstance(event, kind))
@@ -261,23 +389,54 @@ def _write(ledger: Ledger) -> np.ndarray:
         numbers = {name: getattr(event, name) for name in names}
         entries.append([kind.__name__, numbers, count])
     budget = ledger.budget and dataclasses.asdict(ledger.budget)
-    return records.write(_fields(ledger) | {"budget": budget, "entries": entries})
+    content = _public(ledger) | {"budget": budget, "entries": entries}
+    return records.Record.of(content, ledger._mark)
 
 
-def _read(leaf: jax.Array | np.ndarray | None, expected: Ledger) -> Ledger:
-    """Returns the ledger that `leaf` holds, or `expected` if it has no values."""
-    if leaf is None or not _is_concrete(leaf) or _is_donated(leaf):
-        return expected
-    stored = records.read(leaf)
-    if stored == records.read(_write(expected)):
-        return expected
+def _write(ledger: Ledger) -> np.ndarray:
+    return records.write(_record(ledger))
+
+
+def _parsed(record: records.Record, expected: Ledger) -> Ledger:
+    """Returns the ledger in a record. One that equals `expected` is not priced again."""
+    if record.text == _record(expected).text:
+        return _plain(_fields(expected), record.mark)
+    stored = record.content()
     return Ledger(
         stored["protects"],
         stored["neighbours"],
         stored["budget"] and stored_budget(**stored["budget"]),
         tuple((_EVENTS[kind](**numbers), n) for kind, numbers, n in stored["entries"]),
         stored["secret_noise"],
+        _mark=record.mark,
     )
+
+
+def _read(
+    leaf: jax.Array | np.ndarray | None, expected: Ledger
+) -> tuple[Ledger, lanes.Kinds] | None:
+    """Returns what `leaf` holds, if it has values: a ledger, or a total and its kinds of run.
+
+    A total keeps the least budget of its lanes, though it may be past that.
+    """
+    if leaf is None or not _is_concrete(leaf) or _is_donated(leaf):
+        return None
+    stored = lanes.distinct(records.read(leaf))
+    ledgers = [_parsed(record, expected) for record in stored]
+    if len(ledgers) == 1:
+        return ledgers[0], ()
+    if len({(one.protects, one.neighbours) for one in ledgers}) > 1:
+        raise errors.StorageError(
+            "These ledgers protect different things, so they have no total."
+        )
+    runs = [lanes.Lane(r, one.entries) for r, one in zip(stored, ledgers, strict=True)]
+    budgets = [one.budget for one in ledgers if one.budget]
+    total = _fields(ledgers[0]) | {
+        "budget": min(budgets, key=dataclasses.astuple, default=None),
+        "entries": lanes.total(runs),
+        "secret_noise": all(one.secret_noise for one in ledgers),
+    }
+    return _plain(total), tuple(dict.fromkeys(run.kind for run in runs))
 
 
 def _flatten(ledger: Ledger) -> tuple[list[tuple[object, object]], _Static]:
@@ -285,7 +444,8 @@ def _flatten(ledger: Ledger) -> tuple[list[tuple[object, object]], _Static]:
     if "_leaf" not in vars(ledger) or (_is_donated(leaf) and not _is_batched(ledger)):
         leaf = jax.device_put(_write(ledger))
     static = _Static(
-        ledger._static.ledger if ledger._static else _plain(ledger),
+        ledger._static.ledger if ledger._static else _plain(_fields(ledger)),
+        _kinds(ledger),
         unsettled=ledger._charged_in is not None,
         charged_in=ledger._charged_in,
         traced=isinstance(leaf, jax.core.Tracer) or traces.is_jit_preparing_outputs(),
@@ -293,10 +453,10 @@ def _flatten(ledger: Ledger) -> tuple[list[tuple[object, object]], _Static]:
     return [(jax.tree_util.GetAttrKey("record"), leaf)], static
 
 
-def _plain(ledger: Ledger) -> Ledger:
-    """Returns the fields alone, without pricing them again."""
+def _plain(fields: Mapping[str, object], mark: records.Mark | None = None) -> Ledger:
+    """Returns a ledger of these fields, without pricing them again."""
     plain = object.__new__(Ledger)
-    vars(plain).update(_fields(ledger))
+    vars(plain).update(fields, _mark=mark)
     return plain
 
 
@@ -305,7 +465,10 @@ def _unflatten(static: _Static, leaves: Iterable[jax.Array]) -> Ledger:
     if not static.traced:
         # JAX puts anything in a tree's leaves, so damage is reported on reading.
         with contextlib.suppress(errors.StorageError):
-            static = dataclasses.replace(static, ledger=_read(leaf, static.ledger))
+            if stored := _read(leaf, static.ledger):
+                # Runs that differ only in their marks share their compiled code.
+                plain = _plain(_fields(stored[0]))
+                static = dataclasses.replace(static, ledger=plain, kinds=stored[1])
     charged_in = static.charged_in
     if charged_in and charged_in() not in list(traces.active()):
         # A compiled function does not run `add` again, so each caller is checked.

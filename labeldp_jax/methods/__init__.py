@@ -26,6 +26,7 @@ from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
 from labeldp_jax.methods.staged_counts import staged_counts
 from labeldp_jax.methods.staged_sums import staged_sums
+from labeldp_jax.methods.sweeps import stack, unstack
 
 __all__ = [
     "Alibi",
@@ -62,8 +63,10 @@ __all__ = [
     "pate",
     "pate_fm",
     "pd_sgd",
+    "stack",
     "staged_counts",
     "staged_sums",
+    "unstack",
 ]
 
 # These read files or tables, so they are imported when they are first used.

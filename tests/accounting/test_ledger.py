@@ -255,7 +255,7 @@ def test_printing_rounds_up(epsilon, shown):
         lambda: GaussianEvent(0, 1),
         lambda: Budget(math.inf),
         lambda: Ledger("label", "add-remove"),
-        lambda: spend((dp_accounting.GaussianDpEvent(1.0), 1)),
+        lambda: spend(("gaussian", 1)),
         lambda: spend((DpEvent(1), 2), (DpEvent(1), -1)),
         lambda: calibrate_gaussian(epsilon=1, delta=0, l2_sensitivity=1),
     ],

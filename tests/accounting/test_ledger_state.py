@@ -100,7 +100,7 @@ def test_the_first_stored_form_opens():
 
 
 def test_a_later_stored_form_is_refused():
-    record = records.write({"format_version": 2})
+    record = records.write(records.Record.of({"format_version": 2}))
     with pytest.raises(errors.StorageError, match="Upgrade"):
         by_leaves(record, TEMPLATE).guarantee()
 
@@ -117,7 +117,8 @@ def test_a_long_ledger_is_kept_whole():
         lambda record: record[:50],
         lambda record: record * jnp.nan,
         jnp.zeros_like,
-        lambda record: jnp.stack([*jax.tree.leaves(TEMPLATE), record]),
+        lambda record: jnp.stack([jnp.zeros_like(record), record]),
+        lambda record: record.at[-110].add(1),
     ],
 )
 def test_a_damaged_ledger_states_nothing(damage):
@@ -151,6 +152,17 @@ def test_leaves_put_into_a_template_under_jit_never_take_its_figure():
 def test_it_stays_a_value(carry):
     ledger = carry(jax.jit(lambda ledger: ledger)(SAVED))
     assert (ledger, hash(ledger), repr(ledger)) == (SAVED, hash(SAVED), repr(SAVED))
+
+
+def test_a_stack_of_different_ledgers_is_their_total():
+    leaves = jnp.stack(jax.tree.leaves((TEMPLATE, FOUR, FOUR)))
+    ledger = pickle.loads(pickle.dumps(by_leaves(leaves, TEMPLATE)))
+    assert ledger.guarantee().epsilon == 4.1 and not ledger.secret_noise
+    assert add_one(ledger).guarantee().epsilon == 5.1
+    with pytest.raises(errors.SettingsError, match="outside"):
+        jax.jit(add_one)(ledger)
+    with pytest.raises(errors.StorageError, match="no total"):
+        by_leaves(jnp.stack(jax.tree.leaves((SAVED, FOUR))), TEMPLATE).guarantee()
 
 
 def test_a_batched_ledger_keeps_its_axis():
