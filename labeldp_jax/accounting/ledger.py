@@ -295,6 +295,9 @@ def stack(ledgers: Sequence[Ledger]) -> Ledger:
         raise errors.SettingsError("Call stack outside jit, vmap and scan.")
     if any(map(_is_batched, ledgers)):
         raise errors.SettingsError("One of these is a stack already; unstack it first.")
+    arrays = jax.tree.leaves(ledgers)
+    if not any(map(np.any, jax.device_get(arrays))):  # A stack of templates is one too.
+        return jax.tree.unflatten(jax.tree.structure(ledgers[0]), [jnp.stack(arrays)])
     length = max(len(_write(one)) for one in ledgers)
     leaf = np.stack([records.write(_record(one), length) for one in ledgers])
     _read(leaf, ledgers[0])  # It refuses lanes that have no total.

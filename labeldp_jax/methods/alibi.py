@@ -10,20 +10,30 @@ cross-entropy is that of -log sum_c p(o | c) p(c), which is `mechanisms.marginal
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
-from labeldp_jax.accounting.ledger import charge
+from labeldp_jax.accounting.ledger import blank, charge, lane_kinds
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import encode_labels
+from labeldp_jax.mechanisms import by_lane
+from labeldp_jax.mechanisms.post_processing import check_post_processing
+from labeldp_jax.mechanisms.protocol import Likelihood
+from labeldp_jax.methods import sweeps
 from labeldp_jax.private_labels import PrivateLabels
 from labeldp_jax.runtime import hosts
+from labeldp_jax.training import parallel
 from labeldp_jax.training.trainer import Augment, Mix
+
+_Targets = tuple[chex.ArrayTree, ...]  # A batch's release and rows; for a prior, its x.
 
 
 class AlibiState(NamedTuple):
@@ -35,6 +45,62 @@ class AlibiState(NamedTuple):
     train: training.TrainState
     release: jax.Array
     ledger: accounting.Ledger | None
+
+    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
+        """Returns the guarantee of the ledger: for a `stack`, of all its lanes together."""
+        if self.ledger is None or not self.ledger.entries:
+            raise SettingsError(
+                "This state's ledger records no release, so it states no guarantee."
+            )
+        return self.ledger.guarantee(delta)
+
+    def replace(self, **fields: object) -> "AlibiState":
+        """Returns a copy with these fields changed."""
+        return self._replace(**fields)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Loss:
+    """Maps logits and `_Targets` to each row's loss. See `alibi` for the fields."""
+
+    mechanism: Likelihood
+    post_processing: str
+    loss: Callable[[jax.Array, jax.Array], jax.Array] | None
+    prior: Callable[[jax.Array, chex.ArrayTree], jax.Array] | None
+
+    def __call__(self, logits: jax.Array, targets: _Targets) -> jax.Array:
+        if self.prior is not None:
+            posterior = _posterior(self.mechanism, self.prior, logits, targets)
+            return optax.softmax_cross_entropy(logits, posterior)
+        if self.loss is not None:
+            return self.loss(logits, self.mechanism.log_likelihood(targets[0]))
+        loss = mechanisms.release_loss(self.mechanism, self.post_processing)
+        return loss(logits, targets)  # type: ignore[arg-type]
+
+
+def _posterior(
+    mechanism: Likelihood,
+    prior: Callable[[jax.Array, chex.ArrayTree], jax.Array] | None,
+    logits: jax.Array,
+    targets: _Targets,
+) -> jax.Array:
+    """Returns [rows, classes] of the chances of each true class, without a gradient."""
+    log_prior = logits if prior is None else prior(logits, targets[2])
+    if np.shape(log_prior) not in (logits.shape, logits.shape[1:]):
+        raise SettingsError(
+            f"The prior must return logits of shape {logits.shape} or "
+            f"{logits.shape[1:]}, but returns {np.shape(log_prior)}."
+        )
+    log_likelihood = mechanism.log_likelihood(targets[0])
+    return jax.lax.stop_gradient(jax.nn.softmax(log_prior + log_likelihood))
+
+
+def _first_rows(features: np.ndarray | jax.ShapeDtypeStruct) -> chex.ArrayTree:
+    """Checks one array of features, and returns two rows of it; of a mere shape, zeros."""
+    if isinstance(features, jax.ShapeDtypeStruct):
+        return training.example_batch(features)
+    array_ops.check_features(features)
+    return np.asarray(features)[[0, min(1, len(features) - 1)]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,75 +114,150 @@ class Alibi:
         self,
         key: jax.Array,
         noise_key: jax.Array,
-        x: np.ndarray | jax.Array,
-        y: np.ndarray | jax.Array,
+        x: chex.ArrayTree,
+        y: np.ndarray | jax.Array | jax.ShapeDtypeStruct,
         *,
         ledger: accounting.Ledger | None = None,
     ) -> AlibiState:
         """Randomizes the labels, once, and initialises the model.
 
-        To train several models on one release, vmap over `key` alone.
+        To train several models on one release, vmap over `key` alone. For several
+        releases, call it for each and `stack` the states.
 
         Args:
           key: The public key of weights, dropout and augmentation.
           noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
             and marks the guarantee as not secret.
-          x: The features. Their order is treated as public, like their values.
-          y: The labels, from 0 to `num_classes - 1`.
+          x: The features: any pytree of arrays, or of `jax.ShapeDtypeStruct`s, with a
+            first axis of rows. Their order is treated as public, like their values.
+          y: The labels, from 0 to `num_classes - 1`. With a `jax.ShapeDtypeStruct`
+            nothing is drawn, and the result is only a template to restore into.
           ledger: What these labels have cost so far, and any budget.
         """
-        num_classes = self.mechanism.num_classes
-        if len(x) != len(y) or len(y) == 0:
-            raise DataError(f"Got {len(x)} rows of features and {len(y)} labels.")
-        if any(isinstance(value, jax.core.Tracer) for value in (noise_key, x, y)):
+        data = jax.tree.leaves((noise_key, x, y))
+        if any(isinstance(value, jax.core.Tracer) for value in data):
             raise SettingsError(
                 "init releases the labels, and under vmap or scan the ledger would "
                 "count many releases as one. Pass it a concrete noise key and data."
             )
-        hosts.check_alone("init")
-        array_ops.check_features(x)
-        y = encode_labels(y, num_classes)
-        training.check_logits(self.trainer.model, x[:2], num_classes)
+        rows = training.count_rows(x)
+        if np.shape(y)[:1] != (rows,):
+            raise DataError(
+                f"Got {rows} rows of features and labels of shape {np.shape(y)}."
+            )
+        batch = jax.tree.map(_first_rows, x)
+        training.check_logits(self.trainer.model, batch, self.mechanism.num_classes)
+        randomness.check_public(key)
+        train = self._compiled_init(key, batch)
+        if isinstance(y, jax.ShapeDtypeStruct):
+            return AlibiState(train, self._zeros(rows), blank("label", "replace-one"))
         ledger = ledger or accounting.Ledger("label", "replace-one")
+        return AlibiState(train, *self._release(noise_key, y, ledger))
+
+    @functools.cached_property
+    def _compiled_init(self) -> Callable[..., training.TrainState]:
+        return jax.jit(self.trainer.init)
+
+    def _zeros(self, rows: int) -> jax.Array:
+        """Returns zeros in the form of a release."""
+        labels = jax.ShapeDtypeStruct((rows,), jnp.int32)
+        form = jax.eval_shape(self.mechanism.randomize, jax.random.key(0), labels)
+        return jnp.zeros(form.shape, form.dtype)
+
+    def _release(
+        self, noise_key: jax.Array, y: np.ndarray | jax.Array, ledger: accounting.Ledger
+    ) -> tuple[jax.Array, accounting.Ledger]:
+        """Returns the noisy labels, and the ledger that has paid for them."""
+        hosts.check_alone("init")
+        y = encode_labels(y, self.mechanism.num_classes)
         if ledger.protects != "label":
             raise SettingsError(f"ALIBI protects a label, not a {ledger.protects}.")
-
-        randomness.check_public(key)
-
+        event, secret = self.mechanism.event, randomness.is_secret(noise_key)
+        charge(ledger, event, secret_noise=secret)  # A budget refuses before the draw.
         # A release that continues a ledger must not repeat the noise of an earlier one.
         name = f"release after {ledger.entries}" if ledger.entries else "release"
-        secret = randomness.is_secret(noise_key)
-        ledger = charge(ledger, self.mechanism.event, secret_noise=secret)
         # The key and the labels are concrete, so even a vmap or a jit makes one release.
         with jax.ensure_compile_time_eval():
-            release = jnp.asarray(
-                PrivateLabels(y, noise_key).release(name, self.mechanism)
-            )
-        return AlibiState(jax.jit(self.trainer.init)(key, x[:2]), release, ledger)
+            noisy = PrivateLabels(y, noise_key).release(name, self.mechanism)
+            release, run = jnp.asarray(noisy), sweeps.run_mark(noise_key, noisy)
+        kind = by_lane.kind(self.mechanism)
+        return release, charge(ledger, event, secret_noise=secret, run=run, kind=kind)
 
     def step(
-        self, state: AlibiState, x: jax.Array, rows: jax.Array
+        self, state: AlibiState, x: chex.ArrayTree, rows: jax.Array
     ) -> tuple[AlibiState, training.StepInfo]:
-        """Trains on the batch `x`, which is `rows` of the features given to `init`."""
-        self._check_release(state.ledger)
+        """Trains on the batch `x`, which is `rows` of the features given to `init`.
+
+        A row number out of range is an error. Under `jit`, where none can be raised, it
+        makes the loss and the gradient NaN.
+
+        The info's `figures["entropy"]` is the mean entropy of the posteriors, in nats.
+        """
+        if np.ndim(state.train.step):
+            raise SettingsError("This state is a stack; step it under vmap or pmap.")
+        mechanism = self._mechanism_of(state.ledger)
         training.check_rows(rows, len(state.release))
-        train, info = self.trainer.step(state.train, x, (state.release[rows], rows))
+        train, info = parallel.step_on_any_mesh(
+            lambda *arrays: self._step(mechanism, *arrays),
+            state.train,
+            jnp.asarray(state.release),
+            x,
+            jnp.asarray(rows),
+        )
         return state._replace(train=train), info
 
-    def logits(self, state: AlibiState, x: jax.Array) -> jax.Array:
+    def _step(
+        self,
+        mechanism: Likelihood,
+        train: training.TrainState,
+        release: jax.Array,
+        x: chex.ArrayTree,
+        rows: jax.Array,
+    ) -> tuple[training.TrainState, training.StepInfo]:
+        loss, prior = self.trainer.loss, None
+        if isinstance(loss, _Loss):
+            loss, prior = dataclasses.replace(loss, mechanism=mechanism), loss.prior
+        rows = rows.astype(int)
+        are_in_range = jnp.all((rows >= 0) & (rows < len(release)))
+
+        def checked_loss(logits: jax.Array, targets: _Targets) -> jax.Array:
+            return loss(logits, targets) * jnp.where(are_in_range, 1.0, jnp.nan)
+
+        def measure(logits: jax.Array, targets: _Targets) -> dict[str, jax.Array]:
+            posterior = _posterior(mechanism, prior, logits, targets)
+            return {"entropy": jax.scipy.special.entr(posterior).sum(-1)}
+
+        targets = (release[rows], rows) if prior is None else (release[rows], rows, x)
+        trainer = dataclasses.replace(self.trainer, loss=checked_loss)
+        return trainer.step(train, x, targets, measure=measure)
+
+    def logits(self, state: AlibiState, x: chex.ArrayTree) -> jax.Array:
         """Returns the model's logits in evaluation mode."""
         return self.trainer.logits(state.train, x)
 
-    def _check_release(self, ledger: accounting.Ledger | None) -> None:
-        """Raises if the ledger shows that another mechanism made the release."""
+    def _mechanism_of(self, ledger: accounting.Ledger | None) -> Likelihood:
+        """Returns the mechanism of this state or lane, or raises if another made its release."""
         if ledger is None:  # A checkpoint that holds no ledger states no guarantee.
-            return
+            return self.mechanism
+        kinds, is_own = lane_kinds(ledger)
+        if kinds and not isinstance(self.trainer.loss, _Loss):
+            raise SettingsError(
+                "These lanes have different mechanisms, and the trainer's loss knows "
+                "one. Build the method with alibi(loss=...)."
+            )
+        if kinds:
+            return by_lane.ByLane.like(self.mechanism, kinds, is_own)
         events = [event for event, _ in ledger.entries]
+        if not events:
+            raise SettingsError(
+                "This state is a template; restore a checkpoint into it."
+            )
         if self.mechanism.event not in events:
             raise SettingsError(
                 f"This state's ledger holds {events}, and not the mechanism's "
                 f"{self.mechanism.event}. Use the mechanism that made the release."
             )
+        return self.mechanism
 
 
 def alibi(
@@ -125,10 +266,13 @@ def alibi(
     mechanism: mechanisms.Randomizer,
     *,
     post_processing: str = "posterior",
+    loss: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+    prior: Callable[[jax.Array, chex.ArrayTree], jax.Array] | None = None,
     ema_decay: float = 0.0,
     augment: Augment | None = None,
     mix: Mix | None = None,
     bfloat16: bool = False,
+    axis_name: str | tuple[str, ...] | None = None,
 ) -> Alibi:
     """Builds ALIBI, which trains a model on labels that were each randomized once.
 
@@ -136,8 +280,8 @@ def alibi(
     default the target at each step is the posterior over the true class, given the
     noisy label and the model's own prediction. `mechanism` may be any `Randomizer`.
 
-    `post_processing` is one of `mechanisms.POST_PROCESSINGS`; the other keywords
-    are those of `training.Trainer`.
+    Give at most one of `post_processing`, `loss` and `prior`. None of them sees a true
+    label, so none affects the guarantee. The other keywords are those of `training.Trainer`.
 
     >>> import labeldp_jax as ldp
     >>> x, y = ldp.data.read("digits").train
@@ -146,20 +290,33 @@ def alibi(
     >>> state = method.init(jax.random.key(0), ldp.secret_key(), x, y)
     >>> rows = jnp.arange(64)
     >>> state, info = jax.jit(method.step)(state, x[rows], rows)
-    >>> print(state.ledger.guarantee())
+    >>> print(state.guarantee())
     epsilon = 2, delta = 0 for each label (replace-one)
+
+    Args:
+      post_processing: One of `mechanisms.POST_PROCESSINGS`.
+      loss: Maps the logits and the log-likelihood of the noisy labels, both [rows,
+        classes], to each row's loss, as `posterior_loss` does.
+      prior: Maps the logits and the batch's features to the logits of the prior,
+        [rows, classes] or [classes], in place of the model's own prediction.
     """
     mechanisms.checked_randomizer(mechanism)
-    loss = mechanisms.release_loss(mechanism, post_processing)
+    check_post_processing(post_processing, mechanism)
+    functions = [function for function in (loss, prior) if function is not None]
+    if len(functions) + (post_processing != "posterior") > 1:
+        raise SettingsError("Give only one of post_processing, loss and prior.")
+    if not all(map(callable, functions)):
+        raise SettingsError("Give loss or prior as a function of the logits.")
     return Alibi(
         training.Trainer(
             training.as_module(model),
             optimizer,
-            loss,
+            _Loss(mechanism, post_processing, loss, prior),
             ema_decay,
             augment,
             mix,
             bfloat16=bfloat16,
+            axis_name=axis_name,
         ),
         mechanism,
     )

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import chex
+import flax.linen as nn
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -7,6 +10,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from helpers import Erasure, blobs, chacha_key
+from scipy import special, stats
 
 import labeldp_jax as ldp
 
@@ -42,11 +46,13 @@ def test_it_learns_compiles_once_and_keeps_its_release(mechanism, mode):
 
 
 def test_the_state_depends_on_the_labels_through_the_release_alone():
-    first, second = (
-        build().init(KEY, chacha_key(i), X, y) for i, y in enumerate([Y, Y[::-1]])
-    )
+    class Silent(ldp.mechanisms.Laplace):
+        def randomize(self, key, labels):
+            return super().randomize(key, 0 * labels)
+
+    alibi = build(Silent(epsilon=3.0, num_classes=3))
     chex.assert_trees_all_equal(
-        first._replace(release=None), second._replace(release=None)
+        *(alibi.init(KEY, chacha_key(0), X, y) for y in (Y, Y[::-1]))
     )
 
 
@@ -157,3 +163,150 @@ def test_an_ensemble_trains_under_scan_on_one_charge():
     states = jax.vmap(train)(jax.random.split(KEY))
     assert states.ledger.guarantee().epsilon == 3
     assert jax.tree.map(lambda x: x[1], states).ledger == states.ledger
+
+
+def shapes(*trees):
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), trees)
+
+
+@pytest.mark.parametrize("restore", [through_orbax, through_flax])
+def test_a_template_needs_no_data_and_serves_only_to_restore(restore, tmp_path):
+    alibi = build()
+    template = alibi.init(KEY, None, *shapes(X, Y))
+    for use in (
+        template.guarantee,
+        lambda: alibi.step(template, X[ROWS], ROWS),
+        lambda: jax.jit(alibi.step)(template, X[ROWS], ROWS),
+    ):
+        with pytest.raises(ValueError, match="template"):
+            use()
+    saved = alibi.init(KEY, chacha_key(0), *shapes(X), Y)
+    chex.assert_trees_all_equal(saved, alibi.init(KEY, chacha_key(0), X, Y))
+    state = restore(saved, template, tmp_path)
+    chex.assert_trees_all_equal(state, saved)
+    assert jax.jit(alibi.step)(state, X[ROWS], ROWS)[0].guarantee().epsilon == 3
+
+
+def test_a_checkpoint_of_the_first_version_goes_on():
+    stored = (Path(__file__).parents[1] / "samples/v1-alibi.msgpack").read_bytes()
+    template = build().init(KEY, None, *shapes(X[ROWS], Y[ROWS]))
+    state = flax.serialization.from_bytes(template, stored)
+    state, info = jax.jit(build().step)(state, X[ROWS], ROWS)
+    assert np.isfinite(info.loss) and state.guarantee().epsilon == 3
+
+
+@pytest.mark.parametrize("row", [600, 2**31 - 1, -1, -601])
+def test_a_row_out_of_range_is_never_clamped(row):
+    alibi, state = start(3.0, chacha_key(0))
+    rows = np.append(ROWS[1:], row)
+    with pytest.raises(ValueError, match="from 0 to 599"):
+        alibi.step(state, X[ROWS], rows)
+    state, info = jax.jit(alibi.step)(state, X[ROWS], rows)
+    assert np.isnan(info.loss) and np.isnan(alibi.logits(state, X)).all()
+
+
+def on_mesh(kind):
+    def run(step, state, *batch):
+        mesh = jax.make_mesh((4,), ("rows",), axis_types=(kind,))
+        batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("rows")))
+        return jax.jit(step)(state, *batch)
+
+    return run
+
+
+def by_shard_map(step, *arguments):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "rows")
+    specs = (jax.P(), jax.P("rows"), jax.P("rows"))
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=jax.P())
+    return jax.jit(mapped)(*arguments)
+
+
+def by_pmap(step, state, *batch):
+    shares = [a.reshape(4, -1, *a.shape[1:]) for a in batch]
+    replicas, info = jax.pmap(step, "rows", in_axes=(None, 0, 0))(state, *shares)
+    assert replicas.guarantee() == state.guarantee()
+    return jax.tree.map(lambda a: np.asarray(a)[3], (replicas, info))
+
+
+@pytest.mark.parametrize(
+    ("run", "axis_name"),
+    [
+        (by_pmap, "rows"),
+        (by_shard_map, "rows"),
+        (on_mesh(jax.sharding.AxisType.Explicit), None),
+        (on_mesh(jax.sharding.AxisType.Auto), None),
+    ],
+    ids=["pmap", "shard_map", "explicit", "automatic"],
+)
+def test_four_devices_take_the_step_of_one(run, axis_name):
+    one, four = (
+        ldp.methods.alibi(ldp.models.Linear(3), optax.sgd(0.1), LAPLACE, axis_name=name)
+        for name in (None, axis_name)
+    )
+    state = four.init(KEY, chacha_key(0), X, Y)
+    expected = jax.jit(one.step)(state, X[ROWS], ROWS)
+    result = run(four.step, state, X[ROWS], ROWS)
+    chex.assert_trees_all_close(*jax.device_get((result, expected)), atol=1e-5)
+
+
+@pytest.mark.parametrize("has_prior", [False, True])
+def test_the_step_descends_toward_the_posterior_and_reports_its_entropy(has_prior):
+    prior = (lambda logits, x: logits / 2 + x[:, :3]) if has_prior else None
+    alibi = ldp.methods.alibi(nn.Dense(3), optax.sgd(1.0), LAPLACE, prior=prior)
+    state = alibi.init(KEY, chacha_key(0), X, Y)
+    logits = np.asarray(alibi.logits(state, X[ROWS]))
+    log_prior = prior(logits, X[ROWS]) if prior else logits
+    posterior = special.softmax(
+        log_prior + LAPLACE.log_likelihood(state.release[ROWS]), axis=1
+    )
+    state, info = jax.jit(alibi.step)(state, X[ROWS], ROWS)
+    bias = (posterior - special.softmax(logits, axis=1)).mean(0)
+    np.testing.assert_allclose(alibi.logits(state, 0 * X[:1])[0], bias, atol=1e-5)
+    entropy = stats.entropy(posterior, axis=1).mean()
+    assert info.figures["entropy"] == pytest.approx(entropy, abs=1e-5)
+
+
+class Policy(nn.Module):
+    """Gives each of two responses its log-ratio of policy to reference."""
+
+    @nn.compact
+    def __call__(self, pair):
+        unigram = nn.log_softmax(self.param("logits", nn.initializers.zeros, (8,)))
+        return (unigram[pair["tokens"]] * pair["mask"]).sum(-1) - pair["reference"]
+
+
+def test_a_dpo_loss_learns_from_randomized_preferences_in_a_pytree():
+    rng = np.random.default_rng(0)
+    tokens, mask = rng.integers(8, size=(600, 2, 5)), rng.random((600, 2, 5)) < 0.8
+    pairs = {"tokens": tokens, "mask": mask, "reference": -np.log(8) * mask.sum(-1)}
+    preferred = ((tokens - 3.5) * mask).sum(-1).argmax(-1)
+
+    def dpo(log_ratios, log_likelihood):
+        margin = 0.5 * (log_ratios[:, 1] - log_ratios[:, 0])
+        sign = 2 * log_likelihood.argmax(-1) - 1
+        return ldp.mechanisms.pair_loss(sign * margin, flip=1 / (1 + np.e))
+
+    rr = ldp.mechanisms.RandomizedResponse(epsilon=1.0, num_classes=2)
+    alibi = ldp.methods.alibi(Policy(), optax.adam(0.05), rr, loss=dpo)
+    state = alibi.init(KEY, chacha_key(0), pairs, preferred)
+    step = jax.jit(alibi.step)
+    for _ in range(30):
+        before = state
+        state, info = step(state, pairs, np.arange(600))
+    expected = dpo(alibi.logits(before, pairs), rr.log_likelihood(state.release))
+    assert info.loss == pytest.approx(float(expected.mean()), abs=1e-5)
+    assert np.mean(alibi.logits(state, pairs).argmax(-1) == preferred) > 0.8
+
+
+def test_bad_losses_priors_and_features():
+    with pytest.raises(ValueError, match="only one of"):
+        build(loss=ldp.posterior_loss, post_processing="argmax")
+    with pytest.raises(ValueError, match="as a function"):
+        build(prior=np.ones(3))
+    alibi = build(prior=lambda logits, x: logits[:, :1])
+    with pytest.raises(ValueError, match="prior must return"):
+        alibi.step(alibi.init(KEY, chacha_key(0), X, Y), X[ROWS], ROWS)
+    with pytest.raises(ValueError, match="NaN"):
+        build().init(KEY, chacha_key(0), {"a": X, "b": X * np.nan}, Y)
+    with pytest.raises(ValueError, match="600 rows"):
+        build().init(KEY, None, *shapes(X, Y[:9]))

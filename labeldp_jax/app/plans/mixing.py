@@ -64,7 +64,7 @@ class _ByAlibi(NetworkLearner):
         ) -> tuple[TrainState, StepInfo]:
             # The run's labels have paid for the release, so the state needs no ledger.
             state, info = method.step(methods.AlibiState(train, release, None), x, rows)
-            return state.train, info
+            return state.train, StepInfo(info.loss)  # Unused figures are not computed.
 
         return loop.run_epochs(
             step,
