@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 
-from labeldp_jax.accounting import Event, lanes, records
+from labeldp_jax.accounting import Event, records
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms.protocol import Randomizer, describe
 from labeldp_jax.mechanisms.subset import SubsetSelection
@@ -35,8 +35,8 @@ def _variants(mechanism: Randomizer, event: Event | None) -> Iterator[Randomizer
         yield dataclasses.replace(mechanism, **noise, size=0)
 
 
-def _variant(mechanism: Randomizer, digest: str, event: Event | None) -> Randomizer:
-    """Returns the variant whose `kind` has this digest."""
+def variant_of(mechanism: Randomizer, digest: str, event: Event | None) -> Randomizer:
+    """Returns `mechanism` at the noise of the lane that paid `event`, whose `kind` has `digest`."""
     if digest == records.NONE and event == mechanism.event:
         return mechanism
     for variant in _variants(mechanism, event):
@@ -54,13 +54,6 @@ class ByLane:
 
     variants: tuple[Randomizer, ...]
     is_own: jax.Array
-
-    @classmethod
-    def like(
-        cls, mechanism: Randomizer, kinds: lanes.Kinds, is_own: jax.Array
-    ) -> "ByLane":
-        """Returns the variants of `mechanism` that made the lanes of a ledger."""
-        return cls(tuple(_variant(mechanism, *lane) for lane in kinds), is_own)
 
     def _own(self, result: Callable[..., jax.Array]) -> jax.Array:
         chosen = jnp.asarray(jnp.nan)

@@ -195,25 +195,28 @@ class Alibi:
         """
         if np.ndim(state.train.step):
             raise SettingsError("This state is a stack; step it under vmap or pmap.")
-        mechanism = self._mechanism_of(state.ledger)
+        variants, is_own = self._variants(state.ledger)
         training.check_rows(rows, len(state.release))
         train, info = parallel.step_on_any_mesh(
-            lambda *arrays: self._step(mechanism, *arrays),
+            lambda *arrays: self._step(variants, *arrays),
             state.train,
             jnp.asarray(state.release),
             x,
             jnp.asarray(rows),
+            is_own,
         )
         return state._replace(train=train), info
 
     def _step(
         self,
-        mechanism: Likelihood,
+        variants: tuple[mechanisms.Randomizer, ...],
         train: training.TrainState,
         release: jax.Array,
         x: chex.ArrayTree,
         rows: jax.Array,
+        is_own: jax.Array | None,
     ) -> tuple[training.TrainState, training.StepInfo]:
+        mechanism = variants[0] if is_own is None else by_lane.ByLane(variants, is_own)
         loss, prior = self.trainer.loss, None
         if isinstance(loss, _Loss):
             loss, prior = dataclasses.replace(loss, mechanism=mechanism), loss.prior
@@ -235,10 +238,15 @@ class Alibi:
         """Returns the model's logits in evaluation mode."""
         return self.trainer.logits(state.train, x)
 
-    def _mechanism_of(self, ledger: accounting.Ledger | None) -> Likelihood:
-        """Returns the mechanism of this state or lane, or raises if another made its release."""
+    def _variants(
+        self, ledger: accounting.Ledger | None
+    ) -> tuple[tuple[mechanisms.Randomizer, ...], jax.Array | None]:
+        """Returns the mechanisms of a state's lanes, and if several, a mask of this lane's.
+
+        It raises if the ledger shows that another mechanism made a release.
+        """
         if ledger is None:  # A checkpoint that holds no ledger states no guarantee.
-            return self.mechanism
+            return (self.mechanism,), None
         kinds, is_own = lane_kinds(ledger)
         if kinds and not isinstance(self.trainer.loss, _Loss):
             raise SettingsError(
@@ -246,7 +254,7 @@ class Alibi:
                 "one. Build the method with alibi(loss=...)."
             )
         if kinds:
-            return by_lane.ByLane.like(self.mechanism, kinds, is_own)
+            return tuple(by_lane.variant_of(self.mechanism, *k) for k in kinds), is_own
         events = [event for event, _ in ledger.entries]
         if not events:
             raise SettingsError(
@@ -257,7 +265,7 @@ class Alibi:
                 f"This state's ledger holds {events}, and not the mechanism's "
                 f"{self.mechanism.event}. Use the mechanism that made the release."
             )
-        return self.mechanism
+        return (self.mechanism,), None
 
 
 def alibi(

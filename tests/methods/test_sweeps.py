@@ -99,10 +99,20 @@ def test_a_restored_sweep_keeps_each_lanes_epsilon():
         chex.assert_trees_all_equal(step_all(build(), copy), expected)
 
 
+def test_a_sweep_takes_a_batch_on_a_mesh_with_explicit_axes():
+    sweep = stack([start(0), start(1, 2.0), start(2, 2.0)])
+    expected = step_all(build(), sweep)
+    step = jax.jit(jax.vmap(build().step, (0, None, None)))
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+        result = step(sweep, *jax.device_put((X[ROWS], ROWS), jax.P("rows")))
+    chex.assert_trees_all_close(*jax.device_get((result, expected)), atol=1e-5)
+
+
 def test_releases_are_told_apart_by_their_keys_and_by_their_values():
-    same_values = [start(noise, 1e6) for noise in (0, 1)]
+    exact = build(30.0, mechanisms.RandomizedResponse)
+    same_values = [exact.init(jax.random.key(0), chacha_key(i), X, Y) for i in (0, 1)]
     np.testing.assert_array_equal(*(state.release for state in same_values))
-    assert stack(same_values).guarantee().epsilon == 2e6
+    assert stack(same_values).guarantee().epsilon == 60
     assert stack([start(0), start(0, y=Y[::-1])]).guarantee().epsilon == 2
 
 
