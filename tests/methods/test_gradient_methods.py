@@ -69,9 +69,9 @@ def test_steps_past_the_paid_ones_change_nothing_and_the_key_is_gone():
     first = DP.init(KEY, chacha_key(0), X, Y)
     assert first.ledger.entries == ((SampledGaussianEvent(1.0, 0.25, False), 4),)
     last, info = DP.step(run(DP, first, 3), X, Y)
-    assert info == (True, 0) and words(last) != words(first)
+    assert info[:2] == (True, 0) and words(last) != words(first)
     after, info = DP.step(last, X, Y)
-    assert info == (False, 0) and words(after) == words(last)
+    assert info[:2] == (False, 0) and words(after) == words(last)
     chex.assert_trees_all_equal((after.train, after.taken), (last.train, 4))
     assert after.guarantee(1e-5) == first.ledger.guarantee(1e-5)
 
@@ -82,7 +82,9 @@ def test_every_step_has_fresh_noise_of_the_scale_that_was_charged():
     x, y = np.zeros((60, 4000), np.float32), {"a": np.ones(60, np.float32)}
     state = method.init(KEY, chacha_key(0), x, y)
     for _ in range(4):
-        state, _ = method.step(state, x, y)
+        state, info = method.step(state, x, y)
+    assert info.figures["noise_norm"] == pytest.approx(3 * 4000**0.5 / 15)
+    assert info.figures["gradient_norm"] == pytest.approx(3 * 4000**0.5 / 15, rel=0.05)
     noise = np.ravel(state.train.variables["params"]["kernel"]) * 15 / 0.1
     right, wrong = (stats.kstest(noise / s, "norm").pvalue for s in (6.0, 7.0))
     assert right > 1e-3 > wrong
@@ -113,13 +115,14 @@ def test_a_second_run_is_charged_again_and_has_other_noise():
 
 
 @BOTH
-def test_a_checkpoint_holds_no_key_and_goes_on_with_the_templates(method):
+def test_a_checkpoint_holds_no_key_and_goes_on_from_its_step(method):
     first = method.init(KEY, chacha_key(0), X, Y)
     state = run(method, first, 2)
     saved = flax.serialization.to_bytes(state)
     assert words(state) not in saved + pickle.dumps(state)
     assert "noise_key" not in repr(state)
     restored = flax.serialization.from_bytes(first, saved)
+    restored = restored.replace(noise_key=state.noise_key)
     chex.assert_trees_all_equal(
         run(method, restored, 2).train, run(method, state, 2).train
     )

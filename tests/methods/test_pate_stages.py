@@ -104,11 +104,13 @@ def test_ask_is_pure_and_refuses_vmap():
         jax.vmap(lambda key: method.begin(key, SURE))(jax.random.split(KEY, 3))
 
 
-def test_a_plain_key_marks_the_guarantee_before_or_after_the_shards():
+def test_a_plain_key_marks_the_guarantee_or_is_refused():
     method = pate()
-    for first, then in [(KEY, chacha_key(0)), (chacha_key(0), KEY)]:
-        state = dataclasses.replace(method.begin(first, SURE), noise_key=then)
-        assert not method.ask(state)[0].guarantee().secret_noise
+    state = method.begin(KEY, SURE).replace(noise_key=chacha_key(0))
+    state, _ = method.ask(state)
+    assert not state.guarantee().secret_noise and not state.ledger.secret_noise
+    with pytest.raises(ValueError, match="not secret"):
+        method.ask(method.begin(chacha_key(0), SURE).replace(noise_key=KEY))
 
 
 def test_a_second_run_goes_on_from_the_account_with_other_noise():

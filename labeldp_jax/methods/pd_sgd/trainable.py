@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from labeldp_jax import accounting, errors, randomness, training
+from labeldp_jax import accounting, errors, training
 from labeldp_jax.mechanisms import PrivacyTest
-from labeldp_jax.methods import keyed_state
+from labeldp_jax.methods import keyed_state, one_noise
 from labeldp_jax.methods.pd_sgd.step import PdInfo, PdSgd
+from labeldp_jax.methods.state import checked_key, has_shapes
+from labeldp_jax.training import parallel
 from labeldp_jax.training.trainer import Augment, Loss
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PdSgdState(keyed_state.KeyedState):
     """The state of a `pd_sgd` run: the weights, the secret noise key and the privacy test.
@@ -36,6 +37,11 @@ class PdSgdState(keyed_state.KeyedState):
 
     test: PrivacyTest
 
+    @property
+    def ledger(self) -> None:
+        """None, since no ledger can state what rows have cost once PD-SGD has read them."""
+        return None
+
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
         """Returns an empty `Guarantee`, since PD-SGD has no epsilon at any delta."""
         return accounting.Guarantee()
@@ -49,26 +55,37 @@ class PdSgdMethod:
     test: PrivacyTest
 
     def init(
-        self, key: jax.Array, noise_key: jax.Array, x: jax.Array, y: chex.ArrayTree
+        self,
+        key: jax.Array,
+        noise_key: jax.Array,
+        x: chex.ArrayTree,
+        y: chex.ArrayTree,
+        *,
+        ledger: accounting.Ledger | None = None,
     ) -> PdSgdState:
         """Initialises the model.
 
         Args:
           key: The public key of weights, dropout and augmentation.
           noise_key: A fresh `secret_key()`. Any other key makes the run repeatable.
-          x: The features.
+          x: The features: any pytree of rows, or of their `jax.ShapeDtypeStruct`s.
           y: The labels, from 0; or with a loss of your own, any pytree of rows.
+            With a `ShapeDtypeStruct`, the result is only a template to restore into.
+          ledger: Refused, since this run would void the guarantee that it states.
         """
-        trainer = self.stepper.trainer
-        train = keyed_state.first_train_state(trainer, key, noise_key, x, y)
-        # If a key is used again, two noises that differ only in scale would cancel.
-        noise_key = randomness.named_key(noise_key, f"pd-sgd {self.test}")
-        return self.begin(train, noise_key, len(x))
+        if ledger is not None:
+            raise errors.SettingsError(
+                "PD-SGD has no epsilon, so no ledger holds after it. Leave out ledger, "
+                "or use dp_sgd."
+            )
+        train = keyed_state.first_train_state(self.stepper.trainer, key, x, y)
+        state = self.begin(train, noise_key, training.count_rows(x))
+        return state.replace(noise_key=None) if has_shapes(y) else state
 
     def begin(
         self, train: training.TrainState, noise_key: jax.Array, rows: int
     ) -> PdSgdState:
-        """Starts a run from a `train` state that has read no row, and a key used nowhere else."""
+        """Starts a run from a `train` state that has read no row."""
         others = max(rows // self.stepper.batch_size - 1, 0)
         if others < self.test.threshold:
             raise errors.SettingsError(
@@ -77,7 +94,7 @@ class PdSgdMethod:
             )
         return PdSgdState(
             train=train,
-            noise_key=noise_key,
+            noise_key=keyed_state.run_key(noise_key, train, f"pd-sgd {self.test}"),
             taken=jnp.int32(0),
             rows=rows,
             test=PrivacyTest(
@@ -88,29 +105,38 @@ class PdSgdMethod:
         )
 
     def step(
-        self, state: PdSgdState, x: jax.Array, y: chex.ArrayTree
+        self, state: PdSgdState, x: chex.ArrayTree, y: chex.ArrayTree
     ) -> tuple[PdSgdState, PdInfo]:
         """Proposes one update from all the rows given to `init`.
 
         The info is private: whether the update was `accepted`, the `rows` of its batch,
         and how many other batches were `checked`.
+
+        Under `vmap`, each lane must be a run of its own, as `methods.stack` joins them.
+        If two are copies of one state, their weights become NaN.
         """
         return self._compiled(state, x, y)
 
-    def logits(self, state: PdSgdState, x: jax.Array) -> jax.Array:
+    def logits(self, state: PdSgdState, x: chex.ArrayTree) -> jax.Array:
         """Returns the model's logits in evaluation mode."""
         return self.stepper.trainer.logits(state.train, x)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., tuple[PdSgdState, PdInfo]]:
-        return jax.jit(self._step)
+        return jax.jit(functools.partial(parallel.step_on_any_mesh, self._step))
 
     def _step(
-        self, state: PdSgdState, x: jax.Array, y: chex.ArrayTree
+        self, state: PdSgdState, x: chex.ArrayTree, y: chex.ArrayTree
     ) -> tuple[PdSgdState, PdInfo]:
-        key = state._step_key(x)
-        keyed_state.check_targets(x, y)
-        train, info = self.stepper.step(key, state.train, state.test, x, y)
+        trainer = self.stepper.trainer
+        keyed_state.check_step(trainer, state, x, y)
+        state = one_noise.of_first_device(state, trainer.axis_name)
+        key = checked_key(state.noise_key, must_be_secret=False)
+        train, info = self.stepper.propose(
+            jax.random.fold_in(key, state.taken), state.train, state.test, x, y
+        )
+        train, is_apart = one_noise.unless_shared(train, state.train, key)
+        info = info._replace(accepted=info.accepted & is_apart)
         return state.replace(train=train, taken=state.taken + 1), info
 
 
@@ -125,14 +151,16 @@ def pd_sgd(
     loss: Loss = keyed_state.LOSS,
     ema_decay: float = 0.0,
     augment: Augment | None = None,
+    axis_name: parallel.AxisName = None,
 ) -> PdSgdMethod:
     """Builds PD-SGD, plausibly deniable stochastic gradient descent (Bao et al., 2025).
 
     It applies a batch's noisy gradient only if enough other batches could have given
     it. It is an empirical defence against membership inference, and has no epsilon.
 
-    `sigma`, `gamma` and `threshold` are those of `mechanisms.PrivacyTest`. The last
-    three keywords are those of `training.Trainer`; the default loss is cross-entropy.
+    `sigma`, `gamma` and `threshold` are those of `mechanisms.PrivacyTest`. `loss`,
+    `ema_decay` and `augment` are those of `training.Trainer`; the default loss is
+    cross-entropy. `axis_name` is as for `dp_sgd`: the devices check other batches at once.
 
     >>> import labeldp_jax as ldp
     >>> x, y = ldp.data.read("digits").train
@@ -149,7 +177,12 @@ def pd_sgd(
         errors.integer("threshold", threshold, 1),
     )
     trainer = training.Trainer(
-        training.as_module(model), optimizer, loss, ema_decay, augment
+        training.as_module(model),
+        optimizer,
+        loss,
+        ema_decay,
+        augment,
+        axis_name=axis_name,
     )
     return PdSgdMethod(
         PdSgd(trainer, errors.integer("batch_size", batch_size, 1)), test
