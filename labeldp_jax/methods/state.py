@@ -109,7 +109,9 @@ def _seeded(key: Any) -> jax.Array | None:
     return key if isinstance(key, jax.Array) and not randomness.is_secret(key) else None
 
 
-def _resumed_key(seeded_key: jax.Array | None, taken: jax.Array) -> jax.Array:
+def _resumed_key(
+    seeded_key: jax.Array | None, taken: jax.typing.ArrayLike
+) -> jax.Array:
     """Returns the key of a restored state, with one for each lane of `taken`."""
     if seeded_key is not None:
         return seeded_key
