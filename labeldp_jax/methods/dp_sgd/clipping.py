@@ -137,6 +137,11 @@ def _dense_kernels(
             return loss(leaves, *row)
 
     traced = jax.make_jaxpr(watched)(leaves, *row).jaxpr
+    if any(type(effect).__name__ == "NamedAxisEffect" for effect in traced.effects):
+        raise errors.SettingsError(
+            "The model or the loss reaches across a mapped axis, so one row would move "
+            "the gradients of others. Leave out its psum or pmean."
+        )
 
     def uses(place: int) -> list[str]:
         value = traced.invars[place]

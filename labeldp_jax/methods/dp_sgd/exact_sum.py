@@ -37,6 +37,15 @@ class ExactSum(NamedTuple):
             lambda a, b: jnp.matmul(a.T, b, precision="highest"), left, right
         )
 
+    def over_devices(self, axes: tuple[str, ...]) -> "ExactSum":
+        """Adds up the sums of all devices along these mapped axes."""
+        half = _BITS // 2  # Whole fractions of over 127 devices would not fit in int32.
+        mask = 2**half - 1
+        words = self.whole, self.fraction >> half, self.fraction & mask
+        whole, high, low = jax.lax.psum(words, axes)
+        high += low >> half
+        return ExactSum(whole + (high >> half), (high & mask) << half | low & mask)
+
     def parts(self, dtype: jax.typing.DTypeLike) -> tuple[jax.Array, jax.Array]:
         """Returns two floats that add up to the sum. In float32 they are exact up to 2**24."""
         return self.whole.astype(dtype), self.fraction.astype(dtype) * GRID

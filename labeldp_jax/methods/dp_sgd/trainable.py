@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import hashlib
+import math
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 import chex
 import jax
@@ -13,29 +13,24 @@ import numpy as np
 import optax
 
 from labeldp_jax import accounting, errors, randomness, training
-from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.accounting.guarantee import Neighbours, warn_of_large_delta
-from labeldp_jax.accounting.ledger import charge
-from labeldp_jax.methods import keyed_state
+from labeldp_jax.accounting.ledger import blank, charge
+from labeldp_jax.methods import keyed_state, one_noise, sweeps
 from labeldp_jax.methods.dp_sgd.step import DpSgd
-from labeldp_jax.training.trainer import Augment, Loss
-
-_refuse_vmap = traces.vmap_guard(
-    "Under vmap, many runs of DP-SGD would be charged as one. Call init for each "
-    "with the last one's ledger, and step them apart."
-)
+from labeldp_jax.methods.state import STATIC, checked_key, has_shapes, mark
+from labeldp_jax.training import parallel
+from labeldp_jax.training.trainer import Augment, Figures, Loss
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class DpSgdState(keyed_state.KeyedState):
     """The state of a `dp_sgd` run: the weights, the secret noise key and the ledger.
 
     Its `noise_key` is private, and the guarantee covers all the rest.
 
-    `flax.serialization` saves it without the key, and restores it with the template's.
-    For any other checkpoint, save `state.replace(noise_key=None)`, and go on from
+    Orbax and `flax.serialization` save it without the key, and restore it with a fresh
+    one. For any other checkpoint, save `state.replace(noise_key=None)`, and go on from
     `restored.replace(noise_key=secret_key())`.
 
     Attributes:
@@ -45,18 +40,19 @@ class DpSgdState(keyed_state.KeyedState):
       taken: The steps so far.
       rows: The number of rows, which is public.
       steps: The steps that were paid for.
-      event: The noise and the sampling rate of each.
+      event: The noise and the sampling rate of each. It is None in a sweep, where
+        each lane finds its own in the ledger.
       event_mark: A digest of `event`. A checkpoint holds it, so that a template with
         another event takes no step.
       ledger: The account, in which all of `steps` are charged from the start.
+      sweep_rate: In a sweep, the sampling rate, which all lanes share.
     """
 
     steps: jax.Array | np.int32
-    event: accounting.SampledGaussianEvent = dataclasses.field(
-        metadata={"static": True}
-    )
+    event: accounting.SampledGaussianEvent | None = dataclasses.field(metadata=STATIC)
     event_mark: jax.Array
     ledger: accounting.Ledger
+    sweep_rate: float | None = dataclasses.field(default=None, metadata=STATIC)
 
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
         """Returns the privacy guarantee of all the steps that were paid for."""
@@ -64,12 +60,44 @@ class DpSgdState(keyed_state.KeyedState):
             _check_delta(delta, self.rows)
         return self.ledger.guarantee(delta)
 
+    def _events(self) -> list[accounting.SampledGaussianEvent]:
+        """Returns the events in the ledger that this state, or one of its lanes, may have."""
+        paid = [event for event, _ in self.ledger.entries]
+        if self.event is not None:
+            return [self.event] if self.event in paid else []
+        replaces = self.ledger.neighbours == "replace-one"
+        return [
+            event
+            for event in paid
+            if isinstance(event, accounting.SampledGaussianEvent)
+            and (event.rate, event.replaces) == (self.sweep_rate, replaces)
+        ]
+
+    def _as_lane(self) -> Self:
+        if self.event is None:
+            return self
+        return self.replace(event=None, sweep_rate=self.event.rate)
+
+    def _alone(self) -> Self:
+        for event in self._events():
+            if np.array_equal(self.event_mark, _mark(event)):
+                return self.replace(event=event, sweep_rate=None)
+        return self
+
 
 class DpSgdInfo(NamedTuple):
-    """Whether a step was taken, and how many are left. Neither depends on the data."""
+    """The diagnostics of one step of DP-SGD. The guarantee covers them.
+
+    Attributes:
+      stepped: Whether a step was taken.
+      remaining: How many are left.
+      figures: "gradient_norm", the length of the noisy mean gradient in units of
+        `clip_norm`; and "noise_norm", the usual length of its noise alone.
+    """
 
     stepped: jax.Array
     remaining: jax.Array
+    figures: Figures
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,7 +134,7 @@ class DpSgdMethod:
         self,
         key: jax.Array,
         noise_key: jax.Array,
-        x: jax.Array,
+        x: chex.ArrayTree,
         y: chex.ArrayTree,
         *,
         ledger: accounting.Ledger | None = None,
@@ -117,13 +145,29 @@ class DpSgdMethod:
           key: The public key of the first weights.
           noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
             and marks the guarantee as not secret.
-          x: The features. Their number is public.
+          x: The features: any pytree of rows, or of their `jax.ShapeDtypeStruct`s.
+            Their number is public.
           y: The labels, from 0; or with a loss of your own, any pytree of rows.
+            With a `ShapeDtypeStruct` nothing is charged, and the result is only a
+            template to restore a checkpoint into.
           ledger: What these rows have cost so far, and any budget. One for replacing
             a record makes the run hold for that, and not for adding or removing one.
         """
-        train = keyed_state.first_train_state(self.trainer, key, noise_key, x, y)
-        return self.begin(train, noise_key, len(x), ledger or self.empty_ledger())
+        train = keyed_state.first_train_state(self.trainer, key, x, y)
+        rows, ledger = training.count_rows(x), ledger or self.empty_ledger()
+        if not has_shapes(y):
+            return self.begin(train, noise_key, rows, ledger)
+        event = self.event(rows, ledger.neighbours)
+        return DpSgdState(
+            train=train,
+            noise_key=None,
+            taken=jnp.int32(0),
+            rows=rows,
+            steps=jnp.int32(0),
+            event=event,
+            event_mark=jnp.asarray(_mark(event)),
+            ledger=blank(ledger.protects, ledger.neighbours),
+        )
 
     def begin(
         self,
@@ -141,12 +185,18 @@ class DpSgdMethod:
         if ledger.budget is not None:  # `guarantee` states its delta by default.
             check_delta(ledger.budget.delta)
         event = self.event(rows, ledger.neighbours)
-        secret = randomness.is_secret(noise_key)
-        ledger = charge(ledger, event, count=self.steps, secret_noise=secret)
+        use = f"dp-sgd {ledger.entries} {event} {self.steps}"
+        noise_key = keyed_state.run_key(noise_key, train, use)
+        ledger = charge(
+            ledger,
+            event,
+            count=self.steps,
+            secret_noise=randomness.is_secret(noise_key),
+            run=sweeps.run_mark(noise_key),
+        )
         return DpSgdState(
             train=train,
-            # If a key is used again, two noises that differ only in scale would cancel.
-            noise_key=randomness.named_key(noise_key, f"dp-sgd {ledger.entries}"),
+            noise_key=noise_key,
             taken=jnp.int32(0),
             rows=rows,
             steps=jnp.int32(self.steps),
@@ -156,7 +206,7 @@ class DpSgdMethod:
         )
 
     def step(
-        self, state: DpSgdState, x: jax.Array, y: chex.ArrayTree
+        self, state: DpSgdState, x: chex.ArrayTree, y: chex.ArrayTree
     ) -> tuple[DpSgdState, DpSgdInfo]:
         """Draws a batch from all the rows given to `init`, and takes a noisy step.
 
@@ -168,43 +218,61 @@ class DpSgdMethod:
         data or weights the noise cancels between the two. Keep only one of them. A
         restored state draws fresh noise, so publish nothing from steps that a restore
         may take again.
+
+        Under `vmap`, each lane must be a run of its own, as `methods.stack` joins them.
+        If two are copies of one state, none steps, and their weights become NaN.
         """
         is_concrete = not isinstance(state.event_mark, jax.core.Tracer)
-        if is_concrete and not np.array_equal(state.event_mark, _mark(state.event)):
+        event = state.event
+        if is_concrete and event and not np.array_equal(state.event_mark, _mark(event)):
             _refuse_unpaid(state)
         return self._compiled(state, x, y)
 
-    def logits(self, state: DpSgdState, x: jax.Array) -> jax.Array:
+    def logits(self, state: DpSgdState, x: chex.ArrayTree) -> jax.Array:
         """Returns the model's logits in evaluation mode."""
         return self.trainer.logits(state.train, x)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., tuple[DpSgdState, DpSgdInfo]]:
-        return jax.jit(self._step)
+        return jax.jit(functools.partial(parallel.step_on_any_mesh, self._step))
 
     def _step(
-        self, state: DpSgdState, x: jax.Array, y: chex.ArrayTree
+        self, state: DpSgdState, x: chex.ArrayTree, y: chex.ArrayTree
     ) -> tuple[DpSgdState, DpSgdInfo]:
-        key = state._step_key(x)
-        _check_paid(state, key)
-        assert state.noise_key is not None
-        is_same_event = jnp.array_equal(state.event_mark, _mark(state.event))
-        is_paid = jnp.less(state.taken, state.steps) & is_same_event
-        train = jax.lax.cond(
-            is_paid,
-            lambda: self.stepper(state.event).step(key, state.train, x, y),
-            lambda: state.train,
+        keyed_state.check_step(self.trainer, state, x, y)
+        state = one_noise.of_first_device(state, self.trainer.axis_name)
+        key = checked_key(state.noise_key, must_be_secret=state.ledger.secret_noise)
+        if not (events := state._events()):
+            _refuse_unpaid(state)
+        is_own = (state.event_mark == np.stack([*map(_mark, events)])).all(-1)
+        is_paid = jnp.less(state.taken, state.steps) & is_own.any()
+        multipliers, own = [e.noise_multiplier for e in events], is_own.argmax()
+        params = state.train.variables["params"]
+
+        def descend() -> tuple[training.TrainState, jax.Array]:
+            mean = self.stepper(events[0]).noisy_gradient(
+                jax.random.fold_in(key, state.taken), params, x, y, (multipliers, own)
+            )
+            length = optax.tree.norm(mean).astype(jnp.float32)
+            return self.trainer.update(state.train, mean, {}), length
+
+        idle = state.train, jnp.float32(0)
+        result = jax.lax.cond(is_paid, descend, lambda: idle)
+        (train, length), is_apart = one_noise.unless_shared(
+            result, idle, key, state.ledger
         )
-        taken = is_paid + state.taken
+        stepped = is_paid & is_apart
+        taken = stepped + state.taken
         # No step uses this child, and it does not reveal its parent.
-        spent_key = jax.random.fold_in(state.noise_key, state.steps)
-        is_last = is_paid & (taken == state.steps)
+        spent_key = jax.random.fold_in(key, state.steps)
+        is_last = stepped & (taken == state.steps)
         after = state.replace(
-            train=_refuse_vmap(train),
-            noise_key=jax.lax.select(is_last, spent_key, state.noise_key),
-            taken=taken,
+            train=train, noise_key=jax.lax.select(is_last, spent_key, key), taken=taken
         )
-        return after, DpSgdInfo(is_paid, jnp.subtract(state.steps, taken))
+        unit = math.sqrt(optax.tree.size(params)) / self.batch_size
+        noise = stepped * unit * jnp.float32(multipliers)[own]
+        figures = {"gradient_norm": length, "noise_norm": noise}
+        return after, DpSgdInfo(stepped, jnp.subtract(state.steps, taken), figures)
 
     def stepper(self, event: accounting.SampledGaussianEvent) -> DpSgd:
         """Returns the bare `DpSgd` step for `event`, which keeps no account."""
@@ -248,25 +316,14 @@ def _check_delta(delta: float, rows: int) -> None:
 def _mark(event: accounting.SampledGaussianEvent) -> np.ndarray:
     """Returns a digest of the event, int32[4]."""
     numbers = np.array(dataclasses.astuple(event), "<f8")
-    return np.frombuffer(hashlib.sha256(numbers.tobytes()).digest()[:16], "<i4")
+    return mark(numbers.tobytes())
 
 
 def _refuse_unpaid(state: DpSgdState) -> NoReturn:
     raise errors.SettingsError(
-        f"This state's ledger has not paid for {state.event}. Restore a checkpoint "
+        f"This state's ledger has not paid for {state.event or 'its steps'}. Restore a checkpoint "
         "into a state with the settings and the rows that began it."
     )
-
-
-def _check_paid(state: DpSgdState, key: jax.Array) -> None:
-    """Raises if the ledger does not describe the step that `state` would take."""
-    if state.event not in dict(state.ledger.entries):
-        _refuse_unpaid(state)
-    if state.ledger.secret_noise and not randomness.is_secret(key):
-        raise errors.SettingsError(
-            "This state's ledger states secret noise, and its key is not secret. Go "
-            "on from state.replace(noise_key=labeldp_jax.secret_key())."
-        )
 
 
 def dp_sgd(
@@ -284,6 +341,7 @@ def dp_sgd(
     microbatch_size: int | None = None,
     ema_decay: float = 0.0,
     augment: Augment | None = None,
+    axis_name: parallel.AxisName = None,
 ) -> DpSgdMethod:
     """Builds DP-SGD, differentially private stochastic gradient descent (Abadi et al., 2016).
 
@@ -317,6 +375,9 @@ def dp_sgd(
         CPU, and up to 512 on an accelerator.
       ema_decay: See `training.Trainer`.
       augment: Maps a key and a batch to a batch. It sees one row at a time.
+      axis_name: The axis of a `pmap` or `shard_map` whose devices share each step. Give
+        each the same state and all the rows: only the first one's are read. They split
+        one secret sample, and add noise once. `jit` on a mesh needs none.
     """
     budget = None
     if epsilon is not None and delta:
@@ -328,7 +389,12 @@ def dp_sgd(
         )
     return DpSgdMethod(
         trainer=training.Trainer(
-            training.as_module(model), optimizer, loss, ema_decay, augment
+            training.as_module(model),
+            optimizer,
+            loss,
+            ema_decay,
+            augment,
+            axis_name=axis_name,
         ),
         steps=steps,
         batch_size=batch_size,

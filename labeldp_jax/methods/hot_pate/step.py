@@ -21,9 +21,12 @@ from jax.typing import ArrayLike
 from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.guarantee import Unit
+from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.mechanisms import NO_ANSWER, Answers
+from labeldp_jax.methods import one_noise, sweeps
 from labeldp_jax.methods.hot_pate.design import Design, choose
 from labeldp_jax.methods.hot_pate.language_models import Logits
+from labeldp_jax.methods.state import STATIC, State, checked_key, mark
 from labeldp_jax.runtime import hosts
 
 # They are counted in int32, and each number has its own noise.
@@ -40,12 +43,12 @@ def _attempt_keys(keys: tuple[jax.Array, ...], attempt: jax.Array) -> list[jax.A
     return [jax.random.fold_in(key, attempt) for key in keys]
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class HotPateState:
+class HotPateState(State):
     """The state of a `hot_pate` run: its two keys and its account.
 
-    Its `noise_key` is PRIVATE, and the guarantee covers all the rest.
+    Its `noise_key` is PRIVATE, and the guarantee covers all the rest. Orbax and
+    `flax.serialization` save it without that key, and restore it with a fresh one.
 
     Attributes:
       key: The public source of the teachers' sampling.
@@ -53,19 +56,24 @@ class HotPateState:
       ledger: The account, in which all the attempts are charged from the start.
       taken: The attempts so far.
       left: The attempts, or under target charging the hits, that are still paid for.
+      charges_mark: A digest of the noise that was paid for, with which alone it answers.
+      epsilon: The budget of these attempts.
     """
 
     key: jax.Array
-    noise_key: jax.Array = dataclasses.field(repr=False)
+    noise_key: jax.Array | None = dataclasses.field(repr=False)
     ledger: accounting.Ledger
     taken: jax.Array
     left: jax.Array
+    charges_mark: jax.Array
+    epsilon: float = dataclasses.field(metadata=STATIC)
 
-    def guarantee(self) -> accounting.Guarantee:
-        """Returns the guarantee, which is the whole budget however little of it was spent."""
-        budget = self.ledger.budget
-        assert budget is not None
-        return dataclasses.replace(self.ledger.guarantee(), epsilon=budget.epsilon)
+    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
+        """Returns the ledger's guarantee: at the budget's delta, at least the whole budget."""
+        total = self.ledger.guarantee(delta)
+        if delta is not None:
+            return total
+        return dataclasses.replace(total, epsilon=max(total.epsilon or 0, self.epsilon))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,7 +123,7 @@ class HotPateMethod:
             raise errors.DataError(f"Give one user for each of {count} records.")
         owners = np.unique(owners, return_inverse=True)[1]
         teachers = self.design.num_teachers
-        shard_key = randomness.named_key(state.noise_key, "teachers")
+        shard_key = randomness.named_key(_noise_key(state), "teachers")
         teacher_key, order_key = jax.random.split(shard_key)
         draws = np.asarray(jax.random.randint(teacher_key, (count,), 0, teachers))
         shards: list[list[str]] = [[] for _ in range(teachers)]
@@ -123,27 +131,58 @@ class HotPateMethod:
             shards[draws[owners[row]]].append(records[row])
         return ["\n".join(shard) for shard in shards]
 
-    def init(self, key: jax.Array, noise_key: jax.Array) -> HotPateState:
+    def init(
+        self,
+        key: jax.Array,
+        noise_key: jax.Array,
+        *,
+        ledger: accounting.Ledger | None = None,
+    ) -> HotPateState:
         """Charges all the attempts to a ledger, and returns the state before the first.
 
         Args:
           key: The public key of the teachers' sampling.
           noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
             and marks the guarantee as not secret.
+          ledger: What these records have cost so far, and any budget.
         """
         traces.check_eager_init()
         hosts.check_alone("init")
-        return self.begin(key, randomness.named_key(noise_key, "counts"))
+        return self.begin(key, randomness.named_key(noise_key, "counts"), ledger)
 
-    def begin(self, key: jax.Array, noise_key: jax.Array) -> HotPateState:
+    def begin(
+        self,
+        key: jax.Array,
+        noise_key: jax.Array,
+        ledger: accounting.Ledger | None = None,
+    ) -> HotPateState:
         """Starts a run from a `noise_key` that is used nowhere else."""
         randomness.check_public(key)
-        is_secret = randomness.is_secret(noise_key)
+        ledger = ledger or accounting.Ledger(
+            self.protect, "add-remove", self.design.budget
+        )
+        if (ledger.protects, ledger.neighbours) != (self.protect, "add-remove"):
+            raise errors.SettingsError(
+                f"This run protects a {self.protect} that is added or removed. Give a "
+                "ledger that does."
+            )
+        # If a key is used again, two noises that differ only in scale would cancel.
+        use = str(ledger.entries + self._paid.entries)
+        noise_key = randomness.named_key(noise_key, use)
+        for event, count in self._paid.entries:
+            ledger = charge(
+                ledger,
+                event,
+                count=count,
+                secret_noise=randomness.is_secret(noise_key),
+                run=sweeps.run_mark(noise_key, jax.random.key_data(key)),
+            )
         return HotPateState(
             key=key,
-            # If a key is used again, two noises that differ only in scale would cancel.
-            noise_key=randomness.named_key(noise_key, str(self._paid.entries)),
-            ledger=dataclasses.replace(self._paid, secret_noise=is_secret),
+            noise_key=noise_key,
+            ledger=ledger,
+            charges_mark=jnp.asarray(self._mark),
+            epsilon=self.design.budget.epsilon,
             taken=jnp.int32(0),
             left=jnp.int32(min(self.design.paid_for, _MAX_ATTEMPTS)),
         )
@@ -172,9 +211,11 @@ class HotPateMethod:
         """
         if not isinstance(state.taken, jax.core.Tracer) and traces.may_repeat():
             raise errors.SettingsError(_CHARGED_ONCE)
+        one_noise.check_devices("Ask once, outside the map, with all teachers' logits.")
         chunks = logits if isinstance(logits, list) else [logits]
         self._check_shapes(chunks, public)
-        key, noise_key = _attempt_keys((state.key, state.noise_key), state.taken)
+        self._check_paid(state)
+        key, noise_key = _attempt_keys((state.key, _noise_key(state)), state.taken)
         votes = [self._vote(key, index, chunk) for index, chunk in enumerate(chunks)]
         public_token = None if public is None else self._vote(key, len(chunks), public)
         # The votes of different devices meet on the host. A trace passes through.
@@ -196,7 +237,6 @@ class HotPateMethod:
         public_token: jax.Array | None,
     ) -> tuple[HotPateState, Answers]:
         """Releases a token from the noisy histogram of `votes`, if the attempt is paid for."""
-        self._check_paid(state)
         design = self.design
         histogram = jnp.zeros((1, design.vocabulary), jnp.int32)
         histogram = histogram.at[0, jnp.concatenate(votes)].add(1)
@@ -204,15 +244,14 @@ class HotPateMethod:
 
         fallback = NO_ANSWER if public_token is None else public_token
         is_paid = (state.left > 0) & (state.taken < _MAX_ATTEMPTS)
+        is_paid &= (state.charges_mark == self._mark).all()
         is_hit = is_paid & (token != NO_ANSWER)
         if design.charges_hits:
             # Failing and agreeing with the public model are one outcome, which is free.
             is_hit &= token != fallback
         token = jnp.where(is_hit, token, jnp.where(is_paid, fallback, NO_ANSWER))
         cost = is_hit if design.charges_hits else is_paid
-        after = dataclasses.replace(
-            state, taken=state.taken + is_paid, left=state.left - cost
-        )
+        after = state.replace(taken=state.taken + is_paid, left=state.left - cost)
         return after, _refuse_vmap(Answers(token, is_hit))
 
     @functools.cached_property
@@ -234,18 +273,25 @@ class HotPateMethod:
                 f"got the shape {list(np.shape(public))}."
             )
 
+    @functools.cached_property
+    def _mark(self) -> np.ndarray:
+        return mark(f"{self.protect} {self._paid.entries}".encode())
+
     def _check_paid(self, state: HotPateState) -> None:
-        """Raises if the state's ledger does not describe this method's attempts."""
-        ledger = state.ledger
-        if (ledger.protects, ledger.entries) != (self.protect, self._paid.entries):
+        """Raises if the state visibly has not paid for this method's attempts."""
+        paid = dict(state.ledger.entries)
+        is_paid = all(paid.get(event, 0) >= n for event, n in self._paid.entries)
+        if not isinstance(state.charges_mark, jax.core.Tracer):
+            is_paid &= np.array_equal(state.charges_mark, self._mark)
+        if not is_paid or state.ledger.protects != self.protect:
             raise errors.SettingsError(
                 "This state's ledger has not paid for this method's attempts. Ask with "
                 "the settings that began it."
             )
-        if ledger.secret_noise and not randomness.is_secret(state.noise_key):
-            raise errors.SettingsError(
-                "This state's ledger states secret noise, and its key is not secret."
-            )
+
+
+def _noise_key(state: HotPateState) -> jax.Array:
+    return checked_key(state.noise_key, must_be_secret=state.ledger.secret_noise)
 
 
 def hot_pate(
