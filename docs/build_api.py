@@ -43,12 +43,16 @@ def _signature(value: Any) -> str:
         parameters = inspect.signature(value).parameters
     except ValueError:  # An exception.
         return ""
-    if any(name.startswith("_") for name in parameters) or "Protocol" in str(
-        getattr(value, "__bases__", "")
-    ):
+    private = [p for name, p in parameters.items() if name.startswith("_")]
+    is_ours_to_build = any(p.default is p.empty for p in private)
+    if is_ours_to_build or "Protocol" in str(getattr(value, "__bases__", "")):
         return ""
     hidden = ("self", "parent", "name") if "parent" in parameters else ("self",)
-    kept = [bare(p) for name, p in parameters.items() if name not in hidden]
+    kept = [
+        bare(p)
+        for name, p in parameters.items()
+        if name not in hidden and p not in private
+    ]
     return str(inspect.Signature(kept)).replace("Ellipsis", "...")
 
 

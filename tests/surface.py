@@ -17,7 +17,7 @@ def _arguments(value):
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):
         return []
-    if any(p.name.startswith("_") for p in parameters):
+    if any(p.name.startswith("_") and p.default is p.empty for p in parameters):
         return []  # Only the library builds these.
     marks = {"KEYWORD_ONLY": "=", "VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}
     return [
@@ -25,6 +25,7 @@ def _arguments(value):
         + p.name
         + "!" * (p.default is p.empty and not p.kind.name.startswith("VAR"))
         for p in parameters
+        if not p.name.startswith("_")
     ]
 
 
