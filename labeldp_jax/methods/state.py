@@ -109,7 +109,9 @@ def _seeded(key: Any) -> jax.Array | None:
     return key if isinstance(key, jax.Array) and not randomness.is_secret(key) else None
 
 
-def _resumed_key(seeded_key: jax.Array | None, taken: jax.Array) -> jax.Array:
+def _resumed_key(
+    seeded_key: jax.Array | None, taken: jax.typing.ArrayLike
+) -> jax.Array:
     """Returns the key of a restored state, with one for each lane of `taken`."""
     if seeded_key is not None:
         return seeded_key
@@ -145,7 +147,7 @@ def _unflatten(cls: type, structure: _Structure, children: Iterable[object]) -> 
     arrays: dict[str, Any] = dict(zip(structure.names, children, strict=True))
     if structure.is_for_orbax and arrays[_KEY] is None:
         arrays[_KEY] = structure.seeded_key
-        if isinstance(arrays["taken"], jax.Array | np.ndarray | np.generic | int):
+        if isinstance(arrays["taken"], jax.Array | np.ndarray | np.integer | int):
             arrays[_KEY] = _resumed_key(structure.seeded_key, arrays["taken"])
     return cls(**arrays, **dict(structure.static))
 

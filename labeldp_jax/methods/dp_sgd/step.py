@@ -167,7 +167,9 @@ class DpSgd:
         parts = [
             total.parts(leaf.dtype) for leaf, total in zip(leaves, totals, strict=True)
         ]
-        large, small = map(structure.unflatten, zip(*parts, strict=True))
+        large, small = (
+            jax.tree.unflatten(structure, p) for p in zip(*parts, strict=True)
+        )
         return self._noisy_mean(noise_key, large, small, lanes)
 
     def _sample(self, key: jax.Array, rows: int) -> sampling.Sample:
