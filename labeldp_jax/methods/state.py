@@ -147,7 +147,7 @@ def _unflatten(cls: type, structure: _Structure, children: Iterable[object]) -> 
     arrays: dict[str, Any] = dict(zip(structure.names, children, strict=True))
     if structure.is_for_orbax and arrays[_KEY] is None:
         arrays[_KEY] = structure.seeded_key
-        if isinstance(arrays["taken"], jax.Array | np.ndarray | np.generic | int):
+        if isinstance(arrays["taken"], jax.Array | np.ndarray | np.integer | int):
             arrays[_KEY] = _resumed_key(structure.seeded_key, arrays["taken"])
     return cls(**arrays, **dict(structure.static))
 
