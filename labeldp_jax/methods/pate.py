@@ -10,6 +10,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Self
 
 import chex
 import jax
@@ -31,54 +32,71 @@ from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
+from labeldp_jax.accounting.ledger import blank, charge
+from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.base import Progress, Store
 from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.learners.base import named_rng
 from labeldp_jax.mechanisms.aggregators import StudentView
+from labeldp_jax.methods import one_noise, sweeps
+from labeldp_jax.methods.state import STATIC, State, checked_key, has_shapes, mark
 from labeldp_jax.runtime import hosts
-from labeldp_jax.training import members, shapes
+from labeldp_jax.training import members, parallel, shapes
 
 _ROWS_PER_QUERY = 100  # The most that are clustered to choose the queries.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class _Accounted:
+class _Accounted(State):
     account: accounting.Account
-    accountant: accounting.Accountant = dataclasses.field(metadata={"static": True})
+    accountant: accounting.Accountant | None = dataclasses.field(metadata=STATIC)
+    ledger: accounting.Ledger | None = None
 
-    def guarantee(self) -> accounting.Guarantee:
-        """Returns the guarantee, which is the whole budget however little of it was spent."""
-        return self.accountant.guarantee(self.account)
+    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
+        """Returns the guarantee: any earlier spending, and all of the budget, spent or not."""
+        if self.accountant is not None and np.ndim(self.account.overdrawn) == 0:
+            whole = ((self.accountant.event, 1),)
+            if self.ledger is None or (delta is None and self.ledger.entries == whole):
+                return self.accountant.guarantee(self.account)
+        if self.ledger is None:
+            raise errors.SettingsError(
+                "Without their ledgers, lanes have no guarantee."
+            )
+        if np.any(self.account.overdrawn):
+            raise errors.BudgetExceededError("An overdrawn account has no guarantee.")
+        return self.ledger.guarantee(delta)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PateState(_Accounted):
     """The state of PATE's querying stage: the teachers' votes, the answers and the account.
 
     Its `votes` and `noise_key` are PRIVATE. So are its `queries`, if the pool's order follows
-    the labels. The guarantee covers the rest.
+    the labels. The guarantee covers the rest. Orbax and `flax.serialization` save the votes,
+    but not the key, and restore the state with a fresh one.
 
     Attributes:
       account: What the queries so far have left of the budget.
       accountant: The `Accountant` that keeps that account.
+      ledger: Any earlier spending, and the whole of this budget.
       votes: int[queries, classes] of the teachers' exact counts.
       noise_key: The source of all noise. Whoever has it can remove the noise.
       queries: The row of the pool that each query is about, in the order of asking.
       labels: The answer to each query so far, or `NO_ANSWER`.
       taken: How many have been asked.
       pool_mark: If records are protected, a digest of the public pool that `init` got.
+        Otherwise zeros.
     """
 
+    accountant: accounting.Accountant = dataclasses.field(metadata=STATIC)
     votes: jax.Array = dataclasses.field(repr=False)
-    noise_key: jax.Array = dataclasses.field(repr=False)
+    noise_key: jax.Array | None = dataclasses.field(repr=False)
     queries: jax.Array
     labels: jax.Array
     taken: jax.Array
-    pool_mark: str | None = dataclasses.field(default=None, metadata={"static": True})
+    pool_mark: jax.Array | None = None
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class StudentState(_Accounted):
     """The training state of PATE's student, with the answers that it learns from.
@@ -89,20 +107,24 @@ class StudentState(_Accounted):
 
     Attributes:
       account: What was left of the budget after those answers.
-      accountant: The `Accountant` that keeps that account.
+      accountant: The `Accountant` that keeps that account; None once it is stacked.
+      ledger: Any earlier spending, and the whole of this budget.
       train: The member's state: for a model, a `TrainState`.
       examples: The rows of the pool that were answered, and their answers.
       taken: The steps so far.
     """
 
     train: chex.ArrayTree
-    examples: tuple[jax.Array, jax.Array]
+    examples: members.Examples
     taken: jax.Array
+
+    def _as_lane(self) -> Self:
+        return self.replace(accountant=None)
 
 
 _refuse_vmap = traces.vmap_guard(
     "Under vmap, many answers would be charged as one. Carry the state from each to "
-    "the next, as jax.lax.scan(method.ask, state) does. lax.map and pmap do not."
+    "the next, as jax.lax.scan(method.ask, state) does. lax.map does not."
 )
 
 
@@ -114,21 +136,62 @@ def _check_concrete(*arguments: object) -> None:
         )
 
 
-def _rows(x: ArrayLike, name: str) -> np.ndarray:
+def _is_one_array(x: object) -> bool:
+    """Tells features that NumPy can convert, such as a list of rows, from a pytree of them."""
+    return isinstance(x, list) or jax.tree_util.all_leaves([x])
+
+
+def _rows(x: chex.ArrayTree, name: str) -> chex.ArrayTree:
     """Checks features but keeps their type, which one record must not decide for the rest."""
-    array_ops.check_features(x, name=name)
-    return np.asarray(x)
+
+    def checked(array: ArrayLike) -> np.ndarray:
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise errors.DataError(
+                f"Given labels, PATE needs the values of the {name}."
+            )
+        array_ops.check_features(array, name=name)
+        return np.asarray(array)
+
+    return jax.tree.map(checked, x, is_leaf=_is_one_array)
 
 
-def _check_records(x: ArrayLike, pool: ArrayLike | None) -> None:
-    if not isinstance(x, np.ndarray | jax.Array) or x.dtype == object:
+def _row_shapes(x: chex.ArrayTree) -> chex.ArrayTree:
+    return jax.tree.map(lambda array: array.shape[1:], x)
+
+
+def _pool_mark(pool: chex.ArrayTree) -> np.ndarray:
+    return mark(array_ops.digest(*jax.tree.leaves(pool)).encode())
+
+
+def _check_records(x: chex.ArrayTree, pool: chex.ArrayTree | None) -> None:
+    private = jax.tree.leaves(x, _is_one_array)
+    if any(
+        not isinstance(a, np.ndarray | jax.Array) or a.dtype == object for a in private
+    ):
         raise errors.DataError(
             "Give private records as an array of one type, which no record may decide."
         )
-    if pool is None or np.shares_memory(np.asarray(pool), x) or np.array_equal(pool, x):
+    public = jax.tree.leaves(pool, _is_one_array)
+    pairs = [*zip(map(np.asarray, public), private, strict=False)]
+    if any(np.shares_memory(*p) for p in pairs) or all(
+        np.array_equal(*p) for p in pairs
+    ):
         raise errors.SettingsError(
             "To protect records, give a pool of public rows that are not among x."
         )
+
+
+def _shuffled(key: jax.Array, noise_key: jax.Array, pool: chex.ArrayTree) -> np.ndarray:
+    """Returns the rows of the pool in a random order that their positions do not affect.
+
+    A public shuffle of positions would tell where each of the student's examples stood,
+    and rows are often sorted by label.
+    """
+    if not isinstance(pool, np.ndarray):
+        pool = np.column_stack([*map(row_hashes, jax.tree.leaves(pool))])
+    order = array_ops.canonical_order(randomness.named_key(noise_key, "pool"), pool)
+    shuffle_key = randomness.named_key(key, "queries")
+    return order[np.asarray(jax.random.permutation(shuffle_key, len(pool)))]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -168,12 +231,13 @@ class PateMethod:
         self,
         key: jax.Array,
         noise_key: jax.Array,
-        x: ArrayLike,
-        y: ArrayLike,
+        x: chex.ArrayTree,
+        y: ArrayLike | jax.ShapeDtypeStruct,
         *,
-        pool: ArrayLike | None = None,
+        pool: chex.ArrayTree | None = None,
         queries: ArrayLike | None = None,
         account: accounting.Account | None = None,
+        ledger: accounting.Ledger | None = None,
     ) -> PateState:
         """Trains the teachers on secret shards, and counts their votes. It answers nothing.
 
@@ -181,47 +245,86 @@ class PateMethod:
           key: The public key of the teachers' weights and of the queries' order.
           noise_key: A fresh `secret_key()`. Any other key makes the run repeatable
             and marks the guarantee as not secret.
-          x: The features. Their number is public, and unless records are protected,
-            their values and order are too.
-          y: The labels, from 0 to `num_classes - 1`.
+          x: The features: an array, or a dict or tuple of arrays. Their number is public,
+            and unless records are protected, their values and order are too.
+          y: The labels, from 0 to `num_classes - 1`. With a `jax.ShapeDtypeStruct`, which
+            then serves for `x` and `pool` too, the result is only a template to restore into.
           pool: Public rows without labels; by default `x`. To protect records, give
             rows that are not among the private ones.
           queries: The rows of the pool to ask about, in order and chosen without the
             labels; by default all, in an order that their positions do not affect.
           account: That of an earlier run on these rows with the same budget, to go on from.
+          ledger: What these rows have cost so far, and any budget for all of it. It is
+            charged the whole of PATE's budget, with or without an `account`.
         """
-        _check_concrete(key, noise_key, x, y, pool, queries, account)
+        _check_concrete(key, noise_key, x, y, pool, queries, account, ledger)
         randomness.check_public(key)
         if jax.process_count() > 1:
             raise errors.SettingsError("init runs on one host; on several, use fit.")
+        if has_shapes(y):
+            rows = training.count_rows(x if pool is None else pool)
+            return self._template(rows if queries is None else np.size(queries))
+        self._charged(ledger, noise_key)  # It refuses before any teacher is trained.
         for_records = self.accountant.protects == "record"
         if for_records:
             _check_records(x, pool)
         x = _rows(x, "features")
         y = encode_labels(y, self.num_classes)
-        if len(x) != len(y):
-            raise errors.DataError(
-                f"Got {len(x)} rows of features and {len(y)} labels."
-            )
+        if (rows := training.count_rows(x)) != len(y):
+            raise errors.DataError(f"Got {rows} rows of features and {len(y)} labels.")
         pool = x if pool is None else _rows(pool, "pool's rows")
-        if pool.shape[1:] != x.shape[1:]:
+        if _row_shapes(pool) != _row_shapes(x):
             raise errors.DataError(
-                f"A row of the pool has the shape {pool.shape[1:]}, and one of x {x.shape[1:]}."
+                f"A row of the pool has the shape {_row_shapes(pool)}, and one of x "
+                f"{_row_shapes(x)}."
             )
         if queries is None:
-            # A public shuffle of positions would tell where each of the student's
-            # examples stood, and rows are often sorted by label.
-            order = array_ops.canonical_order(
-                randomness.named_key(noise_key, "pool"), pool
+            queries = _shuffled(key, noise_key, pool)
+        queries = shapes.row_numbers(np.asarray(queries), training.count_rows(pool))
+        shards = self.shard(noise_key, rows)
+        asked = shapes.take(pool, queries)
+        votes = self.vote(key, shapes.take(x, shards), y[shards], asked, pool=pool)
+        # If a key is used again, the votes of other teachers must not get the same noise.
+        noise_key = randomness.named_key(noise_key, f"teachers {_seed(key, 'run')}")
+        state = self.begin(noise_key, votes, queries, account=account, ledger=ledger)
+        if not for_records:
+            return state
+        return state.replace(pool_mark=jnp.asarray(_pool_mark(pool)))
+
+    def _template(self, queries: int) -> PateState:
+        return PateState(
+            account=self.accountant.init(),
+            accountant=self.accountant,
+            ledger=blank(self.accountant.protects, "replace-one"),
+            votes=jnp.zeros((queries, self.num_classes), jnp.int32),
+            noise_key=None,
+            queries=jnp.zeros(queries, int),
+            labels=jnp.full(queries, mechanisms.NO_ANSWER, jnp.int32),
+            taken=jnp.int32(0),
+            pool_mark=jnp.zeros(4, jnp.int32),
+        )
+
+    def _charged(
+        self,
+        ledger: accounting.Ledger | None,
+        noise_key: jax.Array,
+        secret: bool = True,
+    ) -> accounting.Ledger:
+        """Returns the ledger, or a new one, with the whole budget charged to it."""
+        unit = self.accountant.protects
+        ledger = ledger or accounting.Ledger(
+            unit, "replace-one", self.accountant.budget
+        )
+        if (ledger.protects, ledger.neighbours) != (unit, "replace-one"):
+            raise errors.SettingsError(
+                f"This run protects a replaced {unit}. Give a ledger that does."
             )
-            shuffle_key = randomness.named_key(key, "queries")
-            queries = order[np.asarray(jax.random.permutation(shuffle_key, len(pool)))]
-        queries = shapes.row_numbers(np.asarray(queries), len(pool))
-        shards = self.shard(noise_key, len(x))
-        votes = self.vote(key, x[shards], y[shards], pool[queries], pool=pool)
-        state = self.begin(noise_key, votes, queries, account=account)
-        mark = array_ops.digest(pool) if for_records else None
-        return dataclasses.replace(state, pool_mark=mark)
+        return charge(
+            ledger,
+            self.accountant.event,
+            secret_noise=secret and randomness.is_secret(noise_key),
+            run=sweeps.run_mark(noise_key),
+        )
 
     def shard(self, noise_key: jax.Array, rows: int) -> np.ndarray:
         """Splits `rows` rows at random into one disjoint shard for each teacher.
@@ -241,11 +344,11 @@ class PateMethod:
     def vote(
         self,
         key: jax.Array,
-        x: np.ndarray,
+        x: chex.ArrayTree,
         y: np.ndarray,
-        asked: np.ndarray,
+        asked: chex.ArrayTree,
         *,
-        pool: np.ndarray | None = None,
+        pool: chex.ArrayTree | None = None,
         shared: dict[str, chex.ArrayTree] | None = None,
         workspace: Store | None = None,
         progress: Progress | None = None,
@@ -257,12 +360,17 @@ class PateMethod:
           y: [teachers, shard] of labels.
           asked: [queries, ...] of public rows. The result is int[queries, classes].
           pool: Public rows, which every teacher gets as `shared["pool"]`.
-          shared: Any other public arrays that every teacher gets.
+          shared: Any other public arrays that every teacher gets. With either, they
+            also get a `shared["seed"]` that is drawn from `key`.
         """
+        if pool is not None:
+            shared = {**(shared or {}), "pool": pool}
+        if shared is not None:
+            shared = {"seed": _seed(key, "views"), **shared}
 
-        def one_vote(state: chex.ArrayTree, x: jax.Array) -> jax.Array:
+        def one_vote(state: chex.ArrayTree, x: chex.ArrayTree) -> jax.Array:
             logits = self.teacher.output(state, x)
-            _check_logits(logits, len(x), self.num_classes)
+            _check_logits(logits, training.count_rows(x), self.num_classes)
             return mechanisms.cast_votes(logits)
 
         predictions = training.train_ensemble(
@@ -270,7 +378,7 @@ class PateMethod:
             randomness.named_key(key, "teachers"),
             (x, y),
             asked,
-            shared=shared if pool is None else {**(shared or {}), "pool": pool},
+            shared=shared,
             workspace=workspace,
             progress=progress,
         )
@@ -283,6 +391,7 @@ class PateMethod:
         queries: ArrayLike | None = None,
         *,
         account: accounting.Account | None = None,
+        ledger: accounting.Ledger | None = None,
     ) -> PateState:
         """Returns the state from which `ask` answers queries, given votes from any source.
 
@@ -292,8 +401,9 @@ class PateMethod:
           noise_key: See `init`. It may be the one that `shard` got.
           votes: int[queries, classes] of counts.
           queries: The row of the pool that each is about; by default 0, 1, 2 and so on.
+          account: See `init`, as for `ledger`.
         """
-        _check_concrete(noise_key, votes, queries, account)
+        _check_concrete(noise_key, votes, queries, account, ledger)
         self._check_hosts()
         votes = array_ops.check_votes(votes)
         queries = np.arange(len(votes)) if queries is None else np.asarray(queries)
@@ -314,14 +424,15 @@ class PateMethod:
         # If a key is used again, two noises that differ only in scale would cancel.
         charges = charges_of(self.aggregator, 1, 1)
         use = f"pate {charges} {continues} {array_ops.digest(queries.astype(np.int64))}"
-        return PateState(
+        if ledger is not None and ledger.entries:
+            use += f" after {ledger.entries}"
+        noise_key = randomness.named_key(noise_key, use)
+        return self._template(len(votes)).replace(
             account=account,
-            accountant=self.accountant,
+            ledger=self._charged(ledger, noise_key, bool(account.secret_noise)),
             votes=jnp.asarray(votes),
-            noise_key=randomness.named_key(noise_key, use),
+            noise_key=noise_key,
             queries=jnp.asarray(queries),
-            labels=jnp.full(len(votes), mechanisms.NO_ANSWER, jnp.int32),
-            taken=jnp.int32(0),
         )
 
     def _check_hosts(self) -> None:
@@ -353,9 +464,13 @@ class PateMethod:
     def _ask(
         self, state: PateState, view: StudentView | None
     ) -> tuple[PateState, mechanisms.Answers]:
+        one_noise.check_devices("Ask once, outside the map.")
+        is_secret = state.ledger is not None and state.ledger.secret_noise
+        noise_key = checked_key(state.noise_key, must_be_secret=is_secret)
+        _check_restored(state)
         go = state.accountant.can_afford(state.account, self.aggregator)
         go &= state.taken < len(state.votes)
-        key = jax.random.fold_in(state.noise_key, state.taken)
+        key = jax.random.fold_in(noise_key, state.taken)
         votes, view = jax.tree.map(
             lambda row: row[None], (state.votes[state.taken], view)
         )
@@ -365,15 +480,15 @@ class PateMethod:
             state.account, self.aggregator, answer, key=key, where=go
         )
         labels = state.labels.at[state.taken].set(answer.labels, mode="drop")
-        after = dataclasses.replace(
-            state, account=account, labels=labels, taken=state.taken + go
-        )
+        after = state.replace(account=account, labels=labels, taken=state.taken + go)
         return after, answer
 
     def init_student(
-        self, key: jax.Array, state: PateState, pool: ArrayLike
+        self, key: jax.Array, state: PateState, pool: chex.ArrayTree
     ) -> StudentState:
         """Initialises a student on the answers so far. More students cost no more privacy.
+
+        From a template it makes a template, with one example for each of its queries.
 
         Args:
           key: The public key of its weights.
@@ -381,55 +496,100 @@ class PateMethod:
         """
         _check_concrete(state, pool)
         randomness.check_public(key)
-        pool = _rows(pool, "pool's rows")
-        if state.pool_mark is not None and state.pool_mark != array_ops.digest(pool):
-            raise errors.SettingsError(
-                "The student is public, so give it the pool that init got, and never x."
-            )
-        queries = shapes.row_numbers(np.asarray(state.queries), len(pool))
-        rows, labels = answered(queries, np.asarray(state.labels), self.num_classes)
-        if not len(rows):
-            raise errors.SettingsError(
-                "No query has been answered, so there is no student. Call ask first."
-            )
-        examples = jnp.asarray(pool[rows]), jnp.asarray(labels)
+        if state.ledger and not np.any(jax.tree.leaves(state.ledger)):  # It is blank.
+            rows = labels = np.zeros(len(state.queries), np.int32)
+            pool = training.example_batch(pool)
+        else:
+            pool = _rows(pool, "pool's rows")
+            rows, labels = self._answered(state, pool)
+        examples = jax.tree.map(jnp.asarray, (shapes.take(pool, rows), labels))
         train = jax.jit(self.student.init)(key, examples, {"pool": pool})
         logits = jax.eval_shape(self.student.output, train, examples[0])
         _check_logits(logits, len(rows), self.num_classes)
         return StudentState(
             account=state.account,
             accountant=state.accountant,
+            ledger=state.ledger,
             train=train,
             examples=examples,
             taken=jnp.int32(0),
         )
 
+    def _answered(
+        self, state: PateState, pool: chex.ArrayTree
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows of the pool that have an answer, and their answers."""
+        is_marked = state.pool_mark is not None and np.any(state.pool_mark)
+        if is_marked and np.any(state.pool_mark != _pool_mark(pool)):
+            raise errors.SettingsError(
+                "The student is public, so give it the pool that init got, and never x."
+            )
+        queries = shapes.row_numbers(
+            np.asarray(state.queries), training.count_rows(pool)
+        )
+        rows, labels = answered(queries, np.asarray(state.labels), self.num_classes)
+        if not len(rows):
+            raise errors.SettingsError(
+                "No query has been answered, so there is no student. Call ask first."
+            )
+        return rows, labels
+
     def step(
-        self, state: StudentState, pool: jax.Array | None = None
+        self, state: StudentState, pool: chex.ArrayTree | None = None
     ) -> tuple[StudentState, training.StepInfo]:
         """Trains the student on a batch of its examples. FixMatch needs the `pool` too.
 
         After `student.steps` of them it returns `state` as it is, and a loss of 0.
+        With `axis_name`, give every device the same state and the whole pool.
         """
+        return self._compiled_step(state, pool)
 
-        def train() -> tuple[StudentState, training.StepInfo]:
-            if self.student.step is None:
-                return rest()
-            shared = None if pool is None else {"pool": jnp.asarray(pool)}
-            new, loss = self.student.step(
-                state.train, state.taken, state.examples, shared
-            )
-            after = dataclasses.replace(state, train=new, taken=state.taken + 1)
-            return after, training.StepInfo(jnp.float32(loss))
+    @functools.cached_property
+    def _compiled_step(self) -> Callable[..., tuple[StudentState, training.StepInfo]]:
+        return jax.jit(functools.partial(parallel.step_on_any_mesh, self._step))
 
-        def rest() -> tuple[StudentState, training.StepInfo]:
+    def _step(
+        self, state: StudentState, pool: chex.ArrayTree | None
+    ) -> tuple[StudentState, training.StepInfo]:
+        _check_restored(state)
+        if self.student.step is None:
             return state, training.StepInfo(jnp.float32(0))
+        shared = None if pool is None else {"pool": pool}
+        train, info = self.student.step_with_info(
+            state.train, state.taken, state.examples, shared
+        )
+        goes_on = state.taken < self.student.steps
+        idle = state.train, optax.tree.zeros_like(info)
+        train, info = optax.tree.where(goes_on, (train, info), idle)
+        return state.replace(train=train, taken=state.taken + goes_on), info
 
-        return jax.lax.cond(state.taken < self.student.steps, train, rest)
-
-    def logits(self, state: StudentState, x: jax.Array) -> jax.Array:
+    def logits(self, state: StudentState, x: chex.ArrayTree) -> jax.Array:
         """Returns the student's logits in evaluation mode."""
         return self.student.output(state.train, x)
+
+
+def _check_restored(state: _Accounted) -> None:
+    if state.ledger is not None and not state.ledger.entries:
+        raise errors.SettingsError(
+            "This state is a template. Restore a checkpoint into it first."
+        )
+
+
+def _seed(key: jax.Array, use: str) -> np.ndarray:
+    """Returns one uint32 that `key` draws for this use."""
+    return np.asarray(jax.random.bits(randomness.named_key(key, use), (), jnp.uint32))
+
+
+def refuse_beside_members(
+    who: str, models: tuple[training.Model | training.Member, ...], **settings: object
+) -> None:
+    """Raises if a setting is given for `models` that are all members, which would ignore it."""
+    given = [name for name, value in settings.items() if value is not None]
+    if given and all(isinstance(model, training.Member) for model in models):
+        raise errors.SettingsError(
+            f"{given[0]} would have no effect on {who}, since a Member brings its own "
+            "training. Build that into the Member, or give a model."
+        )
 
 
 def _composition(aggregator: mechanisms.Aggregator, delta: float) -> Composition:
@@ -454,9 +614,10 @@ def pate(
     delta: float = 0.0,
     protect: Unit = "label",
     optimizer: optax.GradientTransformation | None = None,
-    teacher_steps: int = 200,
-    steps: int = 1000,
-    batch_size: int = 64,
+    teacher_steps: int | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    axis_name: parallel.AxisName = None,
 ) -> PateMethod:
     """Builds PATE, Private Aggregation of Teacher Ensembles (Papernot et al., 2017).
 
@@ -486,25 +647,38 @@ def pate(
       epsilon: With `delta`, the budget at which `ask` stops.
       protect: "label" (features are public), or "record" (replaced; it needs a pool).
       optimizer: For a teacher or student that is a model; by default, Adam at 0.003.
-      teacher_steps: The training steps of a teacher that is a model.
-      steps: The training steps of a student that is a model.
-      batch_size: The rows of each of those steps.
+      teacher_steps: The training steps of a teacher that is a model; by default, 200.
+      steps: The training steps of a student that is a model; by default, 1,000.
+      batch_size: The rows of each of those steps, on all devices together; by default, 64.
+      axis_name: For a student that is a model, the axis of a `pmap` or `shard_map` whose
+        devices share each of its batches. `jit` on a mesh needs none.
     """
+    refuse_beside_members("the teachers", (teacher,), teacher_steps=teacher_steps)
+    refuse_beside_members("the student", (student,), steps=steps, axis_name=axis_name)
+    refuse_beside_members(
+        "either model", (teacher, student), optimizer=optimizer, batch_size=batch_size
+    )
 
-    def member(model: training.Model | training.Member, steps: int) -> training.Member:
+    def member(
+        model: training.Model | training.Member,
+        steps: int,
+        axis_name: parallel.AxisName = None,
+    ) -> training.Member:
         if isinstance(model, training.Member):
             return model
         trainer = training.Trainer(
             training.as_module(model),
             optimizer or optax.adam(3e-3),
             optax.softmax_cross_entropy_with_integer_labels,
+            axis_name=axis_name,
         )
-        return members.supervised(trainer, steps=steps, batch_size=batch_size)
+        size = 64 if batch_size is None else batch_size
+        return members.supervised(trainer, steps=steps, batch_size=size)
 
     budget = accounting.Budget(epsilon, delta)
     return PateMethod(
-        teacher=member(teacher, teacher_steps),
-        student=member(student, steps),
+        teacher=member(teacher, 200 if teacher_steps is None else teacher_steps),
+        student=member(student, 1000 if steps is None else steps, axis_name),
         aggregator=aggregator,
         accountant=accounting.Accountant(
             protect, "replace-one", budget, _composition(aggregator, delta)

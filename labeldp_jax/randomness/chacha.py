@@ -45,5 +45,8 @@ def blocks(key: jax.Array, counters: jax.Array, nonce: jax.Array) -> jax.Array:
 
     last = jnp.concatenate([counters[None], spread(nonce)])
     start = (spread(_CONSTANTS), spread(key[:4]), spread(key[4:]), last)
+    # In a shard_map, a loop's carry must vary over the devices as its result does.
+    zero = (key[0] ^ nonce[0]) & np.uint32(0)
+    start = jax.tree.map(lambda row: row | zero, start)
     end = jax.lax.fori_loop(0, 10, _double_round, start)
     return (jnp.concatenate(start) + jnp.concatenate(end)).T

@@ -16,7 +16,6 @@ from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods.pd_sgd import tuning
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState
-from labeldp_jax.randomness import named_key
 from labeldp_jax.runtime import devices, hosts
 
 
@@ -120,9 +119,7 @@ def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: Spec) -> Plan:
                 PdSgdMethod(stepper, test),
                 start,
                 steps,
-                named_key(
-                    hosts.leaders_key(key), f"pd-sgd {test}"
-                ),  # As `init` derives it.
+                hosts.leaders_key(key),
             )
             rejected = 1 - int(last.step) / steps
             counts = access.in_input_order(updates)

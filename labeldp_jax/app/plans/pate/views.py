@@ -73,9 +73,8 @@ class Views:
         self, context: Context, encoder: features.Encoder, encoded: np.ndarray
     ) -> Source:
         """Returns the views of the run's pool, whose plain encoding is `encoded`."""
-        seed = np.asarray(jax.random.key_data(context.key))[-1]  # The run's own.
         if encoder.featurizer.costly:
-            return self._stored(context, encoder, encoded, seed)
+            return self._stored(context, encoder, encoded)
 
         def live(view: Augment) -> View:
             def make(key: jax.Array, images: jax.Array, shared: Any) -> jax.Array:
@@ -85,7 +84,6 @@ class Views:
 
         shared = {
             "pool": np.asarray(context.pool),
-            "seed": seed,
             "scales": encoder.arrays,
         }
         return Source(shared, live(self.weak), live(self.strong), lambda x, *_: x)
@@ -95,7 +93,6 @@ class Views:
         context: Context,
         encoder: features.Encoder,
         encoded: np.ndarray,
-        seed: np.ndarray,
     ) -> Source:
         """An encoder is too slow to run at each step, so a row keeps a few views.
 
@@ -139,4 +136,4 @@ class Views:
             encode(self.strong, f"strong-{i}", images, True)[:, None] for i in (1, 2)
         ]
         pool = np.concatenate([labelled(images, encoded[rows], True), *strong], 1)
-        return Source({"pool": pool, "seed": seed}, pick(0), pick(2), labelled)
+        return Source({"pool": pool}, pick(0), pick(2), labelled)
