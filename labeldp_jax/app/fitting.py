@@ -399,8 +399,9 @@ def fit(
 
 def check(x: object, y: ArrayLike | None, **options: Any) -> Inputs:
     """Makes every check that `fit` would before it spends, and returns the data as it read them."""
+    options[_STOP_AFTER_CHECKS] = True
     try:
-        fit(x, y, **options | {_STOP_AFTER_CHECKS: True})
+        fit(x, y, **options)
     except _Checked as checked:
         return checked.args[0]
     raise AssertionError("fit went past its checks.")

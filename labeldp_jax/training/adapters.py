@@ -29,6 +29,8 @@ Model = Union[nn.Module, "nnx.Module", Callable[..., "nnx.Module"], tuple[Init, 
 
 def _pair_path(path: jax.tree_util.KeyPath) -> Path:
     names = [jax.tree_util.keystr((entry,), simple=True) for entry in path]
+    if names[:1] == ["params"]:  # flax refuses that name directly inside its own.
+        names[0] = "(params)"
     return ("params", *(names or ["value"]))
 
 

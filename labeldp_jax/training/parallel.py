@@ -110,7 +110,7 @@ def with_row_before(batch: _Tree, axis_name: AxisName) -> _Tree:
         before = jax.lax.ppermute(rows[-1:], names(axis_name), ring)
         return jnp.concatenate([before, rows])
 
-    return jax.tree.map(extend, _as_varying(batch, axis_name))
+    return jax.tree.map(extend, as_varying(batch, axis_name))
 
 
 def mean(tree: _Tree, axis_name: AxisName) -> _Tree:
@@ -122,12 +122,12 @@ def mean(tree: _Tree, axis_name: AxisName) -> _Tree:
         is_float = jnp.issubdtype(jnp.result_type(array), jnp.inexact)
         return (jax.lax.pmean if is_float else jax.lax.pmax)(array, axes)
 
-    return jax.tree.map(reduce, _as_varying(tree, axis_name))
+    return jax.tree.map(reduce, as_varying(tree, axis_name))
 
 
 def varying_like(tree: _Tree, array: jax.Array) -> _Tree:
     """Lets `tree` differ between devices where `array` may, so that a `scan` can carry it."""
-    return _as_varying(tree, tuple(sorted(_varying(array))))
+    return as_varying(tree, tuple(sorted(_varying(array))))
 
 
 def _checked_axes(axis_name: AxisName) -> list[str]:
@@ -149,7 +149,7 @@ def differs(
 
     def by_types(constants: _State, batch: _Tree) -> None:
         blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), constants)
-        results = function(blank, _as_varying(batch, axis_name))
+        results = function(blank, as_varying(batch, axis_name))
         flags.append(jax.tree.map(lambda array: bool(_varying(array)), results))
 
     # The rule of a custom_vmap is told which of its arguments differ between lanes.
@@ -174,7 +174,7 @@ def differs(
     return jax.tree.map(lambda *found: any(found), *flags) if flags else None
 
 
-def _as_varying(tree: _Tree, axis_name: AxisName) -> _Tree:
+def as_varying(tree: _Tree, axis_name: AxisName) -> _Tree:
     """Marks arrays as each device's own, for a `shard_map` that checks its axes."""
     checked = _checked_axes(axis_name)
 
@@ -197,9 +197,9 @@ def value_and_grad(
     # not. With a copy of the parameters and a loss for each device, all of them agree.
     def own_objective(params: optax.Params) -> tuple[jax.Array, _Tree]:
         loss, rest = objective(params)
-        return _as_varying(loss, axis_name), rest
+        return as_varying(loss, axis_name), rest
 
-    own_params = _as_varying(params, axis_name)
+    own_params = as_varying(params, axis_name)
     (loss, rest), grads = jax.value_and_grad(own_objective, has_aux=True)(own_params)
     check_axes(axis_name, params, loss)
     return mean(((loss, rest), grads), axis_name)

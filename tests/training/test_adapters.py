@@ -270,3 +270,15 @@ def test_a_builder_of_nnx_modules_gives_each_key_its_own_weights():
     chex.assert_trees_all_close(second, jax.jit(trainer.init)(keys[1], X))
     module = training.own_form(ByAttribute, second.average, X)
     np.testing.assert_allclose(module(X), trainer.logits(second, X), atol=1e-5)
+
+
+def test_a_pair_may_be_a_linen_modules_own_functions():
+    dense, x = nn.Dense(3), np.ones((2, 4), np.float32)
+    pair = dense.init, dense.apply
+    variables = training.as_module(pair).init(jax.random.key(0), x)
+    weights = training.own_form(pair, variables, x)["params"]
+    np.testing.assert_allclose(
+        training.predict_logits(pair, variables, x),
+        x @ weights["kernel"] + weights["bias"],
+        rtol=1e-5,
+    )

@@ -205,7 +205,7 @@ class DpSgd:
         count = parallel.count_devices(axis_name)
         data = jax.tree.map(jnp.asarray, data)
         # A shard_map would add up the devices' gradients of what they share, unclipped.
-        params = parallel._as_varying(params, axis_name)
+        params = parallel.as_varying(params, axis_name)
 
         def add(turn: jax.Array, totals: list[ExactSum]) -> list[ExactSum]:
             indices = turn * count + jnp.arange(count)

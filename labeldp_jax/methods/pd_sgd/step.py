@@ -106,7 +106,7 @@ class PdSgd:
         batch_key, noise_key = jax.random.split(key)
         batches = self.batches(batch_key, training.count_rows(x))
         # A shard_map would add up the devices' gradients of what they share.
-        own_state = parallel._as_varying(state, axis_name)
+        own_state = parallel.as_varying(state, axis_name)
         seed = self._gradient(own_state, *shapes.take(data, batches[0]))
         seed = one_noise.of_first_device(seed, axis_name)
         noise = optax.tree.scale(test.sigma, optax.tree.random_like(noise_key, seed))
