@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import secrets
 import typing
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -166,6 +167,9 @@ class Ledger:
                 ledger, part, secret_noise=secret_noise, count=times * count
             )
             vars(ledger)["_charged_in"] = charged_in
+            # Two calls are two releases. Compiled code cannot name each, so it names none.
+            mark = None if charged_in else ledger._mark
+            vars(ledger)["_mark"] = mark and mark._replace(run=secrets.token_hex(8))
         return ledger
 
     def add_all(

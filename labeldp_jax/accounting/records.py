@@ -101,16 +101,10 @@ def write(record: Record, least: int = 0) -> np.ndarray:
 
 
 def rewritten(array: jax.Array, old: Record, new: Record) -> jax.Array:
-    """Returns `new` in place of a traced `array`, or zeros where that does not hold `old`.
-
-    The array keeps its mark unless `new` has one.
-    """
+    """Returns `new` in place of a traced `array`, or zeros where that does not hold `old`."""
     line = np.frombuffer(_line(old.text) + b"\0", np.uint8)
     agrees = jnp.all(array[..., : len(line)] == line, axis=-1, keepdims=True)
-    written = jnp.where(agrees, write(new), 0)
-    if new.mark is not None:
-        return written
-    return written.at[..., -_MARK:].set(array[..., -_MARK:].astype(jnp.uint8))
+    return jnp.where(agrees, write(new), 0)
 
 
 def is_kind(array: jax.Array, kind: str) -> jax.Array:

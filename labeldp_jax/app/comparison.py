@@ -247,7 +247,7 @@ def compare(
         has a parameter `epsilon`, `delta` or `seed`, it gets that of the run.
       runs_file: A JSON file that keeps each run as it finishes. A later call takes from it the
         runs with the same name, data and options. It knows a function by its name alone, so
-        rename an entry whose code you change.
+        rename an entry whose code you change. It holds a digest of the labels, so keep it private.
       **shared: Arguments of `fit` for all entries, such as `range` or `pair`. For your own
         method, only those that say how to read the data count. Methods differ in their default
         `encoder` and `model`, so give those to compare mechanisms alone. Repeat i adds i to

@@ -118,6 +118,9 @@ class StudentState(_Accounted):
     examples: members.Examples
     taken: jax.Array
 
+    def _released(self) -> chex.ArrayTree:
+        return self.examples[1]
+
     def _as_lane(self) -> Self:
         return self.replace(accountant=None)
 

@@ -105,8 +105,11 @@ def _is_typed_key(value: object) -> bool:
     )
 
 
-def _seeded(key: Any) -> jax.Array | None:
-    return key if isinstance(key, jax.Array) and not randomness.is_secret(key) else None
+def _seeded(state: State) -> jax.Array | None:
+    """Returns a state's seeded key, if it has a ledger that would refuse that for a secret run."""
+    key = getattr(state, _KEY, None)
+    is_seeded = isinstance(key, jax.Array) and not randomness.is_secret(key)
+    return key if is_seeded and getattr(state, "ledger", None) is not None else None
 
 
 def _resumed_key(
@@ -137,7 +140,7 @@ def _flatten(state: State) -> tuple[list[tuple[object, object]], _Structure]:
     # Orbax also makes trees of this shape that hold its own notes on each leaf.
     if is_for_orbax and isinstance(key, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         arrays[_KEY] = None
-    seeded_key = _seeded(key) if is_for_orbax else None
+    seeded_key = _seeded(state) if is_for_orbax else None
     structure = _Structure(tuple(arrays), (*static.items(),), is_for_orbax, seeded_key)
     children = [(jax.tree_util.GetAttrKey(n), value) for n, value in arrays.items()]
     return children, structure  # type: ignore[return-value]
@@ -167,6 +170,8 @@ def _saved(state: State) -> dict[str, object]:
 
 def _restored(template: State, saved: dict[str, Any]) -> State:
     like = _public(template)
+    if "ledger" not in like and saved.get("ledger") is not None:
+        raise SettingsError("This checkpoint holds a ledger; give the template one.")
     fields = flax.serialization.from_state_dict(like, saved)
     for name, value in like.items():
         if _is_typed_key(value):
@@ -175,5 +180,5 @@ def _restored(template: State, saved: dict[str, Any]) -> State:
     if hasattr(template, "rows"):
         fields["rows"] = int(saved["rows"])
     if hasattr(template, _KEY):
-        fields[_KEY] = _resumed_key(_seeded(getattr(template, _KEY)), fields["taken"])
+        fields[_KEY] = _resumed_key(_seeded(template), fields["taken"])
     return template.replace(**fields)

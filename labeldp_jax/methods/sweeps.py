@@ -1,7 +1,7 @@
 """Sweeps: the states of several runs as the lanes of one, which a vmapped step trains."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,22 @@ def _stacked(*lanes: jax.Array) -> jax.Array | accounting.Ledger:
     return ledger.stack(lanes) if _is_ledger(lanes[0]) else jnp.stack(lanes)  # type: ignore[arg-type]
 
 
+def _check_copies(lanes: list[Any]) -> None:
+    """Raises if lanes that would be charged once hold different noisy outputs."""
+    seen: dict[str, str] = {}
+    for lane in lanes:
+        if hasattr(lane, "_released") and lane.ledger is not None:
+            run, released = (
+                array_ops.digest(*map(np.asarray, jax.tree.leaves(tree)))
+                for tree in (lane.ledger, lane._released())
+            )
+            if seen.setdefault(run, released) != released:
+                raise SettingsError(
+                    "Two lanes went on from one state or one noise key, and only one "
+                    "was paid for. Call init for each with a fresh secret_key()."
+                )
+
+
 def stack(states: Iterable[_State]) -> _State:
     """Stacks the states of several runs on one data set, for one vmapped step to train them.
 
@@ -70,7 +86,9 @@ def stack(states: Iterable[_State]) -> _State:
             "Give one or more states of one method, with the same model, optimiser, "
             "rows and kind of mechanism. Only their seeds, epsilons and noise may differ."
         )
-    return jax.tree.map(_stacked, *lanes, is_leaf=_is_ledger)
+    sweep = jax.tree.map(_stacked, *lanes, is_leaf=_is_ledger)
+    _check_copies(lanes)
+    return sweep
 
 
 def unstack(sweep: _State) -> list[_State]:

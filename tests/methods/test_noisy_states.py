@@ -325,3 +325,28 @@ def test_teachers_share_a_seed_that_follows_the_key_and_take_pytrees():
     assert words(first) != words(second)
     student = method.init_student(KEY, method.ask(first)[0], TREE)
     assert_trees_all_equal(student.examples[0], lane(TREE, first.queries[:1]))
+
+
+def test_a_stack_pays_for_each_call_of_add():
+    empty = Ledger("label", "replace-one")
+    ledgers = [empty.add(DpEvent(1.0), secret_noise=True) for _ in range(4)]
+    assert stack(ledgers).guarantee().epsilon == 4
+    assert stack(ledgers[:1] * 4).guarantee().epsilon == 1
+
+
+def test_runs_that_went_on_apart_from_one_state_do_not_stack():
+    first = DP.init(KEY, SECRET, X, Y)
+    with pytest.raises(SettingsError, match="only one was paid for"):
+        stack(DP.step(first, x, Y)[0] for x in (X, -X))
+
+
+def test_a_template_neither_drops_a_ledger_nor_lends_a_secret_run_its_seed():
+    with pytest.raises(SettingsError, match="holds a ledger"):
+        by_flax(answered(), answered().replace(ledger=None), None)
+    restored = by_flax(PD.init(KEY, SECRET, X, Y), PD.init(KEY, KEY, X, Y), None)
+    assert ldp.randomness.is_secret(restored.noise_key)
+
+
+def test_hot_pate_repeats_no_noise_under_another_seed():
+    states = [HOT.init(jax.random.key(seed), SECRET) for seed in (0, 1)]
+    assert words(states[0]) != words(states[1])

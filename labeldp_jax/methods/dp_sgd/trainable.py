@@ -73,6 +73,9 @@ class DpSgdState(keyed_state.KeyedState):
             and (event.rate, event.replaces) == (self.sweep_rate, replaces)
         ]
 
+    def _released(self) -> chex.ArrayTree:
+        return self.train.variables
+
     def _as_lane(self) -> Self:
         if self.event is None:
             return self
@@ -86,7 +89,9 @@ class DpSgdState(keyed_state.KeyedState):
 
 
 class DpSgdInfo(NamedTuple):
-    """The diagnostics of one step of DP-SGD. The guarantee covers them.
+    """The diagnostics of one step of DP-SGD.
+
+    The guarantee covers them once for each step, so publish none that a restore may take again.
 
     Attributes:
       stepped: Whether a step was taken.

@@ -167,7 +167,9 @@ class HotPateMethod:
                 "ledger that does."
             )
         # If a key is used again, two noises that differ only in scale would cancel.
-        use = str(ledger.entries + self._paid.entries)
+        use = (
+            f"{ledger.entries + self._paid.entries} {jax.random.key_data(key).tolist()}"
+        )
         noise_key = randomness.named_key(noise_key, use)
         for event, count in self._paid.entries:
             ledger = charge(
