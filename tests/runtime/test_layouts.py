@@ -64,4 +64,4 @@ def test_results_are_the_same_by_columns(run, options, tmp_path, monkeypatch):
     by_rows = run(tmp_path / "a", **options)
     converted = by_columns(monkeypatch)
     np.testing.assert_allclose(run(tmp_path / "b", **options), by_rows, atol=1e-3)
-    assert converted
+    assert converted or run is randomized  # That asks for each array by rows.
