@@ -236,6 +236,7 @@ def test_a_compiled_charge_is_refused_though_its_arguments_do_not_vary(repeat):
 )
 def test_a_charge_that_runs_once_is_priced(once):
     ledger = once(once(Ledger("label", "replace-one", Budget(2))))
+    assert ledger.guarantee().epsilon == 2
     # Copies look like the ledgers of eight such runs, so each is charged.
     assert jax.vmap(lambda _: ledger)(EIGHT).guarantee().epsilon == 8 * 2
     with pytest.raises(errors.BudgetExceededError):
