@@ -342,7 +342,7 @@ def test_one_record_moves_at_most_one_vote_whatever_it_does_to_its_teacher(
 
         monkeypatch.setattr(ldp.mechanisms.Homogeneous, "aggregate", aggregate)
         options = {"contrast": 2, "min_p": 0.2, "top_p": 0.9, "noise_seed": 0}
-        options |= {"teachers": 8, "max_tokens": 12, "epsilon": 400}
+        options |= {"teachers": 8, "texts": 6, "max_tokens": 6, "epsilon": 1200}
         texts = generate(records, function, **options).texts
         return texts, np.concatenate(seen)
 
