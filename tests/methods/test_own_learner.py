@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import chacha_key, wedges
+from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax import errors, methods
@@ -137,3 +138,23 @@ def test_bad_arguments_spend_nothing(changes, message):
     with pytest.raises(errors.LabelDPError, match=message):
         COUNTS(**usual | changes)
     assert labels.guarantee().epsilon == 0
+
+
+def test_staged_sums_have_the_noise_of_the_stated_epsilon():
+    x = np.random.default_rng(0).normal(size=(40_000, 2)).astype("f4")
+    labels = ldp.PrivateLabels(np.zeros(len(x)), chacha_key(0))
+    methods.staged_sums(KEY, labels, x, Blank(), epsilon=2.0, range=(0, 1))
+    noise = labels.releases["sums-1"]
+    scale = 1 / (0.99 * labels.guarantee().epsilon)  # A hundredth pays for the total.
+    right, halved = (stats.kstest(noise, "laplace", (0, s)) for s in (scale, scale / 2))
+    assert right.pvalue > 1e-3 > halved.pvalue
+
+
+def test_label_sums_have_the_noise_of_the_stated_epsilon():
+    x = np.random.default_rng(0).normal(size=(3000, 300)).astype("f4")
+    labels = ldp.PrivateLabels(np.zeros(len(x), int), chacha_key(0))
+    methods.label_sums(KEY, labels, x, Blank(), epsilon=1, delta=1e-5, num_classes=3)
+    noise = labels.releases["sums"][:, 1:].ravel()
+    stddev = 3.7306 * 2**0.5  # Balle and Wang's (2018), at a sensitivity of sqrt(2).
+    right, halved = (stats.kstest(noise, "norm", (0, s)) for s in (stddev, stddev / 2))
+    assert right.pvalue > 1e-3 > halved.pvalue
