@@ -78,7 +78,8 @@ class Common:
     epsilon: float | None = flag("E", "the most to spend")
     delta: float | None = flag("D", "default: 0, pure DP")
     model: str | Part | None = flag(
-        "M", "trees, sparse-linear, linear, mlp, cnn, resnet18 or wrn-DEPTH-WIDTH"
+        "M",
+        "trees, sparse-linear, linear, mlp, cnn, fast-cnn, resnet18 or wrn-DEPTH-WIDTH",
     )
     encoder: str | Part | None = flag(
         "E",
@@ -104,7 +105,9 @@ class Training:
     """Training, whose defaults follow the data."""
 
     epochs: int = flag("N", default=dataclasses.MISSING)
-    optimizer: str | Part = flag("adamw|sgd", "default: adamw", "adamw")
+    optimizer: str | Part = flag(
+        "adamw|sgd|muon", "default: adamw; for fast-cnn, muon", "adamw"
+    )
     batch_size: int = flag("N", default=64)
     learning_rate: float = flag("X", default=2e-3)
     weight_decay: float = flag("X", default=0.05)
@@ -112,6 +115,7 @@ class Training:
     flip: bool = flag(None, "mirror images at random", False)
     crop: int = flag("PIXELS", "shift images at random", 0)
     mixup: float = flag("ALPHA", default=0.0)
+    label_smoothing: float = flag("X", default=0.0)
     validation_fraction: float = flag("X", "the share of rows held out", 0.1)
     patience: int = flag("N", "stop after N epochs without a new best", 0)
     bfloat16: bool = flag(None, "default: for convolutions on an accelerator", False)
@@ -123,7 +127,28 @@ class Nothing:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Local:
+class Posteriors:
+    """A network that learns from randomized classes, or from cluster-counts."""
+
+    prior: str | None = flag(
+        "head|none", "start from a linear head; default: wherever that helps"
+    )
+    rounds: int | None = None  # PATE has the flag.
+
+    def __post_init__(self) -> None:
+        _check_if_set(self, _count, "rounds")
+        if not isinstance(self.prior, str | None) or self.prior not in (
+            None,
+            "head",
+            "none",
+        ):
+            raise errors.SettingsError(
+                f"prior must be head or none, got {self.prior!r}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Local(Posteriors):
     """Methods that randomize each label."""
 
     post_processing: str | None = flag(
@@ -147,6 +172,11 @@ class Central:
     """Methods that release totals. From Python they take a `Totals` of your own."""
 
     mechanism: Part | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counts(Central, Posteriors):
+    """cluster-counts."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -180,7 +210,9 @@ class Teachers:
     sigma2: float | None = flag("S", "the noise of an answer; for lnmax, its scale")
     max_queries: int | None = flag("N", "stop after N queries")
     max_answers: int | None = flag("N", "or after N answers")
-    rounds: int | None = flag("N", "for interactive (default: 2)")
+    rounds: int | None = flag(
+        "N", "for interactive (default: 2); or of training from a prior"
+    )
     teacher_model: str | Part | None = flag("M", "--model names the student")
     teacher_epochs: int | None = flag("N")
 
@@ -242,6 +274,6 @@ class PdSgd:
 
 WITH_FLAGS = (
     *(Reading, Common, Training),
-    *(Local, Alibi, LpMst, Teachers, Pate, PateFm, DpSgd, PdSgd),
+    *(Posteriors, Local, Alibi, LpMst, Teachers, Pate, PateFm, DpSgd, PdSgd),
 )
 """Each becomes a group of flags, under the first line of its docstring."""

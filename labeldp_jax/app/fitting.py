@@ -218,7 +218,7 @@ def fit(
         "laplace" or a `GridLaplace`, `RROnBins` or `OptimalUnbiased`. "auto" takes any of these.
       post_processing: How noisy labels become training targets; one of
         `mechanisms.POST_PROCESSINGS`.
-      model: "trees", "sparse-linear", "linear", "mlp", "cnn", "resnet18",
+      model: "trees", "sparse-linear", "linear", "mlp", "cnn", "fast-cnn", "resnet18",
         "wrn-DEPTH-WIDTH", or your own that returns logits: a flax linen or NNX module,
         or a pair `(init, apply)`.
       encoder: The transform of the features before the model: "patches", "kernel", "whiten",

@@ -2,12 +2,17 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from labeldp_jax import errors
 from labeldp_jax.base import Json, Progress
 from labeldp_jax.runtime import hosts
+
+_SECONDS_BETWEEN_LINES = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +22,13 @@ class ConsoleProgress(Progress):
     Attributes:
       callback: Gets each entry of a history, whether or not anything is printed.
       recorded: The entries that it has had.
+      clock: Gives the time in seconds.
     """
 
     enabled: bool = False
     callback: Callable[[Json], object] | None = None
     recorded: list[Json] = dataclasses.field(default_factory=list, repr=False)
+    clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
         if self.enabled not in (True, False, None):
@@ -44,13 +51,30 @@ class ConsoleProgress(Progress):
         if self.enabled and hosts.is_leader():
             print(errors.printable(text), file=sys.stderr, flush=True)
 
+    def _by_lines(self, title: str, total: int, done: int) -> Callable[[], None]:
+        """Returns what advances a bar that a log cannot show, and says the time left."""
+        counter = itertools.count()
+        first = said = self.clock()
+
+        def advance() -> None:
+            nonlocal first, said
+            now = self.clock()
+            if not (timed := next(counter)):  # The first step compiles.
+                first = now
+            elif now - said >= _SECONDS_BETWEEN_LINES:
+                said, reached = now, done + timed + 1
+                minutes = math.ceil((total - reached) * (now - first) / timed / 60)
+                self.say(f"{title}: {reached / total:.0%}, about {minutes} min left")
+
+        return advance
+
     @contextlib.contextmanager
     def bar(
         self, title: str, total: int, done: int = 0
     ) -> Iterator[Callable[[], None]]:
-        """Shows a bar, and yields the function that advances it by one."""
+        """Shows a bar with the time left, and yields the function that advances it by one."""
         if not (self.enabled and hosts.is_leader() and sys.stderr.isatty()):
-            yield lambda: None
+            yield self._by_lines(title, total, done)
             return
         from rich import console, progress
 

@@ -196,11 +196,17 @@ def _all_summaries(arrays: _Arrays, x: np.ndarray) -> np.ndarray:
     return np.concatenate([*parts])[: len(x)]
 
 
-def _looks_the_same_mirrored(odd: np.ndarray) -> bool:
-    """Tells whether images and their mirror images have about the same mean."""
+def _has_no_mean(odd: np.ndarray) -> bool:
+    """Tells whether [rows, values] of differences have a mean of about zero."""
     return bool(
         np.square(odd.mean(0)).sum() < (0.005 + 3 / len(odd)) * odd.var(0).sum()
     )
+
+
+def looks_the_same_mirrored(images: np.ndarray) -> bool:
+    """Tells whether images and their mirror images have about the same mean, unlike digits."""
+    few = np.asarray(spectrum.sample(images, 2048), np.float32)
+    return _has_no_mean((few - few[:, :, ::-1]).reshape(len(few), -1))
 
 
 @jax.default_matmul_precision("highest")
@@ -222,7 +228,7 @@ def fit(x: np.ndarray, effort: int) -> _Arrays:
 
     parts = {"even": (plain, 1.0)}
     probe = plain[:2048] - _all_summaries(arrays, rows[:2048, :, ::-1])
-    if _looks_the_same_mirrored(probe):
+    if _has_no_mean(probe):
         mirrored = _all_summaries(arrays, rows[:, :, ::-1])
         parts = {
             "even": (plain + mirrored, 1.0),

@@ -109,6 +109,7 @@ class Fitted:
       chosen: Its part of the report.
       importance: float[columns]: the share of the model that rests on each column, if known.
       is_informative: Whether it predicts well enough for a method's next stage to go by.
+      validated_variables: If it was fitted to the held-out rows too, those from before.
     """
 
     model: nn.Module
@@ -121,6 +122,9 @@ class Fitted:
     importance: np.ndarray | None = dataclasses.field(default=None, repr=False)
     is_informative: bool = True
     kind: type[Network] = Network
+    validated_variables: training.Variables | None = dataclasses.field(
+        default=None, repr=False
+    )
 
     def logits(self, x: Inputs) -> np.ndarray:
         """Returns float[rows, outputs] for features like those that it was fitted to."""

@@ -130,16 +130,18 @@ class LinearLearner(BuiltIn):
         validated = search.sharpen(choice.weights, choice.gain, seen)
         weights = solve(choice.prior_scale, choice.weights, counted=len(used))
         final = choice._replace(weights=search.sharpen(weights, choice.gain, seen))
-        return _fitted(
+        fitted = _fitted(
             final, training.linear_logits(validated, held_out), signal=has_signal
         )
+        variables = training.linear_variables(validated)
+        return dataclasses.replace(fitted, validated_variables=variables)
 
     def _to_counts(
         self, key: jax.Array, x: np.ndarray, targets: CountTargets
     ) -> Fitted:
         """Matches each bag's counts, from a sample of its rows or else from their mean."""
         sizes = targets.sizes.astype(np.float32)
-        bags = np.repeat(np.arange(len(sizes), dtype=np.int32), targets.sizes)
+        bags = targets.bags
         of_labels = totals.label_variance(targets.num_outputs) * sizes
         variances = targets.coupling * (targets.variance + of_labels)
         # Of very many rows a sample from each bag predicts its counts well enough.

@@ -10,7 +10,7 @@ import numpy as np
 
 from labeldp_jax import array_ops, models, training
 from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, check_takes
-from labeldp_jax.learners.targets import RowTargets, Targets
+from labeldp_jax.learners.targets import CountTargets, RowTargets, Targets
 from labeldp_jax.training.loop import Trained
 
 Validate = Callable[[training.Variables], dict[str, float]]
@@ -20,14 +20,14 @@ Validate = Callable[[training.Variables], dict[str, float]]
 class NetworkLearner(BuiltIn):
     """A `Learner` that trains its model for the recipe's epochs, and keeps the best."""
 
-    takes: ClassVar = (RowTargets,)
+    takes: ClassVar[tuple[type, ...]] = (RowTargets,)
 
     model: nn.Module
     recipe: training.Recipe
 
     def fit(self, key: jax.Array, x: Inputs, targets: Targets) -> Fitted:
         check_takes(self, type(targets))
-        assert isinstance(targets, RowTargets)
+        assert isinstance(targets, RowTargets | CountTargets)
         dense = Features.of(x).dense
         validator = targets.validator
 
@@ -38,7 +38,6 @@ class NetworkLearner(BuiltIn):
             return training.predict_logits(self.model, variables, held_out)
 
         trained = self._train(
-            self.recipe.trainer(self.model, targets.row_loss, len(targets.rows)),
             key,
             dense,
             targets,
@@ -54,14 +53,14 @@ class NetworkLearner(BuiltIn):
 
     def _train(
         self,
-        trainer: training.Trainer,
         key: jax.Array,
         x: np.ndarray,
-        targets: RowTargets,
+        targets: RowTargets | CountTargets,
         validate: Validate | None,
     ) -> Trained:
+        assert isinstance(targets, RowTargets)
         return training.train(
-            trainer,
+            self.recipe.trainer(self.model, targets.row_loss, len(targets.rows)),
             self.recipe,
             key,
             x,

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import chex
 import jax
@@ -165,6 +165,8 @@ class CountTargets(BagTargets):
       variance: That of the noise on one count.
       coupling: A factor on that variance for the difference of two counts.
       decay: If the noise k has a chance in proportion to exp(-decay |k|).
+      validator: Scores a model on other bags, if some were held out.
+      name: Tells this fit's checkpoint from the others of its run.
     """
 
     sizes: np.ndarray
@@ -172,10 +174,40 @@ class CountTargets(BagTargets):
     variance: float
     coupling: int = 1
     decay: float | None = None
+    validator: "CountValidation | None" = None
+    name: str = "counts-checkpoint"
+
+    @property
+    def bags(self) -> np.ndarray:
+        """int[n]: the bag of each of `rows`."""
+        return np.repeat(np.arange(len(self.sizes), dtype=np.int32), self.sizes)
+
+    def of_bags(self, is_kept: np.ndarray) -> "CountTargets":
+        """Returns the targets of the bags where bool[bags] is true."""
+        return dataclasses.replace(
+            self,
+            rows=self.rows[is_kept[self.bags]],
+            sizes=self.sizes[is_kept],
+            counts=self.counts[is_kept],
+        )
 
     @functools.cached_property
     def likelihood(self) -> BagLikelihood:
         return likelihoods.Counts(self.sizes, self.counts, self.variance, self.decay)
+
+
+class CountValidation(NamedTuple):
+    """Scores a model by the likelihood of held-out bags' counts, which costs no privacy."""
+
+    targets: CountTargets
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.targets.rows
+
+    def score(self, logits: np.ndarray) -> dict[str, float]:
+        """Returns the `validation_loss` in nats a row."""
+        return {"validation_loss": float(self.targets.loss(logits)) / len(self.rows)}  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from labeldp_jax.mechanisms.aggregators import (
 )
 from labeldp_jax.mechanisms.bounded_sums import BoundedSums, GaussianSums, Summand, Sums
 from labeldp_jax.mechanisms.cluster_counts import BinaryCounts, ClusterCounts
+from labeldp_jax.mechanisms.count_likelihood import count_log_likelihood
 from labeldp_jax.mechanisms.gaussian import Gaussian
 from labeldp_jax.mechanisms.label_sums import LabelSums
 from labeldp_jax.mechanisms.laplace import Laplace
@@ -118,6 +119,7 @@ __all__ = [
     "check_aggregator",
     "contrast_with",
     "coordinated_votes",
+    "count_log_likelihood",
     "count_votes",
     "debiased_pair_loss",
     "estimate_accuracy",

@@ -4,6 +4,13 @@ from typing import TYPE_CHECKING
 
 from labeldp_jax._exports import lazy
 from labeldp_jax.methods.alibi import Alibi, AlibiState, alibi
+from labeldp_jax.methods.alibi_learner import alibi_learner
+from labeldp_jax.methods.alibi_on_counts import (
+    AlibiOnCounts,
+    AlibiOnCountsState,
+    alibi_on_counts,
+)
+from labeldp_jax.methods.alibi_parts import handover
 from labeldp_jax.methods.base import MethodResult
 from labeldp_jax.methods.cluster_counts import cluster_counts
 from labeldp_jax.methods.cluster_prior import cluster_prior
@@ -30,6 +37,8 @@ from labeldp_jax.methods.sweeps import stack, unstack
 
 __all__ = [
     "Alibi",
+    "AlibiOnCounts",
+    "AlibiOnCountsState",
     "AlibiState",
     "Comparison",
     "DpSgd",
@@ -52,10 +61,13 @@ __all__ = [
     "StudentState",
     "VoteAnalysis",
     "alibi",
+    "alibi_learner",
+    "alibi_on_counts",
     "choose_queries",
     "cluster_counts",
     "cluster_prior",
     "dp_sgd",
+    "handover",
     "hot_pate",
     "label_sums",
     "lp_1st",

@@ -10,7 +10,6 @@ cross-entropy is that of -log sum_c p(o | c) p(c), which is `mechanisms.marginal
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,21 +18,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
-from labeldp_jax.accounting.ledger import blank, charge, lane_kinds
-from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.labels.class_values import encode_labels
+from labeldp_jax import accounting, mechanisms, training
+from labeldp_jax.accounting.ledger import blank, lane_kinds
+from labeldp_jax.errors import SettingsError
 from labeldp_jax.mechanisms import by_lane
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.mechanisms.protocol import Likelihood
-from labeldp_jax.methods import sweeps
-from labeldp_jax.private_labels import PrivateLabels
-from labeldp_jax.runtime import hosts
+from labeldp_jax.methods import alibi_parts
 from labeldp_jax.training import parallel
-from labeldp_jax.training.trainer import Augment, Mix
+from labeldp_jax.training.trainer import Augment, Loss, Mix
 
-_Targets = tuple[chex.ArrayTree, ...]  # A batch's release and rows; for a prior, its x.
+_Targets = tuple[
+    chex.ArrayTree, ...
+]  # A batch's release and rows, and a prior's input.
 
 
 class AlibiState(NamedTuple):
@@ -48,11 +47,7 @@ class AlibiState(NamedTuple):
 
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
         """Returns the guarantee of the ledger: for a `stack`, of all its lanes together."""
-        if self.ledger is None or not self.ledger.entries:
-            raise SettingsError(
-                "This state's ledger records no release, so it states no guarantee."
-            )
-        return self.ledger.guarantee(delta)
+        return alibi_parts.guarantee(self.ledger, delta)
 
     def replace(self, **fields: object) -> "AlibiState":
         """Returns a copy with these fields changed."""
@@ -86,21 +81,27 @@ def _posterior(
 ) -> jax.Array:
     """Returns [rows, classes] of the chances of each true class, without a gradient."""
     log_prior = logits if prior is None else prior(logits, targets[2])
-    if np.shape(log_prior) not in (logits.shape, logits.shape[1:]):
-        raise SettingsError(
-            f"The prior must return logits of shape {logits.shape} or "
-            f"{logits.shape[1:]}, but returns {np.shape(log_prior)}."
-        )
+    alibi_parts.check_prior(log_prior, logits.shape)
     log_likelihood = mechanism.log_likelihood(targets[0])
     return jax.lax.stop_gradient(jax.nn.softmax(log_prior + log_likelihood))
 
 
-def _first_rows(features: np.ndarray | jax.ShapeDtypeStruct) -> chex.ArrayTree:
-    """Checks one array of features, and returns two rows of it; of a mere shape, zeros."""
-    if isinstance(features, jax.ShapeDtypeStruct):
-        return training.example_batch(features)
-    array_ops.check_features(features)
-    return np.asarray(features)[[0, min(1, len(features) - 1)]]
+def posterior_loss_of(mechanism: Likelihood) -> Loss:
+    """Returns ALIBI's usual loss, for a trainer whose steps may be given a prior."""
+    return _Loss(mechanism, "posterior", None, None)
+
+
+def _with_given_prior(loss: Loss) -> _Loss:
+    """Returns the loss whose prior blends the logits with those that the targets hold."""
+    is_usual = isinstance(loss, _Loss) and loss.post_processing == "posterior"
+    if not (isinstance(loss, _Loss) and is_usual and loss.loss is loss.prior is None):
+        raise SettingsError(
+            "prior_logits need the usual posterior. Build the method without "
+            "post_processing, loss and prior."
+        )
+    return dataclasses.replace(
+        loss, prior=lambda logits, given: alibi_parts.blend(logits, *given)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,29 +135,14 @@ class Alibi:
             nothing is drawn, and the result is only a template to restore into.
           ledger: What these labels have cost so far, and any budget.
         """
-        data = jax.tree.leaves((noise_key, x, y))
-        if any(isinstance(value, jax.core.Tracer) for value in data):
-            raise SettingsError(
-                "init releases the labels, and under vmap or scan the ledger would "
-                "count many releases as one. Pass it a concrete noise key and data."
-            )
-        rows = training.count_rows(x)
-        if np.shape(y)[:1] != (rows,):
-            raise DataError(
-                f"Got {rows} rows of features and labels of shape {np.shape(y)}."
-            )
-        batch = jax.tree.map(_first_rows, x)
-        training.check_logits(self.trainer.model, batch, self.mechanism.num_classes)
-        randomness.check_public(key)
-        train = self._compiled_init(key, batch)
+        train, rows = alibi_parts.first_train_state(
+            self.trainer, self.mechanism.num_classes, key, noise_key, x, y
+        )
         if isinstance(y, jax.ShapeDtypeStruct):
             return AlibiState(train, self._zeros(rows), blank("label", "replace-one"))
-        ledger = ledger or accounting.Ledger("label", "replace-one")
-        return AlibiState(train, *self._release(noise_key, y, ledger))
-
-    @functools.cached_property
-    def _compiled_init(self) -> Callable[..., training.TrainState]:
-        return jax.jit(self.trainer.init)
+        kind = by_lane.kind(self.mechanism)
+        released = alibi_parts.release(self.mechanism, noise_key, y, ledger, kind=kind)
+        return AlibiState(train, *released)
 
     def _zeros(self, rows: int) -> jax.Array:
         """Returns zeros in the form of a release."""
@@ -164,27 +150,14 @@ class Alibi:
         form = jax.eval_shape(self.mechanism.randomize, jax.random.key(0), labels)
         return jnp.zeros(form.shape, form.dtype)
 
-    def _release(
-        self, noise_key: jax.Array, y: np.ndarray | jax.Array, ledger: accounting.Ledger
-    ) -> tuple[jax.Array, accounting.Ledger]:
-        """Returns the noisy labels, and the ledger that has paid for them."""
-        hosts.check_alone("init")
-        y = encode_labels(y, self.mechanism.num_classes)
-        if ledger.protects != "label":
-            raise SettingsError(f"ALIBI protects a label, not a {ledger.protects}.")
-        event, secret = self.mechanism.event, randomness.is_secret(noise_key)
-        charge(ledger, event, secret_noise=secret)  # A budget refuses before the draw.
-        # A release that continues a ledger must not repeat the noise of an earlier one.
-        name = f"release after {ledger.entries}" if ledger.entries else "release"
-        # The key and the labels are concrete, so even a vmap or a jit makes one release.
-        with jax.ensure_compile_time_eval():
-            noisy = PrivateLabels(y, noise_key).release(name, self.mechanism)
-            release, run = jnp.asarray(noisy), sweeps.run_mark(noise_key, noisy)
-        kind = by_lane.kind(self.mechanism)
-        return release, charge(ledger, event, secret_noise=secret, run=run, kind=kind)
-
     def step(
-        self, state: AlibiState, x: chex.ArrayTree, rows: jax.Array
+        self,
+        state: AlibiState,
+        x: chex.ArrayTree,
+        rows: jax.Array,
+        *,
+        prior_logits: jax.Array | None = None,
+        prior_weight: ArrayLike = 1.0,
     ) -> tuple[AlibiState, training.StepInfo]:
         """Trains on the batch `x`, which is `rows` of the features given to `init`.
 
@@ -192,11 +165,20 @@ class Alibi:
         makes the loss and the gradient NaN.
 
         The info's `figures["entropy"]` is the mean entropy of the posteriors, in nats.
+
+        Args:
+          prior_logits: float[batch, classes] from another model that has seen no true
+            label, such as a linear head that was fitted to `state.release`.
+          prior_weight: Their share of the posterior's log-prior, from 0 to 1. The model's
+            own prediction has the rest. `handover` gives a schedule for it.
         """
-        if np.ndim(state.train.step):
-            raise SettingsError("This state is a stack; step it under vmap or pmap.")
+        alibi_parts.check_single(state.train)
         variants, is_own = self._variants(state.ledger)
         training.check_rows(rows, len(state.release))
+        given = None
+        if prior_logits is not None:
+            shape = (len(rows), self.mechanism.num_classes)
+            given = alibi_parts.prior_of_rows(prior_logits, prior_weight, shape)
         train, info = parallel.step_on_any_mesh(
             lambda *arrays: self._step(variants, *arrays),
             state.train,
@@ -204,6 +186,7 @@ class Alibi:
             x,
             jnp.asarray(rows),
             is_own,
+            given,
         )
         return state._replace(train=train), info
 
@@ -215,22 +198,27 @@ class Alibi:
         x: chex.ArrayTree,
         rows: jax.Array,
         is_own: jax.Array | None,
+        given: tuple[jax.Array, jax.Array] | None,
     ) -> tuple[training.TrainState, training.StepInfo]:
         mechanism = variants[0] if is_own is None else by_lane.ByLane(variants, is_own)
         loss, prior = self.trainer.loss, None
+        if given is not None:
+            loss = _with_given_prior(loss)
         if isinstance(loss, _Loss):
             loss, prior = dataclasses.replace(loss, mechanism=mechanism), loss.prior
         rows = rows.astype(int)
-        are_in_range = jnp.all((rows >= 0) & (rows < len(release)))
+        one_or_nan = alibi_parts.nan_unless_in_range(rows, len(release))
 
         def checked_loss(logits: jax.Array, targets: _Targets) -> jax.Array:
-            return loss(logits, targets) * jnp.where(are_in_range, 1.0, jnp.nan)
+            return loss(logits, targets) * one_or_nan
 
         def measure(logits: jax.Array, targets: _Targets) -> dict[str, jax.Array]:
             posterior = _posterior(mechanism, prior, logits, targets)
             return {"entropy": jax.scipy.special.entr(posterior).sum(-1)}
 
-        targets = (release[rows], rows) if prior is None else (release[rows], rows, x)
+        targets: _Targets = (release[rows], rows)
+        if prior is not None:
+            targets += (x if given is None else given,)
         trainer = dataclasses.replace(self.trainer, loss=checked_loss)
         return trainer.step(train, x, targets, measure=measure)
 
@@ -255,16 +243,7 @@ class Alibi:
             )
         if kinds:
             return tuple(by_lane.variant_of(self.mechanism, *k) for k in kinds), is_own
-        events = [event for event, _ in ledger.entries]
-        if not events:
-            raise SettingsError(
-                "This state is a template; restore a checkpoint into it."
-            )
-        if self.mechanism.event not in events:
-            raise SettingsError(
-                f"This state's ledger holds {events}, and not the mechanism's "
-                f"{self.mechanism.event}. Use the mechanism that made the release."
-            )
+        alibi_parts.check_paid(ledger, self.mechanism)
         return (self.mechanism,), None
 
 

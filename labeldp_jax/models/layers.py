@@ -74,15 +74,20 @@ def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(a >= b, a, b)
 
 
+def max_pool(x: jax.Array) -> jax.Array:
+    """Returns the 2x2 max pool of [batch, height, width, channels]."""
+    batch, height, width, _ = x.shape
+    x = x[:, : height // 2 * 2, : width // 2 * 2]
+    # On the CPU the gradient of `nn.max_pool` is several times slower than this.
+    return x.reshape(batch, height // 2, 2, width // 2, 2, -1).max((2, 4))
+
+
 def conv_pool_by_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Returns the 2x2 max pool of a 3x3 convolution."""
-    batch, height, width, _ = x.shape
     y = jax.lax.conv_general_dilated(
         x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
-    y = y[:, : height // 2 * 2, : width // 2 * 2]
-    # On the CPU the gradient of `nn.max_pool` is several times slower than this.
-    return y.reshape(batch, height // 2, 2, width // 2, 2, -1).max((2, 4))
+    return max_pool(y)
 
 
 def conv_pool_by_patches(x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from labeldp_jax.base import Json
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.models.adapter import Adapter, is_bridge, name_of
 from labeldp_jax.models.additive import Additive
+from labeldp_jax.models.fast_cnn import FastCNN
 from labeldp_jax.models.resnets import ResNet18, WideResNet
 from labeldp_jax.models.small import CNN, MLP, Linear
 
@@ -18,6 +19,7 @@ _KINDS: dict[str, Callable[..., nn.Module]] = {
     "linear": Linear,
     "mlp": MLP,
     "cnn": CNN,
+    "fast-cnn": FastCNN,
     "resnet18": ResNet18,
     "wrn": WideResNet,
     "additive": Additive,
@@ -25,13 +27,13 @@ _KINDS: dict[str, Callable[..., nn.Module]] = {
 
 
 def build(name: str, num_classes: int) -> nn.Module:
-    """Returns `linear`, `mlp`, `cnn`, `resnet18` or `wrn-DEPTH-WIDTH`."""
+    """Returns `linear`, `mlp`, `cnn`, `fast-cnn`, `resnet18` or `wrn-DEPTH-WIDTH`."""
     if match := re.fullmatch(r"wrn-(\d+)-(\d+)", name):
         return WideResNet(num_classes, int(match[1]), int(match[2]))
     if name in ("wrn", "additive") or name not in _KINDS:
         raise SettingsError(
-            f"Unknown model {name!r}; use linear, mlp, cnn, resnet18, wrn-DEPTH-WIDTH, "
-            "trees or sparse-linear."
+            f"Unknown model {name!r}; use linear, mlp, cnn, fast-cnn, resnet18, "
+            "wrn-DEPTH-WIDTH, trees or sparse-linear."
         )
     return _KINDS[name](num_classes)
 

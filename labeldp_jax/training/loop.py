@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import chex
 import jax
@@ -21,7 +21,17 @@ from labeldp_jax.training.trainer import StepInfo, Trainer, TrainState
 History = list[dict[str, Any]]
 """For each epoch: `epoch`, `train_loss`, and whatever validation returned."""
 
-Step = Callable[[TrainState, Any, Any, Any], tuple[TrainState, StepInfo]]
+
+class _Averaged(Protocol):
+    """A `TrainState`, or any pytree around one."""
+
+    @property
+    def average(self) -> Variables: ...
+
+
+_State = TypeVar("_State", bound=_Averaged)
+
+Step = Callable[[_State, Any, Any, Any], tuple[_State, StepInfo]]
 """Maps a state, the constants of its run, and a batch's inputs and targets to the next state."""
 
 
@@ -33,22 +43,24 @@ class Trained(NamedTuple):
     history: History
 
 
-def _best_epoch(history: History) -> int:
+def _best_epoch(history: History, recipe: Recipe) -> int:
+    if recipe.keeps_last:
+        return history[-1]["epoch"]
     return min(reversed(history), key=lambda e: e.get("validation_loss", 0))["epoch"]
 
 
-def _save(store: Store, name: str, state: TrainState, so_far: Trained) -> None:
+def _save(store: Store, name: str, state: _Averaged, so_far: Trained) -> None:
     arrays = array_ops.flatten({"state": state, "best": so_far.variables})
     history = np.frombuffer(json.dumps(so_far.history).encode(), np.uint8)
     store.put(name, {**arrays, "history": history})
 
 
 def _restore(
-    arrays: dict[str, np.ndarray], like: TrainState
-) -> tuple[TrainState, Trained]:
+    arrays: dict[str, np.ndarray], like: _State, recipe: Recipe
+) -> tuple[_State, Trained]:
     history = json.loads(arrays.pop("history").tobytes())
     tree: Any = array_ops.unflatten({"state": like, "best": like.average}, arrays)
-    best = Trained(tree["best"], _best_epoch(history), history)
+    best = Trained(tree["best"], _best_epoch(history, recipe), history)
     return tree["state"], best
 
 
@@ -97,7 +109,7 @@ def train(
     """
     rows = shapes.row_numbers(rows, shapes.common_length("x and targets", (x, targets)))
     return run_epochs(
-        lambda state, _, *batch: trainer.step(state, *batch),
+        plain_step(trainer),
         jax.jit(trainer.init)(key, shapes.take(x, slice(2))),
         recipe,
         key,
@@ -111,9 +123,14 @@ def train(
     )
 
 
+def plain_step(trainer: Trainer) -> Step[TrainState]:
+    """Returns the trainer's step, which takes no constants."""
+    return lambda state, _, *batch: trainer.step(state, *batch)
+
+
 def run_epochs(
-    step: Step,
-    state: TrainState,
+    step: Step[_State],
+    state: _State,
     recipe: Recipe,
     key: jax.Array,
     x: chex.ArrayTree,
@@ -129,7 +146,7 @@ def run_epochs(
     """Runs the loop of `train` around any step, from `state`. Each device keeps `constants`."""
     so_far = Trained({}, 0, [])
     if (arrays := store.get(name)) is not None:
-        state, so_far = _restore(arrays, state)
+        state, so_far = _restore(arrays, state, recipe)
         progress.say(f"resuming after epoch {len(so_far.history)}")
 
     def load(batch: np.ndarray) -> chex.ArrayTree:
@@ -170,8 +187,9 @@ def run_epochs(
                 progress.say(f"epoch {epoch} diverged; keeping epoch {so_far.epoch}")
                 break
             history = [*so_far.history, entry]
-            best = average if _best_epoch(history) == epoch else so_far.variables
-            so_far = Trained(best, _best_epoch(history), history)
+            chosen = _best_epoch(history, recipe)
+            best = average if chosen == epoch else so_far.variables
+            so_far = Trained(best, chosen, history)
             _save(store, name, state, so_far)
             progress.say(_line(entry, recipe.epochs))
             progress.record(entry)

@@ -4,11 +4,15 @@ import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
 
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.runtime import devices
+
+# Relative to the rate of the filters.
+_BIAS_RATE, _HEAD_RATE = 0.6, 7.5
 
 
 class _StoredKey(struct.PyTreeNode):
@@ -35,6 +39,44 @@ def _live(state: optax.OptState) -> optax.OptState:
         return leaf
 
     return jax.tree.map(revive, state, is_leaf=lambda n: isinstance(n, _StoredKey))
+
+
+def _renormed_filters() -> optax.GradientTransformation:
+    """Adds to an update what rescales each bank of filters to the root of their number."""
+
+    def rescale(update: jax.Array, filters: jax.Array) -> jax.Array:
+        factor = filters.shape[-1] ** 0.5 / jnp.linalg.norm(filters.ravel())
+        return update + (factor - 1) * filters
+
+    return optax.stateless_with_tree_map(rescale)  # type: ignore[arg-type]
+
+
+def muon(
+    rate: optax.Schedule, batch_size: int, weight_decay: float
+) -> optax.GradientTransformation:
+    """Returns the optimiser of `FastCNN`: Muon for its filters, and Nesterov SGD for the rest."""
+    as_matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
+    for_filters = optax.chain(
+        optax.contrib.scale_by_muon(
+            ns_steps=3,
+            beta=0.6,
+            weight_dimension_numbers=lambda tree: jax.tree.map(
+                lambda _: as_matrix, tree
+            ),
+        ),
+        optax.scale_by_learning_rate(rate),
+        _renormed_filters(),
+    )
+
+    def sgd(factor: float) -> optax.GradientTransformation:
+        """Its rate is for the sum of a batch's losses."""
+        return optax.sgd(lambda step: factor * batch_size * rate(step), 0.85, True)
+
+    for_head = optax.chain(optax.add_decayed_weights(weight_decay), sgd(_HEAD_RATE))
+    by_axes = {"4": for_filters, "2": for_head, "1": sgd(_BIAS_RATE)}
+    return optax.partition(
+        by_axes, lambda params: jax.tree.map(lambda p: str(p.ndim), params)
+    )
 
 
 def is_optimizer(value: object) -> bool:

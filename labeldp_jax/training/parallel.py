@@ -125,6 +125,14 @@ def mean(tree: _Tree, axis_name: AxisName) -> _Tree:
     return jax.tree.map(reduce, as_varying(tree, axis_name))
 
 
+def all_rows(batch: _Tree, axis_name: AxisName) -> _Tree:
+    """Returns on every device the rows of all of them, in the devices' order."""
+    if not (axes := names(axis_name)):
+        return batch
+    rows = jax.lax.all_gather(as_varying(batch, axis_name), axes, tiled=True)
+    return mean(rows, axis_name)  # This shows a checking shard_map that they agree.
+
+
 def varying_like(tree: _Tree, array: jax.Array) -> _Tree:
     """Lets `tree` differ between devices where `array` may, so that a `scan` can carry it."""
     return as_varying(tree, tuple(sorted(_varying(array))))

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from labeldp_jax import augment, errors, options
+from labeldp_jax.models import FastCNN
 from labeldp_jax.randomness import named_key
 from labeldp_jax.training import optimizers
 from labeldp_jax.training.adapters import Model, as_module
@@ -30,16 +31,19 @@ class Recipe(options.Training):
       epochs: The most passes over the rows.
       optimizer: "adamw", with a short warm-up and a cosine decay. Or "sgd", as in ALIBI's
         paper: Nesterov momentum 0.9, a warm-up over 15% of the steps, and a fifth of
-        the rate after each 30%. Or any optax optimiser, which is used as it is, so that
-        `learning_rate` and `weight_decay` cannot be set.
+        the rate after each 30%. Or "muon", for `FastCNN` alone, with a rate that falls
+        linearly to 0; it keeps the last epoch unless there is a `patience`. Or any optax
+        optimiser, which is used as it is, so that `learning_rate` and
+        `weight_decay` cannot be set.
       batch_size: Rows a step. Each epoch drops its last, partial batch.
       learning_rate: The peak rate.
       weight_decay: For AdamW, decoupled and of parameters with two or more axes. For SGD,
-        added to the gradient of all.
+        added to the gradient of all; for Muon, to that of the last layer.
       ema_decay: See `Trainer`.
       flip: Whether to mirror images at random.
       crop: The farthest that images are shifted at random, in pixels.
       mixup: Mixup's alpha; 0 turns it off.
+      label_smoothing: See `Trainer`.
       validation_fraction: The share of rows held out to choose the epoch.
       patience: Stop after this many epochs without a new best; 0 never stops.
       bfloat16: See `Trainer`.
@@ -53,9 +57,9 @@ class Recipe(options.Training):
             defaults = _OF_NAMED_OPTIMIZERS.items()
             changed = [name for name, value in defaults if getattr(self, name) != value]
             optimizers.refuse_beside_own(changed)
-        elif self.optimizer not in ("adamw", "sgd"):
+        elif self.optimizer not in ("adamw", "sgd", "muon"):
             raise errors.SettingsError(
-                "optimizer must be adamw or sgd, or from Python an optax optimiser such "
+                "optimizer must be adamw, sgd or muon, or from Python an optax optimiser such "
                 f"as optax.adam(1e-3); got {self.optimizer!r}."
             )
         checked = {
@@ -68,6 +72,7 @@ class Recipe(options.Training):
             "flip": bool(self.flip),
             "crop": errors.integer("crop", self.crop, 0),
             "mixup": errors.non_negative("mixup", self.mixup),
+            "label_smoothing": errors.fraction("label_smoothing", self.label_smoothing),
             "validation_fraction": errors.fraction(
                 "validation_fraction", self.validation_fraction
             ),
@@ -101,6 +106,19 @@ class Recipe(options.Training):
             return fields
         return fields | {"optimizer": "custom"} | dict.fromkeys(_OF_NAMED_OPTIMIZERS)
 
+    @property
+    def keeps_last(self) -> bool:
+        """Whether the last epoch is kept, as a noisy validation would only choose worse."""
+        return self.optimizer == "muon" and not self.patience
+
+    def check_model(self, model: Model) -> None:
+        """Raises if the optimiser does not suit `model`."""
+        parts = (model, *getattr(model, "__dict__", {}).values())  # It may wrap one.
+        if self.optimizer == "muon" and not any(isinstance(p, FastCNN) for p in parts):
+            raise errors.SettingsError(
+                "The optimizer muon is for the model fast-cnn. Use adamw or sgd."
+            )
+
     def steps_per_epoch(self, rows: int) -> int:
         """Returns the number of whole batches in `rows` rows, which is at least one."""
         return max(1, rows // self.batch_size)
@@ -125,10 +143,13 @@ class Recipe(options.Training):
             x = augment.random_crop(crop_key, x, padding=self.crop)
         return x
 
-    def _optimizer(self, steps: int) -> optax.GradientTransformation:
+    def _optimizer(self, steps: int, rows: int) -> optax.GradientTransformation:
         if not isinstance(self.optimizer, str):
             return self.optimizer
         peak = self.learning_rate
+        if self.optimizer == "muon":
+            rate = optax.linear_schedule(peak, 0.0, steps)
+            return optimizers.muon(rate, min(self.batch_size, rows), self.weight_decay)
         if self.optimizer == "adamw":
             rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)
             return optax.adamw(rate, weight_decay=self.weight_decay, mask=decayed)
@@ -144,7 +165,8 @@ class Recipe(options.Training):
 
     def trainer(self, model: Model, loss: Loss, rows: int) -> Trainer:
         """Returns a `Trainer` with these settings, scheduled for a run over `rows` rows."""
-        optimizer = self._optimizer(self.epochs * self.steps_per_epoch(rows))
+        self.check_model(model)
+        optimizer = self._optimizer(self.epochs * self.steps_per_epoch(rows), rows)
         mix = functools.partial(augment.mixup, alpha=self.mixup) if self.mixup else None
         return Trainer(
             as_module(model),
@@ -154,4 +176,5 @@ class Recipe(options.Training):
             self._augment,
             mix,
             bfloat16=self.bfloat16,
+            label_smoothing=self.label_smoothing,
         )

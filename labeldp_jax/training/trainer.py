@@ -119,6 +119,7 @@ class Trainer:
         device a share of the batch. Every device then takes the step of the whole
         batch, batch norm included, with its own draws of dropout and augmentation.
         `()` says that each device trains its own model. `jit` on a mesh needs none.
+      label_smoothing: The share of each row's loss that is against a uniform target.
     """
 
     model: nn.Module
@@ -131,10 +132,12 @@ class Trainer:
     average_statistics: bool = True
     bfloat16: bool = False
     axis_name: parallel.AxisName = None
+    label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", as_module(self.model))
         errors.fraction("ema_decay", self.ema_decay)
+        errors.fraction("label_smoothing", self.label_smoothing)
         parallel.names(self.axis_name)
 
     def init(self, key: jax.Array, x: chex.ArrayTree) -> TrainState:
@@ -159,14 +162,16 @@ class Trainer:
         targets: chex.ArrayTree,
         *,
         measure: Measure | None = None,
+        keep_logits: bool = False,
     ) -> tuple[TrainState, StepInfo]:
         """Takes one optimiser step on a batch.
 
         `measure(logits, targets)` gives a dict of figures with a value for each row.
-        Their means over the batch become the info's `figures`.
+        Their means over the batch become the info's `figures`. With `keep_logits`, the
+        figure "logits" is what the model gave for the rows of all devices, as augmented.
         """
         _check_targets(x, targets)
-        step = functools.partial(self._step, measure=measure)
+        step = functools.partial(self._step, measure=measure, keep_logits=keep_logits)
         return parallel.step_on_any_mesh(step, state, x, targets)
 
     def _step(
@@ -176,6 +181,7 @@ class Trainer:
         targets: chex.ArrayTree,
         *,
         measure: Measure | None,
+        keep_logits: bool,
     ) -> tuple[TrainState, StepInfo]:
         key = parallel.own_key(self.step_key(state), self.axis_name)
         model_key, augment_key, mix_key = jax.random.split(key, 3)
@@ -206,6 +212,11 @@ class Trainer:
                     scores(logits, blend.partners),
                 )
             loss, figures = jax.tree.map(jnp.mean, by_row)
+            if share := self.label_smoothing:
+                loss = (1 - share) * loss - share * jax.nn.log_softmax(logits).mean()
+            if keep_logits:
+                kept = jax.lax.stop_gradient(logits)
+                figures["logits"] = parallel.all_rows(kept, self.axis_name)
             return loss, updated, figures
 
         return self.descend(state, objective)

@@ -1,5 +1,7 @@
 """`auto`: picks a method from the rows, kind of label, shape, epsilon and delta alone."""
 
+import dataclasses
+
 from labeldp_jax import features, mechanisms, options
 from labeldp_jax.app.plans import central, local, numbers
 from labeldp_jax.app.plans.base import (
@@ -12,6 +14,7 @@ from labeldp_jax.app.plans.base import (
     refuse,
 )
 from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.from_head import refuse_settings
 from labeldp_jax.app.plans.mixing import best_pipelines
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
@@ -111,7 +114,10 @@ def _choose_for_table(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
 def _as_begun(budget: RunBudget, info: DataInfo, spec: Spec) -> tuple[str, str]:
     """Returns the choice, unless another version began the run and chose otherwise."""
     is_table = spec.names_additive or spec.leans_additive(info)
-    name, reason = (_choose_for_table if is_table else choose)(budget, info)
+    # Sums give a network no posteriors, and a head does about as well on counts.
+    is_deep = spec.at_its_effort(info).may_keep_head
+    usable = dataclasses.replace(budget, delta=0.0) if is_deep else budget
+    name, reason = (_choose_for_table if is_table else choose)(usable, info)
     earlier = info.begun.method
     if earlier and earlier != name and (budget.delta or earlier != "label-sums"):
         return earlier, "the run was begun with it"
@@ -132,20 +138,26 @@ def _randomized(
     asked = usual if own.mechanism is None else own.mechanism
     mechanism = local.randomizer(asked, budget, info)
     pipelines = best_pipelines(spec, info)
-    return local.randomizing(mechanism, budget, info, pipelines, own.post_processing)
+    return local.randomizing(mechanism, budget, info, pipelines, spec, own)
 
 
 def _for_classes(
     own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> _Choice:
     name, reason = _by_settings(own, spec) or _as_begun(budget, info, spec)
+    if name != "label-sums":
+        spec = spec.at_its_effort(info)
     if name == "staged-counts":
+        refuse_settings(own)
         chosen = central.STAGED_COUNTS.plan(options.Nothing(), budget, info, spec)
     elif name in _CENTRAL:
         refuse("With totals", post_processing=own.post_processing)
-        chosen = _CENTRAL[name](
-            options.Central(mechanism=own.mechanism), budget, info, spec
+        if name == "label-sums":
+            refuse_settings(own)
+        asked = options.Counts(
+            mechanism=own.mechanism, prior=own.prior, rounds=own.rounds
         )
+        chosen = _CENTRAL[name](asked, budget, info, spec)
     else:
         usual = "subset" if name == "subset" else "laplace"
         chosen = _randomized(usual, own, budget, info, spec)
@@ -156,6 +168,7 @@ def _for_numbers(
     own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> _Choice:
     refuse("For numbers", post_processing=own.post_processing)
+    refuse_settings(own)
     if own.mechanism is not None:
         reason = "you named a mechanism"
     elif _has_plain_encoder(spec):
@@ -195,6 +208,11 @@ def plan(own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec) -> P
 
     def run(context: Context, secret: RunLabels) -> Outcome:
         context.progress.say(f"auto chose {name}: {reason}")
+        if spec.effort == 1 and spec.could_go_deep(info):
+            context.progress.say(
+                "--effort high trains a deep network too, which is often more accurate "
+                "and takes about 20 times as long"
+            )
         outcome = chosen.run(context, secret)
         return outcome._replace(
             chosen={"method": name, "reason": reason, **outcome.chosen}

@@ -1,7 +1,8 @@
 """The plans of the central methods, which release noisy totals over many rows.
 
 All four run alike: encode the features, hold some rows out, call the method on the others,
-distil its model if a network was asked for, and score that on the held-out rows.
+train a network if one was asked for, and score the model on the held-out rows. A network
+learns from counts by ALIBI. Sums give a row no likelihood, so there it imitates their head.
 """
 
 import dataclasses
@@ -33,6 +34,7 @@ from labeldp_jax.app.plans.base import (
     refuse,
 )
 from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.from_head import FromHead, refuse_settings
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
@@ -102,7 +104,7 @@ def _plan(
     holding: held_out.HeldOut,
     space: labels.LabelSpace,
     pipeline: Pipeline,
-    student: Pipeline | None,
+    student: Pipeline | FromHead | None,
 ) -> Plan:
     """Returns the plan that runs a public `method`, whose own settings are bound."""
 
@@ -116,7 +118,12 @@ def _plan(
         fitted = result.predictor.shifted(result.offset)
         network = fitted.behind(encoder)
         outcome = Outcome.of(network, fitted, result.info)
-        if student is not None:
+        if isinstance(student, FromHead):
+            assert isinstance(result.targets, CountTargets)
+            outcome, _ = student.fit(context, fitted, encoder, x, result.targets)
+            outcome = outcome._replace(chosen=result.info | outcome.chosen)
+            (network,) = outcome.predictor.networks
+        elif student is not None:
             network, chosen = _distil(context, student, space, result.logits(x))
             outcome = outcome._replace(
                 predictor=learners.Mixture((network,)),
@@ -128,7 +135,7 @@ def _plan(
             scores = _cross_validated(result)
         return outcome._replace(validation=scores.validation, quality=scores.quality)
 
-    reads_sparse = (student or pipeline).reads_sparse
+    reads_sparse = (student if isinstance(student, Pipeline) else pipeline).reads_sparse
     return Plan(planned, (*releases, holding.name), run, reads_sparse=reads_sparse)
 
 
@@ -139,8 +146,15 @@ def _of_class_totals(
     budget: RunBudget,
     info: DataInfo,
     spec: Spec,
+    own: options.Posteriors,
 ) -> Plan:
+    student: Pipeline | FromHead | None
     head, student = _head_and_student(spec, info)
+    if student is not None and student.solver is None and priced_as.over == "clusters":
+        student = FromHead.plan(student, priced_as, own, info, spec)
+        student = dataclasses.replace(student, head=head)
+    else:
+        refuse_settings(own)
     is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
     holding = held_out.plan(spec, budget, info, beside_gaussian=is_gaussian)
     planned = budget.plan(Events.of(priced_as), *holding.events)
@@ -149,7 +163,7 @@ def _of_class_totals(
 
 
 def _cluster_counts(
-    own: options.Central, budget: RunBudget, info: DataInfo, spec: Spec
+    own: options.Counts, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> Plan:
     """The noise is the user's own, or integer Laplace."""
     priced_as: mechanisms.Totals
@@ -162,7 +176,7 @@ def _cluster_counts(
     else:
         priced_as = checked_totals(own.mechanism, "clusters", info.num_classes)
         method = functools.partial(methods.cluster_counts, mechanism=priced_as)
-    return _of_class_totals(method, "counts", priced_as, budget, info, spec)
+    return _of_class_totals(method, "counts", priced_as, budget, info, spec, own)
 
 
 def _label_sums(
@@ -175,7 +189,9 @@ def _label_sums(
     else:
         mechanism = checked_totals(own.mechanism, "features", info.num_classes)
     method = functools.partial(methods.label_sums, mechanism=mechanism)
-    return _of_class_totals(method, "sums", mechanism, budget, info, spec)
+    return _of_class_totals(
+        method, "sums", mechanism, budget, info, spec, options.Posteriors()
+    )
 
 
 def _staged_counts(
@@ -222,7 +238,7 @@ def _staged_sums(
     return _plan(method, SUM_RELEASES, planned, holding, space, pipeline, student)
 
 
-CLUSTER_COUNTS = Method(_cluster_counts, options.Central)
+CLUSTER_COUNTS = Method(_cluster_counts, options.Counts)
 LABEL_SUMS = Method(_label_sums, options.Central)
 STAGED_COUNTS = Method(_staged_counts, takes=(*BUDGET, "validation_fraction"))
 STAGED_SUMS = Method(_staged_sums, kinds=("numbers",))

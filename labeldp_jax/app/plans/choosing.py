@@ -20,6 +20,7 @@ from labeldp_jax.runtime import devices
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
 _MAX_ADDITIVE_CLASSES = 10
+_FAST_CNN_IMAGES = 600_000
 _FOR_ANY_SOLVER = ("epochs", "validation_fraction", "bfloat16")
 
 
@@ -39,6 +40,20 @@ def _default_model(info: DataInfo, rows: int) -> str:
     return "cnn" if info.is_image else "mlp"
 
 
+def _for_fast_cnn(usual: training.Recipe, rows: int, effort: int) -> training.Recipe:
+    """Returns the speed records' recipe, for about 600,000 images times `effort`."""
+    epochs = min(max(round(_FAST_CNN_IMAGES / rows), 4), 24)
+    return usual.replace(
+        optimizer="muon",
+        epochs=epochs * effort,
+        batch_size=256 if rows >= FEW_ROWS else 64,
+        learning_rate=0.09,
+        weight_decay=0.0,
+        ema_decay=0.0,
+        label_smoothing=0.05,
+    )
+
+
 def _default_recipe(kind: str, rows: int, effort: int) -> training.Recipe:
     """Returns about 9,000 steps, in 3 to 40 epochs, times `effort`."""
     batch_size = 64 if rows <= 200_000 else 256
@@ -48,7 +63,8 @@ def _default_recipe(kind: str, rows: int, effort: int) -> training.Recipe:
         batch_size=batch_size,
         learning_rate=3e-3 if kind in ("linear", "cnn") else 1e-3,
         validation_fraction=0.05 if rows >= 40_000 else 0.1,
-        bfloat16=kind in ("cnn", "resnet18", "wrn") and not devices.on_cpu(),
+        bfloat16=kind in ("cnn", "fast-cnn", "resnet18", "wrn")
+        and not devices.on_cpu(),
     )
 
 
@@ -75,12 +91,14 @@ class Spec:
     Attributes:
       effort: Multiplies the size of an encoder and the epochs of a network.
       recipe: The fields of `training.Recipe` that were given.
+      may_keep_head: Whether `fit` chose the network, so that a linear head may take its place.
     """
 
     model: str | nn.Module | None = None
     encoder: str | None = None
     effort: int = 1
     recipe: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    may_keep_head: bool = False
 
     @classmethod
     def of(cls, model: options.Part, encoder: str | None, effort: int) -> "Spec":
@@ -95,6 +113,18 @@ class Spec:
     def with_recipe(self, **fields: object) -> "Spec":
         """Returns it with these fields of the recipe given."""
         return dataclasses.replace(self, recipe={**self.recipe, **fields})
+
+    def could_go_deep(self, info: DataInfo) -> bool:
+        """Tells whether the model is open, and the rows are many images that a network suits."""
+        is_open = self.model is None and self.encoder is None
+        is_large = info.rows >= FEW_ROWS and default_encoder(info) == "patches"
+        return is_open and is_large and info.space.kind == "classes"
+
+    def at_its_effort(self, info: DataInfo) -> "Spec":
+        """Returns it with `fast-cnn` as the model, where `auto` at a high effort tries that."""
+        if self.effort == 1 or not self.could_go_deep(info):
+            return self
+        return dataclasses.replace(self, model="fast-cnn", may_keep_head=True)
 
     @property
     def wants_steps(self) -> bool:
@@ -129,17 +159,31 @@ class Spec:
         )
         featurizer.check(info.shape)
         recipe = _default_recipe(kind, rows, self.effort)
+        is_fast = kind == "fast-cnn"
+        if is_fast and self.recipe.get("optimizer", "muon") == "muon":
+            recipe = _for_fast_cnn(recipe, rows, self.effort)
+        # A number, such as a place or an angle, may well change with a shift or a mirror.
+        is_augmented = is_fast and info.is_image and info.space.kind == "classes"
+        if is_augmented:
+            recipe = recipe.replace(crop=max(1, min(info.shape[:2]) // 14))
         if self.recipe.get("optimizer") == "sgd":
             recipe = recipe.replace(learning_rate=0.1, weight_decay=1e-4)
         recipe = recipe.replace(**self.recipe)
 
         batch = featurizer.example(info.shape, info.dtype)
         training.check_logits(model, batch, info.num_classes)
+        recipe.check_model(model)
         check_augmentation(recipe, featurizer, info)
         solver = None
         if kind == "linear" and featurizer.ranked and not self.wants_steps:
             solver = LinearLearner(passes=self.recipe.get("epochs", search.PASSES))
-        return Pipeline(featurizer, self.effort, model, recipe, solver)
+        is_named = self.model == "fast-cnn"
+        if is_named and recipe.flip:
+            model = model.clone(mirror=True)
+        may_mirror = is_named and is_augmented and "flip" not in self.recipe
+        return Pipeline(
+            featurizer, self.effort, model, recipe, solver, may_mirror=may_mirror
+        )
 
     @property
     def names_additive(self) -> bool:

@@ -71,6 +71,7 @@ def choose(
     recipe = usual.replace(weight_decay=0.0, validation_fraction=0.0).replace(
         **spec.recipe
     )
+    recipe.check_model(pipeline.model)
     choosing.check_augmentation(recipe, pipeline.featurizer, info)
     return dataclasses.replace(pipeline, recipe=recipe)
 

@@ -66,11 +66,12 @@ def randomizing(
     budget: RunBudget,
     info: DataInfo,
     pipelines: list[Pipeline],
-    post_processing: str | None = None,
+    spec: Spec,
+    own: options.Local = options.Local(),  # noqa: B008  It is frozen.
 ) -> Plan:
     """Returns the plan that releases every label through `mechanism`."""
     planned = budget.plan(Events.of(mechanism))
-    training = FromRandomized(mechanism, info.space, pipelines, post_processing)
+    training = FromRandomized.plan(mechanism, pipelines, own, info, spec)
     return Plan(
         planned,
         ("release",),
@@ -87,7 +88,7 @@ def _alibi(
     asked = getattr(own, "mechanism", None)
     mechanism = randomizer(usual if asked is None else asked, budget, info)
     pipelines = [spec.any_kind(info, prefer_head=False)]
-    return randomizing(mechanism, budget, info, pipelines, own.post_processing)
+    return randomizing(mechanism, budget, info, pipelines, spec, own)
 
 
 def outcome_of(encoder: features.Encoder, result: MethodResult[Fitted]) -> Outcome:
@@ -179,10 +180,11 @@ def _on_a_release(
             f"These labels were released at epsilon {guarantee.epsilon:g}. Leave out --epsilon."
         )
     if name == "auto":
+        spec = spec.at_its_effort(info)
         pipelines = best_pipelines(spec, info)
     else:
         pipelines = [spec.any_kind(info, prefer_head=False)]
-    training = FromRandomized(mechanism, info.space, pipelines, own.post_processing)
+    training = FromRandomized.plan(mechanism, pipelines, own, info, spec)
     described = {
         "mechanism": mechanisms.describe(mechanism),
         "guarantee_from": "the manifest",

@@ -14,6 +14,7 @@ from labeldp_jax import (
     mechanisms,
     methods,
     metrics,
+    options,
     training,
 )
 from labeldp_jax.app.plans import choosing
@@ -26,60 +27,19 @@ from labeldp_jax.app.plans.base import (
     refuse,
 )
 from labeldp_jax.app.plans.choosing import Spec
+from labeldp_jax.app.plans.from_head import FromHead, refuse_settings
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.base import Json
 from labeldp_jax.learners import Fitted, predictor
-from labeldp_jax.learners.minibatch import NetworkLearner, Validate
 from labeldp_jax.learners.releases import Moments, number_targets
 from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.learners.validation import MIN_SCORED_ROWS, ClassValidation
 from labeldp_jax.mechanisms.post_processing import check_post_processing
+from labeldp_jax.methods.alibi_learner import AlibiLearner
 from labeldp_jax.models.additive import Additive
-from labeldp_jax.training import loop
-from labeldp_jax.training.trainer import StepInfo, TrainState
 
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class _ByAlibi(NetworkLearner):
-    """Trains a network by `methods.Alibi`, on the release that its targets hold."""
-
-    mechanism: mechanisms.Randomizer
-
-    def _train(
-        self,
-        trainer: training.Trainer,
-        key: jax.Array,
-        x: np.ndarray,
-        targets: RowTargets,
-        validate: Validate | None,
-    ) -> loop.Trained:
-        method = methods.Alibi(trainer, self.mechanism)
-        release, row_numbers = cast(tuple[np.ndarray, np.ndarray], targets.values)
-
-        def step(
-            train: TrainState, release: jax.Array, x: jax.Array, rows: jax.Array
-        ) -> tuple[TrainState, StepInfo]:
-            # The run's labels have paid for the release, so the state needs no ledger.
-            state, info = method.step(methods.AlibiState(train, release, None), x, rows)
-            return state.train, StepInfo(info.loss)  # Unused figures are not computed.
-
-        return loop.run_epochs(
-            step,
-            jax.jit(trainer.init)(key, x[:2]),
-            self.recipe,
-            key,
-            x,
-            row_numbers,
-            rows=targets.rows,
-            constants=release,
-            validate=validate,
-            store=self.store,
-            name=targets.name,
-            progress=self.progress,
-        )
 
 
 def best_pipelines(spec: Spec, info: DataInfo) -> list[Pipeline]:
@@ -103,12 +63,44 @@ def best_pipelines(spec: Spec, info: DataInfo) -> list[Pipeline]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FromRandomized:
-    """Training on labels that `mechanism` has each randomized, by one or two pipelines."""
+    """Training on labels that `mechanism` has each randomized, by one or two pipelines.
+
+    Attributes:
+      from_head: A network that takes over from the one pipeline, which is its head.
+    """
 
     mechanism: mechanisms.Randomizer | Moments
     space: labels.LabelSpace
     pipelines: list[Pipeline]
     post_processing: str | None = None
+    from_head: FromHead | None = None
+
+    @classmethod
+    def plan(
+        cls,
+        mechanism: mechanisms.Randomizer | mechanisms.NumberRandomizer,
+        pipelines: list[Pipeline],
+        own: options.Local,
+        info: DataInfo,
+        spec: Spec,
+    ) -> "FromRandomized":
+        """Returns the training of `pipelines`, after a linear head where a network gains by one."""
+        plain = cls(mechanism, info.space, pipelines, own.post_processing)
+        network = pipelines[0]
+        is_posterior = own.post_processing in (None, "posterior")
+        if (
+            network.solver is not None
+            or info.space.kind != "classes"
+            or not is_posterior
+        ):
+            refuse_settings(own)
+            return plain
+        from_head = FromHead.plan(network, mechanism, own, info, spec)
+        if not (from_head.has_prior or from_head.may_keep_head):
+            return plain
+        return dataclasses.replace(
+            plain, pipelines=[from_head.head], from_head=from_head
+        )
 
     def __post_init__(self) -> None:
         if isinstance(self.space, labels.NumberSpace):
@@ -127,11 +119,7 @@ class FromRandomized:
     def _learner(
         self, context: Context, pipeline: Pipeline
     ) -> learners.Learner[Fitted]:
-        if not isinstance(self.mechanism, mechanisms.Randomizer):
-            return pipeline.learner(context)
-        by_alibi = _ByAlibi(
-            model=pipeline.model, recipe=pipeline.recipe, mechanism=self.mechanism
-        )
+        by_alibi = AlibiLearner(model=pipeline.model, recipe=pipeline.recipe)
         return pipeline.learner(context, by_alibi)
 
     def release_and_learn(self, context: Context, secret: RunLabels) -> Outcome:
@@ -151,7 +139,7 @@ class FromRandomized:
         targets = cast(RowTargets, result.targets)
         release = secret.releases["release"]
         return self._outcome(
-            context, release, targets, encoder, result.predictor, result.info
+            context, release, targets, encoder, x, result.predictor, result.info
         )
 
     def learn(self, context: Context, release: np.ndarray, info: Json) -> Outcome:
@@ -170,7 +158,7 @@ class FromRandomized:
                 post_processing=self._post_processing,
             )
         fitted = self._learner(context, first).fit(context.key, x, targets)
-        return self._outcome(context, release, targets, encoder, fitted, info)
+        return self._outcome(context, release, targets, encoder, x, fitted, info)
 
     def _outcome(
         self,
@@ -178,12 +166,16 @@ class FromRandomized:
         release: np.ndarray,
         targets: RowTargets,
         encoder: features.Encoder,
+        x: learners.Features,
         fitted: Fitted,
         info: Json,
     ) -> Outcome:
         if not isinstance(self.space, labels.NumberSpace):
             info = {"post_processing": self._post_processing, **info}
         outcome = Outcome.of(fitted.behind(encoder), fitted, info)
+        if self.from_head is not None:
+            outcome, fitted = self.from_head.fit(context, fitted, encoder, x, targets)
+            outcome = outcome._replace(chosen=info | outcome.chosen)
         logits = fitted.held_out_logits
         if len(self.pipelines) > 1:
             outcome, logits = self._mixed(context, targets, outcome, logits)
@@ -244,7 +236,8 @@ class FromRandomized:
             or isinstance(pipeline.model, Additive)
         ):
             return None
-        if pipeline.featurizer.costly or pipeline.recipe.patience:
+        keeps_best = not (pipeline.recipe.patience or pipeline.recipe.keeps_last)
+        if pipeline.featurizer.costly or pipeline.may_mirror or not keeps_best:
             return None
 
         def line_up(

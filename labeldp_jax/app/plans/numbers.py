@@ -62,7 +62,7 @@ def _as_it_is(
 ) -> Plan:
     """Releases every label through the mechanism, with any prior that it has."""
     mechanism = randomizer(asked, budget, info)
-    return local.randomizing(mechanism, budget, info, best_pipelines(spec, info))
+    return local.randomizing(mechanism, budget, info, best_pipelines(spec, info), spec)
 
 
 def _with_paid_prior(

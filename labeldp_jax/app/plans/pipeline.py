@@ -7,6 +7,7 @@ import numpy as np
 
 from labeldp_jax import features, storage, training
 from labeldp_jax.app.plans.base import Context
+from labeldp_jax.features import patches
 from labeldp_jax.learners import Features, Fitted, Learner
 from labeldp_jax.learners.additive import AdditiveLearner
 from labeldp_jax.learners.linear_head import LinearLearner
@@ -24,6 +25,7 @@ class Pipeline:
       solver: Fits the model in place of the recipe's steps.
       columns: Where the features come from, for a solver that reads a table's columns.
       is_paired: Whether a row is two items, each of which the model gives a reward.
+      may_mirror: Whether a `FastCNN` mirrors its images if they look the same that way.
     """
 
     featurizer: features.ArrayFeaturizer
@@ -33,6 +35,7 @@ class Pipeline:
     solver: LinearLearner | AdditiveLearner | None = None
     columns: features.ColumnMap | None = None
     is_paired: bool = False
+    may_mirror: bool = False
 
     @property
     def is_linear_head(self) -> bool:
@@ -54,6 +57,11 @@ class Pipeline:
         """
         services = {"store": context.store, "progress": context.progress}
         by_steps = by_steps or NetworkLearner(model=self.model, recipe=self.recipe)
+        if self.may_mirror and patches.looks_the_same_mirrored(context.pool):
+            mirrored = self.model.clone(mirror=True)
+            by_steps = by_steps.replace(
+                model=mirrored, recipe=self.recipe.replace(flip=True)
+            )
         learner: NetworkLearner | LinearLearner | AdditiveLearner
         learner = by_steps = by_steps.replace(**services)
         if isinstance(self.solver, LinearLearner):
