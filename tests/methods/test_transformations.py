@@ -37,6 +37,13 @@ TRAINABLE = {
         (X, ROWS),
         True,
     ),
+    "alibi_on_counts": (
+        functools.partial(
+            methods.alibi_on_counts, MODEL, SGD, epsilon=2, num_classes=3
+        ),
+        (X, ROWS),
+        True,
+    ),
     "dp_sgd": (
         functools.partial(
             methods.dp_sgd,

@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import labeldp_jax as ldp
+from labeldp_jax import training
+from labeldp_jax.features import patches
+from labeldp_jax.models import FastCNN
+
+KEY = jax.random.key(0)
+THIN = {"num_classes": 3, "widths": (16, 16)}
+
+
+def stripes(rows, seed=0):
+    """Noisy colour images whose stripes lie flat, stand upright or are missing."""
+    rng = np.random.default_rng(seed)
+    y, waves = rng.integers(3, size=rows), np.sin(np.arange(8) * 2 + rng.random((rows, 1)) * 7)
+    x = rng.normal(size=(rows, 8, 8, 3))
+    x += ((y == 0)[:, None] * waves)[:, :, None, None]
+    x += ((y == 1)[:, None] * waves)[:, None, :, None]
+    return x.astype(np.float32), y
+
+
+@pytest.mark.parametrize("shape", [(28, 28), (29, 45, 3), (224, 224, 4)])
+def test_it_takes_any_size_and_has_the_weights_of_its_description(shape):
+    batch = jax.ShapeDtypeStruct((2, *shape), np.uint8)
+    variables, logits = training.abstract_variables(FastCNN(100), batch)
+    first = 8 * (shape[2] if len(shape) == 3 else 1)
+    filters = 9 * (first * 32 + 32 * 32 + 32 * 96 + 96 * 96 + 96 * 128 + 128 * 128)
+    count = sum(p.size for p in jax.tree.leaves(variables["params"]))
+    assert count == filters + 2 * (32 + 96 + 128) + 128 * 100
+    assert logits.shape == (2, 100)
+
+
+def test_a_mirroring_model_averages_the_two_views():
+    x = stripes(4)[0]
+    variables = jax.jit(FastCNN(**THIN).init)(KEY, x)
+    plain = jax.jit(FastCNN(**THIN).apply)
+    views = plain(variables, x), plain(variables, x[:, :, ::-1])
+    found = jax.jit(FastCNN(**THIN, mirror=True).apply)(variables, x)
+    assert np.abs(views[0] - views[1]).max() > 1e-3
+    np.testing.assert_allclose(found, np.mean(views, 0), atol=1e-5)
+
+
+def test_only_images_that_look_the_same_mirrored_may_be_mirrored():
+    assert patches.looks_the_same_mirrored(np.random.default_rng(0).normal(size=(500, 8, 8, 3)))
+    assert not patches.looks_the_same_mirrored(ldp.data.read("digits").train.x)
+
+
+def test_muon_rescales_filters_and_steps_by_a_nearly_orthogonal_matrix():
+    rng = np.random.default_rng(0)
+    shapes = {"filters": (3, 3, 4, 4), "head": (4, 3), "bias": (4,)}
+    params, grads = (
+        {name: jnp.array(rng.normal(size=s), "f") for name, s in shapes.items()}
+        for _ in range(2)
+    )
+    optimizer = training.optimizers.muon(lambda _: 0.1, 10, 0.0)
+    updates, _ = optimizer.update(grads, optimizer.init(params), params)
+    rescaled = 2 * params["filters"] / np.linalg.norm(params["filters"].ravel())
+    step = (rescaled - optax.apply_updates(params, updates)["filters"]).reshape(36, 4)
+    left, _, right = np.linalg.svd(grads["filters"].reshape(36, 4), full_matrices=False)
+    np.testing.assert_allclose(left.T @ step @ right.T / 0.1, np.eye(4), atol=0.35)
+    # The first step of Nesterov's method is 1 + momentum gradients, here of a sum of 10.
+    np.testing.assert_allclose(updates["head"], -0.75 * 18.5 * grads["head"], rtol=1e-5)
+    np.testing.assert_allclose(updates["bias"], -0.06 * 18.5 * grads["bias"], rtol=1e-5)
+
+
+def test_label_smoothing_moves_the_target_toward_the_uniform():
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    trainer = training.Trainer(ldp.models.Linear(2), optax.sgd(1.0), loss, label_smoothing=0.2)
+    x = np.ones((1, 1), "f")
+    state, _ = trainer.step(trainer.init(KEY, x), x, np.array([1]))
+    bias = state.variables["params"]["Dense_0"]["bias"]
+    np.testing.assert_allclose(bias, [0.1 - 0.5, 0.9 - 0.5], atol=1e-6)
+
+
+def test_its_own_recipe_learns_in_a_few_epochs_and_the_model_loads(tmp_path):
+    x, y = stripes(200, 1)
+    how = {"method": "subset", "epsilon": 6, "epochs": 4, "noise_seed": 0}
+    result = ldp.fit(*stripes(600), classes=3, model=FastCNN(**THIN), out=tmp_path / "run", **how)
+    chosen = result.report["chosen"]
+    assert (chosen["recipe"]["optimizer"], chosen["epoch"]) == ("muon", 4)
+    assert np.mean(ldp.load(tmp_path / "run").predict(x) == y) > 0.9
