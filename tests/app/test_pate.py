@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import blobs, hold_releases, published
+from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax import labels, randomness, storage
 from labeldp_jax.app.plans.base import DataInfo
+from labeldp_jax.app.plans.pate import fixmatch, pseudo_labels
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.mechanisms import Answers, ConfidentGNMax, LNMax
 
@@ -314,6 +316,53 @@ def test_pate_fm_learns_and_reloads(tmp_path, options):
     )
 
 
+def test_a_class_that_a_model_neglects_gets_its_share_of_pseudo_labels():
+    logits = np.column_stack([100 + np.arange(200.0), np.zeros(200)]) / 10
+    answers = np.repeat([0, 1], [120, 20])  # With 30 more of each, 3 to 1.
+    rows, labels = pseudo_labels.surest(logits, answers, 0.5).T
+    assert {*rows[labels == 0]} == {*range(125, 200)}
+    assert {*rows[labels == 1]} == {*range(25)}
+
+
+@pytest.mark.slow
+def test_fast_cnn_learns_from_the_heads_pseudo_labels_and_resumes(tmp_path, request):
+    def striped(y, seed):
+        """Each class has its own bright row, which a flip leaves in place."""
+        x = np.random.default_rng(seed).integers(100, size=(len(y), 8, 8))
+        x[np.arange(len(y)), 3 * y] += 150
+        return x.astype(np.uint8)
+
+    def run():
+        return fit(
+            tmp_path / "a",
+            striped(Y[:300], 0),
+            None,
+            votes=100 * np.eye(3, dtype=int)[Y[:300]],
+            method="pate-fm",
+            model=ldp.models.FastCNN(3, widths=(16,)),
+            encoder=None,
+            max_answers=30,
+            steps=40,
+            epochs=6,
+            batch_size=32,
+            crop=0,
+            test=(striped(TEST[1], 1), TEST[1]),
+            noise_seed=0,
+            callback=recorded.append,
+        )
+
+    recorded = []
+    report = run().report
+    assert report["test_accuracy"] > 0.8
+    assert recorded == report["history"]
+    assert [entry["epoch"] for entry in recorded] == [*range(1, 13)]
+    before = published(tmp_path / "a")
+    shutil.rmtree(tmp_path / "a")
+    request.getfixturevalue("no_new_noise")
+    run()
+    assert published(tmp_path / "a") == before
+
+
 def test_the_papers_cifar10_preset_has_a_worst_case_near_its_published_figure():
     settings = Settings.of({"method": "pate-fm", "delta": 1e-5, "preset": "cifar10"})
     plan = settings.plan(
@@ -327,6 +376,55 @@ def test_the_papers_cifar10_preset_has_a_worst_case_near_its_published_figure():
         plan.planned.guarantee.epsilon == pytest.approx(expected, rel=2e-3)
         and 0.15 < expected < 0.18
     )
+
+
+IMAGES = np.random.default_rng(0).integers(256, size=(900, 8, 8), dtype=np.uint8)
+
+
+def with_cifar10_preset(out, monkeypatch, **options):
+    """Returns the result for 800 unanimous teachers, with a student that does not train."""
+    monkeypatch.setattr(
+        "labeldp_jax.training.run_steps", lambda _, state, *__, **___: (state, {})
+    )
+    votes = 800 * np.eye(3, dtype=int)[Y[: len(IMAGES)]]
+    usual = {"method": "pate-fm", "preset": "cifar10", "votes": votes, "noise_seed": 0}
+    models = {"model": "linear", "encoder": "bytes"}
+    return fit(out, IMAGES, None, **usual | models | options)
+
+
+@pytest.mark.parametrize("epsilon", [0.1, 0.18])
+def test_an_epsilon_bounds_a_presets_queries_and_keeps_its_noise(monkeypatch, epsilon):
+    result = with_cifar10_preset(None, monkeypatch, epsilon=epsilon)
+    chosen = result.report["chosen"]
+    rule, answers = chosen["aggregator"], chosen["max_answers"]
+    assert (rule["threshold"], rule["sigma1"], rule["sigma2"]) == (400, 800, 500)
+    assert chosen["max_queries"] == 2 * answers
+
+    def delta_at_epsilon(answers):
+        mu = np.sqrt(2 * answers / 800**2 + 2 * answers / 500**2)
+        above, below = special.ndtr([mu / 2 - epsilon / mu, -mu / 2 - epsilon / mu])
+        return above - np.exp(epsilon) * below
+
+    assert delta_at_epsilon(answers) <= 1e-5 < delta_at_epsilon(answers + 1)
+    assert result.guarantee.epsilon <= epsilon
+
+
+def test_caps_that_pass_the_epsilon_at_a_presets_noise_are_refused(monkeypatch):
+    with pytest.raises(ldp.errors.BudgetExceededError, match=r"epsilon to 0\.1696"):
+        with_cifar10_preset(None, monkeypatch, epsilon=0.1, max_answers=250)
+
+
+def test_a_run_that_began_without_its_presets_noise_resumes_on_its_own(
+    tmp_path, monkeypatch, request
+):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(fixmatch, "_begun_otherwise", lambda *_: {*fixmatch._RULE})
+        before = with_cifar10_preset(tmp_path / "a", monkeypatch, epsilon=2.0)
+    assert before.report["chosen"]["aggregator"]["sigma2"] < 100
+    shutil.rmtree(tmp_path / "a")
+    request.getfixturevalue("no_new_noise")
+    after = with_cifar10_preset(tmp_path / "a", monkeypatch, epsilon=2.0)
+    assert after.report["chosen"] == before.report["chosen"]
 
 
 @pytest.mark.parametrize(

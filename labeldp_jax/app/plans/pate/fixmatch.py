@@ -19,7 +19,7 @@ from labeldp_jax.app.plans.base import (
     refuse,
 )
 from labeldp_jax.app.plans.choosing import Spec
-from labeldp_jax.app.plans.pate import design, protocol, views
+from labeldp_jax.app.plans.pate import design, protocol, pseudo_labels, views
 from labeldp_jax.app.plans.pate.supervised import teacher_rows
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import RunBudget
@@ -31,6 +31,7 @@ from labeldp_jax.training import members
 
 _TEACHER_LENGTH = 12.0  # Of a head's rows: enough for it to grow sure in a short run.
 _STUDENT_RATE = 1 / 7  # The encoder's rows are longer than that.
+_RULE = ("threshold", "sigma1", "sigma2")
 
 
 class Preset(NamedTuple):
@@ -78,33 +79,64 @@ PRESETS = {
 }
 
 
+def _begun_otherwise(preset: Preset, info: DataInfo) -> set[str]:
+    """Returns the preset's settings of the aggregator that a begun run has other values for."""
+    begun = info.begun.noise
+    about = begun.get("shards") or begun.get("answers-1")
+    if not about:
+        return set()
+    values = about["aggregator"].values()
+    return {name for name in _RULE if preset.options.get(name) not in values}
+
+
+def _with_fixed_noise(
+    own: options.PateFm, budget: RunBudget, info: DataInfo
+) -> options.PateFm:
+    """Makes the aggregator an object, whose open caps then follow from the epsilon."""
+    teachers = info.teachers or own.teachers
+    once = dataclasses.replace(own, teachers=teachers, max_queries=1, max_answers=1)
+    unbounded = dataclasses.replace(budget, epsilon=None)
+    rule = design.choose(
+        once, unbounded, rows=info.rows, pool=1, classes=info.num_classes
+    ).aggregator
+    return dataclasses.replace(
+        own, aggregator=rule, threshold=None, sigma1=None, sigma2=None
+    )
+
+
 def _with_preset(
-    own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec
-) -> tuple[options.PateFm, Preset]:
-    """Fills in the preset's values, but for those that the user's settings replace."""
-    if (preset := PRESETS.get(own.preset or "small")) is None:
-        raise errors.SettingsError(
-            f"Unknown preset {own.preset!r}; use {', '.join(PRESETS)}."
-        )
+    own: options.PateFm,
+    preset: Preset,
+    budget: RunBudget,
+    info: DataInfo,
+    epochs: int | None,
+) -> options.PateFm:
+    """Fills in the preset's values, but for those that the user's settings replace.
+
+    Args:
+      epochs: Those that the user gave for a student that learns by FixMatch.
+    """
     dropped = {name for name in preset.options if getattr(own, name) is not None}
-    if budget.epsilon is not None:
-        dropped |= {"sigma1", "sigma2"}
+    dropped |= _begun_otherwise(preset, info)
     if own.aggregator in ("gnmax", "lnmax"):
         dropped |= {"threshold", "sigma1"}
     if design.is_given(own.aggregator):
-        dropped |= {"threshold", "sigma1", "sigma2"}
-    if own.teachers or info.teachers:
+        dropped |= {*_RULE}
+    if (info.teachers or own.teachers) not in (None, preset.options.get("teachers")):
         dropped.add("threshold")
     if own.teacher_epochs:
         refuse("With teacher_epochs", teacher_steps=own.teacher_steps)
         dropped.add("teacher_steps")
-    if "epochs" in spec.recipe:
+    if epochs is not None:
         refuse("With epochs", steps=own.steps)
         dropped.add("steps")
     kept = {
         name: value for name, value in preset.options.items() if name not in dropped
     }
-    return dataclasses.replace(own, **kept), preset
+    if budget.epsilon is None or kept.keys().isdisjoint(("sigma1", "sigma2")):
+        return dataclasses.replace(own, **kept)
+    kept |= {"max_queries": own.max_queries, "max_answers": own.max_answers}
+    return _with_fixed_noise(dataclasses.replace(own, **kept), budget, info)
 
 
 def _views(info: DataInfo, preset: Preset, given: Mapping[str, Any]) -> views.Views:
@@ -116,6 +148,16 @@ def _views(info: DataInfo, preset: Preset, given: Mapping[str, Any]) -> views.Vi
     check_images(info.shape, info.dtype)
     shift = 4 if preset.model else min(2, min(info.shape[:2]) // 8)
     return views.Views.of_images(given.get("flip", True), given.get("crop", shift))
+
+
+def _pseudo_labelled(preset: Preset, info: DataInfo, spec: Spec) -> Pipeline | None:
+    """Returns the student, if it is fast-cnn and so learns from a linear head's guesses."""
+    is_fast = spec.model == "fast-cnn" or isinstance(spec.model, models.FastCNN)
+    if preset.model or not is_fast:
+        return None
+    pool = info.public_rows or info.rows
+    spec = spec.with_recipe(flip=spec.recipe.get("flip", True), validation_fraction=0.0)
+    return spec.choose(info, prefer_head=False, rows=pool)
 
 
 def _train_student(
@@ -163,9 +205,14 @@ def _train_student(
 def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Every teacher sees all of the pool without labels, and so does the student."""
     protocol.check_teachers_are_ours(own, info, teacher_steps=own.teacher_steps)
-    own, preset = _with_preset(own, budget, info, spec)
-    given = spec.recipe
-    viewer = _views(info, preset, given)
+    if (preset := PRESETS.get(own.preset or "small")) is None:
+        raise errors.SettingsError(
+            f"Unknown preset {own.preset!r}; use {', '.join(PRESETS)}."
+        )
+    viewer = _views(info, preset, spec.recipe)
+    network = _pseudo_labelled(preset, info, spec)
+    given = spec.recipe if network is None else {}  # The recipe is then the network's.
+    own = _with_preset(own, preset, budget, info, given.get("epochs"))
     pool = info.public_rows or info.rows
 
     def planned(model: options.Part) -> Pipeline:
@@ -197,7 +244,8 @@ def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> 
             bfloat16=given.get("bfloat16", who.recipe.bfloat16),
         )
 
-    teacher, student = planned(own.teacher_model), planned(spec.model)
+    teacher = planned(own.teacher_model)
+    student = planned(spec.model if network is None else None)
     teacher_recipe = recipe(teacher, own.teacher_steps, own.teacher_epochs)
     student_recipe = recipe(
         student,
@@ -247,13 +295,16 @@ def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> 
             )
             x = source.labelled(context.pool[rows], its_pool[rows], False)
             blank = Network(encoder, student.model, {})
-            return _train_student(
-                context,
-                blank,
-                student_recipe,
-                source,
-                (x, labels.astype(np.int32)),
-                name,
+            examples = x, labels.astype(np.int32)
+            first = _train_student(
+                context, blank, student_recipe, source, examples, name
+            )
+            if network is None:
+                return first
+            variables = first.network.variables
+            logits = training.predict_logits(student.model, variables, its_pool)
+            return pseudo_labels.train(
+                context, network, viewer, first, logits, (rows, labels), name
             )
 
         has_axes = teacher.featurizer.ranked
