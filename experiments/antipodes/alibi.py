@@ -5,7 +5,7 @@ from table import ALIBI_EPSILONS, Table
 
 def main() -> None:
     table = Table.begin("alibi", __doc__)
-    entries = [("ALIBI", table.alibi(e)) for e in ALIBI_EPSILONS[table.classes]]
+    entries = table.posteriors(table.epsilons(ALIBI_EPSILONS[table.classes]))
     table.write(table.measure(entries))
 
 

@@ -1,42 +1,68 @@
-"""The canary attack: a valid lower bound on epsilon, and the paper's own estimator."""
+"""The canary attack: a valid lower bound on epsilon, and the paper's own estimator.
 
+The same model without privacy is the control: it shows what the attack finds unhindered.
+"""
+
+import math
 import warnings
 
 import numpy as np
 from matplotlib.figure import Figure
-from table import ALIBI_EPSILONS, PATE_EPSILONS, Table
+from table import (
+    ALIBI_EPSILONS,
+    PATE_EPSILONS,
+    Json,
+    Run,
+    Table,
+    markdown,
+    plot_epsilons,
+)
 
 import labeldp_jax as ldp
 
 
-def attack(table: Table, name: str, settings: dict, draw: int) -> dict:
-    """Trains one model with 1,000 wrong labels, and returns its line."""
-    (x, y), line = table.data.train, {}
+def attack(table: Table, run: Run) -> Json:
+    """Trains one model with 1,000 wrong labels, and returns its figures."""
+    (x, y), figures = table.data.train, {}
 
     def train(_: np.ndarray, labels: np.ndarray) -> ldp.Result:
-        result, planted = table.fit(labels, settings, draw), np.flatnonzero(labels != y)
+        result, own = table.fit(labels, run)
+        planted = np.flatnonzero(labels != y)
         p, classes = result.predict_proba(x[planted]), np.arange(table.classes)
         is_trained = classes == labels[planted, None]
         others = p[~is_trained & (classes != y[planted, None])].reshape(len(p), -1)
         with warnings.catch_warnings(action="ignore"):
             low, high = ldp.audit.published_interval(p[is_trained], others)
-        line.update(table.line(name, draw, result))
-        line["published_estimator"] = [low, high if np.isfinite(high) else None]
+        figures.update(own)
+        figures["published_estimator"] = [low, high if np.isfinite(high) else None]
+        figures["memorised"] = float(np.mean(p.argmax(-1) == labels[planted]))
         return result
 
-    claim = {key: settings.get(key) for key in ("epsilon", "delta")}
+    claim = {key: run.settings.get(key) for key in ("epsilon", "delta")}
     found = ldp.audit.canaries(
-        x, y, classes=table.classes, train=train, seed=draw, **claim
+        x, y, classes=table.classes, train=train, seed=run.draw, **claim
     )
-    print(f"{name}: {found} The paper's estimator: {line['published_estimator']}.")
-    return line | {"epsilon_lower_bound": found.epsilon_lower_bound}
+    print(f"{run.name}: {found}", flush=True)
+    return figures | {"epsilon_lower_bound": found.epsilon_lower_bound}
 
 
-def plot(lines: list[dict]) -> Figure:
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(lines))
+def column(line: Json) -> dict[str, str]:
+    proven, (low, high) = line["guarantee"]["epsilon"], line["published_estimator"]
+    upper = "infinity" if high is None else f"{high:.2f}"
+    lower_bound = math.floor(100 * line["epsilon_lower_bound"]) / 100
+    return {
+        "With canaries": line["name"],
+        "Proven epsilon": "none" if proven is None else f"{proven:.3g}",
+        "Accuracy %": f"{100 * line['test_accuracy']:.1f}",
+        "Canaries given their wrong label, %": f"{100 * line['memorised']:.1f}",
+        "Valid 95% lower bound": f"{lower_bound:g}",
+        "The paper's estimator (not valid)": f"{low:.2f} to {upper}",
+    }
+
+
+def plot(lines: list[Json]) -> Figure:
     series = {
-        "proven": [line["epsilon"] for line in lines],
+        "proven": [line["guarantee"]["epsilon"] for line in lines],
         "measured: valid 95% lower bound": [
             line["epsilon_lower_bound"] for line in lines
         ],
@@ -44,29 +70,21 @@ def plot(lines: list[dict]) -> Figure:
             line["published_estimator"][0] for line in lines
         ],
     }
-    for shift, (label, values) in enumerate(series.items(), -1):
-        bars = axes.bar(places + shift / 4, values, 0.25, label=label)
-        axes.bar_label(bars, [f"{round(value, 1):g}" for value in values])
-    axes.set_xticks(
-        places, [f"{line['name']}\n{line['test_accuracy']:.1%}" for line in lines]
-    )
-    axes.set_yscale("symlog", linthresh=1)
-    axes.margins(y=0.1)
-    axes.set(ylabel="epsilon", xlabel="method and test accuracy")
-    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
-    return figure
+    ticks = (f"{line['name']}\n{line['test_accuracy']:.1%}" for line in lines)
+    axes = plot_epsilons(series, ticks)
+    axes.set_xlabel("method and test accuracy")
+    return axes.figure
 
 
 def main() -> None:
     table = Table.begin("canaries", __doc__)
-    entries = [("PATE-FM", table.pate_fm(PATE_EPSILONS[table.classes][-1]))]
-    entries += [("ALIBI", table.alibi(e)) for e in ALIBI_EPSILONS[table.classes]]
-    lines = [
-        attack(table, *entry, draw)
-        for entry in entries
-        for draw in range(table.options.draws)
-    ]
-    table.write(lines, plot(lines))
+    highest = table.epsilons(PATE_EPSILONS[table.classes])[-1]
+    epsilons = table.epsilons(ALIBI_EPSILONS[table.classes])
+    entries = [("PATE-FM", table.pate_fm(highest))]
+    entries += [("ALIBI", table.alibi(epsilon)) for epsilon in epsilons]
+    entries += [("no privacy", {"method": "none", **table.model})]
+    lines = table.measure(entries, attack)
+    table.write(lines, markdown([*map(column, lines)]), plot(lines))
 
 
 if __name__ == "__main__":

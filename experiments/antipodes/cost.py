@@ -12,7 +12,7 @@ import time
 import jax
 import numpy as np
 import optax
-from table import ALIBI_RECIPE, DELTA, NETWORKS
+from table import DELTA, NETWORKS, PAPER_RECIPE
 
 import labeldp_jax as ldp
 from labeldp_jax.app.plans.pate.fixmatch import PRESETS
@@ -58,7 +58,8 @@ def main() -> None:
         y, preset = rng.integers(classes, size=len(x)), PRESETS[f"cifar{classes}"]
         each = seconds_per_image(classes, x[:batch], y[:batch])
         few = {"epochs": 1, "batch_size": batch, "validation_fraction": 0}
-        alibi = {"method": "alibi", "model": NETWORKS[classes], **ALIBI_RECIPE, **few}
+        alibi = {"method": "alibi", "model": NETWORKS[classes], **PAPER_RECIPE, **few}
+        alibi["prior"] = "none"
         pate = {
             "method": "pate-fm",
             "preset": f"cifar{classes}",
@@ -78,7 +79,7 @@ def main() -> None:
             + preset.epochs
         )
         runs = {
-            "ALIBI": (alibi, ALIBI_RECIPE["epochs"] * ROWS),
+            "ALIBI": (alibi, PAPER_RECIPE["epochs"] * ROWS),
             "PATE-FM": (pate, epochs * ROWS * VIEWS),
         }
         for name, (settings, images) in runs.items():

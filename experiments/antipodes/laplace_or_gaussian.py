@@ -10,7 +10,7 @@ def main() -> None:
     entries = [
         (name, table.alibi(epsilon, **noise))
         for name, noise in NOISES.items()
-        for epsilon in ALIBI_EPSILONS[table.classes]
+        for epsilon in table.epsilons(ALIBI_EPSILONS[table.classes])
     ]
     table.write(table.measure(entries))
 

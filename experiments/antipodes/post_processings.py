@@ -7,8 +7,8 @@ OTHERS = ("uniform-prior", "softmax", "min-max", "projection", "argmax")
 
 def main() -> None:
     table = Table.begin("post-processings", __doc__)
-    epsilons = ALIBI_EPSILONS[table.classes][:2]
-    entries = [("posterior (ALIBI)", table.alibi(e)) for e in epsilons]
+    epsilons = table.epsilons(ALIBI_EPSILONS[table.classes][:2])
+    entries = table.posteriors(epsilons)
     entries += [
         (name, table.alibi(e, post_processing=name))
         for name in OTHERS
