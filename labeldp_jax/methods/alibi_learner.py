@@ -53,7 +53,7 @@ class _OnCounts(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _OfRound(Progress):
+class RoundProgress(Progress):
     """Reports one round as a part of the whole run."""
 
     whole: Progress
@@ -288,7 +288,7 @@ class AlibiLearner(NetworkLearner):
                 validate=validate,
                 store=self.store,
                 name=name,
-                progress=_OfRound(
+                progress=RoundProgress(
                     self.progress,
                     f"round {number + 1}/{self.rounds}",
                     before,

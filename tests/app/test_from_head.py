@@ -31,7 +31,9 @@ def planned(monkeypatch, rows=50_000, shape=(32, 32, 3), **options):
         return made[-1]
 
     monkeypatch.setattr(from_head.FromHead, "plan", watch)
-    Settings.of(options).plan(DataInfo(rows, labels.ClassSpace(10), shape, "uint8"))
+    Settings.of(options).plan(
+        DataInfo(rows, labels.ClassSpace(np.arange(10)), shape, "uint8")
+    )
     return made and (made[0].has_prior, made[0].rounds, made[0].may_keep_head)
 
 
@@ -85,7 +87,12 @@ def test_public_names_give_the_network_that_fit_trains_on_counts():
     key, noise = jax.random.key(0), ldp.randomness.noise_key(7)
     order = ldp.features.canonical_order(named_key(noise, "order"), X)
     x, secret = X[order], ldp.PrivateLabels(Y[order], noise)
-    steps = {"epochs": 2, "batch_size": 50, "optimizer": optax.adam(0.05), "ema_decay": 0}
+    steps = {
+        "epochs": 2,
+        "batch_size": 50,
+        "optimizer": optax.adam(0.05),
+        "ema_decay": 0,
+    }
     white = ldp.features.featurizer("whiten").fit(x)(x)
     head = methods.cluster_counts(
         key, secret, white, ldp.learners.linear(), epsilon=2.0, num_classes=3
@@ -93,7 +100,9 @@ def test_public_names_give_the_network_that_fit_trains_on_counts():
     prior, recipe = head.logits(white), ldp.training.Recipe(**steps)
 
     model, key = NETWORK["model"], named_key(key, "network")
-    method = methods.alibi_on_counts(model, steps["optimizer"], epsilon=2, num_classes=3)
+    method = methods.alibi_on_counts(
+        model, steps["optimizer"], epsilon=2, num_classes=3
+    )
     bags = np.empty(600, int)
     bags[head.targets.rows] = head.targets.bags
     standard = ldp.features.featurizer("standardize").fit(x)(x)
@@ -102,10 +111,17 @@ def test_public_names_give_the_network_that_fit_trains_on_counts():
     weight, step = methods.handover(24), jax.jit(method.step)
     for epoch in (1, 2):
         for rows in recipe.batches(key, head.targets.rows, epoch):
-            given = {"prior_logits": prior[rows], "prior_weight": weight(state.train.step)}
+            given = {
+                "prior_logits": prior[rows],
+                "prior_weight": weight(state.train.step),
+            }
             state, _ = step(state, standard[rows], rows, **given)
 
-    options = {"method": "cluster-counts", "encoder": "whiten", "validation_fraction": 0}
+    options = {
+        "method": "cluster-counts",
+        "encoder": "whiten",
+        "validation_fraction": 0,
+    }
     result = ldp.fit(X, Y, model=model, **SMALL, **options, **steps)
     expected = special.softmax(method.logits(state, standard), axis=1)
     np.testing.assert_allclose(result.predict_proba(x), expected, atol=1e-4)
@@ -115,12 +131,21 @@ def test_the_prior_has_not_seen_the_rows_that_score_the_network(tmp_path, monkey
     """With the search's winner fixed, other noise on those rows leaves the prior as it is."""
     drawn, priors = hold_releases(monkeypatch), []
     for name in "ab":
-        ldp.fit(X, Y, method="rr", private_dir=tmp_path / name, **SMALL | {"epsilon": 6}, **NETWORK)
+        ldp.fit(
+            X,
+            Y,
+            method="rr",
+            private_dir=tmp_path / name,
+            **SMALL | {"epsilon": 6},
+            **NETWORK,
+        )
         priors.append(load_file(tmp_path / name / "head-logits.safetensors")["value"])
         held_out = load_file(tmp_path / name / "split.safetensors")["value"][:60]
         row = held_out[np.ptp(np.sort(priors[0][held_out])[:, 1:], axis=1).argmin()]
         drawn["release"] = drawn["release"].copy()
-        drawn["release"][row] = np.argsort(priors[0][row])[1:].sum() - drawn["release"][row]
+        drawn["release"][row] = (
+            np.argsort(priors[0][row])[1:].sum() - drawn["release"][row]
+        )
     np.testing.assert_array_equal(*priors)
 
 
@@ -154,6 +179,7 @@ def bars(rows, seed=0):
     return x.astype(np.float32), y
 
 
+@pytest.mark.slow
 def test_a_high_effort_keeps_the_head_if_the_network_is_worse(monkeypatch):
     monkeypatch.setattr(choosing, "FEW_ROWS", 100)
     how = {"effort": "high", "epochs": 1, "learning_rate": 1e-7, "noise_seed": 0}

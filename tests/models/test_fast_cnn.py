@@ -16,7 +16,10 @@ THIN = {"num_classes": 3, "widths": (16, 16)}
 def stripes(rows, seed=0):
     """Noisy colour images whose stripes lie flat, stand upright or are missing."""
     rng = np.random.default_rng(seed)
-    y, waves = rng.integers(3, size=rows), np.sin(np.arange(8) * 2 + rng.random((rows, 1)) * 7)
+    y, waves = (
+        rng.integers(3, size=rows),
+        np.sin(np.arange(8) * 2 + rng.random((rows, 1)) * 7),
+    )
     x = rng.normal(size=(rows, 8, 8, 3))
     x += ((y == 0)[:, None] * waves)[:, :, None, None]
     x += ((y == 1)[:, None] * waves)[:, None, :, None]
@@ -45,7 +48,9 @@ def test_a_mirroring_model_averages_the_two_views():
 
 
 def test_only_images_that_look_the_same_mirrored_may_be_mirrored():
-    assert patches.looks_the_same_mirrored(np.random.default_rng(0).normal(size=(500, 8, 8, 3)))
+    assert patches.looks_the_same_mirrored(
+        np.random.default_rng(0).normal(size=(500, 8, 8, 3))
+    )
     assert not patches.looks_the_same_mirrored(ldp.data.read("digits").train.x)
 
 
@@ -69,7 +74,9 @@ def test_muon_rescales_filters_and_steps_by_a_nearly_orthogonal_matrix():
 
 def test_label_smoothing_moves_the_target_toward_the_uniform():
     loss = optax.softmax_cross_entropy_with_integer_labels
-    trainer = training.Trainer(ldp.models.Linear(2), optax.sgd(1.0), loss, label_smoothing=0.2)
+    trainer = training.Trainer(
+        ldp.models.Linear(2), optax.sgd(1.0), loss, label_smoothing=0.2
+    )
     x = np.ones((1, 1), "f")
     state, _ = trainer.step(trainer.init(KEY, x), x, np.array([1]))
     bias = state.variables["params"]["Dense_0"]["bias"]
@@ -79,7 +86,9 @@ def test_label_smoothing_moves_the_target_toward_the_uniform():
 def test_its_own_recipe_learns_in_a_few_epochs_and_the_model_loads(tmp_path):
     x, y = stripes(200, 1)
     how = {"method": "subset", "epsilon": 6, "epochs": 4, "noise_seed": 0}
-    result = ldp.fit(*stripes(600), classes=3, model=FastCNN(**THIN), out=tmp_path / "run", **how)
+    result = ldp.fit(
+        *stripes(600), classes=3, model=FastCNN(**THIN), out=tmp_path / "run", **how
+    )
     chosen = result.report["chosen"]
     assert (chosen["recipe"]["optimizer"], chosen["epoch"]) == ("muon", 4)
     assert np.mean(ldp.load(tmp_path / "run").predict(x) == y) > 0.9

@@ -25,7 +25,9 @@ def test_parameter_counts(name, classes, published):
     assert sum(p.size for p in jax.tree.leaves(variables["params"])) == published
 
 
-@pytest.mark.parametrize("name", ["linear", "mlp", "cnn", "fast-cnn", "resnet18", "wrn-10-1"])
+@pytest.mark.parametrize(
+    "name", ["linear", "mlp", "cnn", "fast-cnn", "resnet18", "wrn-10-1"]
+)
 def test_models_take_odd_grey_images_and_survive_json(name):
     model = models.build(name, 7)
     _, logits = training.abstract_variables(model, np.zeros((2, 9, 11), np.uint8))

@@ -50,7 +50,6 @@ def _for_fast_cnn(usual: training.Recipe, rows: int, effort: int) -> training.Re
         learning_rate=0.09,
         weight_decay=0.0,
         ema_decay=0.0,
-        label_smoothing=0.05,
     )
 
 

@@ -18,7 +18,7 @@ from labeldp_jax.app.plans.base import Context
 from labeldp_jax.app.plans.pate import protocol, views
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.learners import Network
-from labeldp_jax.methods.alibi_learner import _OfRound
+from labeldp_jax.methods.alibi_learner import RoundProgress
 from labeldp_jax.training import loop
 
 # Of the pool, in each round. They add up to 1, so an epoch of each costs one of the pool.
@@ -86,7 +86,7 @@ def _train_round(
         validate=None,
         store=context.store,
         name=name,
-        progress=_OfRound(context.progress, title, before, 0, steps),
+        progress=RoundProgress(context.progress, title, before, 0, steps),
     )
     history = [e | {"epoch": e["epoch"] + before} for e in trained.history]
     return dataclasses.replace(network, variables=trained.variables), history
