@@ -115,7 +115,6 @@ class Training:
     flip: bool = flag(None, "mirror images at random", False)
     crop: int = flag("PIXELS", "shift images at random", 0)
     mixup: float = flag("ALPHA", default=0.0)
-    label_smoothing: float = flag("X", default=0.0)
     validation_fraction: float = flag("X", "the share of rows held out", 0.1)
     patience: int = flag("N", "stop after N epochs without a new best", 0)
     bfloat16: bool = flag(None, "default: for convolutions on an accelerator", False)

@@ -51,7 +51,9 @@ def write(path: Path, seeds: range) -> Path:
 
 def train(data: Path, test: Path, cap: int, **environment: str) -> dict | None:
     """Returns the report, or None if the command fails."""
-    line = "-m labeldp_jax train --classes 10 --method alibi --model linear"
+    line = (
+        "-m labeldp_jax train --classes 10 --method alibi --prior none --model linear"
+    )
     line += " --epochs 1 --epsilon 2 --json"
     out = Path(tempfile.mkdtemp(dir=data.parent), "run")
     finished = subprocess.run(

@@ -35,7 +35,6 @@ from labeldp_jax.training.trainer import StepInfo, TrainState
 
 # How much surer than the first prior each round's is made, as a factor on its odds.
 _ODDS = (1.0, 1.7, 2.4)
-_MIXUP = 0.5
 _LATER_RATE = 2 / 3
 _SAMPLE_ROWS = 10_000
 
@@ -119,8 +118,24 @@ def _posteriors(targets: RowTargets | CountTargets, logits: np.ndarray) -> np.nd
     else:
         mechanism = cast(mechanisms.Randomizer, _mechanism_of(targets))
         release = cast(tuple[np.ndarray, np.ndarray], targets.values)[0]
-        log_likelihood = np.asarray(mechanism.log_likelihood(release))
+        log_likelihood = np.asarray(mechanism.log_likelihood(jnp.asarray(release)))
     return special.softmax(logits + log_likelihood, axis=-1).astype(np.float32)
+
+
+def _check_prior(
+    prior: np.ndarray, rows: int, targets: RowTargets | CountTargets
+) -> None:
+    if prior.shape != (shape := (rows, targets.num_outputs)):
+        raise errors.DataError(
+            f"Give the prior as logits of shape {shape}, with a row for each row of the "
+            f"features; got {prior.shape}."
+        )
+    if isinstance(targets, CountTargets):
+        return
+    if targets.is_flat or _mechanism_of(targets) is None:
+        raise errors.SettingsError(
+            "A prior needs noisy classes, with the post-processing posterior."
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -140,7 +155,7 @@ class AlibiLearner(NetworkLearner):
         validate: Validate | None,
     ) -> loop.Trained:
         if self.prior is not None:
-            self._check_prior(len(x), targets)
+            _check_prior(self.prior, len(x), targets)
         if self.rounds > 1:
             return self._in_rounds(key, x, targets, validate)
         run = functools.partial(
@@ -160,19 +175,6 @@ class AlibiLearner(NetworkLearner):
         if (mechanism := _mechanism_of(targets)) is None:
             return super()._train(key, x, targets, validate)
         return self._on_labels(run, key, x, targets, mechanism)
-
-    def _check_prior(self, rows: int, targets: RowTargets | CountTargets) -> None:
-        if np.shape(self.prior) != (shape := (rows, targets.num_outputs)):
-            raise errors.DataError(
-                f"Give the prior as logits of shape {shape}, with a row for each row of "
-                f"the features; got {np.shape(self.prior)}."
-            )
-        if isinstance(targets, RowTargets) and (
-            targets.is_flat or _mechanism_of(targets) is None
-        ):
-            raise errors.SettingsError(
-                "A prior needs noisy classes, with the post-processing posterior."
-            )
 
     def _weight(self, rows: int) -> optax.Schedule:
         return alibi_parts.handover(
@@ -303,7 +305,7 @@ class AlibiLearner(NetworkLearner):
         return so_far
 
     def _recipe_of_round(self, number: int, epochs: int) -> training.Recipe:
-        recipe = self.recipe.replace(epochs=epochs, mixup=self.recipe.mixup or _MIXUP)
+        recipe = self.recipe.replace(epochs=epochs)
         if not number or not isinstance(recipe.optimizer, str):
             return recipe
         return recipe.replace(learning_rate=_LATER_RATE * recipe.learning_rate)
@@ -332,8 +334,8 @@ def alibi_learner(
 
     It spends nothing. With one round it drives the steps of `alibi` or `alibi_on_counts`,
     and a prior gives way to the network as `handover` says. With several, the epochs are
-    shared among them. Each trains with mixup on fixed posteriors, whose prior is the
-    network of the round before.
+    shared among them. Each trains on fixed posteriors, whose prior is the network of the
+    round before. For those, `fit` sets the recipe's `mixup` to 0.5.
 
     >>> import labeldp_jax as ldp
     >>> x, y = ldp.data.read("digits").train

@@ -176,6 +176,7 @@ class AlibiOnCounts:
         if isinstance(y, jax.ShapeDtypeStruct):
             zeros = jnp.zeros((mechanism.num_clusters, self.num_classes), jnp.int32)
             return first_state(train, zeros, bags, blank("label", "replace-one"))
+        _check_not_the_labels(bags, np.asarray(y), self.num_classes)
         counts, ledger = alibi_parts.release(mechanism, noise_key, y, ledger, bags)
         return first_state(train, counts, bags, ledger)
 
@@ -251,6 +252,19 @@ def _checked_bags(bags: ArrayLike, rows: int) -> np.ndarray:
             f"Give a bag for each of the {rows} rows, as an integer below {rows}."
         )
     return bags.astype(np.int32)
+
+
+def _check_not_the_labels(bags: np.ndarray, y: np.ndarray, num_classes: int) -> None:
+    """Raises if the bags are the classes under other numbers, since the state holds them."""
+    used = len(np.unique(bags))
+    if not 1 < used <= num_classes or y.ndim != 1:
+        return
+    classes, places = np.unique(y, return_inverse=True)
+    if used == len(classes) == len(np.unique(np.stack([bags, places]), axis=1).T):
+        raise DataError(
+            "These bags are the classes themselves, and would give every label away. "
+            "Make them from the features alone, for example with find_bags."
+        )
 
 
 def alibi_on_counts(

@@ -1,5 +1,7 @@
 """A network that learns small images from scratch in a few epochs (Jordan, 2024)."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -74,10 +76,9 @@ class FastCNN(nn.Module):
         if views == 2:
             x = jnp.concatenate([x, x[:, :, ::-1]])
 
-        def norm(x: jax.Array, **options: float) -> jax.Array:
-            return nn.BatchNorm(
-                not train, momentum=_STATISTICS_DECAY, use_scale=False, **options
-            )(x)
+        norm = functools.partial(
+            nn.BatchNorm, not train, momentum=_STATISTICS_DECAY, use_scale=False
+        )
 
         def conv(x: jax.Array, width: int) -> jax.Array:
             return nn.Conv(
@@ -89,11 +90,11 @@ class FastCNN(nn.Module):
                 conv_general_dilated=layers.convolve,
             )(x)
 
-        white = norm(_frequencies(x), use_bias=False, epsilon=_VARIANCE_FLOOR)
+        white = norm(use_bias=False, epsilon=_VARIANCE_FLOOR)(_frequencies(x))
         x = nn.gelu(jnp.concatenate([white, -white], -1))
         for width in self.widths:
-            x = nn.gelu(norm(layers.max_pool(conv(x, width))))
-            x = nn.gelu(norm(conv(x, width)))
+            x = nn.gelu(norm()(layers.max_pool(conv(x, width))))
+            x = nn.gelu(norm()(conv(x, width)))
         head = nn.Dense(
             self.num_classes, use_bias=False, kernel_init=nn.initializers.normal(1.0)
         )

@@ -43,7 +43,6 @@ class Recipe(options.Training):
       flip: Whether to mirror images at random.
       crop: The farthest that images are shifted at random, in pixels.
       mixup: Mixup's alpha; 0 turns it off.
-      label_smoothing: See `Trainer`.
       validation_fraction: The share of rows held out to choose the epoch.
       patience: Stop after this many epochs without a new best; 0 never stops.
       bfloat16: See `Trainer`.
@@ -72,7 +71,6 @@ class Recipe(options.Training):
             "flip": bool(self.flip),
             "crop": errors.integer("crop", self.crop, 0),
             "mixup": errors.non_negative("mixup", self.mixup),
-            "label_smoothing": errors.fraction("label_smoothing", self.label_smoothing),
             "validation_fraction": errors.fraction(
                 "validation_fraction", self.validation_fraction
             ),
@@ -176,5 +174,4 @@ class Recipe(options.Training):
             self._augment,
             mix,
             bfloat16=self.bfloat16,
-            label_smoothing=self.label_smoothing,
         )

@@ -119,7 +119,6 @@ class Trainer:
         device a share of the batch. Every device then takes the step of the whole
         batch, batch norm included, with its own draws of dropout and augmentation.
         `()` says that each device trains its own model. `jit` on a mesh needs none.
-      label_smoothing: The share of each row's loss that is against a uniform target.
     """
 
     model: nn.Module
@@ -132,12 +131,10 @@ class Trainer:
     average_statistics: bool = True
     bfloat16: bool = False
     axis_name: parallel.AxisName = None
-    label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", as_module(self.model))
         errors.fraction("ema_decay", self.ema_decay)
-        errors.fraction("label_smoothing", self.label_smoothing)
         parallel.names(self.axis_name)
 
     def init(self, key: jax.Array, x: chex.ArrayTree) -> TrainState:
@@ -212,8 +209,6 @@ class Trainer:
                     scores(logits, blend.partners),
                 )
             loss, figures = jax.tree.map(jnp.mean, by_row)
-            if share := self.label_smoothing:
-                loss = (1 - share) * loss - share * jax.nn.log_softmax(logits).mean()
             if keep_logits:
                 kept = jax.lax.stop_gradient(logits)
                 figures["logits"] = parallel.all_rows(kept, self.axis_name)

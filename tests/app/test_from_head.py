@@ -49,12 +49,14 @@ FAST = {"method": "alibi", "model": "fast-cnn"}
         ({"epsilon": 4, "effort": "high"}, (True, 1, True)),
         ({"epsilon": 8, "effort": "high"}, (False, 1, True)),
         ({"epsilon": 1, "effort": "high", "rows": 1000}, []),
+        ({"epsilon": 1, "effort": "high", "post_processing": "argmax"}, []),
         ({"epsilon": 1, **FAST}, (True, 3, False)),
         ({"epsilon": 1, **FAST, "epochs": 5}, (True, 1, False)),
         ({"epsilon": 1, **FAST, "prior": "none"}, (False, 1, False)),
         ({"epsilon": 1, **FAST, "post_processing": "argmax"}, []),
         ({"epsilon": 1, "method": "alibi"}, (True, 1, False)),
         ({"epsilon": 1, "method": "alibi", "shape": (30,)}, (False, 1, False)),
+        ({"epsilon": 8, "method": "alibi", "rounds": 1}, (False, 1, False)),
         ({"epsilon": 1, "method": "cluster-counts", "model": "mlp"}, (True, 1, False)),
     ],
 )
@@ -147,6 +149,35 @@ def test_the_prior_has_not_seen_the_rows_that_score_the_network(tmp_path, monkey
             np.argsort(priors[0][row])[1:].sum() - drawn["release"][row]
         )
     np.testing.assert_array_equal(*priors)
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, 0.5), ({"mixup": 0}, 0)])
+def test_rounds_use_the_mixup_that_the_report_gives(given, used, monkeypatch):
+    alphas, mixup = set(), ldp.augment.mixup
+    monkeypatch.setattr(
+        ldp.augment,
+        "mixup",
+        lambda *a, alpha: alphas.add(alpha) or mixup(*a, alpha=alpha),
+    )
+    result = ldp.fit(X, Y, method="alibi", rounds=2, **SMALL, **NETWORK, **given)
+    assert result.report["chosen"]["recipe"]["mixup"] == max(alphas, default=0) == used
+
+
+def test_a_resumed_run_does_not_report_the_score_of_another_model(tmp_path):
+    options = {
+        "method": "cluster-counts",
+        "validation_fraction": 0.2,
+        **SMALL,
+        **NETWORK,
+    }
+    first, again = (ldp.fit(X, Y, private_dir=tmp_path, **options) for _ in range(2))
+    assert first.report["quality"] == again.report["quality"] is not None
+    # The folder of a version that trained otherwise holds other logits.
+    path = tmp_path / "scores-logits.safetensors"
+    stored = ldp.storage.read_arrays(path)["value"]
+    ldp.storage.write_arrays(path, {"value": np.roll(stored, 1, axis=1)})
+    other = ldp.fit(X, Y, private_dir=tmp_path, **options).report
+    assert other["quality"] is other["validation"] is None
 
 
 class Killed(Exception):

@@ -409,6 +409,15 @@ def test_an_epsilon_bounds_a_presets_queries_and_keeps_its_noise(monkeypatch, ep
     assert result.guarantee.epsilon <= epsilon
 
 
+def test_fewer_teachers_than_a_presets_get_the_noise_that_the_epsilon_affords(
+    monkeypatch,
+):
+    votes = 50 * np.eye(3, dtype=int)[Y[: len(IMAGES)]]
+    result = with_cifar10_preset(None, monkeypatch, epsilon=2.0, votes=votes)
+    assert result.report["chosen"]["aggregator"]["sigma2"] < 100
+    assert result.guarantee.epsilon == pytest.approx(2, rel=1e-3)
+
+
 def test_caps_that_pass_the_epsilon_at_a_presets_noise_are_refused(monkeypatch):
     with pytest.raises(ldp.errors.BudgetExceededError, match=r"epsilon to 0\.1696"):
         with_cifar10_preset(None, monkeypatch, epsilon=0.1, max_answers=250)

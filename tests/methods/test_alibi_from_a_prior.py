@@ -139,6 +139,13 @@ def test_bad_bags_are_refused(bags):
         on_counts().init(KEY, NOISE, X, Y, bags=bags)
 
 
+def test_bags_that_are_the_labels_are_refused_and_merely_pure_ones_are_not():
+    with pytest.raises(DataError, match="give every label away"):
+        on_counts().init(KEY, NOISE, X, Y, bags=(Y + 1) % 3 * 7)
+    state = on_counts().init(KEY, NOISE, X, Y, bags=2 * Y + (X[:, 4] > 0))
+    assert state.release.shape == (6, 3)
+
+
 def test_a_step_on_counts_refuses_a_template_another_epsilon_and_a_missing_row():
     shape = jax.ShapeDtypeStruct(Y.shape, np.int32)
     template, state = (

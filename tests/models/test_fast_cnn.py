@@ -72,17 +72,6 @@ def test_muon_rescales_filters_and_steps_by_a_nearly_orthogonal_matrix():
     np.testing.assert_allclose(updates["bias"], -0.06 * 18.5 * grads["bias"], rtol=1e-5)
 
 
-def test_label_smoothing_moves_the_target_toward_the_uniform():
-    loss = optax.softmax_cross_entropy_with_integer_labels
-    trainer = training.Trainer(
-        ldp.models.Linear(2), optax.sgd(1.0), loss, label_smoothing=0.2
-    )
-    x = np.ones((1, 1), "f")
-    state, _ = trainer.step(trainer.init(KEY, x), x, np.array([1]))
-    bias = state.variables["params"]["Dense_0"]["bias"]
-    np.testing.assert_allclose(bias, [0.1 - 0.5, 0.9 - 0.5], atol=1e-6)
-
-
 def test_its_own_recipe_learns_in_a_few_epochs_and_the_model_loads(tmp_path):
     x, y = stripes(200, 1)
     how = {"method": "subset", "epsilon": 6, "epochs": 4, "noise_seed": 0}

@@ -117,7 +117,7 @@ def alibi(train: tuple, test: tuple, epochs: int) -> float:
             with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE != "cpu"):
                 logits = model(_augmented(x[rows])).float()
             target = (logits.detach() + likelihood[rows]).softmax(-1)
-            loss = functional.cross_entropy(logits, target, label_smoothing=SMOOTHING)
+            loss = functional.cross_entropy(logits, target)
             loss.backward()
             for stepper in (*optimizers, *schedules):
                 stepper.step()

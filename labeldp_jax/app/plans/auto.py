@@ -146,7 +146,7 @@ def _for_classes(
 ) -> _Choice:
     name, reason = _by_settings(own, spec) or _as_begun(budget, info, spec)
     if name != "label-sums":
-        spec = spec.at_its_effort(info)
+        spec = spec.at_its_effort(info, own.post_processing)
     if name == "staged-counts":
         refuse_settings(own)
         chosen = central.STAGED_COUNTS.plan(options.Nothing(), budget, info, spec)

@@ -36,14 +36,7 @@ STEPS = (
     *("flip", "crop", "bfloat16"),
 )
 """The settings of any training by steps."""
-EPOCHS = (
-    *STEPS,
-    "optimizer",
-    "mixup",
-    "label_smoothing",
-    "validation_fraction",
-    "patience",
-)
+EPOCHS = (*STEPS, "optimizer", "mixup", "validation_fraction", "patience")
 """The settings of a learner that validates each epoch."""
 ALL_KINDS = ("classes", "numbers", "preferences")
 

@@ -119,9 +119,12 @@ class Spec:
         is_large = info.rows >= FEW_ROWS and default_encoder(info) == "patches"
         return is_open and is_large and info.space.kind == "classes"
 
-    def at_its_effort(self, info: DataInfo) -> "Spec":
+    def at_its_effort(
+        self, info: DataInfo, post_processing: str | None = None
+    ) -> "Spec":
         """Returns it with `fast-cnn` as the model, where `auto` at a high effort tries that."""
-        if self.effort == 1 or not self.could_go_deep(info):
+        is_posterior = post_processing in (None, "posterior")
+        if self.effort == 1 or not (is_posterior and self.could_go_deep(info)):
             return self
         return dataclasses.replace(self, model="fast-cnn", may_keep_head=True)
 

@@ -19,6 +19,7 @@ from labeldp_jax.models import FastCNN
 # The odds that a label survives randomized response, past which each no longer helps.
 _MAX_ODDS_FOR_A_PRIOR, _MAX_ODDS_FOR_ROUNDS = 9.0, 3.0
 _EPOCHS_A_ROUND = 4
+_MIXUP_IN_ROUNDS = 0.5
 _HELD_OUT_BAGS = 0.05
 _GAINS = (0.5, 0.7, 1.0, 1.4, 2.0)
 
@@ -66,7 +67,7 @@ class FromHead:
     ) -> "FromHead":
         """Chooses from the settings, the mechanism and the data's public facts."""
         is_fast = isinstance(network.model, FastCNN)
-        if own.prior is not None or own.rounds is not None:
+        if own.prior is not None or (own.rounds or 1) > 1:
             has_prior = own.prior != "none"
         elif mechanisms.is_local(mechanism):
             has_prior = (
@@ -83,6 +84,9 @@ class FromHead:
             helps = has_prior and is_fast and is_noisy
             rounds = max(1, epochs // _EPOCHS_A_ROUND) if helps else 1
         check_rounds(rounds, epochs, has_prior=has_prior)
+        if rounds > 1 and "mixup" not in spec.recipe:
+            recipe = network.recipe.replace(mixup=_MIXUP_IN_ROUNDS)
+            network = dataclasses.replace(network, recipe=recipe)
 
         # A run stores one costly encoder, so the two must then share it.
         encoder = spec.encoder if network.featurizer.costly else None

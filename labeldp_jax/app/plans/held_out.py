@@ -32,6 +32,8 @@ _WANTED_ROWS = 1000
 _MIN_ROWS = 30
 # The noise on a count, as a share of the rows, past which they would say nothing.
 _MAX_NOISE = 0.1
+# How far logits may move, relative to their spread, and still be those of one model.
+_MAX_DRIFT, _ROUNDING = 0.05, 1e-3
 
 
 class Scores(NamedTuple):
@@ -81,15 +83,21 @@ class Summed(NamedTuple):
         if mechanism is None or space is None or not len(rows):
             return Scores()
         # The stored sums answer for these logits, which a resume may not repeat exactly.
-        logits = context.store.once(
-            f"{self.name}-logits", lambda: _logits(context, rows, network)
-        )
+        latest = _logits(context, rows, network)
+        logits = context.store.once(f"{self.name}-logits", lambda: latest)
         source = metrics.Summed(
             mechanism,
             lambda summands: secret.release_sums(self.name, mechanism, rows, summands),
         )
         like_epsilon = math.sqrt(2 / mechanism.variance) if mechanism.variance else 1
-        return Scores.of(space.quality(source, logits, "held-out", like_epsilon))
+        quality = space.quality(source, logits, "held-out", like_epsilon)
+        if np.abs(latest - logits).mean() > _MAX_DRIFT * logits.std() + _ROUNDING:
+            context.progress.say(
+                "the held-out rows were spent on the model of an earlier attempt, so "
+                "this one has no score"
+            )
+            return Scores()
+        return Scores.of(quality)
 
 
 class Randomized(NamedTuple):

@@ -180,7 +180,7 @@ def _on_a_release(
             f"These labels were released at epsilon {guarantee.epsilon:g}. Leave out --epsilon."
         )
     if name == "auto":
-        spec = spec.at_its_effort(info)
+        spec = spec.at_its_effort(info, own.post_processing)
         pipelines = best_pipelines(spec, info)
     else:
         pipelines = [spec.any_kind(info, prefer_head=False)]

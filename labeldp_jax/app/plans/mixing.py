@@ -30,6 +30,7 @@ from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.plans.from_head import FromHead, refuse_settings
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.labels import RunLabels
+from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.base import Json
 from labeldp_jax.learners import Fitted, predictor
 from labeldp_jax.learners.releases import Moments, number_targets
@@ -119,6 +120,8 @@ class FromRandomized:
     def _learner(
         self, context: Context, pipeline: Pipeline
     ) -> learners.Learner[Fitted]:
+        if self.from_head is not None:  # The run's checkpoints are the network's.
+            context = dataclasses.replace(context, store=RunStore())
         by_alibi = AlibiLearner(model=pipeline.model, recipe=pipeline.recipe)
         return pipeline.learner(context, by_alibi)
 

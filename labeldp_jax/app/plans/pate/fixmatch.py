@@ -85,8 +85,9 @@ def _begun_otherwise(preset: Preset, info: DataInfo) -> set[str]:
     about = begun.get("shards") or begun.get("answers-1")
     if not about:
         return set()
-    values = about["aggregator"].values()
-    return {name for name in _RULE if preset.options.get(name) not in values}
+    rule = about["aggregator"]
+    rule = {"sigma2": rule.get("sigma", rule.get("scale")), **rule}
+    return {name for name in _RULE if rule.get(name) != preset.options.get(name)}
 
 
 def _with_fixed_noise(
@@ -123,7 +124,8 @@ def _with_preset(
     if design.is_given(own.aggregator):
         dropped |= {*_RULE}
     if (info.teachers or own.teachers) not in (None, preset.options.get("teachers")):
-        dropped.add("threshold")
+        # They suit the preset's number of teachers alone, and an epsilon can replace them.
+        dropped |= {"threshold"} if budget.epsilon is None else {*_RULE}
     if own.teacher_epochs:
         refuse("With teacher_epochs", teacher_steps=own.teacher_steps)
         dropped.add("teacher_steps")
@@ -211,7 +213,9 @@ def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> 
         )
     viewer = _views(info, preset, spec.recipe)
     network = _pseudo_labelled(preset, info, spec)
-    given = spec.recipe if network is None else {}  # The recipe is then the network's.
+    given = spec.recipe
+    if network is not None:  # The rest of the recipe is the network's.
+        given = {name: given[name] for name in given.keys() & {"bfloat16"}}
     own = _with_preset(own, preset, budget, info, given.get("epochs"))
     pool = info.public_rows or info.rows
 
