@@ -44,7 +44,7 @@ def check_prior(prior_logits: ArrayLike, shape: tuple[int, ...]) -> None:
     """Raises unless a prior has logits for each row and class, or for each class."""
     if np.shape(prior_logits) not in (shape, shape[1:]):
         raise SettingsError(
-            f"The prior must give logits of shape {shape} or {shape[1:]}, but gives "
+            f"The prior must return logits of shape {shape} or {shape[1:]}, but returns "
             f"{np.shape(prior_logits)}."
         )
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from workloads.pytorch import DEVICE
 from workloads.work import CLASSES, EPSILON
 
-WIDTHS, BATCH, SHIFT, SMOOTHING = (32, 96, 128), 256, 2, 0.05
+WIDTHS, BATCH, SHIFT = (32, 96, 128), 256, 2
 RATE, BIAS_RATE, HEAD_RATE = 0.09, 0.6, 7.5  # The last two are factors on the first.
 
 
