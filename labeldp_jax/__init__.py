@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from labeldp_jax.app.fitting import fit
     from labeldp_jax.app.generating import generate
     from labeldp_jax.app.handover.correcting import correct
+    from labeldp_jax.app.handover.objective import objective
     from labeldp_jax.app.handover.randomizing import randomize
     from labeldp_jax.app.process import setup
     from labeldp_jax.app.result import Result, load
@@ -54,6 +55,7 @@ _HOMES = {
     "fit": "app.fitting",
     "generate": "app.generating",
     "load": "app.result",
+    "objective": "app.handover.objective",
     "posterior": "mechanisms",
     "posterior_loss": "mechanisms",
     "secret_key": "randomness",
@@ -85,6 +87,7 @@ __all__ = [
     "mechanisms",
     "methods",
     "models",
+    "objective",
     "posterior",
     "posterior_loss",
     "randomize",

@@ -72,7 +72,7 @@ class Common:
         "M",
         "auto (default), alibi, rr, subset, lp-mst, cluster-prior, cluster-counts, "
         "staged-counts, label-sums, pate, pate-fm, dp-sgd, pd-sgd or none; for numbers, "
-        "staged-sums, unbiased or rr-on-bins",
+        "staged-sums, two-part, unbiased or rr-on-bins",
         "auto",
     )
     epsilon: float | None = flag("E", "the most to spend")

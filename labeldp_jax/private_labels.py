@@ -142,6 +142,7 @@ class PrivateLabels:
         | mechanisms.GridCounts,
         rows: np.ndarray | None = None,
         *public: np.ndarray,
+        above: float | None = None,
     ) -> np.ndarray:
         """Charges `rows` for the mechanism, and returns its release of their labels.
 
@@ -152,21 +153,30 @@ class PrivateLabels:
           rows: int[n] of distinct rows; by default, all.
           *public: The mechanism's further inputs, each [n, ...]: a prior, clusters or
             features.
+          above: For labels that are numbers and a mechanism of two classes: it gets the class 1
+            for a label above this public value, and else 0.
 
         Raises:
           BudgetExceededError: before any noise is drawn, if a row would pass the budget.
         """
-        if (num_classes := getattr(mechanism, "num_classes", None)) is not None:
+        num_classes = getattr(mechanism, "num_classes", None)
+        if above is not None and (num_classes != 2 or np.ndim(above)):
+            raise errors.SettingsError(
+                "above is one number, for a mechanism of two classes."
+            )
+        if above is None and num_classes is not None:
             _check_classes(self._labels, num_classes)
 
         def draw(key: jax.Array, labels: np.ndarray) -> np.ndarray | jax.Array:
+            if above is not None:
+                labels = (labels > above).astype(np.int32)
             if mechanisms.is_local(mechanism):
                 return mechanisms.randomize_rows(mechanism, key, labels, *public)
             # Its fields go into the report, so it must not keep what it has seen.
             central = cast(mechanisms.Totals, copy.copy(mechanism))
             return central.release(key, labels, *public)
 
-        return self._release(name, mechanism, rows, draw, public)
+        return self._release(name, mechanism, rows, draw, public, above)
 
     def release_sums(
         self,
@@ -200,6 +210,7 @@ class PrivateLabels:
         rows: np.ndarray | None,
         draw: Callable[[jax.Array, np.ndarray], np.ndarray | jax.Array],
         public: tuple[np.ndarray, ...],
+        above: float | None = None,
     ) -> np.ndarray:
         if self._labels.ndim != 1:
             raise errors.DataError(
@@ -210,6 +221,8 @@ class PrivateLabels:
         is_read = self._is_among(rows)
         public = tuple(map(np.asarray, public))
         described = _described(mechanism, rows, public)
+        if above is not None:
+            described["above"] = float(above)
         self._charge(Events.of(mechanism), is_read)
         name = self._new_name(name)
         # If a key is used again, one noise on two different totals would cancel.

@@ -137,11 +137,16 @@ def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:
     # The features are embedded already, and must not be embedded again.
     result = dataclasses.replace(result, _embedder=None)
     # Equal rows are predicted once, or their order would decide which got which rounding.
+    exposures = result._exposure and result._exposure.of(x, None, len(features))
+    keys = features if exposures is None else np.column_stack([features, exposures])
     _, first, places = np.unique(
-        row_hashes(features), return_index=True, return_inverse=True
+        row_hashes(keys), return_index=True, return_inverse=True
     )
-    predict = result.predict if rows.are_numbers else result.predict_proba
-    return predict(array_ops.take(features, first))[places]
+    distinct = array_ops.take(features, first)
+    if not rows.are_numbers:
+        return result.predict_proba(distinct)[places]
+    exposures = None if exposures is None else exposures[first]
+    return result.predict(distinct, exposure=exposures)[places]
 
 
 def _of_estimator(name: str, estimator: object, rows: Rows) -> np.ndarray:

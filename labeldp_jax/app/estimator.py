@@ -24,14 +24,14 @@ from labeldp_jax.data.label_readers import (
 from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
 from labeldp_jax.refusals import Allowed
 
-_PRIVATE_OPTIONS = ("group", "votes")
+_PRIVATE_OPTIONS = ("group", "votes", "weight", "exposure")
 _WITHHELD = "(withheld from the copy of a fitted model)"
 
 
 def _is_private(option: str, value: object) -> bool:
     """Tells whether an option holds private data, and not just a column's or a file's name.
 
-    An array of groups is private, because its order can reveal labels.
+    An array with a value for each row is private, because its order can reveal labels.
     """
     return option in _PRIVATE_OPTIONS and not isinstance(
         value, str | os.PathLike | None
@@ -139,6 +139,7 @@ class _Estimator(base.BaseEstimator):
         y: ArrayLike | None,
         space: LabelReader,
         manifest: Manifest | None,
+        sample_weight: ArrayLike | None,
         **label_options: Any,
     ) -> None:
         """Trains on labels of `space`, which `label_options` describe to `labeldp_jax.fit`."""
@@ -154,9 +155,11 @@ class _Estimator(base.BaseEstimator):
         X = _features(X, is_checked=self.estimator is None)
         self._fitted: Any
         if self.estimator is None:
+            if sample_weight is not None:
+                label_options["weight"] = sample_weight
             self._fitted = self.result_ = self._fit_ours(X, y, manifest, label_options)
         else:
-            self._fitted = self._fit_wrapped(X, y, space, manifest)
+            self._fitted = self._fit_wrapped(X, y, space, manifest, sample_weight)
             self.estimator_ = self._fitted.estimator
         self.guarantee_ = self._fitted.guarantee
         self._note_columns(X)
@@ -173,6 +176,10 @@ class _Estimator(base.BaseEstimator):
             options["manifest"] = manifest
             if data.is_table(X) and not isinstance(y, str | None):
                 X, y = label_reading.with_release(X, y, manifest), None
+        if "weight" in options and "weight" in label_options:
+            raise errors.SettingsError(
+                "Give sample_weight or the option weight, not both."
+            )
         return fitting.fit(
             X,
             y,
@@ -191,6 +198,7 @@ class _Estimator(base.BaseEstimator):
         y: ArrayLike | None,
         space: LabelReader,
         manifest: Manifest | None,
+        sample_weight: ArrayLike | None,
     ) -> wrapping.Wrapped | wrapping.WrappedRegressor:
         if self.method not in ("auto", self._wrapping_method) or self.options:
             raise errors.SettingsError(
@@ -202,7 +210,9 @@ class _Estimator(base.BaseEstimator):
         allowed = Allowed.of(self.allow)
         if manifest is not None:
             reading.check_paid(manifest, self.epsilon, self.noise_seed)
-            return wrapping.fit_to_release(estimator, X, y, manifest, allowed)
+            return wrapping.fit_to_release(
+                estimator, X, y, manifest, allowed, sample_weight
+            )
         return wrapping.fit(
             estimator,
             X,
@@ -211,6 +221,7 @@ class _Estimator(base.BaseEstimator):
             epsilon=cast(float, self.epsilon),  # The mechanism refuses None.
             noise_seed=self.noise_seed,
             allowed=allowed,
+            sample_weight=sample_weight,
         )
 
     def _note_columns(self, X: Any) -> None:
@@ -258,9 +269,10 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
       epsilon: The privacy budget that one `fit` spends.
       delta: See `labeldp_jax.fit`, which also describes `method`, `seed` and `noise_seed`.
       estimator: Another classifier, to train on labels from randomized response. Its
-        probabilities are corrected for that noise. The keys of its `class_weight` are classes.
-      options: Further arguments of `labeldp_jax.fit`. Arrays of `group` and `votes` are
-        private, so a fitted model's pickle leaves them out.
+        probabilities are corrected for that noise, and calibrated by three more fits. It sees
+        the classes in sorted order, and the keys of its `class_weight` are classes.
+      options: Further arguments of `labeldp_jax.fit`. A fitted model's pickle leaves out the
+        arrays of `group`, `votes`, `weight` and `exposure`, which can tell labels.
       manifest: If `y` is randomized already, the `Manifest` from `labeldp_jax.randomize`, or
         its path. `fit` then spends nothing, and needs neither `classes` nor `epsilon`. `X` must
         be the table that was handed over, by which the labels are verified.
@@ -299,11 +311,13 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         self.manifest = manifest
         self.allow = allow
 
-    def fit(self, X: object, y: ArrayLike | None) -> Self:
+    def fit(
+        self, X: object, y: ArrayLike | None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Trains the classifier on the public features `X` and the private labels `y`.
 
         It sets `guarantee_`, `classes_`, and either `result_` or, with an `estimator`,
-        `estimator_`.
+        `estimator_`. Any `sample_weight` is public, so it must not depend on the labels.
         """
         manifest = reading.find_manifest(None, self.manifest)
         if manifest is not None and manifest.space.kind != ClassReader.kind:
@@ -314,7 +328,7 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         declared = inputs.with_classes(dataset, self.classes, manifest).classes
         assert declared is not None
         classes = class_values(declared)
-        self._fit(X, y, ClassReader(classes), manifest, classes=classes)
+        self._fit(X, y, ClassReader(classes), manifest, sample_weight, classes=classes)
         self._order = np.argsort(classes)
         self.classes_ = classes[self._order]
         return self
@@ -376,10 +390,13 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         self.manifest = manifest
         self.allow = allow
 
-    def fit(self, X: object, y: ArrayLike | None) -> Self:
+    def fit(
+        self, X: object, y: ArrayLike | None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Trains the regressor on the public features `X` and the private labels `y`.
 
         It sets `guarantee_`, and either `result_` or, with an `estimator`, `estimator_`.
+        Any `sample_weight` is public, so it must not depend on the labels.
         """
         manifest = reading.find_manifest(None, self.manifest)
         space = reading.Reading(range=self.range, loss=self.loss).space(None, manifest)
@@ -392,7 +409,9 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
             raise errors.SettingsError(
                 "An estimator has a loss of its own; leave it out."
             )
-        self._fit(X, y, space, manifest, range=self.range, loss=self.loss)
+        self._fit(
+            X, y, space, manifest, sample_weight, range=self.range, loss=self.loss
+        )
         return self
 
     def predict(self, X: object) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import numbers
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from labeldp_jax import (
 from labeldp_jax.app import candidates, reading, scored
 from labeldp_jax.app.evaluation import Evaluation, check_out, write
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import folders, history, people, private_run
+from labeldp_jax.app.run import folders, history, migrations, people, private_run
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import Records
 from labeldp_jax.app.run.ledger_file import LedgerFile
@@ -81,6 +83,7 @@ def _of_secret_labels(
     run: PrivateRun,
     store: RunStore,
     fields: Json,
+    threshold_of: scored.Threshold,
 ) -> Evaluation:
     """Scores all the models from one release of noisy sums over the labels."""
     if (groups := rows.groups) is not None:
@@ -99,9 +102,23 @@ def _of_secret_labels(
         return labels.release_sums(_RELEASE, mechanism, None, summands)
 
     source = metrics.Summed(mechanism, release)
-    estimates = metrics.judge(source, rows.model_metrics(mechanism.epsilon))
+    of_models = rows.model_metrics(threshold_of, mechanism.epsilon)
+    estimates = metrics.judge(source, of_models, rows.groups)
     fields = {"labels": "secret", "ledger": totals, **fields}
     return _evaluation(rows, estimates, run.guarantee, fields)
+
+
+def _threshold_of(
+    asked: float | None, rows: scored.Scored, begun: migrations.Begun
+) -> scored.Threshold:
+    """Returns the user's threshold for every model, or else the usual one of a rare event."""
+    if asked is None:
+        return (lambda _: None) if begun.is_of_first_plans else metrics.usual_threshold
+    if rows.space.outputs != 2:
+        raise errors.SettingsError("threshold is for two classes; leave it out.")
+    if not (isinstance(asked, numbers.Real) and math.isfinite(asked)):
+        raise errors.SettingsError(f"threshold must be a finite number, got {asked!r}.")
+    return lambda _: float(asked)
 
 
 def _check_folders(
@@ -121,6 +138,7 @@ def evaluate(
     epsilon: float | None = None,
     classes: Classes | None = None,
     range: tuple[float, float] | None = None,
+    threshold: float | None = None,
     manifest: reading.ManifestOrPath | None = None,
     encoding: str | None = None,
     allow_unlabelled: bool = False,
@@ -160,6 +178,9 @@ def evaluate(
       classes: The public class set, unless a run, a manifest or the source gives it.
       range: In place of `classes`, the public bounds of labels that are numbers, unless a
         run or a manifest gives them. Labels outside are clipped.
+      threshold: For two classes, the score from which a row counts as flagged, for precision and
+        recall. By default only a rare event has one, which flags as many rows as the model
+        expects to be positive.
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
         table's file.
       encoding: See `fit`, which also describes `allow_unlabelled`, `group`, `max_rows_per_group`,
@@ -201,12 +222,16 @@ def evaluate(
     rows = scored.read(
         candidates.named(models), x, y, options, classes=classes, manifest=manifest
     )
+    begun = migrations.begun(private, is_alone=True)
+    threshold_of = _threshold_of(threshold, rows, begun)
     fields: Json = {"data": name_of(x), "allowed": [*allowed.names], "warnings": []}
     console = ConsoleProgress(progress)
     if manifest is not None:
         console.say(manifest.paid)
         fields |= {"labels": "randomized", "ledger": None}
-        estimates = rows.measures_of_release()
+        # The release does not say who is who, so each person is taken to have filled the cap.
+        persons = np.arange(len(rows.y)) // (manifest.max_rows_per_group or 1)
+        estimates = rows._replace(groups=persons).measures_of_release(threshold_of)
         evaluation = _evaluation(rows, estimates, manifest.guarantee, fields)
         if out is not None:
             with folders.reserved(Path(out), lambda: check(Path(out))):
@@ -233,12 +258,19 @@ def evaluate(
     fields["warnings"] = run.check(rows.columns, may_be_paid=is_resume)
     private_run.warn(fields["warnings"])
     identity = _identity(
-        rows, epsilon=epsilon, max_rows_per_group=cap, noise_seed=noise_seed
+        rows,
+        epsilon=epsilon,
+        max_rows_per_group=cap,
+        noise_seed=noise_seed,
+        threshold=threshold and float(threshold),
+        **begun.identity,
     )
     with private_run.open_folders(
         out, check, private, identity, is_alone=True
     ) as store:
-        evaluation = _of_secret_labels(rows, mechanism, run, store, fields)
+        evaluation = _of_secret_labels(
+            rows, mechanism, run, store, fields, threshold_of
+        )
         if out is not None:
             write(evaluation, Path(out))
     return evaluation

@@ -56,7 +56,8 @@ class Evaluation:
 
         Args:
           name: "auc" (area under the ROC curve), "accuracy", "log_loss", "rate" (the share of
-            the second of two classes), "rmse" (root mean squared error) or "r2", as they apply.
+            the second of two classes), "average_precision", "precision", "recall", "rmse" (root
+            mean squared error) or "r2", as they apply. What the noise hides is None.
           model: The name of a model; by default, the first.
         """
         models = {entry["name"]: entry for entry in self.report["models"]}

@@ -25,6 +25,7 @@ from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.private_run import PrivateRun
 from labeldp_jax.app.run.store import RunStore, has_run
 from labeldp_jax.app.settings import Settings
+from labeldp_jax.app.weighting import PerRow
 from labeldp_jax.base import Json, Progress
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.refusals import Allowed
@@ -88,6 +89,7 @@ def _train(
     run: PrivateRun | None,
     store: RunStore,
     progress: Progress,
+    begun: migrations.Begun,
 ) -> tuple[Outcome, accounting.Guarantee, Json | None]:
     """Pays for the run and carries out its plan.
 
@@ -112,17 +114,28 @@ def _train(
     if data.hides_features:
         blank = np.zeros((1, *x.shape[1:]), x.dtype)
         pool = blank if data.public is None else data.public
-    key = jax.random.key(settings.seed)
+    groups = None
+    if data.groups is not None and not (data.hides_features or begun.is_of_first_plans):
+        groups = people.numbered(data.groups[order])
+    of_rows = {name: values[order] for name, values in data.weighted_by.items()}
+    context = Context(
+        pool,
+        len(x),
+        jax.random.key(settings.seed),
+        store,
+        progress,
+        sparse_x=sparse_x,
+        groups=groups,
+        weights=of_rows.get("weight"),
+        offsets=data.exposure and data.exposure.offsets(of_rows["exposure"]),
+    )
 
     if paid is None:
         assert data.manifest is not None
         progress.say(data.manifest.paid)
-        context = Context(
-            pool, len(x), key, store, progress, handed_over=y, sparse_x=sparse_x
-        )
+        context = dataclasses.replace(context, handed_over=y)
         no_labels = RunLabels(Records(y[:0]), PlannedGuarantee(), (), noise_key)
         return plan.run(context, no_labels), data.manifest.guarantee, None
-    context = Context(pool, len(x), key, store, progress, sparse_x=sparse_x)
     records = Records(y, x if data.hides_features else None, order)
     labels = paid.labels(records, plan.releases)
     return plan.run(context, labels), labels.guarantee(), paid.totals
@@ -164,6 +177,8 @@ def fit(
     image_size: int | None = None,
     group: object = None,
     max_rows_per_group: int | None = None,
+    weight: PerRow | None = None,
+    exposure: PerRow | None = None,
     ledger: folders.PathLike | None = None,
     budget: float | accounting.Budget | None = None,
     composition: str | None = None,
@@ -207,8 +222,9 @@ def fit(
       delta: The delta that may be spent. A method that needs none still reports 0.
       method: "auto", "alibi", "rr", "subset", "lp-mst", "cluster-prior",
         "cluster-counts", "staged-counts", "label-sums", "pate", "pate-fm", "dp-sgd",
-        "pd-sgd", or "none" for no privacy. For numbers: "auto", "staged-sums", "unbiased",
-        "rr-on-bins", "dp-sgd" or "none". The names stand for Additive Laplace with Iterative
+        "pd-sgd", or "none" for no privacy. For numbers: "auto", "staged-sums", "two-part",
+        "unbiased", "rr-on-bins", "dp-sgd" or "none".
+        The names stand for Additive Laplace with Iterative
         Bayesian Inference (ALIBI), randomized response (rr), label-private multi-stage training
         (lp-mst), Private Aggregation of Teacher Ensembles (PATE, with FixMatch in "pate-fm"),
         and differentially private and plausibly deniable stochastic gradient descent.
@@ -248,6 +264,10 @@ def fit(
         all of a person's labels together.
       max_rows_per_group: The most rows to use of one person. The default, 1, is refused if it
         would leave most labels unused.
+      weight: How much each row counts in training, or the name of that column. Weights are
+        public, so they must not depend on the labels. Only the models of tables take them.
+      exposure: For numbers from 0 up: a public size of each row, such as the years that a policy
+        ran, or the name of that column. It multiplies the prediction, and sets the loss "poisson".
       ledger: A file that adds up the privacy cost of all runs, and refuses to pass its budget.
       budget: The total epsilon, or `Budget`, of a new ledger.
       composition: How a new ledger adds its releases up. "sum" takes any. "gaussian" takes only
@@ -314,6 +334,8 @@ def fit(
             encoding=encoding,
             id=id,
             group=group,
+            weight=weight,
+            exposure=exposure,
             allow_unlabelled=allow_unlabelled,
             image_size=image_size,
             private_features=settings.hides_features,
@@ -359,7 +381,7 @@ def fit(
 
     if stops_after_checks:
         raise _Checked(data)
-    identity = settings.describe() | data.space.describe()
+    identity = settings.describe() | data.space.describe() | begun.identity
     identity["releases"] = plan.releases or ()
     if private is not None or hosts.are_many():
         identity |= data.digests()
@@ -373,7 +395,9 @@ def fit(
     )
     check_out = functools.partial(folders.check_out, may_resume=is_resume)
     with private_run.open_folders(out, check_out, private, identity) as store:
-        outcome, guarantee, totals = _train(settings, plan, data, run, store, console)
+        outcome, guarantee, totals = _train(
+            settings, plan, data, run, store, console, begun
+        )
         if not console.recorded:
             for figures in outcome.history or ():
                 console.record(figures)
@@ -391,6 +415,7 @@ def fit(
             _private_dir=private and private.resolve(),
             _space=data.space,
             _embedder=data.embedder,
+            _exposure=data.exposure,
         )
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from labeldp_jax import array_ops, data, errors
-from labeldp_jax.app import label_reading
+from labeldp_jax.app import label_reading, weighting
 from labeldp_jax.app.handover.manifest import Manifest, is_part_of
 from labeldp_jax.app.label_reading import Labelled
 from labeldp_jax.app.plans.base import DataInfo, HandedOver
@@ -75,6 +75,10 @@ class Inputs(NamedTuple):
         as `space.score_release` takes them.
       embedder: The pretrained encoder that made `x`, or a part of it.
       table: The table that `x` was read from, if any, with its labelled rows alone.
+      weighted_by: The rows' "weight" and "exposure", as far as they have them.
+      weight_columns: The columns that those came from.
+      exposure: How the model takes exposures, if it does.
+      test_exposures: Those of the test rows.
     """
 
     x: np.ndarray
@@ -94,12 +98,16 @@ class Inputs(NamedTuple):
     test_manifest: Manifest | None = None
     embedder: Embedder | None = None
     table: pa.Table | None = None
+    weighted_by: Mapping[str, np.ndarray] = {}
+    weight_columns: Mapping[str, str] = {}
+    exposure: weighting.Exposure | None = None
+    test_exposures: np.ndarray | None = None
 
     @property
     def public_columns(self) -> list[str]:
         """The columns that the model reads, unless they are protected too."""
         fields = self.schema.fields if self.schema and not self.hides_features else ()
-        return [field.name for field in fields]
+        return [*(field.name for field in fields), *self.weight_columns.values()]
 
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
@@ -131,10 +139,14 @@ class Inputs(NamedTuple):
             public_rows=None if self.public is None else len(self.public),
             teachers=self.teachers,
             handed_over=HandedOver(
-                manifest.mechanism, manifest.randomizer, manifest.guarantee
+                manifest.mechanism,
+                manifest.randomizer,
+                manifest.guarantee,
+                manifest.max_rows_per_group or 1,
             )
             if manifest
             else None,
+            weighted_by=tuple(self.weighted_by),
         )
 
     def digests(self) -> dict[str, str]:
@@ -145,6 +157,7 @@ class Inputs(NamedTuple):
             "labels": self.y,
             "public": rows.get("public"),
             "groups": self.groups,
+            **self.weighted_by,
         }
         digests = {
             name: array_ops.digest(a) for name, a in arrays.items() if a is not None
@@ -352,12 +365,46 @@ def _with_test(
         labelled = labelled.unbiased(manifest, inputs.space)
     test = _labelled_rows(rows, labelled, "test "), labelled.y
     fingerprints = _fingerprints("test", layout, split.x, rows, labelled)
+    exposures = None
+    if (exposure := inputs.exposure) is not None:
+        if exposure.column is None:
+            raise errors.DataError(
+                "To score test rows, give the exposure as a column's name."
+            )
+        exposures = labelled.of(exposure.of(split.x, None, labelled.num_rows))
     return inputs._replace(
+        test_exposures=exposures,
         test=test,
         test_sparse_x=labelled.of_sparse(layout.sparse_x(split.x)),
         test_manifest=manifest,
         fingerprints={**inputs.fingerprints, **fingerprints},
     )
+
+
+def _with_weights(
+    inputs: Inputs, x: object, labelled: Labelled, reading: Reading, *, are_true: bool
+) -> Inputs:
+    """Returns the inputs with any weights and exposures, if these do not tell true labels."""
+    found, columns = {}, {}
+    for name, given in {"weight": reading.weight, "exposure": reading.exposure}.items():
+        if given is None:
+            continue
+        found[name] = labelled.of(weighting.read(x, given, name, labelled.num_rows))
+        if isinstance(given, str):
+            columns[name] = files.key(files.find(getattr(x, "column_names", ()), given))
+            if columns[name] == files.key(labelled.column or ""):
+                raise errors.DataError(
+                    f"The label cannot be the {name}, which is public."
+                )
+        y = labelled.y if are_true else None
+        weighting.check(
+            found[name], columns.get(name, name), y, reading.allowed, inputs.groups
+        )
+    exposure = None
+    if "exposure" in found:
+        unit = weighting.mean(found["exposure"])
+        exposure = weighting.Exposure(columns.get("exposure"), unit)
+    return inputs._replace(weighted_by=found, weight_columns=columns, exposure=exposure)
 
 
 def _is_shared(source: object, other: object) -> bool:
@@ -553,6 +600,7 @@ def check(
         fingerprints=fingerprints,
         embedder=reading.embedder,
     )
+    inputs = _with_weights(inputs, train.x, labelled, reading, are_true=has_true_labels)
     test_manifest = find_manifest(test, test_manifest)
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")

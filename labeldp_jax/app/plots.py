@@ -57,34 +57,35 @@ def plot_history(history: History, choices: Json) -> "Figure":
     return figure
 
 
-def _with_errors(estimates: Sequence[Json]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns [n] of values, and [2, n] of how far their intervals reach below and above."""
-    value, low, high = (
-        np.array([e[name] for e in estimates]) for name in ("value", "low", "high")
-    )
-    return value, np.array([value - low, high - value]).clip(0)
+def _columns(estimates: Sequence[Json]) -> np.ndarray:
+    """Returns [3, n] of values, lower ends and upper ends. NaN, which is not drawn, is unknown."""
+    names = ("value", "low", "high")
+    return np.array([[e[name] for e in estimates] for name in names], float)
 
 
 def _bars(
     axes: "Axes", x: Sequence[float], estimates: Sequence[Json], number: int
 ) -> None:
-    axes.errorbar(
-        x, *_with_errors(estimates), marker="o", ms=4, capsize=3, color=f"C{number}"
-    )
+    values, lows, highs = _columns(estimates)
+    axes.vlines(x, lows, highs, color=f"C{number}")
+    axes.plot(x, values, "o-", ms=4, color=f"C{number}")
 
 
 def _main_metric(axes: "Axes", models: Sequence[Json]) -> None:
     name = next(name for name in _MAIN_METRICS if name in models[0])
     for number, model in enumerate(models):
-        value, reach = _with_errors([model[name]])
-        axes.errorbar(
-            value, [number], xerr=reach, marker="o", capsize=4, color=f"C{number}"
-        )
-    axes.axvline(models[0]["constant"][name], color="grey", ls=":", label="a constant")
+        value, low, high = _columns([model[name]])
+        axes.hlines([number], low, high, color=f"C{number}")
+        axes.plot(value, [number], "o", color=f"C{number}")
+        if np.isnan([value, high]).all():
+            where = axes.get_yaxis_transform()
+            axes.text(0.5, number, "lost in the noise", transform=where, ha="center")
+    if (constant := models[0]["constant"][name]) is not None:
+        axes.axvline(constant, color="grey", ls=":", label="a constant")
+        axes.legend(loc="upper center")
     names = [model["name"][-24:].replace("$", r"\$") for model in models]
     axes.set_yticks(range(len(models)), names)
     axes.set(title=_MAIN_METRICS[name], ylim=(len(models) - 0.5, -0.5))
-    axes.legend(loc="upper center")
 
 
 def _calibration(axes: "Axes", models: Sequence[Json]) -> None:

@@ -13,6 +13,7 @@ from labeldp_jax import data, errors, options
 from labeldp_jax.app import label_reading
 from labeldp_jax.app.handover.manifest import Manifest, in_words, path_for
 from labeldp_jax.app.run.store import stored_identity
+from labeldp_jax.app.weighting import PerRow
 from labeldp_jax.base import Json, Progress
 from labeldp_jax.data import featurizers, label_readers
 from labeldp_jax.data.images import Images
@@ -20,6 +21,7 @@ from labeldp_jax.data.label_readers import LabelReader, PairReader
 from labeldp_jax.data.pair_layout import PairLayout
 from labeldp_jax.data.tables import columns, files, private
 from labeldp_jax.errors import DataError, SettingsError
+from labeldp_jax.labels import NumberSpace
 from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.pretrained import choosing
 from labeldp_jax.pretrained.embedding import Pretrained
@@ -49,6 +51,8 @@ class Reading(options.Reading):
     rejected: str | None = None
     id: str | None = None
     group: object = None
+    weight: PerRow | None = None
+    exposure: PerRow | None = None
     allow_unlabelled: bool = False
     private_features: bool = False
     is_protected: bool = True
@@ -90,11 +94,12 @@ class Reading(options.Reading):
     ) -> LabelReader | None:
         """Returns what the labels are, by the user or the release; None if neither says."""
         released = manifest.space if manifest else None
-        ends = manifest.range if manifest and classes is None else None
+        usual = manifest.range if manifest and classes is None else None
+        ends = usual if self.range is None else self.range
         asked = label_readers.from_options(
             classes=classes,
-            range=ends if self.range is None else self.range,
-            loss=self.loss,
+            range=ends,
+            loss=self._loss(ends),
             pair=self.pair,
             chosen=self.chosen,
             rejected=self.rejected,
@@ -108,6 +113,20 @@ class Reading(options.Reading):
                 "--classes, --range, --pair, --chosen and --rejected."
             )
         return asked
+
+    def _loss(self, ends: Sequence[float] | None) -> str | None:
+        """Returns the user's loss, or the one whose predictions an exposure can multiply."""
+        if self.exposure is None:
+            return self.loss
+        if (
+            ends is None
+            or NumberSpace.of(ends).low
+            or self.loss not in (None, "poisson")
+        ):
+            raise SettingsError(
+                "An exposure is for numbers with a range from 0, under the loss poisson."
+            )
+        return "poisson"
 
     def read(self, source: object) -> data.Dataset:
         """Reads a source, and refuses a spreadsheet that hides rows."""
@@ -134,7 +153,7 @@ class Reading(options.Reading):
         """The columns that the user has said are no features."""
         return [
             name
-            for name in (*self.ignore, self.id, self.group)
+            for name in (*self.ignore, self.id, self.group, self.weight, self.exposure)
             if isinstance(name, str)
         ]
 

@@ -30,6 +30,8 @@ def test_scores(inputs: Inputs, logits: np.ndarray) -> Json:
     """Returns the report's fields on the test rows, corrected if their labels are noisy."""
     assert inputs.test is not None
     y, space = inputs.test[1], inputs.space
+    if inputs.exposure is not None and inputs.test_exposures is not None:
+        logits = logits + inputs.exposure.offsets(inputs.test_exposures)[:, None]
     if inputs.test_manifest is None:
         scores = space.score(logits, y)
         quality = space.quality(metrics.Exact(y), logits, "public test", math.inf)
@@ -52,6 +54,19 @@ def concerns(
         f"delta {delta:g} is at least 1/rows ({1 / rows:.3g}), which allows some labels to be "
         "published outright. Use a much smaller one."
     ]
+
+
+def _accuracy_of(quality: Json | None) -> Json | None:
+    """Returns the report's `validation`, which is a flat form of a part of its `quality`."""
+    if quality is None or (accuracy := quality.get("accuracy")) is None:
+        return None
+    return {
+        "accuracy": accuracy["value"],
+        "low": accuracy["low"],
+        "high": accuracy["high"],
+        "rows": quality["rows"],
+        "loss": quality["log_loss"]["value"],
+    }
 
 
 def build(
@@ -89,12 +104,16 @@ def build(
         "rows": inputs.info(settings.max_rows_per_group).rows,
         **inputs.space.describe(),
         "columns": inputs.schema and {f.name: f.kind for f in inputs.schema.fields},
+        "weighted_by": {
+            name: inputs.weight_columns.get(name) for name in inputs.weighted_by
+        },
         "pretrained": inputs.embedder and inputs.embedder.describe(),
         "columns_read": inputs.schema and dict(inputs.schema.readings),
         "settings": settings.describe(),
         "versions": versions(),
-        "validation": outcome.validation,
+        "validation": _accuracy_of(outcome.quality),
         "quality": outcome.quality,
+        "unscored": outcome.unscored,
         "chosen": outcome.chosen,
         "history": outcome.history or [],
     }
@@ -110,6 +129,9 @@ def _unprotected(report: Json, guarantee: accounting.Guarantee) -> list[str]:
             "The features. The model may reveal any of them, and can hold some as they "
             f"are, such as the names of categories.{named}"
         )
+    for name, column in report.get("weighted_by", {}).items():
+        named = f", from {statement.listed([column])}" if column else ""
+        gaps.append(f"The {name} of each row{named}, which was taken as public.")
     if report.get("pair"):
         gaps.append(statement.PAIRS)
     if pretrained := report.get("pretrained"):

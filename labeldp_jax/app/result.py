@@ -19,6 +19,7 @@ from labeldp_jax.app import predictions, reporting
 from labeldp_jax.app.plots import plot_history
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import folders
+from labeldp_jax.app.weighting import Exposure, PerRow
 from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers
 from labeldp_jax.data.featurizers import Layout
@@ -76,6 +77,7 @@ class Result:
     _private_dir: Path | None = dataclasses.field(repr=False)
     _space: LabelReader = dataclasses.field(repr=False)
     _embedder: Embedder | None = dataclasses.field(repr=False)
+    _exposure: Exposure | None = dataclasses.field(default=None, repr=False)
 
     @property
     def space(self) -> LabelReader:
@@ -132,17 +134,24 @@ class Result:
         sparse_x = layout.sparse_x(x) if reads_sparse else None
         return self._network.joined(layout.rows(x), sparse_x)
 
-    def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
+    def apply(
+        self, params: chex.ArrayTree, x: jax.Array, *, exposure: jax.Array | None = None
+    ) -> jax.Array:
         """Runs the model's forward pass on a batch from `features`, as a pure JAX function.
 
         It returns [rows, classes] of log-probabilities, or for numeric labels [rows] of
         predictions. It includes any fitted encoder, and is differentiable in `params` and `x`.
+        A model that was trained with exposures needs `exposure`, float[rows].
         """
+        if (exposure is None) != (self._exposure is None):
+            raise SettingsError("Give an exposure if, and only if, training had one.")
         if x.shape[1:] != self.input_shape:
             raise DataError(
                 f"The model takes rows of shape {self.input_shape}, got {x.shape[1:]}."
             )
         outputs, space = self._network.apply(params, x), self.space
+        if self._exposure is not None:
+            outputs += self._exposure.offsets(jnp.asarray(exposure))[:, None]
         if isinstance(space, NumberReader):
             return space.unscaled(space.means(outputs))
         return outputs
@@ -167,9 +176,24 @@ class Result:
         logits = self._network.logits(self.features(x, encoding=encoding))
         return special.softmax(logits.astype(float), axis=-1)
 
-    def predict(self, x: object, *, encoding: str | None = None) -> np.ndarray:
-        """Returns each row's most probable class, or for numeric labels its predicted mean."""
-        outputs = self._network.logits(self.features(x, encoding=encoding))
+    def predict(
+        self, x: object, *, exposure: PerRow | None = None, encoding: str | None = None
+    ) -> np.ndarray:
+        """Returns each row's most probable class, or for numeric labels its predicted mean.
+
+        Args:
+          exposure: For a model that was trained with exposures, those of the rows or the name of
+            their column. By default it is the column that training had.
+        """
+        x = _features_of(x, encoding)
+        outputs = self._network.logits(self.features(x))
+        if self._exposure is not None:
+            exposures = self._exposure.of(x, exposure, len(outputs))
+            outputs = outputs + self._exposure.offsets(exposures)[:, None]
+        elif exposure is not None:
+            raise SettingsError(
+                "This model was trained without an exposure; leave it out."
+            )
         return self.space.predict(outputs)
 
     def reward(self, items: Any, *, encoding: str | None = None) -> np.ndarray:
@@ -257,6 +281,7 @@ def write(result: Result, out: Path) -> None:
         "input_dtype": result._input_dtype,
         "table": result._schema and result._schema.describe(),
         "pretrained": result._embedder and result._embedder.describe(),
+        "exposure": result._exposure and result._exposure._asdict(),
         "networks": result._network.describe(),
         "weights_sha256": array_ops.checksum(arrays),
     }
@@ -312,6 +337,9 @@ def _restored(
     if jax.eval_shape(network.apply, network.params, batch).shape != (1, space.outputs):
         raise ValueError("the classes do not fit the network")
     guarantee = _guarantee(described["guarantee"])
+    exposure = Exposure(**described["exposure"]) if described.get("exposure") else None
+    if exposure is not None and not 0 < exposure.unit < math.inf:
+        raise ValueError("the unit of exposure must be above 0")
     return Result(
         guarantee,
         classes_of(space),
@@ -323,6 +351,7 @@ def _restored(
         None,
         space,
         embedder,
+        exposure,
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,9 @@ from labeldp_jax.data.label_readers import (
 from labeldp_jax.data.tables import files
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import Classes, class_values
+
+Threshold = Callable[[np.ndarray], float | None]
+"""Maps a model's scores for the second class to the one from which it flags a row, if any."""
 
 
 class Scored(NamedTuple):
@@ -59,27 +62,32 @@ class Scored(NamedTuple):
         groups = None if self.groups is None else self.groups[is_kept]
         return self._replace(scores=scores, y=self.y[is_kept], groups=groups)
 
-    def model_metrics(self, epsilon: float = math.inf) -> list[metrics.Metric]:
+    def model_metrics(
+        self, threshold_of: Threshold, epsilon: float = math.inf
+    ) -> list[metrics.Metric]:
         """Returns the metrics of each model. Together they may spend `epsilon` on a row."""
         share = epsilon / len(self.scores)
 
         def of_model(scores: np.ndarray) -> metrics.Metric:
             if isinstance(self.space, NumberReader):
                 return metrics.Numbers(scores[:, 0], self.space.low, self.space.high)
-            if scores.shape[1] == 1:
-                return metrics.TwoClasses(scores[:, 0], share)
-            return metrics.for_classes(scores, share)
+            if scores.shape[1] > 2:
+                return metrics.for_classes(scores, share)
+            return metrics.TwoClasses(scores[:, -1], share, threshold_of(scores[:, -1]))
 
         return [*map(of_model, self.scores.values())]
 
-    def measures_of_release(self) -> list[Json]:
+    def measures_of_release(self, threshold_of: Threshold) -> list[Json]:
         """Returns each model's estimates, for labels that are randomized already."""
         space = self.space
         if not isinstance(space, NumberReader):
-            return metrics.judge(metrics.Randomized(self.y), self.model_metrics())
+            source = metrics.Randomized(self.y)
+            return metrics.judge(source, self.model_metrics(threshold_of), self.groups)
         moments = space.unscaled_moments(self.y)
         return [
-            metrics.Numbers(scores[:, 0], space.low, space.high).of_moments(moments)
+            metrics.Numbers(scores[:, 0], space.low, space.high).of_moments(
+                moments, self.groups
+            )
             for scores in self.scores.values()
         ]
 
@@ -149,8 +157,9 @@ def _columns_read(
     names = [name for name in getattr(x, "column_names", ()) if name not in secret]
     if any(map(candidates.is_foreign, models.values())):
         return names
-    schemas = (model._schema for model in models.values() if isinstance(model, Result))
-    read = {field.name for schema in schemas if schema for field in schema.fields}
+    runs = [model for model in models.values() if isinstance(model, Result)]
+    read = {field.name for run in runs if run._schema for field in run._schema.fields}
+    read |= {run._exposure.column or "" for run in runs if run._exposure}
     return [name for name in names if files.key(name) in read]
 
 

@@ -34,6 +34,8 @@ _NOT_AUDITED = (
     "composition",
     "group",
     "max_rows_per_group",
+    "weight",
+    "exposure",
 )
 
 

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LOW,HIGH",
         help="for numbers; default: the run's",
     )
+    add("--threshold", type=float, metavar="SCORE", help="for precision and recall")
     add("--manifest", metavar="FILE", help="of a randomized table, if not beside it")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")

@@ -106,6 +106,14 @@ class OtherLabels:
 
 
 @dataclasses.dataclass
+class Weights:
+    """Public columns that are not features."""
+
+    weight: str | None = flag("COLUMN", "how much each row counts in training")
+    exposure: str | None = flag("COLUMN", "for numbers: multiplies the prediction")
+
+
+@dataclasses.dataclass
 class Ledger:
     """Spending across runs."""
 

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     add("--test-manifest", metavar="FILE", help="the same for --test")
     flags.add_options(parser, flags.Table)
     if not is_audit:
-        flags.add_options(parser, flags.OtherLabels)
+        flags.add_options(parser, flags.OtherLabels, flags.Weights)
     flags.add_options(parser, *WITH_FLAGS, flags.Ledger, flags.Hosts)
     add = parser.add_argument_group("output").add_argument
     add(
@@ -113,7 +113,8 @@ def _summary(result: "ldp.Result") -> list[str]:
         lines.append("quality:    estimated on {rows:,} {basis} rows".format(**quality))
         lines += _quality_lines(quality)
     elif not tested:
-        lines.append("quality:    not estimated; score it on other rows with evaluate")
+        lines.append(f"quality:    not estimated, since {report['unscored']}")
+        lines.append(f"{'':12}score it on other rows with evaluate")
     if report["ledger"]:
         lines.append(f"ledger:     {balance(report['ledger'])}")
     return lines

@@ -42,11 +42,20 @@ class LabelSpace(Protocol):
         """Returns its `SCORES` on encoded labels that were declared public."""
 
     def quality(
-        self, source: metrics.Source, outputs: np.ndarray, basis: str, epsilon: float
+        self,
+        source: metrics.Source,
+        outputs: np.ndarray,
+        basis: str,
+        epsilon: float,
+        groups: np.ndarray | None = None,
     ) -> metrics.Json:
-        """Returns the main measures with intervals; see `evaluation.quality`."""
+        """Returns the main measures with intervals; see `metrics.quality`."""
 
     def score_release(
-        self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
+        self,
+        outputs: np.ndarray,
+        unbiased: np.ndarray,
+        basis: str,
+        groups: np.ndarray | None = None,
     ) -> tuple[Scores, metrics.Json]:
         """Returns `score` and `quality` from a randomizer's one-hot rows or moments."""

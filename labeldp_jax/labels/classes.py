@@ -52,14 +52,24 @@ class ClassSpace:
         }
 
     def quality(
-        self, source: metrics.Source, outputs: np.ndarray, basis: str, epsilon: float
+        self,
+        source: metrics.Source,
+        outputs: np.ndarray,
+        basis: str,
+        epsilon: float,
+        groups: np.ndarray | None = None,
     ) -> metrics.Json:
-        return metrics.quality(source, outputs, basis, epsilon)
+        return metrics.quality(source, outputs, basis, epsilon, groups)
 
     def score_release(
-        self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
+        self,
+        outputs: np.ndarray,
+        unbiased: np.ndarray,
+        basis: str,
+        groups: np.ndarray | None = None,
     ) -> tuple[Scores, metrics.Json]:
-        quality = metrics.quality(metrics.Randomized(unbiased), outputs, basis)
+        source = metrics.Randomized(unbiased)
+        quality = metrics.quality(source, outputs, basis, groups=groups)
         scores = {
             "test_auc": metrics.mean_auc(unbiased, outputs),
             "test_log_loss": quality["log_loss"]["value"],

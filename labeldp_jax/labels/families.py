@@ -36,7 +36,7 @@ class Family(Protocol):
     def mean(self, outputs: Array) -> Array:
         """Returns the label that each output predicts."""
 
-    def output(self, means: np.ndarray) -> np.ndarray:
+    def output(self, means: Array) -> Array:
         """Undoes `mean`."""
 
     def slope(self, means: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ class Squared:
     def mean(self, outputs: Array) -> Array:
         return 0.5 + outputs / 4
 
-    def output(self, means: np.ndarray) -> np.ndarray:
+    def output(self, means: Array) -> Array:
         return 4 * means - 2
 
     def slope(self, means: np.ndarray) -> np.ndarray:
@@ -79,8 +79,8 @@ class Poisson:
     def mean(self, outputs: Array) -> Array:
         return outputs.__array_namespace__().exp(outputs.clip(max=6) - 2)
 
-    def output(self, means: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(means, 1e-9)) + 2
+    def output(self, means: Array) -> Array:
+        return means.__array_namespace__().log(means.clip(min=1e-9)) + 2
 
     def slope(self, means: np.ndarray) -> np.ndarray:
         return means

@@ -102,26 +102,41 @@ class NumberSpace:
     def _in_own_units(
         self, measures: metrics.Json, basis: str, rows: int
     ) -> metrics.Json:
+        def stretched(figures: Scores) -> Scores:
+            return {
+                name: value and self.span * value for name, value in figures.items()
+            }
+
         return {
             "basis": basis,
             "rows": rows,
-            "rmse": {name: self.span * v for name, v in measures["rmse"].items()},
+            "rmse": stretched(measures["rmse"]),
             "r2": measures["r2"],
-            "constant": {"rmse": self.span * measures["constant"]["rmse"], "r2": 0.0},
+            "constant": stretched(measures["constant"]),
         }
 
     def quality(
-        self, source: metrics.Source, outputs: np.ndarray, basis: str, epsilon: float
+        self,
+        source: metrics.Source,
+        outputs: np.ndarray,
+        basis: str,
+        epsilon: float,
+        groups: np.ndarray | None = None,
     ) -> metrics.Json:
         rubric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
-        (measures,) = metrics.judge(source, [rubric])
+        (measures,) = metrics.judge(source, [rubric], groups)
         return self._in_own_units(measures, basis, len(outputs))
 
     def score_release(
-        self, outputs: np.ndarray, unbiased: np.ndarray, basis: str
+        self,
+        outputs: np.ndarray,
+        unbiased: np.ndarray,
+        basis: str,
+        groups: np.ndarray | None = None,
     ) -> tuple[Scores, metrics.Json]:
         """No estimate of the absolute error is unbiased, so there is none."""
         rubric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
-        quality = self._in_own_units(rubric.of_moments(unbiased), basis, len(outputs))
+        measures = rubric.of_moments(unbiased, groups)
+        quality = self._in_own_units(measures, basis, len(outputs))
         scores = {f"test_{name}": quality[name]["value"] for name in ("r2", "rmse")}
         return scores, quality

@@ -1,7 +1,7 @@
 """The protocols of a learner and of its predictor, and what the built-in ones take and return."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import ClassVar, Protocol, Self, TypeVar
 
 import flax.linen as nn
 import jax
@@ -11,6 +11,7 @@ from scipy import sparse
 
 from labeldp_jax import array_ops, errors, features, training
 from labeldp_jax.base import Json, Progress, Store
+from labeldp_jax.learners.links import Link
 from labeldp_jax.learners.predictor import Network
 from labeldp_jax.learners.targets import Targets
 from labeldp_jax.randomness import named_key
@@ -26,11 +27,18 @@ class Features:
       dense: [rows, ...].
       sparse_x: [rows, sparse features].
       columns: The column of the table that each feature comes from.
+      groups: int[rows] of each row's person, numbered from 0 in an order that is as good as
+        random. Held-out rows and folds then take whole persons.
+      weights: float[rows]: how much each row counts in the loss.
+      offsets: float[rows]: the logarithm of each row's exposure, which adds to a model's output.
     """
 
     dense: np.ndarray
     sparse_x: sparse.csr_array | None = None
     columns: features.ColumnMap | None = None
+    groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    offsets: np.ndarray | None = None
 
     @classmethod
     def of(cls, x: "np.ndarray | Features") -> "Features":
@@ -44,7 +52,21 @@ class Features:
 
     def __getitem__(self, rows: np.ndarray) -> "Features":
         sparse_x = None if self.sparse_x is None else self.sparse_x[rows]
-        return Features(array_ops.take(self.dense, rows), sparse_x, self.columns)
+        of_rows = (self.groups, self.weights, self.offsets)
+        taken = (None if values is None else values[rows] for values in of_rows)
+        return Features(
+            array_ops.take(self.dense, rows), sparse_x, self.columns, *taken
+        )
+
+    def weights_of(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the weights of these rows, with a mean of 1."""
+        if self.weights is None or not self.weights[rows].any():
+            return np.ones(len(rows))
+        return self.weights[rows] / self.weights[rows].mean()
+
+    def offsets_of(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the offsets of these rows."""
+        return np.zeros(len(rows)) if self.offsets is None else self.offsets[rows]
 
     def __array__(
         self, dtype: DTypeLike | None = None, copy: bool | None = None
@@ -88,18 +110,6 @@ class Learner(Protocol[_Predictor_co]):
         """
 
 
-class OutOfFold(NamedTuple):
-    """The rows that cross-validation held out, and their logits by a model that did not see them.
-
-    Attributes:
-      is_held_out: bool[bags]: the bags that those rows make up.
-    """
-
-    rows: np.ndarray
-    logits: np.ndarray
-    is_held_out: np.ndarray
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fitted:
     """The `Predictor` of a built-in learner, with what it chose and how it did.
@@ -110,6 +120,7 @@ class Fitted:
       importance: float[columns]: the share of the model that rests on each column, if known.
       is_informative: Whether it predicts well enough for a method's next stage to go by.
       validated_variables: If it was fitted to the held-out rows too, those from before.
+      link: What turns the model's outputs into one for a number, if they are not that.
     """
 
     model: nn.Module
@@ -118,13 +129,13 @@ class Fitted:
     chosen: Json
     history: training.History = dataclasses.field(repr=False)
     sparse_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    out_of_fold: OutOfFold | None = dataclasses.field(default=None, repr=False)
     importance: np.ndarray | None = dataclasses.field(default=None, repr=False)
     is_informative: bool = True
     kind: type[Network] = Network
     validated_variables: training.Variables | None = dataclasses.field(
         default=None, repr=False
     )
+    link: Link | None = None
 
     def logits(self, x: Inputs) -> np.ndarray:
         """Returns float[rows, outputs] for features like those that it was fitted to."""
@@ -141,7 +152,9 @@ class Fitted:
 
     def behind(self, encoder: features.Encoder) -> Network:
         """Returns it as a predictor of raw features, which `encoder` encodes."""
-        return self.kind(encoder, self.model, self.variables, self.sparse_weights)
+        return self.kind(
+            encoder, self.model, self.variables, self.sparse_weights, self.link
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

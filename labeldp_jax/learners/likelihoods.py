@@ -56,6 +56,34 @@ def probabilities(outputs: np.ndarray) -> np.ndarray:
     return special.softmax(outputs, axis=-2).clip(least, 1 - least)
 
 
+class Weighted:
+    """A `BagLikelihood` whose rows have public weights, and offsets to their outputs.
+
+    A bag counts by the mean weight of its rows. The weights are scaled so that the loss stays
+    in nats: unequal ones carry less evidence than equal ones.
+    """
+
+    def __init__(
+        self, likelihood: BagLikelihood, weights: np.ndarray, offsets: np.ndarray
+    ) -> None:
+        self.width, self.sizes = likelihood.width, likelihood.sizes
+        self._likelihood = likelihood
+        self._offsets = offsets.astype(np.float32)
+        of_bags = (
+            np.add.reduceat(weights, self.sizes.cumsum() - self.sizes) / self.sizes
+        )
+        self._of_bags = np.float32(of_bags * of_bags.sum() / (of_bags @ of_bags))
+        self._of_rows = np.repeat(self._of_bags, self.sizes)
+
+    def __call__(self, outputs: np.ndarray) -> Slopes:
+        losses, gradients, curvatures = self._likelihood(outputs + self._offsets)
+        return Slopes(
+            losses * self._of_bags,
+            gradients * self._of_rows,
+            curvatures * self._of_rows,
+        )
+
+
 class RowLosses:
     """The `BagLikelihood` of any loss on single rows, such as a randomizer's likelihood."""
 

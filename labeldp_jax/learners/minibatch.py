@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import flax.linen as nn
 import jax
@@ -10,10 +10,19 @@ import numpy as np
 
 from labeldp_jax import array_ops, models, training
 from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, check_takes
+from labeldp_jax.learners.links import Affine
 from labeldp_jax.learners.targets import CountTargets, RowTargets, Targets
 from labeldp_jax.training.loop import Trained
 
 Validate = Callable[[training.Variables], dict[str, float]]
+
+
+def _standardised(targets: RowTargets, link: Affine) -> RowTargets:
+    return dataclasses.replace(
+        targets,
+        row_loss=lambda outputs, values: targets.row_loss(link(outputs), values),
+        name=f"{targets.name}-standardised",
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,12 +39,16 @@ class NetworkLearner(BuiltIn):
         assert isinstance(targets, RowTargets | CountTargets)
         dense = Features.of(x).dense
         validator = targets.validator
+        link = self._link(targets)
+        if link is not None:
+            targets = _standardised(cast(RowTargets, targets), link)
 
         def held_out_logits(variables: training.Variables) -> np.ndarray:
             if validator is None:
                 return np.empty((0, targets.num_outputs))
             held_out = array_ops.take(dense, validator.rows)
-            return training.predict_logits(self.model, variables, held_out)
+            outputs = training.predict_logits(self.model, variables, held_out)
+            return outputs if link is None else link(outputs)
 
         trained = self._train(
             key,
@@ -49,7 +62,20 @@ class NetworkLearner(BuiltIn):
             "epoch": trained.epoch,
         }
         logits = held_out_logits(trained.variables)
-        return Fitted(self.model, trained.variables, logits, chosen, trained.history)
+        return Fitted(
+            self.model, trained.variables, logits, chosen, trained.history, link=link
+        )
+
+    def _link(self, targets: RowTargets | CountTargets) -> Affine | None:
+        """Returns what standardises numbers, since steps cannot resolve a small part of a range.
+
+        The outputs of a user's own module keep their meaning, as do those of a checkpoint that
+        was begun without a link.
+        """
+        if not isinstance(targets, RowTargets) or targets.standard is None:
+            return None
+        is_own = models.describe(self.model)["kind"] == "custom"
+        return None if is_own or self.store.get(targets.name) else targets.standard
 
     def _train(
         self,

@@ -15,6 +15,7 @@ from scipy import sparse, special
 
 from labeldp_jax import array_ops, features, models, training
 from labeldp_jax.base import Cache
+from labeldp_jax.learners import links
 from labeldp_jax.models.additive import Additive
 
 SparseRows: TypeAlias = sparse.csr_array | None
@@ -30,12 +31,14 @@ class Network:
 
     Attributes:
       sparse_weights: [sparse features, classes]: what a table's ids and n-grams add to the logits.
+      link: What turns those into the output for a number, if they are not that.
     """
 
     encoder: features.Encoder
     model: nn.Module
     variables: dict[str, Any] = dataclasses.field(repr=False)
     sparse_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    link: links.Link | None = None
 
     @property
     def joined_width(self) -> int:
@@ -54,6 +57,9 @@ class Network:
             return x, 0.0
         return x[:, : -self.joined_width], x[:, -self.joined_width :]
 
+    def _linked(self, outputs: Rows) -> Rows:
+        return outputs if self.link is None else self.link(outputs)
+
     def logits(
         self, x: np.ndarray, sparse_x: SparseRows = None, *, cache: Cache | None = None
     ) -> np.ndarray:
@@ -66,7 +72,7 @@ class Network:
             dense, added = self._parted(chunk)
             encoded = self.encoder(dense, cache=cache)
             logits = training.predict_logits(self.model, self.variables, encoded)
-            parts.append(logits + added)
+            parts.append(self._linked(logits + added))
         return np.concatenate(parts)
 
     def apply(self, params: chex.ArrayTree, x: jax.Array) -> jax.Array:
@@ -74,11 +80,18 @@ class Network:
         x, added = self._parted(x)
         encoded = self.encoder.traced(jax.tree.map(jnp.asarray, self.encoder.arrays), x)
         variables = {**self.variables, "params": params}
-        return training.eval_logits(self.model, variables, encoded) + added
+        return self._linked(
+            training.eval_logits(self.model, variables, encoded) + added
+        )
 
     def describe(self) -> dict[str, Any]:
         """Returns the JSON half of the stored form."""
-        return {"encoder": self.encoder.kind, "model": models.describe(self.model)}
+        link = {} if self.link is None else {"link": links.describe(self.link)}
+        return {
+            "encoder": self.encoder.kind,
+            "model": models.describe(self.model),
+            **link,
+        }
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the array half of the stored form."""
@@ -105,10 +118,13 @@ class Network:
         model = models.restore(description["model"], own)
         stored = array_ops.under(arrays, "model")
         batch = encoder.output(example)
+        link = links.restore(description["link"]) if "link" in description else None
         if isinstance(model, Additive):
-            return cls(encoder, model, model.unpack(stored, batch), arrays.get("terms"))
+            return cls(
+                encoder, model, model.unpack(stored, batch), arrays.get("terms"), link
+            )
         like = training.abstract_variables(model, batch)[0]
-        return cls(encoder, model, array_ops.unflatten(like, stored))
+        return cls(encoder, model, array_ops.unflatten(like, stored), link=link)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

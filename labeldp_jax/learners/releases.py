@@ -7,7 +7,7 @@ import numpy as np
 
 from labeldp_jax import labels, mechanisms
 from labeldp_jax.labels.families import Spread
-from labeldp_jax.learners import likelihoods
+from labeldp_jax.learners import likelihoods, links
 from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.learners.validation import ClassValidation, NumberValidation
 
@@ -20,6 +20,7 @@ def targets_of(
     release: np.ndarray,
     *,
     held_out: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
     post_processing: str = "posterior",
 ) -> RowTargets:
     """Returns the `Targets` of class labels that `mechanism` has randomized. It spends nothing.
@@ -28,10 +29,11 @@ def targets_of(
       mechanism: The randomizer that made the release.
       release: [rows, ...], with a row for each row of the features.
       held_out: int[n] of rows to leave out, by which a built-in learner chooses its model.
+      rows: int[m] of rows to train on; by default, all that are not held out.
       post_processing: One of `mechanisms.POST_PROCESSINGS`.
     """
     release = np.asarray(release)
-    rows, held_out = _parted(len(release), held_out)
+    rows, held_out = _parted(len(release), rows, held_out)
     return RowTargets(
         rows,
         mechanism.num_classes,
@@ -56,16 +58,18 @@ def number_targets(
     release: np.ndarray,
     space: labels.NumberSpace,
     held_out: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
 ) -> RowTargets:
     """Returns the space's loss on the mechanism's estimates of labels from 0 to 1."""
-    rows, held_out = _parted(len(release), held_out)
+    rows, held_out = _parted(len(release), rows, held_out)
     family = space.family
     moments = mechanism.moments(release)
     estimates = moments[:, 0]
     # The variance of the release is that of the noise plus that of the labels.
-    whole = max(float(estimates.var()), _MIN_VARIANCE)
+    used = estimates[np.union1d(rows, held_out)]
+    whole = max(float(used.var()), _MIN_VARIANCE)
     noise = min(mechanism.variance, 0.99 * whole)
-    unit = family.unit_variance(np.array(max(estimates.mean(), _MIN_MEAN)), np.array(1))
+    unit = family.unit_variance(np.array(max(used.mean(), _MIN_MEAN)), np.array(1))
     spread = Spread(1, float((whole - noise) / unit), noise)
 
     def loss(outputs: jax.Array, estimates: jax.Array) -> jax.Array:
@@ -78,10 +82,14 @@ def number_targets(
         estimates.astype(np.float32),
         NumberValidation(held_out, moments[held_out], space, spread),
         as_likelihood=lambda estimates: likelihoods.Sums(family, estimates, spread),
+        standard=links.Affine.standardising(family, used.mean(), whole - noise),
     )
 
 
-def _parted(count: int, held_out: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows that are not held out, and those that are."""
+def _parted(
+    count: int, rows: np.ndarray | None, held_out: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns those of `rows` that are not held out, and the held-out ones."""
     held_out = np.asarray(() if held_out is None else held_out, int)
-    return np.delete(np.arange(count), held_out), held_out
+    others = np.delete(np.arange(count), held_out)
+    return others if rows is None else np.intersect1d(others, rows), held_out

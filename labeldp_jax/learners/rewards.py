@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax import models
-from labeldp_jax.base import Json
 from labeldp_jax.learners.additive.learner import AdditiveLearner, rows_to_learn
-from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, OutOfFold
+from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs
 from labeldp_jax.learners.likelihoods import BagLikelihood, Slopes
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.minibatch import NetworkLearner
@@ -51,16 +50,15 @@ def _by_trees(
     sparse_x = (
         None if x.sparse_x is None else x.sparse_x.reshape((2 * len(x), -1)).tocsr()
     )
-    items = Features(items_of(x.dense), sparse_x, x.columns)
+    groups, weights = (
+        None if v is None else v.repeat(2) for v in (x.groups, x.weights)
+    )
+    items = Features(items_of(x.dense), sparse_x, x.columns, groups, weights)
     item_rows = (2 * rows[:, None] + np.arange(2)).ravel()
     likelihood = _Margins(targets.likelihood_of(rows))
     fitted = learner.learn(key, items, item_rows, likelihood, 1, held_out)
-    assert fitted.out_of_fold is not None
-    unseen, logits, is_held_out = fitted.out_of_fold
     return dataclasses.replace(
-        fitted,
-        held_out_logits=fitted.held_out_logits.reshape(-1, 2)[:held_out],
-        out_of_fold=OutOfFold(unseen[::2] // 2, logits.reshape(-1, 2), is_held_out),
+        fitted, held_out_logits=fitted.held_out_logits.reshape(-1, 2)[:held_out]
     )
 
 
@@ -79,12 +77,6 @@ class _OfLeads(NamedTuple):
 
     def score(self, logits: np.ndarray) -> dict[str, float]:
         return self.of_both.score(_from_leads(logits))
-
-    def report(self, logits: np.ndarray) -> Json | None:
-        return self.of_both.report(_from_leads(logits))
-
-    def quality(self, logits: np.ndarray) -> Json | None:
-        return self.of_both.quality(_from_leads(logits))
 
 
 def _by_head(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-NO_SIGNAL = "the release shows no signal, so the model predicts nearly the base rate"
+NO_SIGNAL = "the release shows no signal beyond noise, so the model predicts nearly the base rate"
 
 _SIGNIFICANT = 2.0  # Standard deviations.
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import errors
-from labeldp_jax.learners import likelihoods, totals
+from labeldp_jax.learners import likelihoods, links, totals
 from labeldp_jax.learners.likelihoods import BagLikelihood
 from labeldp_jax.learners.validation import Validator
 from labeldp_jax.training.trainer import Loss
@@ -120,6 +120,7 @@ class RowTargets(BagTargets):
       is_flat: Whether the loss takes noisy targets as they are, unlike a likelihood.
       as_likelihood: Maps some rows' `values` to their likelihood, unless they are of classes.
       name: Tells this fit's checkpoint from the others of its run.
+      standard: For numbers, the link under which the outputs should have mean 0 and variance 1.
     """
 
     row_loss: Loss
@@ -128,6 +129,7 @@ class RowTargets(BagTargets):
     is_flat: bool = False
     as_likelihood: Callable[[np.ndarray], BagLikelihood] | None = None
     name: str = "checkpoint"
+    standard: links.Affine | None = None
 
     @property
     def validator(self) -> Validator | None:

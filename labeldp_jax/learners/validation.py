@@ -5,11 +5,8 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from labeldp_jax import labels, mechanisms, metrics
-from labeldp_jax.base import Json
+from labeldp_jax import labels, mechanisms
 from labeldp_jax.labels.families import Spread
-
-MIN_SCORED_ROWS = 30
 
 
 class Validator(Protocol):
@@ -20,12 +17,6 @@ class Validator(Protocol):
 
     def score(self, logits: np.ndarray) -> dict[str, float]:
         """Returns the `validation_loss` in nats a row, and any further figures."""
-
-    def report(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `validation`."""
-
-    def quality(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `quality`."""
 
 
 class ClassValidation(NamedTuple):
@@ -46,27 +37,6 @@ class ClassValidation(NamedTuple):
             scores |= estimate._asdict()
         return scores
 
-    def report(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `validation`; None without rows."""
-        if not len(self.rows):
-            return None
-        scores = self.score(logits)
-        estimate = {name: scores.get(name) for name in ("accuracy", "low", "high")}
-        return {**estimate, "rows": len(self.rows), "loss": scores["validation_loss"]}
-
-    @property
-    def source(self) -> metrics.Randomized | None:
-        """What it says of the true labels, if it has rows and the mechanism allows."""
-        if not (len(self.rows) and hasattr(self.mechanism, "unbiased_one_hot")):
-            return None
-        one_hot = self.mechanism.unbiased_one_hot(self.release)
-        return metrics.Randomized(np.asarray(one_hot, float))
-
-    def quality(self, logits: np.ndarray) -> Json | None:
-        """Returns the report's `quality`, if it has a `source`."""
-        source = self.source
-        return source and metrics.quality(source, logits, "held-out")
-
 
 class NumberValidation(NamedTuple):
     """The `Validator` of numbers: held-out rows, and the moments that their release gives."""
@@ -81,11 +51,3 @@ class NumberValidation(NamedTuple):
         means = family.mean(np.asarray(logits, float)[:, 0])
         losses = family.loss(means, self.moments[:, 0], self.spread)
         return {"validation_loss": float(losses.mean())}
-
-    def report(self, logits: np.ndarray) -> None:
-        return None
-
-    def quality(self, logits: np.ndarray) -> Json | None:
-        if len(self.rows) < MIN_SCORED_ROWS:
-            return None
-        return self.space.score_release(logits, self.moments, "held-out")[1]

@@ -34,6 +34,7 @@ from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
 from labeldp_jax.methods.staged_counts import staged_counts
 from labeldp_jax.methods.staged_sums import staged_sums
 from labeldp_jax.methods.sweeps import stack, unstack
+from labeldp_jax.methods.two_part import two_part
 
 __all__ = [
     "Alibi",
@@ -78,6 +79,7 @@ __all__ = [
     "stack",
     "staged_counts",
     "staged_sums",
+    "two_part",
     "unstack",
 ]
 

@@ -23,7 +23,6 @@ _USUAL_ERROR = 0.16  # A guess at a label's mean distance from its prediction.
 _DEVIATION_PER_ERROR = 1.25  # As for Gaussian errors.
 _WIDTH_PER_ERROR = 2.5
 _FOLLOWED = 0.65  # About the share of labels that lie within their band.
-_MAX_CUT_OFF = 0.3  # A guess at what a band takes from a label, over that distance.
 _MAX_STRETCH = 5.0
 
 
@@ -53,6 +52,12 @@ class Total(NamedTuple):
     value: float
     variance: float
 
+    def combined(self, other: "Total") -> "Total":
+        """Weighs it against another estimate, whose error is independent."""
+        share = self.variance / (self.variance + other.variance)
+        value = self.value + share * (other.value - self.value)
+        return Total(value, share * other.variance)
+
 
 @dataclasses.dataclass(frozen=True)
 class ReleaseSums:
@@ -81,11 +86,21 @@ class ReleaseSums:
 
 
 def release_total(
-    release: ReleaseSums, mechanism: mechanisms.BoundedSums, rows: np.ndarray
+    release: ReleaseSums,
+    name: str,
+    mechanism: mechanisms.BoundedSums,
+    rows: np.ndarray,
+    weights: np.ndarray,
 ) -> Total:
-    """Releases the sum of the labels, which no band has clipped."""
-    (value,) = release("total", mechanism, rows, np.zeros(len(rows), int), lambda y: y)
-    return Total(value, mechanism.variance)
+    """Releases the weighted sum of the labels, which no band has clipped.
+
+    The public weights are divided by the largest, so no label moves the sum by more than 1.
+    """
+    largest, one_bag = weights.max(), np.zeros(len(rows), int)
+    (value,) = release(
+        name, mechanism, rows, one_bag, lambda y: y * (weights / largest)
+    )
+    return Total(largest * value, largest**2 * mechanism.variance)
 
 
 def release_error(
@@ -137,29 +152,44 @@ class Stage(NamedTuple):
     def is_banded(self) -> bool:
         return self.band.width < 1
 
+    def bag_weights(self, weights: np.ndarray) -> np.ndarray:
+        """Returns each bag's mean weight, given the weights of all rows of the features."""
+        return np.bincount(self.bags, weights[self.rows]) / np.bincount(self.bags)
 
-def best_total(stages: Sequence[Stage], total: Total | None) -> float:
-    """Weighs the sum of all bags, which bands have biased, against the noisier `total`."""
-    in_bags = sum(float(stage.sums.sum()) for stage in stages)
-    if total is None:
-        return in_bags
-    cut_off = sum(
-        _MAX_CUT_OFF * s.band.error * len(s.rows) for s in stages if s.is_banded
+
+def _in_bags(stages: Sequence[Stage], weights: np.ndarray) -> Total:
+    """Returns the weighted sum of all bags."""
+    of_bags = [(stage, stage.bag_weights(weights)) for stage in stages]
+    return Total(
+        sum(own @ stage.sums for stage, own in of_bags),
+        sum(own @ own * stage.variance for stage, own in of_bags),
     )
-    doubt = cut_off**2 + sum(len(stage.sums) * stage.variance for stage in stages)
-    return in_bags + (total.value - in_bags) * doubt / (doubt + total.variance)
 
 
-def unclipped(stages: Sequence[Stage], total: float) -> list[Stage]:
+def best_total(
+    stages: Sequence[Stage], total: Total | None, weights: np.ndarray
+) -> float:
+    """Returns the labels' weighted sum. Bags have a say only if no band has biased them."""
+    if total is None:
+        return _in_bags(stages, weights).value
+    if any(stage.is_banded for stage in stages):
+        return total.value
+    return total.combined(_in_bags(stages, weights)).value
+
+
+def unclipped(
+    stages: Sequence[Stage], total: float, weights: np.ndarray
+) -> list[Stage]:
     """Gives back to the banded bags what their sums lack of `total`, or takes their excess.
 
     A long tail is cut most where labels are large, so each bag gets its part in proportion
     to its distance from the other end of the range.
     """
-    lack = total - sum(stage.sums.sum() for stage in stages)
+    lack = total - _in_bags(stages, weights).value
     end = 0.0 if lack > 0 else 1.0
     gaps = [stage.sums - end * np.bincount(stage.bags) for stage in stages]
-    whole = sum(gap.sum() for gap, s in zip(gaps, stages, strict=True) if s.is_banded)
+    both = [*zip(stages, gaps, strict=True)]
+    whole = sum(s.bag_weights(weights) @ gap for s, gap in both if s.is_banded)
     stretch = float(np.clip(1 + lack / whole, 1, _MAX_STRETCH)) if whole else 1.0
     return [
         stage._replace(
@@ -167,7 +197,7 @@ def unclipped(stages: Sequence[Stage], total: float) -> list[Stage]:
         )
         if stage.is_banded
         else stage
-        for stage, gap in zip(stages, gaps, strict=True)
+        for stage, gap in both
     ]
 
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from labeldp_jax import array_ops, errors, mechanisms, randomness
 from labeldp_jax.base import Json
+from labeldp_jax.features import bags as cutting
 from labeldp_jax.labels import NumberSpace
-from labeldp_jax.learners import Features, Targets, additive
+from labeldp_jax.learners import Features, Targets, additive, links
+from labeldp_jax.learners.additive import folds
 from labeldp_jax.learners.base import (
     Fitted,
     Inputs,
@@ -29,6 +31,9 @@ Once = Callable[[str, Callable[[], np.ndarray]], np.ndarray]
 Say = Callable[[str], None]
 """Gets a line about what a method is doing, as `print` does."""
 
+# All columns together have a variance of about 1, so unlike weights are cut apart first.
+_SCALE_OF_WEIGHTS = 4.0
+
 
 def silent(line: str) -> None:
     """Says nothing."""
@@ -44,6 +49,7 @@ class MethodResult(Generic[PredictorT]):
       info: The mechanisms and the sizes that the method chose.
       offset: What the method adds to the predictor's outputs.
       space: For labels that are numbers, their range and loss.
+      link: What turns the predictor's outputs into one for a number, if they are not that.
     """
 
     predictor: PredictorT
@@ -51,10 +57,12 @@ class MethodResult(Generic[PredictorT]):
     info: Json
     offset: float = 0.0
     space: NumberSpace | None = None
+    link: links.Link | None = None
 
     def logits(self, x: Inputs) -> np.ndarray:
         """Returns float[rows, outputs]: a logit for each class, or one output for numbers."""
-        return np.asarray(self.predictor.logits(x)) + np.float32(self.offset)
+        outputs = np.asarray(self.predictor.logits(x)) + np.float32(self.offset)
+        return outputs if self.link is None else self.link(outputs)
 
     def predict(self, x: Inputs) -> np.ndarray:
         """Returns [rows] of the likeliest classes, or of numbers within the range."""
@@ -103,12 +111,61 @@ def rows_or_all(rows: np.ndarray | None, count: int) -> np.ndarray:
 
 
 def hold_out(
-    key: jax.Array, rows: int, fraction: float, once: Once
+    key: jax.Array,
+    count: int,
+    fraction: float,
+    once: Once,
+    groups: np.ndarray | None = None,
+    rows: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the sorted rows to train on, and the `fraction` to hold out. It reads no label."""
-    count = int(rows * errors.fraction("validation_fraction", fraction))
-    order = once("split", lambda: named_rng(key, "split").permutation(rows))
-    return np.sort(order[count:]), np.sort(order[:count])
+    """Returns the sorted rows to train on, and those to hold out. It reads no label.
+
+    Args:
+      count: The number of all rows, of which at most `fraction` are held out.
+      groups: int[count] of each row's person, who then lies on one side alone.
+      rows: Those to split; by default, all.
+    """
+
+    def shuffle() -> np.ndarray:
+        rng = named_rng(key, "split")
+        if groups is None:
+            return rng.permutation(count)
+        return np.argsort(rng.permutation(groups.max() + 1)[groups], stable=True)
+
+    end = int(count * errors.fraction("validation_fraction", fraction))
+    order = once("split", shuffle)
+    if rows is not None:
+        order = order[np.isin(order, rows_or_all(rows, count))]
+    end = min(end, len(order) - 1)
+    if groups is not None:
+        end = np.argmax(groups[order] == groups[order[end]]).item()
+    return np.sort(order[end:]), np.sort(order[:end])
+
+
+def cut_into_bags(
+    key: jax.Array,
+    x: Features,
+    rows: np.ndarray,
+    points: np.ndarray,
+    wanted_sizes: np.ndarray,
+) -> np.ndarray:
+    """Returns the bag of each of `rows`, by their `points`.
+
+    A learner takes a bag as a whole. So its rows have similar weights, and its persons lie in
+    one of the learner's folds.
+    """
+    rng = named_rng(key, "bags")
+    if x.weights is not None:
+        by_weight = _SCALE_OF_WEIGHTS * np.sqrt(x.weights_of(rows))
+        points = np.column_stack([points, by_weight.astype(points.dtype)])
+    if x.groups is None:
+        return cutting.cut(rng, points, wanted_sizes)
+    bags = np.full(len(rows), -1, np.int32)
+    of_rows = folds.of_groups(x.groups[rows])
+    for fold in np.unique(of_rows):
+        own = of_rows == fold
+        bags[own] = bags.max() + 1 + cutting.cut(rng, points[own], wanted_sizes[own])
+    return bags
 
 
 def shuffled(
@@ -125,6 +182,19 @@ def held_out_logits(predictor: Predictor, x: Inputs, rows: np.ndarray) -> np.nda
     if isinstance(predictor, Fitted):  # It may have been fitted to them afterwards.
         return predictor.held_out_logits
     return np.asarray(predictor.logits(take(x, rows)))
+
+
+def outputs_of(predictor: Predictor, x: Inputs, rows: np.ndarray) -> np.ndarray:
+    """Returns float64[len(rows), outputs], with what any exposures add to the last."""
+    outputs = np.array(predictor.logits(take(x, rows)), float)
+    outputs[:, -1] += Features.of(x).offsets_of(rows)
+    return outputs
+
+
+def as_fitted(result: MethodResult[Fitted]) -> Fitted:
+    """Returns a built-in learner's predictor, with the method's offset and link in it."""
+    fitted = result.predictor.shifted(result.offset)
+    return dataclasses.replace(fitted, link=result.link or fitted.link)
 
 
 def take(x: Inputs, rows: np.ndarray) -> Inputs:

@@ -155,9 +155,10 @@ def release_counts(
     mechanism: mechanisms.Totals,
     rows: np.ndarray,
     bags: np.ndarray,
+    above: float | None = None,
 ) -> NoisyCounts:
     """Releases the class counts of `rows`, each of which lies in one of `bags`."""
-    counts = labels.release(name, mechanism, rows, bags)
+    counts = labels.release(name, mechanism, rows, bags, above=above)
     used = int(bags.max()) + 1  # A mechanism may have room for more.
     mechanisms.check_totals_shape(mechanism, counts[:used], used)
     return NoisyCounts(mechanism, rows, bags, counts[:used])

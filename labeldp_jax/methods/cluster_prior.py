@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from labeldp_jax import errors, mechanisms
-from labeldp_jax.learners import Learner
+from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
 from labeldp_jax.learners.targets import (
     RowTargets,
@@ -49,6 +49,7 @@ def cluster_prior(
     num_classes: int,
     validation_fraction: float = 0.1,
     mechanism: type[mechanisms.ClusterCounts] | None = None,
+    rows: np.ndarray | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
     """Randomizes each label under a prior from its cluster's noisy counts, and fits `learner`.
@@ -60,7 +61,9 @@ def cluster_prior(
     base.check_arguments(key, labels, x, learner, RowTargets)
     for_prior, for_labels = split_epsilon(errors.positive("epsilon", epsilon))
     with_prior = mechanisms.RRWithPrior(epsilon=for_labels, num_classes=num_classes)
-    rows, held_out = base.hold_out(key, len(x), validation_fraction, labels.once)
+    rows, held_out = base.hold_out(
+        key, len(x), validation_fraction, labels.once, Features.of(x).groups, rows
+    )
 
     count = how_many(len(rows), num_classes, noise_variance(for_prior / 2))
     clusters = find_clusters(key, labels, x, rows, count, num_classes, say)

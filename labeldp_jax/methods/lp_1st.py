@@ -8,7 +8,7 @@ import numpy as np
 
 from labeldp_jax import errors, learners, mechanisms
 from labeldp_jax.labels import NumberSpace
-from labeldp_jax.learners import Learner
+from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
 from labeldp_jax.learners.releases import number_targets
 from labeldp_jax.learners.targets import (
@@ -30,6 +30,7 @@ def lp_1st(
     validation_fraction: float = 0.1,
     post_processing: str = "posterior",
     loss: str | None = None,
+    rows: np.ndarray | None = None,
 ) -> MethodResult[PredictorT]:
     """Randomizes every label with `mechanism`, and fits `learner` to the noisy labels.
 
@@ -43,6 +44,8 @@ def lp_1st(
       validation_fraction: The share of the noisy labels that is held out to choose a model.
       post_processing: For classes, one of `mechanisms.POST_PROCESSINGS`.
       loss: For numbers, "squared" (default) or "poisson".
+      rows: int[n] of the rows to train and choose by; by default, all. The others are randomized
+        too, so their release can score the result.
     """
     base.check_arguments(key, labels, x, learner, RowTargets)
     space = None
@@ -55,14 +58,20 @@ def lp_1st(
     else:
         check_post_processing(post_processing, mechanisms.checked_randomizer(mechanism))
 
-    _, held_out = base.hold_out(key, len(x), validation_fraction, labels.once)
+    rows, held_out = base.hold_out(
+        key, len(x), validation_fraction, labels.once, Features.of(x).groups, rows
+    )
     release = labels.release("release", mechanism)
     if isinstance(mechanism, mechanisms.NumberRandomizer):
         assert space is not None
-        targets = number_targets(mechanism, release, space, held_out)
+        targets = number_targets(mechanism, release, space, held_out, rows)
     else:
         targets = learners.targets_of(
-            mechanism, release, held_out=held_out, post_processing=post_processing
+            mechanism,
+            release,
+            held_out=held_out,
+            rows=rows,
+            post_processing=post_processing,
         )
     info = {"mechanism": mechanisms.describe(mechanism)}
     return MethodResult(learner.fit(key, x, targets), targets, info, space=space)

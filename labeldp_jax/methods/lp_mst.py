@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import errors, mechanisms
-from labeldp_jax.learners import Learner
+from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
 from labeldp_jax.learners.targets import (
     RowTargets,
@@ -54,6 +54,7 @@ def lp_mst(
     num_classes: int,
     stages: int = 2,
     validation_fraction: float = 0.1,
+    rows: np.ndarray | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
     """Trains by LP-MST, in which each stage's model is the prior for the next stage's labels.
@@ -69,7 +70,13 @@ def lp_mst(
     base.check_arguments(key, labels, x, learner, RowTargets)
     check_rows(len(x), errors.integer("stages", stages, 1), validation_fraction)
     without_prior, with_prior = stage_mechanisms(epsilon, num_classes)
-    rows, held_out = base.hold_out(key, len(x), validation_fraction, labels.once)
+    rows, held_out = base.hold_out(
+        key, len(x), validation_fraction, labels.once, Features.of(x).groups, rows
+    )
+    if not len(held_out):
+        raise errors.DataError(
+            "lp-mst needs a person to hold out; raise validation_fraction."
+        )
     rows = named_rng(key, "stages").permutation(rows)
     ends = (np.linspace(1, _FIRST_SHARE, stages)[::-1] * len(rows)).astype(int)
 

@@ -7,6 +7,7 @@ is in one count.
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from scipy import special
 from labeldp_jax import mechanisms
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.learners import Features, Learner
-from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
+from labeldp_jax.learners.base import Inputs, PredictorT
 from labeldp_jax.learners.targets import (
     CountTargets,
 )
@@ -37,6 +38,13 @@ _USUAL_SPREAD = 0.1  # A guess at p (1 - p).
 _MIN_SPREAD = 1e-3
 
 
+class _Bagging(NamedTuple):
+    """The points by which rows are cut into bags, and a guess at each one's p (1 - p)."""
+
+    points: np.ndarray
+    spreads: np.ndarray
+
+
 def staged_counts(
     key: jax.Array,
     labels: PrivateLabels,
@@ -45,6 +53,7 @@ def staged_counts(
     *,
     epsilon: float,
     num_classes: int,
+    above: float | None = None,
     rows: np.ndarray | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
@@ -54,6 +63,10 @@ def staged_counts(
     is fitted twice. If its first predictor has `importance`, float[columns] of shares, the
     second stage's bags follow those columns most. The arguments are those of `cluster_counts`,
     but the columns of `x` may have any order and scale.
+
+    Args:
+      above: For labels that are numbers, the public value above which one is of the second of
+        two classes.
     """
     base.check_arguments(key, labels, x, learner, CountTargets)
     table = Features.of(x)
@@ -63,20 +76,22 @@ def staged_counts(
     stages = [np.sort(part) for part in np.split(order, [end]) if len(part)]
     releases: list[NoisyCounts] = []
 
-    def partition(rows: np.ndarray) -> np.ndarray:
-        rng = named_rng(key, "bags")
+    def bagging(rows: np.ndarray) -> _Bagging:
         points = table[rows].flat
         space = cutting.Space.fit(points, table.is_direction)
         if not releases:
-            return _blind_bags(rng, space, points, variance, _USUAL_SPREAD)
+            return _blind(space, points, _USUAL_SPREAD)
         guide = learner.fit(key, x, count_targets(releases))
         importance = base.column_importance(guide, points.shape[1])
         if importance is None:
-            return _blind_bags(
-                rng, space, points, variance, _spread_at_most(releases[0])
-            )
-        logits = np.asarray(guide.logits(base.take(x, rows)))
-        return _guided_bags(rng, space, points, variance, logits, importance)
+            return _blind(space, points, _spread_at_most(releases[0]))
+        logits = base.outputs_of(guide, x, rows)
+        return _guided(space, points, logits, importance)
+
+    def partition(rows: np.ndarray) -> np.ndarray:
+        points, spreads = bagging(rows)
+        sizes = _wanted_sizes(spreads, variance)
+        return base.cut_into_bags(key, table, rows, points, sizes)
 
     for name, stage in zip(RELEASES, stages, strict=False):
         bags = labels.once(f"{name}-cells", functools.partial(partition, stage))
@@ -85,7 +100,7 @@ def staged_counts(
         say(f"counting {len(stage):,} rows in {count:,} bags")
         # Empty bags round the shape up, so that another run finds the sampler compiled.
         padded = dataclasses.replace(mechanism, num_clusters=1 << count.bit_length())
-        releases.append(release_counts(labels, name, padded, stage, bags))
+        releases.append(release_counts(labels, name, padded, stage, bags, above))
 
     targets = count_targets(releases)
     info = {
@@ -109,18 +124,11 @@ def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:
     return np.maximum(for_detail, for_the_rate)
 
 
-def _blind_bags(
-    rng: np.random.Generator,
-    space: cutting.Space,
-    x: np.ndarray,
-    variance: float,
-    spread: float,
-) -> np.ndarray:
+def _blind(space: cutting.Space, x: np.ndarray, spread: float) -> _Bagging:
     """Cuts by all columns alike. Unusual rows get the smaller bags."""
     points = space.project(x, 32)
     oddness = np.square(np.square(points).sum(1) + 0.1)
-    spreads = np.minimum(spread * oddness / oddness.mean(), 0.25)
-    return cutting.cut(rng, points, _wanted_sizes(spreads, variance))
+    return _Bagging(points, np.minimum(spread * oddness / oddness.mean(), 0.25))
 
 
 def _spread_at_most(counted: NoisyCounts) -> float:
@@ -131,17 +139,10 @@ def _spread_at_most(counted: NoisyCounts) -> float:
     return min((max(others, 0) + error) / rows, _USUAL_SPREAD)
 
 
-def _guided_bags(
-    rng: np.random.Generator,
-    space: cutting.Space,
-    x: np.ndarray,
-    variance: float,
-    logits: np.ndarray,
-    importance: np.ndarray,
-) -> np.ndarray:
+def _guided(
+    space: cutting.Space, x: np.ndarray, logits: np.ndarray, importance: np.ndarray
+) -> _Bagging:
     """Cuts by a model. Rows that it is sure of get the larger bags."""
     points = space.guided(x, logits - logits.mean(1, keepdims=True), importance)
     likeliest = special.softmax(logits, axis=1).max(1)
-    return cutting.cut(
-        rng, points, _wanted_sizes(likeliest * (1 - likeliest), variance)
-    )
+    return _Bagging(points, likeliest * (1 - likeliest))

@@ -17,14 +17,14 @@ from labeldp_jax import errors, mechanisms
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.labels import NumberSpace
 from labeldp_jax.learners import Features, Learner
-from labeldp_jax.learners.base import Inputs, Predictor, PredictorT, named_rng
+from labeldp_jax.learners.base import Inputs, Predictor, PredictorT
 from labeldp_jax.learners.targets import (
     SumTargets,
 )
 from labeldp_jax.methods import banded_sums, base
 from labeldp_jax.methods.banded_sums import Band, ReleaseSums, Stage
 from labeldp_jax.methods.base import MethodResult
-from labeldp_jax.private_labels import Events, PrivateLabels
+from labeldp_jax.private_labels import PrivateLabels
 
 RELEASES = ("total", "sums-1", "error-2", "sums-2", "error-3", "sums-3")
 
@@ -66,20 +66,27 @@ def staged_sums(
     ends = [round(end * len(order)) or 1 for end in _ENDS if shares.later]
     first, *others = [np.sort(part) for part in np.split(order, ends) if len(part)]
 
+    weights = np.zeros(len(x))
+    weights[order] = Features.of(x).weights_of(order)
+
     total = None
     if shares.total is not None:
-        total = banded_sums.release_total(staging.release, shares.total, order)
+        total = banded_sums.release_total(
+            staging.release, "total", shares.total, order, weights[order]
+        )
     stages = [staging.first(shares.first, first)]
     for part in others:
         say(f"stage {len(stages) + 1} of {len(others) + 1}")
         stages.append(staging.later(shares, stages, part))
 
-    best_total = banded_sums.best_total(stages, total)
-    stages = banded_sums.unclipped(stages, best_total)
+    best_total = banded_sums.best_total(stages, total, weights)
+    stages = banded_sums.unclipped(stages, best_total, weights)
     targets = banded_sums.sum_targets(stages, space.family)
     predictor = learner.fit(key, x, targets)
-    outputs = _outputs(predictor, x, np.sort(order[:_MAX_LEVELLED]))
-    offset = _levelling_offset(space, outputs, best_total / len(order))
+    sample = np.sort(order[:_MAX_LEVELLED])
+    outputs = base.outputs_of(predictor, x, sample)
+    mean = best_total / len(order)
+    offset = _levelling_offset(space, outputs, Features.of(x).weights_of(sample), mean)
     info = {
         "mechanism": mechanisms.describe(shares.later or shares.first),
         "stages": [
@@ -113,16 +120,6 @@ class Shares(NamedTuple):
         parts = (first, total, error, later)
         return cls(*(mechanisms.BoundedSums(epsilon=part) for part in parts))
 
-    @property
-    def events(self) -> list[Events]:
-        """What a row of the first stage pays, and what a later one does."""
-        if not (self.total and self.error and self.later):
-            return [Events.of(self.first)]
-        return [
-            Events.of(self.total, self.first),
-            Events.of(self.total, self.error, self.later),
-        ]
-
 
 def _sizes(rows: int, band: Band, mechanism: mechanisms.BoundedSums) -> np.ndarray:
     size = _ROWS_PER_NOISE * band.width * mechanism.variance**0.5
@@ -130,16 +127,16 @@ def _sizes(rows: int, band: Band, mechanism: mechanisms.BoundedSums) -> np.ndarr
     return np.full(rows, np.clip(size, max(rows / _MAX_BAGS, 1), max(rows / 8, 1)))
 
 
-def _outputs(predictor: Predictor, x: Inputs, rows: np.ndarray) -> np.ndarray:
-    return np.asarray(predictor.logits(base.take(x, rows)), float)
-
-
-def _levelling_offset(space: NumberSpace, outputs: np.ndarray, mean: float) -> float:
+def _levelling_offset(
+    space: NumberSpace, outputs: np.ndarray, weights: np.ndarray, mean: float
+) -> float:
     """Returns what to add to [rows, 1] of outputs, for their predictions to have this mean."""
     mean = float(np.clip(mean, 1e-6, 1 - 1e-6))
     reach = np.abs(outputs).max() + 20
     return optimize.brentq(
-        lambda offset: space.means(outputs + offset).mean() - mean, -reach, reach
+        lambda offset: np.mean(weights * space.means(outputs + offset)) - mean,
+        -reach,
+        reach,
     )
 
 
@@ -164,8 +161,8 @@ class _Staging:
         def partition() -> np.ndarray:
             space, points = self._points(rows)
             sizes = _sizes(len(rows), band, mechanism)
-            return cutting.cut(
-                named_rng(self.key, "bags"), space.project(points, 32), sizes
+            return base.cut_into_bags(
+                self.key, Features.of(self.x), rows, space.project(points, 32), sizes
             )
 
         bags = self.release.labels.once("sums-1-cells", partition)
@@ -184,7 +181,7 @@ class _Staging:
 
         means = labels.once(
             f"sums-{number}-means",
-            lambda: numbers.means(_outputs(guide(), self.x, rows)),
+            lambda: numbers.means(base.outputs_of(guide(), self.x, rows)),
         )
         error = banded_sums.release_error(
             self.release, f"error-{number}", shares.error, rows, means
@@ -199,7 +196,9 @@ class _Staging:
             else:
                 projected = space.guided(points, means[:, None], importance)
             sizes = _sizes(len(rows), band, mechanism)
-            return cutting.cut(named_rng(self.key, "bags"), projected, sizes)
+            return base.cut_into_bags(
+                self.key, Features.of(self.x), rows, projected, sizes
+            )
 
         bags = labels.once(f"sums-{number}-cells", partition)
         return Stage.release(

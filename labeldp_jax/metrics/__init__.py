@@ -9,12 +9,8 @@ from labeldp_jax.metrics.base import Metric, Source, judge
 from labeldp_jax.metrics.classes import for_classes
 from labeldp_jax.metrics.intervals import Estimate
 from labeldp_jax.metrics.numbers import Numbers
-from labeldp_jax.metrics.of_runs import (
-    cross_validated,
-    mean_auc,
-    probabilities,
-    quality,
-)
-from labeldp_jax.metrics.sources import Counted, Exact, Randomized, Summed
+from labeldp_jax.metrics.of_runs import mean_auc, probabilities, quality
+from labeldp_jax.metrics.rare_events import usual_threshold
+from labeldp_jax.metrics.sources import Exact, Randomized, Summed
 from labeldp_jax.metrics.two_classes import TwoClasses
 from labeldp_jax.metrics.words import in_words

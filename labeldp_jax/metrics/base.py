@@ -31,10 +31,15 @@ class Question(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """Estimated sums, and the covariance of their errors given the rows and true labels."""
+    """Estimated sums, and the covariance of their errors given the rows and true labels.
+
+    Attributes:
+      design_effect: Multiplies the variance of sampling, if the rows were not drawn one by one.
+    """
 
     sums: np.ndarray
     noise: np.ndarray
+    design_effect: float = 1.0
 
     def toward(self, guess: float, deviations: float) -> float:
         """Returns the total nearest to `guess` within so many `deviations` of the noisy one."""
@@ -60,11 +65,29 @@ class Source(Protocol):
         """Returns an answer to each question, all from one use of the labels."""
 
 
-def judge(source: Source, metrics: Sequence[Metric]) -> list[Json]:
-    """Returns each metric's measures. They share whatever the source spends."""
+def design_effect(groups: np.ndarray | None) -> float:
+    """Returns Kish's factor on a mean's variance, if all the rows of one group are alike.
+
+    That is the worst case. How alike they really are is a secret of the labels.
+    """
+    if groups is None:
+        return 1.0
+    sizes = np.unique(groups, return_counts=True)[1]
+    return float(sizes @ sizes / sizes.sum())
+
+
+def judge(
+    source: Source, metrics: Sequence[Metric], groups: np.ndarray | None = None
+) -> list[Json]:
+    """Returns each metric's measures. They share whatever the source spends.
+
+    Args:
+      groups: Each row's person. The intervals then allow for sampling whole persons.
+    """
     asked = [metric.questions() for metric in metrics]
     questions = itertools.chain.from_iterable(named.values() for named in asked)
-    answers = iter(source.answer([*questions]))
+    effect = design_effect(groups)
+    answers = (a._replace(design_effect=effect) for a in source.answer([*questions]))
     return [
         metric.measures({name: next(answers) for name in named})
         for metric, named in zip(metrics, asked, strict=True)

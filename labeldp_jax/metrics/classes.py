@@ -8,7 +8,7 @@ from scipy import special
 
 from labeldp_jax.base import Json
 from labeldp_jax.metrics import bins as binning
-from labeldp_jax.metrics import intervals
+from labeldp_jax.metrics import intervals, rare_events
 from labeldp_jax.metrics.base import Answer, Metric, Question
 from labeldp_jax.metrics.losses import MIN_CHANCE, Loss
 from labeldp_jax.metrics.two_classes import TwoClasses
@@ -30,6 +30,7 @@ class ManyClasses:
         # Sorting keeps the order of the rows out of the last digits.
         self._shares = np.sort(probabilities, 0).mean(0).clip(MIN_CHANCE, 1)
         self._surprises = -np.log(self._shares)
+        self._entropy = float(special.entr(self._shares).sum())
 
     def questions(self) -> dict[str, Question]:
         plain = binning.in_one(self._rows)
@@ -45,25 +46,25 @@ class ManyClasses:
         }
 
     def _constant(self, answers: Mapping[str, Answer]) -> Json:
-        """Returns the measures of a constant model that gives the mean prediction.
+        """Returns the measures of a constant model that gives the mean prediction."""
 
-        That is taken for the classes' shares, as far as the noisy answers allow.
-        """
-        rows = self._rows
-        hits = answers["constant's hits"].toward(rows * self._shares.max(), intervals.Z)
-        bound = self._surprises.max()
-        entropy = special.entr(self._shares).sum()
-        loss = answers["constant's loss"].toward(rows * entropy / bound, intervals.Z)
+        def mean(name: str, bound: float, scale: float) -> float | None:
+            (total,), noise, _ = answers[name]
+            unit = bound / self._rows
+            value = unit * np.clip(total, 0, self._rows)
+            return intervals.if_precise(value, unit**2 * noise.sum(), scale)
+
         return {
-            "accuracy": float(np.clip(hits / rows, 0, 1)),
-            "log_loss": float(bound * np.clip(loss / rows, 0, 1)),
+            "accuracy": mean("constant's hits", 1, 0.5),
+            "log_loss": mean("constant's loss", self._surprises.max(), self._entropy),
         }
 
     def measures(self, answers: Mapping[str, Answer]) -> Json:
         hits = answers["hits"]
         accuracy = intervals.share_of_rows(
-            hits.sums.sum(), self._rows, hits.noise.sum()
+            hits.sums.sum(), self._rows, hits.noise.sum(), hits.design_effect
         )
+        loss = self._loss.mean(answers, self._rows)
         by_bin = zip(
             hits.sums,
             self._bins.sizes,
@@ -73,11 +74,13 @@ class ManyClasses:
         )
         return {
             "accuracy": accuracy._asdict(),
-            "log_loss": self._loss.estimate(answers, self._rows)._asdict(),
+            "log_loss": loss.estimate(self._loss.bound, self._entropy)._asdict(),
             "constant": self._constant(answers),
             "calibration": [
                 {"rows": int(rows), "predicted": float(confidence)}
-                | intervals.share_of_rows(count, rows, noise)._asdict()
+                | intervals.share_of_rows(
+                    count, rows, noise, hits.design_effect
+                )._asdict()
                 for count, rows, noise, confidence in by_bin
             ],
         }
@@ -86,5 +89,6 @@ class ManyClasses:
 def for_classes(probabilities: np.ndarray, epsilon: float = math.inf) -> Metric:
     """Returns the metric that suits [rows, classes] of probabilities."""
     if probabilities.shape[1] == 2:
-        return TwoClasses(probabilities[:, 1], epsilon)
+        scores = probabilities[:, 1]
+        return TwoClasses(scores, epsilon, rare_events.usual_threshold(scores))
     return ManyClasses(probabilities, epsilon)

@@ -25,6 +25,12 @@ class Mean(NamedTuple):
     sampling: float
     noise: float
 
+    def estimate(self, bound: float, scale: float) -> intervals.Estimate:
+        """Returns it with an interval from 0 to `bound`, `intervals.censored` at `scale`."""
+        found = intervals.around(self.value, self.sampling + self.noise, 0, bound)
+        is_clipped = not 0 < self.value < bound
+        return intervals.censored(found, self.noise, scale, is_clipped=is_clipped)
+
 
 class Loss(NamedTuple):
     """A loss `of` each row's label, from 0 to `bound`, whose questions go by `name`."""
@@ -66,9 +72,5 @@ class Loss(NamedTuple):
         sampling = float(np.clip(squares, low, high)) - low + _UNSEEN_LOSS**2
         unit = self.bound / rows
         noise = max(float(first.noise[0, 0]), 0)
+        sampling *= first.design_effect
         return Mean(total * unit, sampling * unit**2, noise * unit**2)
-
-    def estimate(self, answers: Mapping[str, Answer], rows: int) -> intervals.Estimate:
-        """Returns the mean loss with an interval."""
-        mean = self.mean(answers, rows)
-        return intervals.around(mean.value, mean.sampling + mean.noise, 0, self.bound)

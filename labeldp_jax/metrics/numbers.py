@@ -8,7 +8,7 @@ import numpy as np
 from labeldp_jax.base import Json
 from labeldp_jax.metrics import bins as binning
 from labeldp_jax.metrics import intervals
-from labeldp_jax.metrics.base import Answer, Question
+from labeldp_jax.metrics.base import Answer, Question, design_effect
 from labeldp_jax.metrics.losses import Loss, Mean
 
 _QUANTILES = (0.2, 0.4, 0.6, 0.8)
@@ -17,10 +17,6 @@ _QUANTILES = (0.2, 0.4, 0.6, 0.8)
 def _squared_error(name: str, guesses: np.ndarray, low: float, high: float) -> Loss:
     bound = max(guesses.max() - low, high - guesses.min()) ** 2
     return Loss(name, lambda labels: np.square(labels - guesses[:, None]), float(bound))
-
-
-def _roots(squared: intervals.Estimate) -> Json:
-    return {name: math.sqrt(figure) for name, figure in squared._asdict().items()}
 
 
 def _explained(
@@ -42,6 +38,45 @@ def _r2(error: Mean, spread: Mean) -> intervals.Estimate:
         ]
     )
     return _explained(error.value, spread.value, covariance)
+
+
+def _of_squares(
+    squared: intervals.Estimate,
+    r2: intervals.Estimate,
+    error: Mean,
+    spread: Mean,
+    noise_of_gap: float,
+) -> Json:
+    """Returns the RMSE, R^2 and the constant's figures, as far as the noise leaves them known.
+
+    Args:
+      squared: The mean squared error with its interval, of which `error` has the noise.
+      spread: The labels' variance.
+      noise_of_gap: The variance of the noise on the difference between the two.
+    """
+    variance, is_clipped = max(spread.value, 0), error.value <= 0
+    scale = max(variance, squared.low or 0)  # A model may be far worse than a constant.
+    squared = intervals.censored(squared, error.noise, scale, is_clipped=is_clipped)
+    if intervals.is_lost(variance, spread.noise):
+        r2 = intervals.UNKNOWN
+    constant = intervals.if_precise(math.sqrt(variance), spread.noise, 2 * variance)
+    return {
+        "rmse": intervals.mapped(squared, math.sqrt)._asdict(),
+        "r2": intervals.censored(
+            r2, noise_of_gap, variance, is_clipped=is_clipped
+        )._asdict(),
+        "constant": {"rmse": constant, "r2": 0.0},
+    }
+
+
+def _covariance_of_means(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Returns that of the means of [k, rows] of values, if whole groups are sampled."""
+    gaps = values - values.mean(1, keepdims=True)
+    if groups is not None:
+        owners = np.unique(groups, return_inverse=True)[1]
+        gaps = np.array([np.bincount(owners, own) for own in gaps])
+    units = gaps.shape[1]
+    return gaps @ gaps.T * units / max(units - 1, 1) / values.shape[1] ** 2
 
 
 class Numbers:
@@ -84,39 +119,46 @@ class Numbers:
 
     def _calibration(self, labels: Answer, error: float) -> list[Json]:
         """Returns each bin's mean label, taking labels to vary as all rows' errors do."""
+        low, span = self._low, self._span
+
+        def of_bin(rows: int, total: float, noise: float) -> intervals.Estimate:
+            sampling = labels.design_effect * error / span**2 / rows
+            mean = Mean(total / rows, sampling, max(noise, 0) / rows**2)
+            return intervals.mapped(mean.estimate(1, 0.5), lambda y: low + span * y)
+
         sizes = self._bins.sizes
-        means = self._low + self._span * labels.sums / sizes
-        variances = error / sizes + labels.noise.diagonal() * (self._span / sizes) ** 2
-        high = self._low + self._span
+        estimates = map(of_bin, sizes, labels.sums, labels.noise.diagonal())
         return [
-            {"rows": int(rows), "predicted": float(predicted)}
-            | intervals.around(mean, variance, self._low, high)._asdict()
-            for rows, predicted, mean, variance in zip(
-                sizes, self._bins.means, means, variances, strict=True
+            {"rows": int(rows), "predicted": float(predicted)} | estimate._asdict()
+            for rows, predicted, estimate in zip(
+                sizes, self._bins.means, estimates, strict=True
             )
         ]
 
     def measures(self, answers: Mapping[str, Answer]) -> Json:
         error = self._error.mean(answers, self._rows)
-        variance = self._variance(answers)
+        spread = self._variance(answers)
+        squared = intervals.around(
+            error.value, error.sampling + error.noise, 0, self._error.bound
+        )
+        noise = error.noise + spread.noise
         return {
-            "rmse": _roots(self._error.estimate(answers, self._rows)),
-            "r2": _r2(error, variance)._asdict(),
-            "constant": {"rmse": math.sqrt(variance.value), "r2": 0.0},
+            **_of_squares(squared, _r2(error, spread), error, spread, noise),
             "calibration": self._calibration(answers["labels"], error.value),
         }
 
-    def of_moments(self, moments: np.ndarray) -> Json:
+    def of_moments(self, moments: np.ndarray, groups: np.ndarray | None = None) -> Json:
         """Returns the `measures` from a randomizer's `moments` of each label.
 
         Its estimate of a label's square may be biased, so the intervals allow for the worst.
+        Noise and sampling cannot be told apart here, so all of the variance counts as noise.
         """
         values, squares, biases = moments.T
         guesses = self._predictions
         mean = float(np.clip(values.mean(), self._low, self._low + self._span))
         errors = squares - 2 * guesses * values + guesses**2
         spreads = squares - 2 * mean * values + mean**2
-        covariance = np.cov(errors, spreads, ddof=0) / max(self._rows - 1, 1)
+        covariance = _covariance_of_means(np.array([errors, spreads]), groups)
         squared, r2 = [], []
         for bias in biases.mean() * np.array([0, -1, 1]):
             error, spread = errors.mean() + bias, spreads.mean() + bias
@@ -127,9 +169,13 @@ class Numbers:
         scaled = (values - self._low) / self._span
         sums = scaled @ weights
         scatter = np.square(scaled) @ weights - sums**2 / self._bins.sizes
-        return {
-            "rmse": _roots(intervals.spanning(squared)),
-            "r2": intervals.spanning(r2)._asdict(),
-            "constant": {"rmse": math.sqrt(max(spreads.mean(), 0)), "r2": 0.0},
-            "calibration": self._calibration(Answer(sums, np.diag(scatter)), 0),
-        }
+        worst = np.square(biases.mean() / intervals.Z)
+        measures = _of_squares(
+            intervals.spanning(squared),
+            intervals.spanning(r2),
+            Mean(errors.mean(), 0, covariance[0, 0] + worst),
+            Mean(spreads.mean(), 0, covariance[1, 1] + worst),
+            np.array([1, -1]) @ covariance @ [1, -1],
+        )
+        by_bin = Answer(sums, np.diag(scatter) * design_effect(groups))
+        return measures | {"calibration": self._calibration(by_bin, 0)}

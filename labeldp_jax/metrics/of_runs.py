@@ -9,9 +9,11 @@ from labeldp_jax.base import Json
 from labeldp_jax.metrics.base import Source, judge
 from labeldp_jax.metrics.bins import Bins
 from labeldp_jax.metrics.classes import for_classes
-from labeldp_jax.metrics.sources import Randomized
 
-_MEASURES = ("auc", "accuracy", "log_loss")
+_KEPT = (
+    *("auc", "accuracy", "log_loss", "average_precision"),
+    *("precision", "recall", "threshold", "constant"),
+)
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
@@ -20,37 +22,22 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 
 def quality(
-    source: Source, logits: np.ndarray, basis: str, epsilon: float = math.inf
+    source: Source,
+    logits: np.ndarray,
+    basis: str,
+    epsilon: float = math.inf,
+    groups: np.ndarray | None = None,
 ) -> Json:
     """Returns the report's main measures of [rows, classes] of logits.
 
     Args:
       basis: Which rows these are, in words.
       epsilon: What the source spends on a row, if anything.
+      groups: Each row's person.
     """
-    (measures,) = judge(source, [for_classes(probabilities(logits), epsilon)])
-    kept = {
-        name: measures[name] for name in (*_MEASURES, "constant") if name in measures
-    }
+    (measures,) = judge(source, [for_classes(probabilities(logits), epsilon)], groups)
+    kept = {name: measures[name] for name in _KEPT if name in measures}
     return {"basis": basis, "rows": len(logits), **kept}
-
-
-def cross_validated(source: Source, logits: np.ndarray, *, is_calibrated: bool) -> Json:
-    """Returns the `quality` of out-of-fold logits.
-
-    Where positives are few, noise can push an unbiased estimate to an AUC of 1. A calibrated
-    model knows roughly how good it is, so each value moves toward what the model expects of
-    itself, by at most half the way to an end of its interval. The intervals do not move.
-    """
-    measures = quality(source, logits, "cross-validated")
-    if not is_calibrated:
-        return measures
-    expected = quality(Randomized(probabilities(logits)), logits, "expected")
-    for name in measures.keys() & _MEASURES:
-        value, low, high = measures[name].values()
-        halfway = (low + value) / 2, (value + high) / 2
-        measures[name]["value"] = float(np.clip(expected[name]["value"], *halfway))
-    return measures | {"constant": expected["constant"]}
 
 
 def mean_auc(one_hot: np.ndarray, logits: np.ndarray) -> float | None:

@@ -1,12 +1,9 @@
 """Sources of answers about labels. Only `Summed` spends anything."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from labeldp_jax import mechanisms
 from labeldp_jax.metrics.base import Answer, Question
@@ -52,51 +49,6 @@ class Randomized(NamedTuple):
         weights = question.weights
         noise = weights.T @ weights.multiply(variances[:, None])
         return Answer(estimates @ weights, noise.toarray())
-
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
-        return [*map(self._answer, questions)]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Counted:
-    """A `Source` of noisy class counts, for rows that lie bag after bag.
-
-    A count does not say which rows of its bag had the class. Each row keeps its prediction,
-    and takes an equal part of what the bag's predictions miss. So within a bag the model
-    is believed, which matters little while a bag's predictions are alike.
-
-    Attributes:
-      probabilities: [rows, classes], by a model that did not see the row's bag.
-      counts: [bags, classes].
-      variance: That of the noise on one count, times its coupling.
-    """
-
-    probabilities: np.ndarray
-    sizes: np.ndarray
-    counts: np.ndarray
-    variance: float
-
-    @functools.cached_property
-    def _bag_means(self) -> sparse.csr_array:
-        """The matrix that takes the mean over each bag, [bags, rows]."""
-        weights = np.repeat(1 / self.sizes, self.sizes)
-        starts = np.append(0, self.sizes.cumsum())
-        return sparse.csr_array((weights, np.arange(len(weights)), starts))
-
-    def _answer(self, question: Question) -> Answer:
-        values = _for_each_class(question, self.probabilities.shape)
-        sums = (values * self.probabilities).sum(1) @ question.weights
-        noise = np.zeros((len(sums), len(sums)))
-        expected = self.sizes[:, None] * (self._bag_means @ self.probabilities)
-        # The sum over classes is public, so only their differences count.
-        contrasts = values - values.mean(1, keepdims=True)
-        for contrast, missed in zip(
-            contrasts.T, (self.counts - expected).T, strict=True
-        ):
-            slopes = self._bag_means @ question.weights.multiply(contrast[:, None])
-            sums += missed @ slopes
-            noise += self.variance * (slopes.T @ slopes).toarray()
-        return Answer(sums, noise)
 
     def answer(self, questions: Sequence[Question]) -> list[Answer]:
         return [*map(self._answer, questions)]

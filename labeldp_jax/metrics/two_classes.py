@@ -9,12 +9,16 @@ from scipy import special
 
 from labeldp_jax.base import Json
 from labeldp_jax.metrics import bins as binning
-from labeldp_jax.metrics import intervals
+from labeldp_jax.metrics import intervals, rare_events
 from labeldp_jax.metrics.base import Answer, Question
 from labeldp_jax.metrics.losses import Loss
 
 _SHARE_OF_LOSS = 0.25
-_STEPS = 64  # In each bin, for the variance of the AUC.
+_STEPS = 64  # The slices of each bin.
+
+
+def _entropy(rate: float) -> float:
+    return float(special.entr([rate, 1 - rate]).sum())
 
 
 class TwoClasses:
@@ -23,17 +27,30 @@ class TwoClasses:
     Args:
       scores: float[rows].
       epsilon: What this model may spend on a row, which decides how many bins pay.
+      threshold: If given, precision and recall are measured for the scores from this one up.
+        Probabilities then get their average precision too.
     """
 
-    def __init__(self, scores: np.ndarray, epsilon: float = math.inf) -> None:
+    def __init__(
+        self,
+        scores: np.ndarray,
+        epsilon: float = math.inf,
+        threshold: float | None = None,
+    ) -> None:
         self._rows = len(scores)
+        self._threshold = threshold
         self._shown = binning.Bins.at(scores, binning.tail_cuts(scores, epsilon))
         self._bins = self._shown
         self._loss = None
-        if scores.min() >= 0 and scores.max() <= 1:
+        if rare_events.are_probabilities(scores):
             self._first_yes = np.searchsorted(self._shown.scores, [0.5], "right")
             self._bins = self._shown.cut(self._first_yes)
             self._loss = Loss.log_loss("loss", np.column_stack([1 - scores, scores]))
+        if threshold is not None:
+            self._first_flagged = np.searchsorted(self._shown.scores, [threshold])
+            self._bins = self._bins.cut(self._first_flagged)
+            if self._loss:
+                self._bins = rare_events.finer(self._bins, epsilon)
 
     def questions(self) -> dict[str, Question]:
         asked = {}
@@ -47,19 +64,38 @@ class TwoClasses:
         positives = answers["positives"]
         rate = self._rate(positives, self._from(0), self._rows)
         estimates = {"auc": self._auc(positives)}
-        constant = {"auc": 0.5}
         if self._loss:
+            loss = self._loss.mean(answers, self._rows)
+            scale = _entropy(self._shown.means @ self._shown.sizes / self._rows)
             estimates["accuracy"] = self._accuracy(positives)
-            estimates["log_loss"] = self._loss.estimate(answers, self._rows)
-            shares = np.array([0, 1]) + np.array([1, -1]) * (rate.value or 0)
-            constant["accuracy"] = float(shares.max())
-            constant["log_loss"] = float(special.entr(shares).sum())
+            estimates["log_loss"] = loss.estimate(self._loss.bound, scale)
+        if self._threshold is not None:
+            estimates |= self._of_flagged(positives)
+        constant = self._constant(positives)
         return {
             **{name: estimate._asdict() for name, estimate in estimates.items()},
-            "constant": constant,
+            **({} if self._threshold is None else {"threshold": self._threshold}),
+            "constant": {
+                name: constant[name] for name in constant if name in estimates
+            },
             "rate": rate._asdict(),
             "calibration": self._calibration(positives),
             "lift": self._lift(positives),
+        }
+
+    def _constant(self, positives: Answer) -> dict[str, float | None]:
+        """Returns the measures of the best constant, which follow from the rate."""
+        rate = float(np.clip(positives.sums.sum() / self._rows, 0, 1))
+        noise = positives.noise.sum() / self._rows**2
+        rarer = min(rate, 1 - rate)
+        figures = {
+            "accuracy": 1 - rarer,
+            "log_loss": _entropy(rate),
+            "average_precision": rate,
+        }
+        return {"auc": 0.5} | {
+            name: intervals.if_precise(figure, noise, 2 * rarer)
+            for name, figure in figures.items()
         }
 
     def _from(self, place: int) -> np.ndarray:
@@ -69,14 +105,38 @@ class TwoClasses:
     @staticmethod
     def _rate(positives: Answer, mask: np.ndarray, rows: int) -> intervals.Estimate:
         noise = mask @ positives.noise @ mask
-        return intervals.share_of_rows(mask @ positives.sums, rows, noise)
+        return intervals.share_of_rows(
+            mask @ positives.sums, rows, noise, positives.design_effect
+        )
+
+    def _recall(self, positives: Answer, place: int) -> intervals.Estimate:
+        """Estimates the share of the positives whose scores are at this place or later."""
+        both = np.array([self._from(place), self._from(0)])
+        part, whole = both @ positives.sums
+        noise = both @ positives.noise @ both.T
+        return intervals.proportion(part, whole, noise, whole / positives.design_effect)
+
+    def _of_flagged(self, positives: Answer) -> dict[str, intervals.Estimate]:
+        """Estimates precision and recall at the threshold, and any average precision."""
+        (first,) = self._first_flagged
+        flagged = self._bins.counts[first:].sum()
+        estimates = {
+            "precision": self._rate(positives, self._from(first), flagged),
+            "recall": self._recall(positives, first),
+        }
+        if self._loss:
+            rows, to_positives = self._slices
+            estimates["average_precision"] = rare_events.average_precision(
+                rows[::-1], to_positives[::-1], positives
+            )
+        return estimates
 
     def _accuracy(self, positives: Answer) -> intervals.Estimate:
         first_yes = self._first_yes[0]
         signs = 2 * self._from(first_yes) - 1
         hits = self._bins.counts[:first_yes].sum() + signs @ positives.sums
         noise = signs @ positives.noise @ signs
-        return intervals.share_of_rows(hits, self._rows, noise)
+        return intervals.share_of_rows(hits, self._rows, noise, positives.design_effect)
 
     def _calibration(self, positives: Answer) -> list[Json]:
         shown = self._shown
@@ -94,11 +154,8 @@ class TwoClasses:
         lifts = []
         for start in self._shown.starts[:0:-1]:
             top = float(self._shown.counts[start:].sum() / self._rows)
-            both = np.array([self._from(start), self._from(0)])
-            part, whole = both @ positives.sums
-            recall = intervals.proportion(part, whole, both @ positives.noise @ both.T)
-            figures = {name: v / top for name, v in recall._asdict().items()}
-            lifts.append({"top": top, **figures})
+            lift = intervals.mapped(self._recall(positives, start), (1 / top).__mul__)
+            lifts.append({"top": top, **lift._asdict()})
         return lifts
 
     def _auc(self, positives: Answer) -> intervals.Estimate:
@@ -113,12 +170,15 @@ class TwoClasses:
             offsets @ positives.sums + pairs / 2,
             pairs,
             slopes @ positives.noise @ slopes.T,
-            self._auc_trials(positives.sums),
+            self._auc_trials(positives.sums) / positives.design_effect,
         )
 
     @functools.cached_property
-    def _steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Thin slices of the bins: the rows of each, and their mean weight in each sum."""
+    def _slices(self) -> tuple[np.ndarray, np.ndarray]:
+        """Thin slices of the bins: their rows, and the map from the sums to their positives.
+
+        It takes the chance of a positive to be linear within each bin.
+        """
         bins = self._bins
         steps = bins.of_scores * (_STEPS + 1) + (bins.along * _STEPS).astype(int)
         rows = np.bincount(steps, bins.counts)
@@ -126,16 +186,14 @@ class TwoClasses:
         along = np.bincount(steps, bins.counts * bins.along)[used] / rows[used]
         weights = np.zeros((len(used), len(bins.starts), 2))
         weights[np.arange(len(used)), used // (_STEPS + 1)] = np.c_[1 - along, along]
-        return rows[used], weights.reshape(len(used), -1)
+        in_sums = weights.reshape(len(used), -1)
+        of_rows = rows[used, None] * in_sums
+        return rows[used], of_rows @ np.linalg.pinv(in_sums.T @ of_rows)
 
     def _auc_trials(self, sums: np.ndarray) -> float:
-        """Returns A (1 - A) over the variance of the AUC A (DeLong et al., 1988).
-
-        It takes the chance of a positive to be linear within each bin.
-        """
-        rows, weights = self._steps
-        at_ends = np.linalg.pinv(weights.T @ (rows[:, None] * weights)) @ sums
-        chances = (weights @ at_ends).clip(0, 1)
+        """Returns A (1 - A) over the variance of the AUC A (DeLong et al., 1988)."""
+        rows, to_positives = self._slices
+        chances = (to_positives @ sums / rows).clip(0, 1)
         # A row more of each class, spread over all ranks, stands for the unseen outliers.
         yes = rows * (chances + 1 / self._rows)
         no = rows * (1 - chances + 1 / self._rows)

@@ -6,36 +6,51 @@ _NAMES = {
     "auc": "AUC",
     "log_loss": "log loss",
     "accuracy": "accuracy",
+    "average_precision": "average precision",
+    "precision": "precision",
+    "recall": "recall",
     "rmse": "RMSE",
     "r2": "R^2",
     "rate": "rate",
 }
-_FORMS = {"accuracy": "{:.2%}", "rate": "{:.2%}", "rmse": "{:,.5g}"}
-_LOPSIDED = 0.9  # Where a constant is so often right, accuracy says nothing.
+_FORMS = {
+    **dict.fromkeys(("accuracy", "rate", "precision", "recall"), "{:.2%}"),
+    "rmse": "{:,.5g}",
+}
 
 
-def _line(name: str, estimate: Json, constant: float | None) -> str:
-    value, low, high = (
-        "unknown" if figure is None else _FORMS.get(name, "{:.4f}").format(figure)
-        for figure in (estimate["value"], estimate["low"], estimate["high"])
-    )
-    line = f"{_NAMES[name]} {value} (95% interval {low} to {high})"
-    if constant is None:
+def _line(title: str, estimate: Json, form: str) -> str:
+    value, low, high = (estimate[name] for name in ("value", "low", "high"))
+    if value is None and (low is None or high is None):
+        return f"{title} is lost in the noise"
+    ends = " to ".join("unknown" if e is None else form.format(e) for e in (low, high))
+    if value is None:
+        return f"{title} {ends} (95% interval)"
+    return f"{title} {form.format(value)} (95% interval {ends})"
+
+
+def _of_measure(name: str, measures: Json) -> str:
+    form = _FORMS.get(name, "{:.4f}")
+    line = _line(_NAMES[name], measures[name], form)
+    if name in ("precision", "recall"):
+        return f"{line}, for scores from {measures['threshold']:.4g} up"
+    constant = measures["constant"].get(name)
+    if constant is None or measures[name]["high"] is None:
         return line
-    return f"{line}; a constant gets {_FORMS.get(name, '{:.4f}').format(constant)}"
+    return f"{line}; a constant gets {form.format(constant)}"
 
 
 def in_words(measures: Json, *, is_brief: bool = False) -> list[str]:
     """Returns a line for each measure. A brief account keeps those that suit the task."""
-    constant = measures["constant"]
     names = [name for name in _NAMES if name in measures]
     if "auc" not in names and "accuracy" in names:
         names.sort(key=lambda name: name != "accuracy")
-    elif is_brief and constant.get("accuracy", 0) > _LOPSIDED:
-        names.remove("accuracy")
-    lines = [_line(name, measures[name], constant.get(name)) for name in names]
+    elif is_brief and "average_precision" in names:
+        names.remove(
+            "accuracy"
+        )  # Never to predict a rare event is nearly always right.
+    lines = [_of_measure(name, measures) for name in names]
     return lines + [
-        "lift {value:.2f} (95% interval {low:.2f} to {high:.2f}) in the top {top:.1%} "
-        "of scores".format(**lift)
+        f"{_line('lift', lift, '{:.2f}')} in the top {lift['top']:.1%} of scores"
         for lift in measures.get("lift", ())[:2]
     ]

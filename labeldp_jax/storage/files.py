@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 VERSIONS = {
-    "model": 1,
+    "model": 2,
     "report": 1,
     "run": 1,
     "arrays": 1,

@@ -69,9 +69,8 @@ def _line(entry: dict[str, Any], epochs: int) -> str:
     if "validation_loss" in entry:
         line += f", held out {entry['validation_loss']:.4f}"
     if "accuracy" in entry:
-        line += ", accuracy about {accuracy:.1%} ({low:.1%} to {high:.1%})".format(
-            **entry
-        )
+        # Noise often pushes the estimate itself to 100%, so the interval stands alone.
+        line += ", accuracy {low:.1%} to {high:.1%}".format(**entry)
     return line
 
 

@@ -22,9 +22,9 @@ RULED_OUT = {
 class Told(ldp.LabelDPClassifier):
     """Is told the class set of each check. That would void a real guarantee."""
 
-    def fit(self, X, y):
+    def fit(self, X, y, sample_weight=None):
         self.classes = np.unique(y)
-        return super().fit(X, y)
+        return super().fit(X, y, sample_weight)
 
 
 def wrapped(kind=ldp.LabelDPClassifier):

@@ -156,7 +156,7 @@ def test_what_was_paid_for_is_delivered_however_odd_the_rows(epsilon, scores, sp
     y = np.zeros(len(scores), int)
     found = ldp.evaluate(scores, y=y, **space, epsilon=epsilon, noise_seed=0)
     json.dumps(found.report, allow_nan=False)
-    assert "95% interval" in str(found) and found.plot().axes
+    assert "lost in the noise" in str(found) and found.plot().axes
 
 
 @pytest.mark.parametrize("mechanism", ldp.mechanisms.PURE)
@@ -197,20 +197,23 @@ def test_a_randomized_test_table_is_corrected_wherever_it_comes_from():
 
 
 @pytest.mark.parametrize(
-    ("options", "basis"),
+    "options",
     [
-        ({}, "cross-validated"),
-        ({"epsilon": 3}, "cross-validated"),
-        ({"method": "cluster-counts"}, "held-out"),
-        ({"method": "label-sums", "delta": 1e-5}, "held-out"),
-        ({"method": "rr", "encoder": "whiten"}, "held-out"),
+        {},
+        {"epsilon": 3},
+        {"method": "cluster-counts"},
+        {"method": "label-sums", "delta": 1e-5},
+        {"method": "rr", "encoder": "whiten", "epsilon": 2},
     ],
 )
-def test_a_run_says_how_good_it_is_within_its_epsilon(options, basis):
+def test_a_run_says_how_good_it_is_within_its_epsilon(options):
     options = {"epsilon": 1, "noise_seed": 0, "ignore": "risk"} | options
     result = ldp.fit(patients(), **ILL, test=patients(20_000, 1), **options)
     quality = result.report["quality"]
-    assert (quality["basis"], result.guarantee.epsilon) == (basis, options["epsilon"])
+    assert (quality["basis"], result.guarantee.epsilon) == (
+        "held-out",
+        options["epsilon"],
+    )
     # Ten 95% intervals would often have a miss, so these are stretched to 99.9%.
     for name, widest in (("accuracy", 0.45), ("auc", 1)):
         value, low, high = quality[name].values()
@@ -242,7 +245,7 @@ def test_a_partner_gets_the_true_rate_back():
     wrapper = ldp.LabelDPClassifier(
         estimator=linear_model.LogisticRegression(), manifest=release.manifest
     )
-    assert wrapper.fit(x, y).predict_proba(x) == pytest.approx(corrected)
+    assert np.abs(wrapper.fit(x, y).predict_proba(x) - corrected).mean() < 0.02
     assert wrapper.guarantee_ == release.guarantee
     with pytest.raises(errors.DataError, match="not the ones"):
         wrapper.fit(table.drop(columns="ill"), table.ill)

@@ -81,7 +81,9 @@ def test_bands_do_not_bias_a_label_that_is_mostly_zero(loss):
     rng = np.random.default_rng(0)
     x = rng.uniform(size=(40_000, 2))
     y = (rng.random(len(x)) < 0.2 * x[:, 0]) * rng.uniform(0, 100, len(x))
-    result = ldp.fit(x, y, range=(0, 100), loss=loss, epsilon=1, noise_seed=0)
+    result = ldp.fit(
+        x, y, range=(0, 100), loss=loss, epsilon=1, noise_seed=0, method="staged-sums"
+    )
     assert result.report["chosen"]["stages"][-1]["band"] < 20
     found = result.predict(x)
     # The level is set by a sum with Laplace noise, which gets a fiftieth of the epsilon.

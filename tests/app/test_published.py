@@ -37,6 +37,7 @@ OPTIONS = {
     "label-sums": {"delta": 1e-5, "validation_fraction": 0.1},
     # With so large an epsilon, these few rows get all the stages.
     "staged-sums": {"encoder": None, "epochs": None, "epsilon": 24.0},
+    "two-part": {"encoder": None, "epochs": None, "epsilon": 8.0},
     "pate": {"delta": 1e-5, "validation_fraction": 0.1},
     "pate-fm": {
         "epochs": None,

@@ -26,7 +26,7 @@ RAW_X, RAW_Y = wedges(600)
 ORDER = ldp.features.canonical_order(named_key(NOISE, "order"), RAW_X)
 X, Y = RAW_X[ORDER], RAW_Y[ORDER]
 WHITE = ldp.features.featurizer("whiten").fit(X)(X)
-RAW_NUMBERS = special.expit(RAW_X[:, 0].astype(float))
+RAW_NUMBERS = special.expit(RAW_X[:, 0].astype(float)) * (RAW_X[:, 1] > -0.5)
 GRID = [point / 20 for point in range(21)]
 MODEL, ADAM = ldp.models.Linear(3), optax.adam(0.05)
 STEPS = {"epochs": 2, "batch_size": 50, "optimizer": ADAM, "ema_decay": 0.0}
@@ -77,7 +77,12 @@ def none(_):
 @case("cluster-counts", epsilon=2, encoder="whiten", **ALL_ROWS)
 def with_a_linear_head(name):
     method = getattr(methods, name.replace("-", "_"))
-    return of_learner(method, WHITE, learners.linear(), epsilon=2, num_classes=3)
+    options = {"epsilon": 2, "num_classes": 3}
+    if name != "cluster-counts":  # A tenth of the rows score the model.
+        options["rows"], _ = methods.base.hold_out(
+            KEY, len(X), 0.1, lambda _, draw: draw()
+        )
+    return of_learner(method, WHITE, learners.linear(), **options)
 
 
 @case("label-sums", epsilon=2, delta=1e-5, encoder="whiten", **ALL_ROWS)
@@ -88,7 +93,7 @@ def label_sums(_):
     )
 
 
-@case("staged-counts", "auto", epsilon=2)
+@case("staged-counts", "auto", epsilon=2, **ALL_ROWS)
 def staged_counts(_):
     return of_learner(
         methods.staged_counts, X, learners.trees(), epsilon=2, num_classes=3
@@ -96,14 +101,13 @@ def staged_counts(_):
 
 
 @case("staged-sums", epsilon=2, range=(0, 1), **ALL_ROWS)
-def staged_sums(_):
-    y = RAW_NUMBERS[ORDER]
-    return of_learner(
-        methods.staged_sums, X, learners.trees(), y, epsilon=2, range=(0, 1)
-    )
+@case("two-part", epsilon=2, range=(0, 1), **ALL_ROWS)
+def of_numbers(name):
+    method, y = getattr(methods, name.replace("-", "_")), RAW_NUMBERS[ORDER]
+    return of_learner(method, X, learners.trees(), y, epsilon=2, range=(0, 1))
 
 
-@case("unbiased", "rr-on-bins", epsilon=4, range=(0, 1))
+@case("unbiased", "rr-on-bins", epsilon=4, range=(0, 1), **ALL_ROWS)
 def with_a_paid_prior(name):
     labels = ldp.PrivateLabels(RAW_NUMBERS[ORDER], NOISE)
     counter = mechanisms.GridCounts(epsilon=math.sqrt(len(GRID) / len(X)), grid=GRID)
@@ -112,7 +116,9 @@ def with_a_paid_prior(name):
     mechanism = kind(
         epsilon=(4 - counter.epsilon) * (1 - 1e-12), grid=GRID, prior=prior
     )
-    result = methods.lp_1st(KEY, labels, X, learners.trees(), mechanism=mechanism)
+    result = methods.lp_1st(
+        KEY, labels, X, learners.trees(), mechanism=mechanism, **ALL_ROWS
+    )
     return labels.releases, labels.guarantee(), result.logits(X)
 
 

@@ -63,8 +63,8 @@ def test_it_finds_the_columns_that_matter_and_its_cells_follow_them(tmp_path):
 def test_each_label_is_in_one_count_with_the_noise_of_the_stated_epsilon(monkeypatch):
     read, noise, release = [], [], labels.RunLabels.release
 
-    def watched(self, name, mechanism, rows, *public):
-        counts = release(self, name, mechanism, rows, *public)
+    def watched(self, name, mechanism, rows, *public, **how):
+        counts = release(self, name, mechanism, rows, *public, **how)
         read.extend(rows)
         noise.extend(counts[:, 1] if public else [])
         return counts
@@ -72,7 +72,8 @@ def test_each_label_is_in_one_count_with_the_noise_of_the_stated_epsilon(monkeyp
     monkeypatch.setattr(labels.RunLabels, "release", watched)
     x = corner(20_000, columns=8)[0]
     result = fit(x, np.zeros(len(x), int), epsilon=1.5, model="sparse-linear")
-    assert sorted(read) == [*range(len(x))] and result.guarantee.epsilon == 1.5
+    assert len(read) == len({*read}) == len(x) - result.report["quality"]["rows"]
+    assert result.guarantee.epsilon == 1.5
 
     def p_value(epsilon):
         law = np.diff(stats.dlaplace.cdf([-99, -3, -2, -1, 0, 1, 2, 99], epsilon))

@@ -126,20 +126,74 @@ def test_intervals_cover_and_half_as_wide_ones_would_not(make, source):
         assert np.mean(np.less(reach, 0.5)) < 0.85, name
 
 
-def test_counts_in_cells_expose_a_model_that_overrates_itself():
-    """The labels follow half of each logit, and a cell holds ten rows of like scores."""
-    rng = np.random.default_rng(0)
-    logits = np.sort(3 * rng.normal(size=20_000))
-    y = np.int32(rng.random(20_000) < special.expit(logits / 2))
-    noise = mechanisms.BinaryCounts(epsilon=1, num_clusters=2000, max_rows=10)
-    counts = np.asarray(noise.release(chacha_key(0), y, np.arange(20_000) // 10))
-    logits = np.column_stack([0 * logits, logits])
-    chances = metrics.probabilities(logits)
-    source = metrics.Counted(chances, np.full(2000, 10), counts, 2 * noise.variance)
-    found = metrics.cross_validated(source, logits, is_calibrated=True)
-    for name, figure in true_figures(chances[:, 1], y).items():
-        if name != "rate":
-            assert found[name]["low"] < figure < found[name]["high"] < figure + 0.05
+def rare(rows, seed):
+    rng = np.random.default_rng(seed)
+    logits = 2 * rng.normal(size=rows) - 5
+    return special.expit(0.9 * logits), np.int32(
+        rng.random(rows) < special.expit(logits)
+    )
+
+
+def rare_figures(scores, y):
+    return {
+        "average_precision": sk.average_precision_score(y, scores),
+        "precision": sk.precision_score(y, scores >= 0.2),
+        "recall": sk.recall_score(y, scores >= 0.2),
+    }
+
+
+def test_the_measures_of_a_rare_event_are_scikit_learns():
+    scores, y = rare(200_000, 0)
+    (found,) = metrics.judge(
+        metrics.Exact(y), [metrics.TwoClasses(scores, threshold=0.2)]
+    )
+    for name, figure in rare_figures(scores, y).items():
+        assert found[name]["value"] == pytest.approx(
+            figure, abs=2e-3 if "_" in name else 1e-9
+        )
+
+
+@pytest.mark.parametrize("rows", [3000, 30_000])
+def test_the_intervals_of_a_rare_event_cover_and_half_as_wide_ones_would_not(rows):
+    truth = rare_figures(*rare(2_000_000, 999))
+    reaches = {name: [] for name in truth}
+    for seed in range(150):
+        scores, y = rare(rows, seed)
+        (found,) = metrics.judge(summed(y, seed), [metrics.TwoClasses(scores, 1, 0.2)])
+        for name, figure in truth.items():
+            if (high := found[name]["high"]) is not None:
+                low = found[name]["low"]
+                reaches[name].append(abs(2 * figure - low - high) / (high - low))
+    for name, reach in reaches.items():
+        assert len(reach) > 100 and np.mean(np.less(reach, 1)) >= 0.9, name
+        assert np.mean(np.less(reach, 0.5)) < 0.85, name
+
+
+def test_intervals_allow_for_persons_whose_rows_are_alike():
+    truth = true_figures(*binary(400_000, 999))["auc"]
+    held = []
+    for seed in range(150):
+        scores, y = (part.repeat(5) for part in binary(300, seed))
+        for groups in (np.arange(1500) // 5, None):
+            (found,) = metrics.judge(metrics.Exact(y), [metric(scores, y)], groups)
+            held.append(found["auc"]["low"] < truth < found["auc"]["high"])
+    assert np.mean(held[::2]) > 0.9 > 0.75 > np.mean(held[1::2])
+
+
+def test_what_is_only_noise_or_a_clipped_end_has_no_value():
+    assert intervals.share_of_rows(50, 100, 30**2) == (None, None, None)
+    assert intervals.share_of_rows(50, 100, 5**2).value == 0.5
+    for count, deviation in ((50, 20), (104, 5)):
+        value, low, high = intervals.share_of_rows(count, 100, deviation**2)
+        assert value is None and 0 < low < high <= 1
+    assert intervals.share_of_rows(100.1, 100, 0.1).value == 1
+
+
+def test_r2_is_unknown_where_the_labels_variance_is_lost_in_the_noise():
+    y = np.random.default_rng(0).uniform(0, 0.5, 200)
+    for seed in range(50):
+        (found,) = metrics.judge(summed(y, seed), [metric(np.full(200, 0.25), y)])
+        assert found["r2"]["value"] is found["constant"]["rmse"] is None
 
 
 @pytest.mark.parametrize("make", [binary, several, numbers])

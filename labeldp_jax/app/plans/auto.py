@@ -15,6 +15,7 @@ from labeldp_jax.app.plans.base import (
 )
 from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.plans.from_head import refuse_settings
+from labeldp_jax.app.plans.held_out import cell_variance
 from labeldp_jax.app.plans.mixing import best_pipelines
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
@@ -30,13 +31,6 @@ _BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
 _MIN_FOR_SINGLE_NUMBERS = 3.5
 _LITTLE_NOISE_FOR_TREES = 0.15
 _LITTLE_NOISE = 0.05  # Variance of one cell of one row's unbiased one-hot.
-
-
-def _cell_variance(subset: mechanisms.SubsetSelection) -> float:
-    """Returns the mean variance of a cell of `subset.unbiased_one_hot`."""
-    true, other = subset.rates
-    total = true * (1 - true) + (subset.num_classes - 1) * other * (1 - other)
-    return total / subset.num_classes / (true - other) ** 2
 
 
 def _has_plain_encoder(spec: Spec) -> bool:
@@ -68,7 +62,7 @@ def choose(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
     """Returns the method with the least noise, and the reason for it."""
     epsilon = budget.gaussian() if budget.delta else budget.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
-    randomized = _cell_variance(subset)
+    randomized = cell_variance(subset)
     if randomized <= _LITTLE_NOISE:
         return "subset", (
             f"at epsilon {epsilon:g} with {info.num_classes} classes a randomized label "
@@ -100,7 +94,7 @@ def _choose_for_table(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
     """Returns the method for a table and the reason for it. A delta gains it nothing."""
     epsilon = budget.pure()
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
-    if _cell_variance(subset) <= _LITTLE_NOISE_FOR_TREES or epsilon < MIN_EPSILON:
+    if cell_variance(subset) <= _LITTLE_NOISE_FOR_TREES or epsilon < MIN_EPSILON:
         return (
             "subset",
             f"at epsilon {epsilon:g} counts would gain nothing on single labels",
@@ -180,8 +174,7 @@ def _for_numbers(
             f"at epsilon {epsilon:g} sums in small bags carry less noise than "
             "randomized labels"
         )
-        chosen = central.STAGED_SUMS.plan(options.Nothing(), budget, info, spec)
-        return "staged-sums", reason, chosen
+        return "staged-sums", reason, central.for_numbers(budget, info, spec)
     asked = options.OfNumbers(mechanism=own.mechanism)
     return "unbiased", reason, numbers.UNBIASED.plan(asked, budget, info, spec)
 

@@ -38,6 +38,8 @@ STEPS = (
 """The settings of any training by steps."""
 EPOCHS = (*STEPS, "optimizer", "mixup", "validation_fraction", "patience")
 """The settings of a learner that validates each epoch."""
+WEIGHTS = ("weight", "exposure")
+"""The inputs of a method that can train the additive model."""
 ALL_KINDS = ("classes", "numbers", "preferences")
 
 
@@ -47,6 +49,7 @@ class HandedOver(NamedTuple):
     name: str
     randomizer: mechanisms.Randomizer | mechanisms.NumberRandomizer
     guarantee: accounting.Guarantee
+    rows_per_person: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,7 @@ class DataInfo:
       teachers: How many there are, if their votes take the place of the labels.
       handed_over: The release, if one takes their place.
       begun: What an earlier attempt chose. A resume must finish on that noise.
+      weighted_by: Those of the `WEIGHTS` that the rows have.
     """
 
     rows: int
@@ -73,6 +77,7 @@ class DataInfo:
     teachers: int | None = None
     handed_over: HandedOver | None = None
     begun: Begun = dataclasses.field(default_factory=Begun)
+    weighted_by: tuple[str, ...] = ()
 
     @property
     def num_classes(self) -> int:
@@ -101,6 +106,9 @@ class Context:
       store: Keeps checkpoints, and what a resume must find unchanged.
       handed_over: The release of each row, if the labels came randomized already.
       sparse_x: The sparse features of the pool's rows, if it has ids or text.
+      groups: The person of each of the pool's rows, as `learners.Features` has it.
+      weights: Likewise their weights.
+      offsets: Likewise the logarithms of their exposures.
     """
 
     pool: np.ndarray
@@ -110,24 +118,39 @@ class Context:
     progress: Progress
     handed_over: np.ndarray | None = None
     sparse_x: sparse.csr_array | None = None
+    groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    offsets: np.ndarray | None = None
+
+    def groups_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Returns the persons of these rows, if there are groups."""
+        return None if self.groups is None else self.groups[rows]
 
     def public_key(self, name: str) -> jax.Array:
         """Returns the public key for the use `name`."""
         return named_key(self.key, name)
 
-    def split(self, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    def split(
+        self, fraction: float, rows: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows to train on and those to hold out, as a method's own split is."""
-        return hold_out(self.key, self.rows, fraction, self.store.once)
+        return hold_out(
+            self.key, self.rows, fraction, self.store.once, self.groups, rows
+        )
 
 
 class Outcome(NamedTuple):
-    """What a run returns: the model, and its fields of the report. All of it is published."""
+    """What a run returns: the model, and its fields of the report. All of it is published.
+
+    Attributes:
+      unscored: Why it has no `quality`, if it has none.
+    """
 
     predictor: learners.Mixture
     chosen: Json
-    validation: Json | None = None
     history: training.History | None = None
     quality: Json | None = None
+    unscored: str | None = "this method holds no labels out"
 
     @classmethod
     def of(
@@ -186,7 +209,7 @@ class Method(NamedTuple):
 
     plan: Callable[[Any, RunBudget, DataInfo, "Spec"], Plan]
     options: type = options.Nothing
-    takes: tuple[str, ...] = (*BUDGET, *EPOCHS)
+    takes: tuple[str, ...] = (*BUDGET, *EPOCHS, *WEIGHTS)
     hides_features: Callable[[Any], bool] = lambda _: False
     kinds: tuple[str, ...] = ("classes",)
 

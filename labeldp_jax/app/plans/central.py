@@ -1,6 +1,6 @@
 """The plans of the central methods, which release noisy totals over many rows.
 
-All four run alike: encode the features, hold some rows out, call the method on the others,
+All run alike: encode the features, hold some rows out, call the method on the others,
 train a network if one was asked for, and score the model on the held-out rows. A network
 learns from counts by ALIBI. Sums give a row no likelihood, so there it imitates their head.
 """
@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 from scipy import special
@@ -20,7 +21,6 @@ from labeldp_jax import (
     learners,
     mechanisms,
     methods,
-    metrics,
     options,
 )
 from labeldp_jax.app.plans import choosing, held_out, numbers
@@ -39,16 +39,29 @@ from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.base import Json
-from labeldp_jax.learners import Fitted, search
+from labeldp_jax.learners import Fitted, links, search
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.targets import CountTargets, RowTargets
-from labeldp_jax.methods.base import MethodResult, checked_totals
+from labeldp_jax.methods.banded_sums import ReleaseSums
+from labeldp_jax.methods.base import (
+    MethodResult,
+    Say,
+    as_fitted,
+    checked_totals,
+    what_is_left,
+)
 from labeldp_jax.methods.cluster_counts import counter_for
 from labeldp_jax.methods.label_sums import gaussian_sums
 from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
 from labeldp_jax.methods.staged_sums import RELEASES as SUM_RELEASES
-from labeldp_jax.methods.staged_sums import Shares
+from labeldp_jax.methods.two_part import RELEASES as TWO_PART_RELEASES
 from labeldp_jax.private_labels import Events
+
+_Central = Callable[..., MethodResult[Fitted]]
+
+# The epsilon of a count, times the rows, for a deviation of 0.02 in a share; and its largest part.
+_FOR_THE_SHARE, _MAX_FOR_THE_SHARE = 70.0, 0.05
+_MOSTLY_ZERO = 0.2  # The share of labels above zero, below which two parts do better.
 
 
 def _student(spec: Spec, info: DataInfo) -> Pipeline | None:
@@ -73,32 +86,26 @@ def _distil(
     """Fits the student to a head's [rows, outputs], and returns it with what it chose."""
     context.progress.say("distilling the linear head into the model")
     encoder, x = student.encode(context)
+    standard = None
     if isinstance(space, labels.NumberSpace):
         loss, values = space.loss, space.means(outputs).astype(np.float32)
+        standard = links.Affine.standardising(space.family, values.mean(), values.var())
     else:
         loss, values = optax.softmax_cross_entropy, special.softmax(outputs, axis=-1)
-    targets = RowTargets(np.arange(len(x)), space.outputs, loss, values, name="student")
+    targets = RowTargets(
+        np.arange(len(x)),
+        space.outputs,
+        loss,
+        values,
+        name="student",
+        standard=standard,
+    )
     fitted = student.learner(context).fit(context.public_key("student"), x, targets)
     return fitted.behind(encoder), {"encoder": encoder.kind, **fitted.chosen}
 
 
-def _cross_validated(result: MethodResult[Fitted]) -> held_out.Scores:
-    """Scores each bag's counts against the fold that did not see them, if there are such."""
-    targets, unseen = result.targets, result.predictor.out_of_fold
-    if unseen is None or not isinstance(targets, CountTargets):
-        return held_out.Scores()
-    source = metrics.Counted(
-        metrics.probabilities(unseen.logits),
-        targets.sizes[unseen.is_held_out],
-        targets.counts[unseen.is_held_out],
-        targets.variance * targets.coupling,
-    )
-    quality = metrics.cross_validated(source, unseen.logits, is_calibrated=True)
-    return held_out.Scores.of(quality)
-
-
 def _plan(
-    method: Callable[..., MethodResult[Fitted]],
+    method: _Central,
     releases: tuple[str, ...],
     planned: PlannedGuarantee,
     holding: held_out.HeldOut,
@@ -115,32 +122,26 @@ def _plan(
         result = method(
             context.key, secret, x, learner, rows=rows, say=context.progress.say
         )
-        fitted = result.predictor.shifted(result.offset)
-        network = fitted.behind(encoder)
-        outcome = Outcome.of(network, fitted, result.info)
+        fitted = as_fitted(result)
+        outcome = Outcome.of(fitted.behind(encoder), fitted, result.info)
         if isinstance(student, FromHead):
             assert isinstance(result.targets, CountTargets)
-            outcome, _ = student.fit(context, fitted, encoder, x, result.targets)
+            outcome = student.fit(context, fitted, encoder, x, result.targets)
             outcome = outcome._replace(chosen=result.info | outcome.chosen)
-            (network,) = outcome.predictor.networks
         elif student is not None:
             network, chosen = _distil(context, student, space, result.logits(x))
             outcome = outcome._replace(
                 predictor=learners.Mixture((network,)),
                 chosen=outcome.chosen | {"student": chosen},
             )
-        if len(kept):
-            scores = holding.score(context, secret, kept, network)
-        else:
-            scores = _cross_validated(result)
-        return outcome._replace(validation=scores.validation, quality=scores.quality)
+        return holding.scored(outcome, context, secret, kept)
 
     reads_sparse = (student if isinstance(student, Pipeline) else pipeline).reads_sparse
     return Plan(planned, (*releases, holding.name), run, reads_sparse=reads_sparse)
 
 
 def _of_class_totals(
-    method: Callable[..., MethodResult[Fitted]],
+    method: _Central,
     release: str,
     priced_as: mechanisms.Totals,
     budget: RunBudget,
@@ -156,7 +157,7 @@ def _of_class_totals(
     else:
         refuse_settings(own)
     is_gaussian = isinstance(priced_as.event, accounting.GaussianEvent)
-    holding = held_out.plan(spec, budget, info, beside_gaussian=is_gaussian)
+    holding = held_out.for_sums(spec, budget, info, beside_gaussian=is_gaussian)
     planned = budget.plan(Events.of(priced_as), *holding.events)
     method = functools.partial(method, num_classes=info.num_classes)
     return _plan(method, (release,), planned, holding, info.space, head, student)
@@ -197,11 +198,11 @@ def _label_sums(
 def _staged_counts(
     _: options.Nothing, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> Plan:
-    """The learner cross-validates over bags, which scores it too, so no row need be held out."""
+    """Each row is in one stage, or is held out to score the model."""
     pipeline = spec.for_table(info)
     epsilon = budget.pure()
     counter = counter_for(epsilon, info.num_classes)
-    holding = held_out.plan(spec, budget, info, beside_gaussian=False, by_default=False)
+    holding = held_out.for_sums(spec, budget, info)
     planned = budget.plan(Events.of(counter), *holding.events)
     method = functools.partial(
         methods.staged_counts, epsilon=epsilon, num_classes=info.num_classes
@@ -209,10 +210,15 @@ def _staged_counts(
     return _plan(method, COUNT_RELEASES, planned, holding, info.space, pipeline, None)
 
 
-def _staged_sums(
-    _: options.Nothing, budget: RunBudget, info: DataInfo, spec: Spec
+def _of_numbers(
+    method: _Central,
+    releases: tuple[str, ...],
+    _: options.Nothing,
+    budget: RunBudget,
+    info: DataInfo,
+    spec: Spec,
 ) -> Plan:
-    """Each row is in one stage and in the total, or is held out to score the model."""
+    """The method shares epsilon among its releases as it goes, and no row may pay more."""
     space = numbers.space_of(info)
     if spec.names_additive or spec.leans_additive(info):
         pipeline, student = spec.for_table(info), None
@@ -223,22 +229,65 @@ def _staged_sums(
             refuse("With a linear head", epochs=spec.recipe.get("epochs"))
         pipeline = spec.for_sums(info)
     epsilon = budget.pure()
-    holding = held_out.plan(spec, budget, info, beside_gaussian=False)
-    planned = budget.plan(*Shares.of(epsilon, info.rows).events, *holding.events)
+    holding = held_out.for_sums(spec, budget, info)
+    in_all = Events.of(mechanisms.BoundedSums(epsilon=epsilon))
+    planned = budget.plan(in_all, *holding.events)
 
-    def method(*arguments: Any, **how: Any) -> MethodResult[Fitted]:
+    def bound(*arguments: Any, **how: Any) -> MethodResult[Fitted]:
         # The labels were scaled as they were read, and the report is in the user's units.
-        result = methods.staged_sums(
+        result = method(
             *arguments, epsilon=epsilon, range=(0, 1), loss=space.loss_name, **how
         )
         for stage in result.info["stages"]:
-            stage["band"] *= space.span
+            if "band" in stage:
+                stage["band"] *= space.span
         return result
 
-    return _plan(method, SUM_RELEASES, planned, holding, space, pipeline, student)
+    return _plan(bound, releases, planned, holding, space, pipeline, student)
+
+
+def _by_share_above_zero(
+    key: jax.Array,
+    secret: RunLabels,
+    *arguments: Any,
+    epsilon: float,
+    rows: np.ndarray,
+    say: Say,
+    **how: Any,
+) -> MethodResult[Fitted]:
+    """Pays for a rough count of the labels above zero, and runs the method that suits it."""
+    counter = mechanisms.BoundedSums(epsilon=_FOR_THE_SHARE / len(secret))
+    release = ReleaseSums(secret, labels.NumberSpace(0, 1))
+    (count,) = release("above-zero", counter, rows, np.zeros(len(rows), int), np.sign)
+    how |= {"epsilon": what_is_left(epsilon, counter.epsilon), "rows": rows, "say": say}
+    if count > _MOSTLY_ZERO * len(rows):
+        return methods.staged_sums(key, secret, *arguments, **how)
+    reason = "a noisy count shows that most labels are zero"
+    say(f"taking two-part in its place: {reason}")
+    result = methods.two_part(key, secret, *arguments, **how)
+    choice = {"method": "two-part", "reason": reason}
+    return dataclasses.replace(result, info=choice | result.info)
+
+
+def for_numbers(budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
+    """Plans `staged-sums`, or `two-part` in its place where that may suit and is cheap to see."""
+    is_cheap = _FOR_THE_SHARE / info.rows <= _MAX_FOR_THE_SHARE * budget.pure()
+    if numbers.space_of(info).low or not is_cheap or info.begun.is_of_first_plans:
+        return STAGED_SUMS.plan(options.Nothing(), budget, info, spec)
+    releases = tuple(dict.fromkeys(["above-zero", *SUM_RELEASES, *TWO_PART_RELEASES]))
+    return _of_numbers(
+        _by_share_above_zero, releases, options.Nothing(), budget, info, spec
+    )
 
 
 CLUSTER_COUNTS = Method(_cluster_counts, options.Counts)
 LABEL_SUMS = Method(_label_sums, options.Central)
-STAGED_COUNTS = Method(_staged_counts, takes=(*BUDGET, "validation_fraction"))
-STAGED_SUMS = Method(_staged_sums, kinds=("numbers",))
+STAGED_COUNTS = Method(_staged_counts, takes=(*BUDGET, "validation_fraction", "weight"))
+STAGED_SUMS = Method(
+    functools.partial(_of_numbers, methods.staged_sums, SUM_RELEASES),
+    kinds=("numbers",),
+)
+TWO_PART = Method(
+    functools.partial(_of_numbers, methods.two_part, TWO_PART_RELEASES),
+    kinds=("numbers",),
+)

@@ -19,7 +19,7 @@ from labeldp_jax.models.additive import Additive
 from labeldp_jax.runtime import devices
 
 FEW_ROWS = 5_000  # Below this a network mostly fits the noise.
-_MAX_ADDITIVE_CLASSES = 10
+_MAX_ADDITIVE_CLASSES = 100
 _FAST_CNN_IMAGES = 600_000
 _FOR_ANY_SOLVER = ("epochs", "validation_fraction", "bfloat16")
 
@@ -149,6 +149,11 @@ class Spec:
                 f"This method trains a network, and not {self.model}. Use auto, or a "
                 "method that randomizes or counts the labels."
             )
+        if info.weighted_by:
+            raise SettingsError(
+                f"Only the models of tables take {' or '.join(info.weighted_by)}. Use auto on a "
+                "table, and leave out --model, --encoder and the settings of training."
+            )
         rows = rows or info.rows
         encoder = self.encoder
         may_be_head = self.model in (None, "linear") and not self.wants_steps
@@ -198,13 +203,12 @@ class Spec:
         Many plain numbers, as pixels and embeddings are, do better under a kernel.
         """
         is_open = self.model is None and self.encoder is None
-        if (
-            not is_open
-            or info.is_embedded
-            or self.recipe.keys() - {"validation_fraction"}
-        ):
+        has_recipe = self.recipe.keys() - {"validation_fraction"}
+        if not is_open or has_recipe or len(info.shape) > 1:
             return False
-        if len(info.shape) > 1 or info.num_classes > _MAX_ADDITIVE_CLASSES:
+        if info.weighted_by:
+            return True
+        if info.is_embedded or info.num_classes > _MAX_ADDITIVE_CLASSES:
             return False
         width = info.shape[0]
         columns = info.columns or features.ColumnMap.numbered(width)
@@ -270,7 +274,8 @@ class Spec:
             info = dataclasses.replace(info, space=reward, shape=info.shape[1:])
         pipeline = (
             self.for_table(info)
-            if self.names_additive or (may_lean and self.leans_additive(info))
+            if self.names_additive
+            or ((may_lean or info.weighted_by) and self.leans_additive(info))
             else self.choose(info, prefer_head=prefer_head)
         )
         return dataclasses.replace(pipeline, is_paired=is_paired)

@@ -110,7 +110,7 @@ class FromHead:
         encoder: features.Encoder,
         x: Features,
         targets: RowTargets | CountTargets,
-    ) -> tuple[Outcome, Fitted]:
+    ) -> Outcome:
         """Trains the network, and returns the model that is kept. `x` is the head's input."""
         unseen = head
         if isinstance(targets, CountTargets) and self.may_keep_head:
@@ -140,7 +140,7 @@ class FromHead:
         if self.has_prior:
             about |= {"prior": {"encoder": encoder.kind, **head.chosen}}
         if not self.may_keep_head or (validator := targets.validator) is None:
-            return Outcome.of(fitted.behind(own_encoder), fitted, about), fitted
+            return Outcome.of(fitted.behind(own_encoder), fitted, about)
 
         # Each is scored at its best temperature, which has no bearing on its accuracy.
         both = {"head": logits[validator.rows], "network": fitted.held_out_logits}
@@ -154,8 +154,8 @@ class FromHead:
         )
         choice = {"kept": kept, "held_out_losses": losses}
         if kept == "head":
-            return Outcome.of(head.behind(encoder), head, choice), head
-        return Outcome.of(fitted.behind(own_encoder), fitted, about | choice), fitted
+            return Outcome.of(head.behind(encoder), head, choice)
+        return Outcome.of(fitted.behind(own_encoder), fitted, about | choice)
 
 
 def _with_held_out_bags(context: Context, targets: CountTargets) -> CountTargets:

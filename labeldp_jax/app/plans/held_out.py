@@ -1,6 +1,7 @@
-"""The rows that a central method keeps out of its totals or teachers, to score itself.
+"""The rows that a run neither trains nor tunes on, by which it scores its own model.
 
-Nothing else reads their labels, so what is released of them costs nothing on top.
+A central method releases noisy sums of their labels. Nothing else reads those labels, so that
+costs nothing on top. A local method has their randomized labels, and corrects for the noise.
 """
 
 import math
@@ -8,142 +9,114 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labeldp_jax import (
-    accounting,
-    array_ops,
-    labels,
-    learners,
-    mechanisms,
-    metrics,
-    storage,
-)
-from labeldp_jax.app.plans.base import Context, DataInfo
+from labeldp_jax import accounting, array_ops, labels, mechanisms, metrics, storage
+from labeldp_jax.app.plans.base import Context, DataInfo, Outcome
 from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.run import migrations
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.base import Json
-from labeldp_jax.learners.validation import ClassValidation
+from labeldp_jax.learners.releases import Moments
 from labeldp_jax.private_labels import Events
 
-_SUMS, _RANDOMIZED = "scores", "validation"
-_MIN_FRACTION, _MAX_FRACTION = 0.03, 0.05
-_WANTED_ROWS = 1000
+# Each pair is the rows that are wanted, and the largest share of all rows that they may be.
+_FOR_FEW_ROWS, _FOR_MORE_ROWS = (200, 0.1), (1000, 0.05)
+_MIN_FRACTION = 0.03
 _MIN_ROWS = 30
-# The noise on a count, as a share of the rows, past which they would say nothing.
+# The deviation of the noise on a mean over the rows, past which they would say nothing.
 _MAX_NOISE = 0.1
 # How far logits may move, relative to their spread, and still be those of one model.
 _MAX_DRIFT, _ROUNDING = 0.05, 1e-3
 
-
-class Scores(NamedTuple):
-    """The report's fields of these names."""
-
-    validation: Json | None = None
-    quality: Json | None = None
-
-    @classmethod
-    def of(cls, quality: Json) -> "Scores":
-        """Gives `quality` in the form of `validation` too."""
-        if (accuracy := quality.get("accuracy")) is None:
-            return cls(None, quality)
-        validation = {
-            "accuracy": accuracy["value"],
-            "low": accuracy["low"],
-            "high": accuracy["high"],
-            "rows": quality["rows"],
-            "loss": quality["log_loss"]["value"],
-        }
-        return cls(validation, quality)
+_TOO_FEW = (
+    "the rows that could be held out are too few to say anything through the noise"
+)
+_NOT_WANTED = "no rows were held out"
+_BEGUN_EARLIER = "an earlier version began the run"
 
 
-class Summed(NamedTuple):
-    """Rows whose scores are released as noisy sums; with the defaults, none."""
+class HeldOut(NamedTuple):
+    """The rows that are held out, and what releases their labels if the method does not.
 
+    Attributes:
+      rows: The most that there are. Taking whole persons can make them fewer.
+      unscored: Why the run has no score, if that is known beforehand.
+    """
+
+    space: labels.LabelSpace
     fraction: float = 0.0
     rows: int = 0
-    mechanism: mechanisms.Sums | None = None
-    name: str = _SUMS
-    space: labels.LabelSpace | None = None
+    mechanism: mechanisms.Sums | mechanisms.SubsetSelection | None = None
+    name: str = "scores"
+    unscored: str | None = None
 
     @property
     def events(self) -> list[Events]:
         """What these rows pay, if there are any."""
         return [Events.of(self.mechanism)] if self.mechanism and self.rows else []
 
-    def score(
-        self,
-        context: Context,
-        secret: RunLabels,
-        rows: np.ndarray,
-        network: learners.Network,
-    ) -> Scores:
-        """Releases how well `network` does on `rows`."""
-        mechanism, space = self.mechanism, self.space
-        if mechanism is None or space is None or not len(rows):
-            return Scores()
+    @property
+    def releases(self) -> tuple[str, ...]:
+        """The name of their release, if there are any."""
+        return (self.name,) if self.rows else ()
+
+    def scored(
+        self, outcome: Outcome, context: Context, secret: RunLabels, rows: np.ndarray
+    ) -> Outcome:
+        """Releases how well the outcome's model does on `rows`, and returns it with that."""
+        mechanism = self.mechanism
+        if mechanism is None or self.unscored or not len(rows):
+            return outcome._replace(unscored=self.unscored or _TOO_FEW)
+        if isinstance(mechanism, mechanisms.SubsetSelection):
+            release = secret.release(self.name, mechanism, rows)
+            return self.scored_on(outcome, context, rows, mechanism, release)
         # The stored sums answer for these logits, which a resume may not repeat exactly.
-        latest = _logits(context, rows, network)
+        latest = _logits(outcome, context, rows)
         logits = context.store.once(f"{self.name}-logits", lambda: latest)
         source = metrics.Summed(
             mechanism,
             lambda summands: secret.release_sums(self.name, mechanism, rows, summands),
         )
         like_epsilon = math.sqrt(2 / mechanism.variance) if mechanism.variance else 1
-        quality = space.quality(source, logits, "held-out", like_epsilon)
+        quality = self.space.quality(
+            source, logits, "held-out", like_epsilon, context.groups_of(rows)
+        )
         if np.abs(latest - logits).mean() > _MAX_DRIFT * logits.std() + _ROUNDING:
-            context.progress.say(
-                "the held-out rows were spent on the model of an earlier attempt, so "
-                "this one has no score"
-            )
-            return Scores()
-        return Scores.of(quality)
+            reason = "the held-out rows were spent on the model of an earlier attempt"
+            return outcome._replace(unscored=reason)
+        return outcome._replace(quality=quality, unscored=None)
 
-
-class Randomized(NamedTuple):
-    """Rows whose labels are randomized, in a run that began so; see `migrations`."""
-
-    fraction: float = 0.0
-    rows: int = 0
-    mechanism: mechanisms.SubsetSelection | None = None
-    name: str = _RANDOMIZED
-
-    @property
-    def events(self) -> list[Events]:
-        """What these rows pay, if there are any."""
-        return [Events.of(self.mechanism)] if self.mechanism and self.rows else []
-
-    def score(
+    def scored_on(
         self,
+        outcome: Outcome,
         context: Context,
-        secret: RunLabels,
         rows: np.ndarray,
-        network: learners.Network,
-    ) -> Scores:
-        """Releases `rows`, and tells how well `network` does on them."""
-        if self.mechanism is None or not len(rows):
-            return Scores()
-        release = secret.release(self.name, self.mechanism, rows)
-        validation = ClassValidation(rows, release, self.mechanism)
-        logits = _logits(context, rows, network)
-        return Scores(validation.report(logits), validation.quality(logits))
+        mechanism: mechanisms.Likelihood | Moments,
+        release: np.ndarray,
+    ) -> Outcome:
+        """Returns the outcome with its score on the randomized labels of `rows`."""
+        if self.unscored or not len(rows):
+            return outcome._replace(unscored=self.unscored or _TOO_FEW)
+        is_number = isinstance(self.space, labels.NumberSpace)
+        estimate = getattr(mechanism, "moments" if is_number else "unbiased_one_hot")
+        _, quality = self.space.score_release(
+            _logits(outcome, context, rows),
+            np.asarray(estimate(release), float),
+            "held-out",
+            context.groups_of(rows),
+        )
+        return outcome._replace(quality=quality, unscored=None)
 
 
-HeldOut = Summed | Randomized
-
-
-def _logits(
-    context: Context, rows: np.ndarray, network: learners.Network
-) -> np.ndarray:
+def _logits(outcome: Outcome, context: Context, rows: np.ndarray) -> np.ndarray:
     x = array_ops.take(context.pool, rows)
     sparse_x = None if context.sparse_x is None else context.sparse_x[rows]
-    return network.logits(x, sparse_x, cache=storage.cached)
+    logits = outcome.predictor.logits(x, sparse_x, cache=storage.cached)
+    return logits if context.offsets is None else logits + context.offsets[rows, None]
 
 
-def _as_begun(fraction: float | None, epsilon: float, info: DataInfo) -> Randomized:
-    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=info.num_classes)
-    fraction = fraction or migrations.held_out_in_0_1(info.rows, subset)
-    return Randomized(fraction, int(fraction * info.rows), subset)
+def _usual_fraction(rows: int) -> float:
+    shares = (min(n / rows, most) for n, most in (_FOR_FEW_ROWS, _FOR_MORE_ROWS))
+    return max(_MIN_FRACTION, *shares)
 
 
 def _sums(budget: RunBudget, epsilon: float, is_gaussian: bool) -> mechanisms.Sums:
@@ -156,35 +129,92 @@ def _sums(budget: RunBudget, epsilon: float, is_gaussian: bool) -> mechanisms.Su
     return mechanisms.GaussianSums(stddev=stddev)
 
 
-def plan(
+def _as_begun(
+    asked: float | None, sums: mechanisms.Sums, epsilon: float, info: DataInfo
+) -> HeldOut:
+    """Returns the rows that an earlier version held out, with what it charged them."""
+    held = HeldOut(info.space, mechanism=sums, unscored=_BEGUN_EARLIER)
+    fraction = asked or migrations.held_out_for_sums(info.rows, sums, info.begun)
+    if info.begun.randomizes_held_out:
+        subset = mechanisms.SubsetSelection(
+            epsilon=epsilon, num_classes=info.num_classes
+        )
+        fraction = asked or migrations.held_out_in_0_1(info.rows, subset)
+        held = held._replace(mechanism=subset)
+    return held._replace(fraction=fraction, rows=int(fraction * info.rows))
+
+
+def for_sums(
     spec: Spec,
     budget: RunBudget,
     info: DataInfo,
     *,
-    beside_gaussian: bool,
+    beside_gaussian: bool = False,
     by_default: bool = True,
 ) -> HeldOut:
-    """Holds out what the user asks; or else, `by_default`, 3% to 5% if those say anything.
+    """Holds out what the user asks; or else, `by_default`, the usual share if that says anything.
 
     Args:
-      beside_gaussian: Whether the other rows get Gaussian noise. A person's rows may lie
-        on both sides, so that decides what a held-out row may spend.
+      beside_gaussian: Whether the other rows get Gaussian noise. A person's rows are priced
+        as if they lay on both sides, so that decides what a held-out row may spend.
     """
-    is_old = info.begun.randomizes_held_out
+    name = "validation" if info.begun.randomizes_held_out else "scores"
     asked = spec.recipe.get("validation_fraction")
-    is_wanted = (
-        by_default and budget.epsilon is not None if asked is None else asked > 0
-    )
-    if not is_wanted:
-        return Randomized() if is_old else Summed()
+    if not (by_default and budget.epsilon is not None if asked is None else asked):
+        return HeldOut(info.space, name=name, unscored=_NOT_WANTED)
     epsilon = budget.gaussian() if beside_gaussian else budget.pure()
-    if is_old:
-        return _as_begun(asked, epsilon, info)
     mechanism = _sums(budget, epsilon, beside_gaussian)
-    usual = min(max(_WANTED_ROWS / info.rows, _MIN_FRACTION), _MAX_FRACTION)
-    fraction = asked or usual
+    if info.begun.is_of_first_plans:
+        return _as_begun(asked, mechanism, epsilon, info)._replace(name=name)
+    fraction = asked or _usual_fraction(info.rows)
     rows = int(fraction * info.rows)
     enough = max(_MIN_ROWS, math.sqrt(mechanism.variance) / _MAX_NOISE)
     if not asked and rows < enough:
-        return Summed()
-    return Summed(fraction, rows, mechanism, space=info.space)
+        return HeldOut(info.space, unscored=_TOO_FEW)
+    return HeldOut(info.space, fraction, rows, mechanism)
+
+
+def _variance_of_a_row(mechanism: object, info: DataInfo) -> float | None:
+    """Returns about the least that a randomizer adds to a label; None if its release is biased."""
+    if isinstance(info.space, labels.NumberSpace):
+        is_biased = isinstance(mechanism, mechanisms.RROnBins)
+        return None if is_biased else getattr(mechanism, "variance", 0.0)
+    if not hasattr(mechanism, "unbiased_one_hot"):
+        return None
+    event = getattr(mechanism, "event", None)
+    if not (isinstance(event, accounting.DpEvent) and event.epsilon):
+        return 0.0
+    best = mechanisms.SubsetSelection(
+        epsilon=event.epsilon, num_classes=info.num_classes
+    )
+    return cell_variance(best)
+
+
+def cell_variance(subset: mechanisms.SubsetSelection) -> float:
+    """Returns the mean variance of a cell of `subset.unbiased_one_hot`."""
+    true, other = subset.rates
+    total = true * (1 - true) + (subset.num_classes - 1) * other * (1 - other)
+    return total / subset.num_classes / (true - other) ** 2
+
+
+def for_release(spec: Spec, info: DataInfo, mechanism: object) -> HeldOut:
+    """Holds out the usual share of the labels that `mechanism` randomizes, if that says anything.
+
+    They come on top of the `validation_fraction`, by which the learner chooses its model.
+    """
+    fraction = _usual_fraction(info.rows)
+    rows = int(fraction * info.rows)
+    variance = _variance_of_a_row(mechanism, info)
+    if info.begun.is_of_first_plans:
+        reason = _BEGUN_EARLIER
+    elif spec.recipe.get("validation_fraction") == 0:
+        reason = _NOT_WANTED
+    elif info.handed_over and info.handed_over.rows_per_person > 1:
+        reason = "a release does not say which rows are one person's"
+    elif variance is None:
+        reason = "this mechanism gives no unbiased estimate of a label"
+    elif rows < max(_MIN_ROWS, variance / _MAX_NOISE**2):
+        reason = _TOO_FEW
+    else:
+        return HeldOut(info.space, fraction, rows)
+    return HeldOut(info.space, unscored=reason)

@@ -13,10 +13,11 @@ from labeldp_jax import (
     methods,
     options,
 )
-from labeldp_jax.app.plans import choosing
+from labeldp_jax.app.plans import choosing, held_out
 from labeldp_jax.app.plans.base import (
     ALL_KINDS,
     EPOCHS,
+    WEIGHTS,
     Context,
     DataInfo,
     Method,
@@ -30,8 +31,7 @@ from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Fitted
-from labeldp_jax.learners.targets import RowTargets
-from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.base import MethodResult, as_fitted
 from labeldp_jax.methods.cluster_counts import counter_for
 from labeldp_jax.methods.cluster_prior import split_epsilon
 from labeldp_jax.methods.lp_mst import check_rows, stage_mechanisms
@@ -92,16 +92,9 @@ def _alibi(
 
 
 def outcome_of(encoder: features.Encoder, result: MethodResult[Fitted]) -> Outcome:
-    """Returns a method's model, with the scores of any rows that its targets hold out."""
-    fitted = result.predictor.shifted(result.offset)
-    outcome = Outcome.of(fitted.behind(encoder), fitted, result.info)
-    targets = result.targets
-    if not isinstance(targets, RowTargets) or (validator := targets.validator) is None:
-        return outcome
-    return outcome._replace(
-        validation=validator.report(fitted.held_out_logits),
-        quality=validator.quality(fitted.held_out_logits),
-    )
+    """Returns the outcome of a method's model."""
+    fitted = as_fitted(result)
+    return Outcome.of(fitted.behind(encoder), fitted, result.info)
 
 
 def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
@@ -111,9 +104,11 @@ def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -
     pipeline = spec.any_kind(info, prefer_head=True)
     fraction = pipeline.recipe.validation_fraction
     check_rows(info.rows, own.stages, fraction)
+    holding = held_out.for_release(spec, info, first)._replace(mechanism=first)
 
     def run(context: Context, secret: RunLabels) -> Outcome:
         encoder, x = pipeline.encode(context)
+        rows, kept = context.split(holding.fraction)
         result = methods.lp_mst(
             context.key,
             secret,
@@ -123,11 +118,13 @@ def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -
             num_classes=info.num_classes,
             stages=own.stages,
             validation_fraction=fraction,
+            rows=rows,
             say=context.progress.say,
         )
-        return outcome_of(encoder, result)
+        return holding.scored(outcome_of(encoder, result), context, secret, kept)
 
-    releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
+    stages = (f"stage-{stage + 1}" for stage in range(own.stages))
+    releases = (*stages, *holding.releases)
     planned = budget.plan(Events.of(first), Events.of(later))
     return Plan(planned, releases, run, reads_sparse=pipeline.reads_sparse)
 
@@ -143,12 +140,14 @@ def _cluster_prior(
     choosing.check_ranked(pipeline.featurizer.name)
     fraction = pipeline.recipe.validation_fraction
     events = [Events.of(counter_for(for_prior, num_classes), with_prior)]
-    if int(fraction * info.rows):
-        subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=num_classes)
+    subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=num_classes)
+    holding = held_out.for_release(spec, info, subset)._replace(mechanism=subset)
+    if holding.rows or int(fraction * info.rows):
         events.append(Events.of(subset))
 
     def run(context: Context, secret: RunLabels) -> Outcome:
         encoder, x = pipeline.encode(context)
+        rows, kept = context.split(holding.fraction)
         result = methods.cluster_prior(
             context.key,
             secret,
@@ -158,11 +157,13 @@ def _cluster_prior(
             num_classes=num_classes,
             validation_fraction=fraction,
             mechanism=info.begun.counter,
+            rows=rows,
             say=context.progress.say,
         )
-        return outcome_of(encoder, result)
+        return holding.scored(outcome_of(encoder, result), context, secret, kept)
 
-    return Plan(budget.plan(*events), ("counts", "release", "validation"), run)
+    releases = ("counts", "release", "validation", *holding.releases)
+    return Plan(budget.plan(*events), releases, run)
 
 
 def _on_a_release(
@@ -170,7 +171,7 @@ def _on_a_release(
 ) -> Plan:
     """Trains on labels that are randomized already. It draws nothing and spends nothing."""
     assert info.handed_over is not None
-    mechanism_name, mechanism, guarantee = info.handed_over
+    mechanism_name, mechanism, guarantee, _ = info.handed_over
     if name not in ("auto", "alibi", mechanism_name):
         raise SettingsError(
             f"These labels are randomized already, so the method {name} does not apply."
@@ -223,15 +224,18 @@ class _Exact:
 
 
 def _none(_: options.Nothing, __: RunBudget, info: DataInfo, spec: Spec) -> Plan:
-    """Takes the labels themselves as the release, as a baseline. It has no guarantee."""
-    pipeline = spec.any_kind(info, prefer_head=False)
-    training = FromRandomized(_Exact(info.num_classes), info.space, [pipeline])
+    """Takes the labels themselves as the release, for the models of `auto`. It has no guarantee."""
+    pipelines = best_pipelines(spec.at_its_effort(info), info)
+    exact = _Exact(info.num_classes)
+    training = FromRandomized(exact, held_out.for_release(spec, info, exact), pipelines)
 
     def run(context: Context, secret: RunLabels) -> Outcome:
         return training.learn(context, secret.open(None).labels(), {})
 
     lineup = training.lineup(lambda _, labels: labels)
-    return Plan(PlannedGuarantee(), (), run, lineup, reads_sparse=pipeline.reads_sparse)
+    return Plan(
+        PlannedGuarantee(), (), run, lineup, reads_sparse=pipelines[0].reads_sparse
+    )
 
 
 _OF_CLASSES = ("classes", "preferences")
@@ -240,4 +244,4 @@ RR = Method(functools.partial(_alibi, "rr"), options.Local, kinds=_OF_CLASSES)
 SUBSET = Method(functools.partial(_alibi, "subset"), options.Local, kinds=_OF_CLASSES)
 LP_MST = Method(_lp_mst, options.LpMst)
 CLUSTER_PRIOR = Method(_cluster_prior)
-NONE = Method(_none, takes=EPOCHS, kinds=ALL_KINDS)
+NONE = Method(_none, takes=(*EPOCHS, *WEIGHTS), kinds=ALL_KINDS)

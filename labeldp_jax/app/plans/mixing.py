@@ -13,11 +13,10 @@ from labeldp_jax import (
     learners,
     mechanisms,
     methods,
-    metrics,
     options,
     training,
 )
-from labeldp_jax.app.plans import choosing
+from labeldp_jax.app.plans import choosing, held_out
 from labeldp_jax.app.plans.base import (
     AuditEnsemble,
     Context,
@@ -35,7 +34,6 @@ from labeldp_jax.base import Json
 from labeldp_jax.learners import Fitted, predictor
 from labeldp_jax.learners.releases import Moments, number_targets
 from labeldp_jax.learners.targets import RowTargets
-from labeldp_jax.learners.validation import MIN_SCORED_ROWS, ClassValidation
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.alibi_learner import AlibiLearner
 from labeldp_jax.models.additive import Additive
@@ -67,11 +65,12 @@ class FromRandomized:
     """Training on labels that `mechanism` has each randomized, by one or two pipelines.
 
     Attributes:
+      holding: The rows that score the result.
       from_head: A network that takes over from the one pipeline, which is its head.
     """
 
     mechanism: mechanisms.Randomizer | Moments
-    space: labels.LabelSpace
+    holding: held_out.HeldOut
     pipelines: list[Pipeline]
     post_processing: str | None = None
     from_head: FromHead | None = None
@@ -86,7 +85,8 @@ class FromRandomized:
         spec: Spec,
     ) -> "FromRandomized":
         """Returns the training of `pipelines`, after a linear head where a network gains by one."""
-        plain = cls(mechanism, info.space, pipelines, own.post_processing)
+        holding = held_out.for_release(spec, info, mechanism)
+        plain = cls(mechanism, holding, pipelines, own.post_processing)
         network = pipelines[0]
         is_posterior = own.post_processing in (None, "posterior")
         if (
@@ -110,6 +110,10 @@ class FromRandomized:
             check_post_processing(self._post_processing, self._randomizer)
 
     @property
+    def space(self) -> labels.LabelSpace:
+        return self.holding.space
+
+    @property
     def _post_processing(self) -> str:
         return self.post_processing or "posterior"
 
@@ -129,6 +133,7 @@ class FromRandomized:
         """Randomizes the labels, and learns from them."""
         first = self.pipelines[0]
         encoder, x = first.encode(context)
+        rows, kept = context.split(self.holding.fraction)
         result = methods.lp_1st(
             context.key,
             secret,
@@ -138,35 +143,41 @@ class FromRandomized:
             validation_fraction=first.recipe.validation_fraction,
             post_processing=self._post_processing,
             loss=getattr(self.space, "loss_name", None),
+            rows=rows,
         )
         targets = cast(RowTargets, result.targets)
-        release = secret.releases["release"]
-        return self._outcome(
-            context, release, targets, encoder, x, result.predictor, result.info
+        outcome = self._outcome(
+            context, targets, encoder, x, result.predictor, result.info
         )
+        release = secret.releases["release"][kept]
+        return self.holding.scored_on(outcome, context, kept, self.mechanism, release)
 
     def learn(self, context: Context, release: np.ndarray, info: Json) -> Outcome:
         """Learns from a release that needs no drawing."""
         first = self.pipelines[0]
         encoder, x = first.encode(context)
-        _, held_out = context.split(first.recipe.validation_fraction)
+        rows, kept = context.split(self.holding.fraction)
+        rows, validation = context.split(first.recipe.validation_fraction, rows)
         if isinstance(self.space, labels.NumberSpace):
             moments = cast(Moments, self.mechanism)
-            targets = number_targets(moments, release, self.space, held_out)
+            targets = number_targets(moments, release, self.space, validation, rows)
         else:
             targets = learners.targets_of(
                 self._randomizer,
                 release,
-                held_out=held_out,
+                held_out=validation,
+                rows=rows,
                 post_processing=self._post_processing,
             )
         fitted = self._learner(context, first).fit(context.key, x, targets)
-        return self._outcome(context, release, targets, encoder, x, fitted, info)
+        outcome = self._outcome(context, targets, encoder, x, fitted, info)
+        return self.holding.scored_on(
+            outcome, context, kept, self.mechanism, release[kept]
+        )
 
     def _outcome(
         self,
         context: Context,
-        release: np.ndarray,
         targets: RowTargets,
         encoder: features.Encoder,
         x: learners.Features,
@@ -177,23 +188,16 @@ class FromRandomized:
             info = {"post_processing": self._post_processing, **info}
         outcome = Outcome.of(fitted.behind(encoder), fitted, info)
         if self.from_head is not None:
-            outcome, fitted = self.from_head.fit(context, fitted, encoder, x, targets)
+            outcome = self.from_head.fit(context, fitted, encoder, x, targets)
             outcome = outcome._replace(chosen=info | outcome.chosen)
-        logits = fitted.held_out_logits
         if len(self.pipelines) > 1:
-            outcome, logits = self._mixed(context, targets, outcome, logits)
-        validation = targets.validation
-        assert validation is not None
-        if (unseen := fitted.out_of_fold) is None:
-            quality = validation.quality(logits)
-        else:
-            quality = self._cross_validated(release[unseen.rows], unseen.logits)
-        return outcome._replace(validation=validation.report(logits), quality=quality)
+            outcome = self._mixed(context, targets, outcome, fitted.held_out_logits)
+        return outcome
 
     def _mixed(
         self, context: Context, targets: RowTargets, first: Outcome, logits: np.ndarray
-    ) -> tuple[Outcome, np.ndarray]:
-        """Fits the second pipeline, and returns the best mixture with its held-out logits."""
+    ) -> Outcome:
+        """Fits the second pipeline, and mixes it in. `logits` are the first's, held out."""
         pipeline, validation, name = (
             self.pipelines[1],
             targets.validation,
@@ -209,23 +213,9 @@ class FromRandomized:
         share = min(mixes, key=lambda s: validation.score(mixes[s])["validation_loss"])
         networks = (*first.predictor.networks, second.behind(encoder))
         described = {"weight": share, "encoder": encoder.kind, **second.chosen}
-        mixed = first._replace(
+        return first._replace(
             predictor=learners.Mixture.of(networks, (1 - share, share)),
             chosen=first.chosen | {"averaged_with": described},
-        )
-        return mixed, mixes[share]
-
-    def _cross_validated(self, release: np.ndarray, logits: np.ndarray) -> Json | None:
-        """Returns the report's `quality`, from out-of-fold logits and their rows' release."""
-        if isinstance(self.space, labels.NumberSpace):
-            if len(release) < MIN_SCORED_ROWS:
-                return None
-            moments = cast(Moments, self.mechanism).moments(release)
-            return self.space.score_release(logits, moments, "cross-validated")[1]
-        rows = np.arange(len(release))
-        source = ClassValidation(rows, release, self._randomizer).source
-        return source and metrics.cross_validated(
-            source, logits, is_calibrated=self._post_processing == "posterior"
         )
 
     def lineup(

@@ -11,7 +11,7 @@ from labeldp_jax import (
     mechanisms,
     options,
 )
-from labeldp_jax.app.plans import local
+from labeldp_jax.app.plans import held_out, local
 from labeldp_jax.app.plans.base import (
     Context,
     DataInfo,
@@ -84,7 +84,8 @@ def _with_paid_prior(
     def run(context: Context, secret: RunLabels) -> Outcome:
         prior = counter.prior(secret.release("prior", counter))
         mechanism = kind(epsilon=rest, grid=UNIT_GRID, prior=prior)
-        training = FromRandomized(mechanism, info.space, pipelines)
+        holding = held_out.for_release(spec, info, mechanism)
+        training = FromRandomized(mechanism, holding, pipelines)
         outcome = training.release_and_learn(context, secret)
         described = {"prior_from": mechanisms.describe(counter)}
         return outcome._replace(chosen=outcome.chosen | described)

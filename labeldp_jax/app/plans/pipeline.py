@@ -81,7 +81,9 @@ class Pipeline:
         if isinstance(self.solver, AdditiveLearner) and self.solver.is_straight:
             columns = features.ColumnMap.numbered(x[0].size, is_embedding=True)
         sparse_x = context.sparse_x if self.reads_sparse else None
-        return encoder, Features(x, sparse_x, columns)
+        return encoder, Features(
+            x, sparse_x, columns, context.groups, context.weights, context.offsets
+        )
 
     def _encode(
         self, context: Context, pool: np.ndarray

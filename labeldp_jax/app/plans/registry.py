@@ -30,6 +30,7 @@ METHODS: dict[str, Method] = {
     "staged-counts": central.STAGED_COUNTS,
     "label-sums": central.LABEL_SUMS,
     "staged-sums": central.STAGED_SUMS,
+    "two-part": central.TWO_PART,
     "unbiased": numbers.UNBIASED,
     "rr-on-bins": numbers.RR_ON_BINS,
     "pate": supervised.METHOD,
@@ -97,7 +98,8 @@ def plan(
         "votes": info.teachers,
         "group": budget.rows_per_person,
     }
-    for setting in [*given, *(n for n, size in inputs.items() if size is not None)]:
+    present = (name for name, size in inputs.items() if size is not None)
+    for setting in [*given, *present, *info.weighted_by]:
         _check_taken(method, title, setting)
     chosen = method.plan(_own_options(method, given), budget, info, spec)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from labeldp_jax import mechanisms
 from labeldp_jax.app.run.store import stored_identity
+from labeldp_jax.base import Json
 from labeldp_jax.runtime import hosts
 from labeldp_jax.storage import files
 
@@ -21,6 +22,9 @@ _METHOD_OF_RELEASE = {
     "counts-1": "staged-counts",
 }
 
+PLANS = 2
+"""The version of the rules by which a run holds rows out and shares its epsilon."""
+
 
 class Begun(NamedTuple):
     """What an earlier attempt at a run committed it to, which may be another version's choice.
@@ -28,10 +32,17 @@ class Begun(NamedTuple):
     Attributes:
       releases: The names that its plan declared.
       noise: The description of each release that it began to draw.
+      is_of_first_plans: Whether it was begun before its folder named the version of the `PLANS`.
     """
 
     releases: tuple[str, ...] = ()
     noise: Mapping[str, Mapping[str, Any]] = {}
+    is_of_first_plans: bool = False
+
+    @property
+    def identity(self) -> dict[str, int]:
+        """What the run's identity says of its plans."""
+        return {} if self.is_of_first_plans else {"plans": PLANS}
 
     @property
     def method(self) -> str | None:
@@ -67,21 +78,35 @@ def held_out_in_0_1(rows: int, subset: mechanisms.SubsetSelection) -> float:
     return 0.03 if margin <= 0.1 and held_out >= 100 else 0.0
 
 
-def begun(folder: Path | None) -> Begun:
-    """Reads the leader's private folder, on every host. It holds no label or noise."""
+def held_out_for_sums(rows: int, sums: mechanisms.Sums, begun: Begun) -> float:
+    """Returns the share of `rows` that a central method of the first plans held out by default."""
+    fraction = min(max(1000 / rows, 0.03), 0.05)
+    says_enough = int(fraction * rows) >= max(30, math.sqrt(sums.variance) / 0.1)
+    return fraction if says_enough and begun.method != "staged-counts" else 0.0
+
+
+def begun(folder: Path | None, *, is_alone: bool = False) -> Begun:
+    """Reads the leader's private folder, on every host unless one `is_alone`.
+
+    What it returns holds no label or noise.
+    """
 
     def read() -> files.Arrays | None:
         if folder is None or (identity := stored_identity(folder)) is None:
             return None
-        paths = {
-            n: folder / f"{n}-about.safetensors" for n in identity.get("releases") or ()
-        }
-        unknown = np.frombuffer(b"{}", np.uint8)
-        return {
-            name: files.read_arrays(path)["value"] if path.exists() else unknown
-            for name, path in paths.items()
-        }
+        noise = {name: about(folder, name) for name in identity.get("releases") or ()}
+        found = {"noise": noise, "is_of_first_plans": "plans" not in identity}
+        return {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}
 
-    texts = hosts.by_leader(read) or {}
-    noise = {name: json.loads(text.tobytes()) for name, text in texts.items()}
-    return Begun(tuple(sorted(noise)), noise)
+    def about(folder: Path, release: str) -> Json:
+        path = folder / f"{release}-about.safetensors"
+        return (
+            json.loads(files.read_arrays(path)["value"].tobytes())
+            if path.exists()
+            else {}
+        )
+
+    if (stored := read() if is_alone else hosts.by_leader(read)) is None:
+        return Begun()
+    found = json.loads(stored["json"].tobytes())
+    return Begun(tuple(sorted(found["noise"])), **found)

@@ -58,6 +58,15 @@ def within_cap(key: jax.Array, groups: np.ndarray, cap: int | np.ndarray) -> np.
     return ranks < cap
 
 
+def numbered(groups: np.ndarray) -> np.ndarray:
+    """Numbers the groups from 0 in the order of their first rows, which forgets their ids.
+
+    Ids may have been given out by the labels, so no split may depend on them.
+    """
+    _, firsts, owners = np.unique(groups, return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[owners]
+
+
 class People(NamedTuple):
     """How a release grouped its rows. It is private: the order of the ids can tell labels.
 

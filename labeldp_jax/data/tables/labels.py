@@ -121,7 +121,12 @@ def repeated_id(
 
 
 def numbers(
-    column: pa.ChunkedArray, delimiter: str, *, allow_empty: bool, first_row: int = 1
+    column: pa.ChunkedArray,
+    delimiter: str,
+    *,
+    allow_empty: bool,
+    first_row: int = 1,
+    name: str = "label",
 ) -> np.ndarray:
     """Returns numeric labels, float64[rows], with NaN for an empty one.
 
@@ -129,7 +134,9 @@ def numbers(
     so that no label changes how another is read.
     """
     if not files.holds_text(column.type):
-        raise DataError(f"Labels must be numbers or text, not {column.type}.")
+        raise DataError(
+            f"{name.capitalize()}s must be numbers or text, not {column.type}."
+        )
     dtype = column.type
     if pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or dtype == pa.bool_():
         values = column.cast(pa.float64(), safe=False).to_numpy()
@@ -151,5 +158,5 @@ def numbers(
             if is_empty[row]
             else "no number, or can be read as two. Write it as in 1234.5"
         )
-        raise DataError(f"The label in row {row + first_row} is {remedy}.")
+        raise DataError(f"The {name} in row {row + first_row} is {remedy}.")
     return values

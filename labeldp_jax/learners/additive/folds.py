@@ -15,10 +15,16 @@ _LEVEL_PRECISION = 0.04
 _MIN_WEIGHT = 0.02  # It keeps the order of the rows, which may still be of use.
 
 
+def of_groups(groups: np.ndarray) -> np.ndarray:
+    """Returns the fold of each of these persons."""
+    return groups % _FOLDS
+
+
 class Folds:
     """A K-fold split over bags, or for many rows one split with a tenth held out.
 
-    The first `held_out` bags are each left out of some model's training.
+    The first `held_out` bags are each left out of some model's training. With `groups`, which
+    has the person of each row, a bag goes to the fold of its first row's person.
 
     Attributes:
       is_trained: bool[count, bags].
@@ -28,11 +34,20 @@ class Folds:
     """
 
     def __init__(
-        self, rng: np.random.Generator, sizes: np.ndarray, held_out: int = 0
+        self,
+        rng: np.random.Generator,
+        sizes: np.ndarray,
+        held_out: int = 0,
+        groups: np.ndarray | None = None,
     ) -> None:
-        self.count, parts = (_FOLDS, _FOLDS) if sizes.sum() < _MANY_ROWS else (1, 10)
-        part = rng.permutation(len(sizes)) % parts
-        part[:held_out] %= self.count
+        if groups is not None:
+            self.count = _FOLDS
+            part = of_groups(groups[sizes.cumsum() - sizes])
+        else:
+            is_few = sizes.sum() < _MANY_ROWS
+            self.count, parts = (_FOLDS, _FOLDS) if is_few else (1, 10)
+            part = rng.permutation(len(sizes)) % parts
+            part[:held_out] %= self.count
         self.is_trained = part != np.arange(self.count)[:, None]
         self.row_weights = np.repeat(self.is_trained, sizes, 1)[:, None].astype("f4")
         self.is_held_out = part < self.count

@@ -20,11 +20,10 @@ from labeldp_jax.learners.base import (
     Features,
     Fitted,
     Inputs,
-    OutOfFold,
     check_takes,
     named_rng,
 )
-from labeldp_jax.learners.likelihoods import BagLikelihood, Sums
+from labeldp_jax.learners.likelihoods import BagLikelihood, Sums, Weighted
 from labeldp_jax.learners.targets import BagTargets, RowTargets, Targets
 from labeldp_jax.models import additive
 
@@ -127,8 +126,16 @@ class AdditiveLearner(BuiltIn):
         else:
             sparse_x = inputs.sparse_x[rows]
 
+        # Numbers gained from larger trees than classes did.
+        bushiness = 2 if isinstance(likelihood, Sums) else 1
+        if inputs.weights is not None or inputs.offsets is not None:
+            likelihood = Weighted(
+                likelihood, inputs.weights_of(rows), inputs.offsets_of(rows)
+            )
+
         rng = named_rng(key, "folds")
-        folds = folding.Folds(rng, likelihood.sizes, held_out)
+        groups = None if inputs.groups is None else inputs.groups[rows]
+        folds = folding.Folds(rng, likelihood.sizes, held_out, groups)
         zeros = np.zeros((likelihood.width, len(x)), np.float32)
         base = folding.level(likelihood, zeros)
         shared = (likelihood, folds, base, self.effort)
@@ -145,18 +152,11 @@ class AdditiveLearner(BuiltIn):
                 )
             boosted = None
             if "trees" in self.parts:
-                # Numbers gained from larger trees than classes did.
-                bushiness = 2 if isinstance(likelihood, Sums) else 1
                 boosted = trees.boost(rng, x, *shared, bushiness=bushiness)
             ridge = solving.result() if solving else None
-            fitted = self._blended(
+            return self._blended(
                 likelihood, folds, base, boosted, ridge, columns, num_outputs
             )
-        is_unseen = np.repeat(folds.is_held_out, likelihood.sizes)
-        logits = fitted.held_out_logits[is_unseen]
-        return dataclasses.replace(
-            fitted, out_of_fold=OutOfFold(rows[is_unseen], logits, folds.is_held_out)
-        )
 
     def _blended(
         self,

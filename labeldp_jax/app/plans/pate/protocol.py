@@ -123,7 +123,7 @@ def _held_out(
             "Holding out labels needs an epsilon, and no votes or public pool."
         )
     is_by_hand = own.sigma2 is not None or design.is_given(own.aggregator)
-    return held_out.plan(
+    return held_out.for_sums(
         spec,
         budget,
         info,
@@ -207,14 +207,12 @@ def plan(
             )
         student = teach(np.asarray(answers.labels), "student")
         about = {"answers": count, "votes_given": info.teachers is not None}
-        validation, quality = holding.score(context, secret, kept, student.network)
-        return Outcome(
+        outcome = Outcome(
             learners.Mixture((student.network,)),
             chosen.describe() | about | student.chosen,
-            validation,
             student.history,
-            quality,
         )
+        return holding.scored(outcome, context, secret, kept)
 
     releases = ("shards", *querying.release_names(chosen), holding.name)
     return Plan(planned, releases, run, other_guarantees=other_guarantees)

@@ -1,0 +1,98 @@
+"""A two-part model of amounts that are mostly zero, as spend and claims are.
+
+Under noise, such a label says far more about whether it is above zero than about its size. So
+most of epsilon buys counts of the labels that are, from which a classifier is learnt. The rest
+buys the labels' total, which turns the classifier's probabilities into amounts.
+"""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+from scipy import special
+
+from labeldp_jax import errors, mechanisms
+from labeldp_jax.labels import NumberSpace
+from labeldp_jax.learners import Features, Learner, links
+from labeldp_jax.learners.base import Inputs, PredictorT
+from labeldp_jax.learners.targets import CountTargets
+from labeldp_jax.methods import base
+from labeldp_jax.methods.banded_sums import ReleaseSums, Total, release_total
+from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
+from labeldp_jax.methods.staged_counts import staged_counts
+from labeldp_jax.private_labels import PrivateLabels
+
+RELEASES = ("total", "total-2", *COUNT_RELEASES)
+
+# Shares of epsilon: for a first total, and the most for a second, which the first sizes.
+_FOR_A_FIRST_TOTAL, _MAX_FOR_A_TOTAL = 0.015, 0.2
+_WANTED_ERROR = 0.014  # The deviation of the total's noise, relative to the total.
+
+
+def two_part(
+    key: jax.Array,
+    labels: PrivateLabels,
+    x: Inputs,
+    learner: Learner[PredictorT],
+    *,
+    epsilon: float,
+    range: tuple[float, float],
+    loss: str | None = None,
+    rows: np.ndarray | None = None,
+    say: base.Say = base.silent,
+) -> MethodResult[PredictorT]:
+    """Learns whether a number is above the low end of its range, and scales that by a noisy total.
+
+    Each row is in the totals and in one count of `staged_counts`, which cost `epsilon` together,
+    under pure DP. The learner is fitted to two classes, and the result's `predict` gives numbers.
+    The arguments are those of `staged_sums`.
+    """
+    base.check_arguments(key, labels, x, learner, CountTargets)
+    space = NumberSpace.of(range, loss)
+    epsilon = errors.positive("epsilon", epsilon)
+    rows = base.rows_or_all(rows, len(x))
+    weights = Features.of(x).weights_of(rows)
+    total, spent = _total(ReleaseSums(labels, space), epsilon, rows, weights)
+    result = staged_counts(
+        key,
+        labels,
+        x,
+        learner,
+        epsilon=base.what_is_left(epsilon, *spent),
+        num_classes=2,
+        above=space.low,
+        rows=rows,
+        say=say,
+    )
+    logits = np.asarray(result.predictor.logits(base.take(x, rows)), float)
+    chances = special.expit(logits[:, 1] - logits[:, 0])
+    exposures = np.exp(Features.of(x).offsets_of(rows))
+    # Where noise has taken the total to nothing, its deviation is the better guess.
+    amount = max(total.value, math.sqrt(total.variance) / 2) / (
+        weights * exposures @ chances
+    )
+    return dataclasses.replace(
+        result,
+        info=result.info | {"epsilon_of_total": math.fsum(spent)},
+        space=space,
+        link=links.TwoPart(float(amount), space.loss_name),
+    )
+
+
+def _total(
+    release: ReleaseSums, epsilon: float, rows: np.ndarray, weights: np.ndarray
+) -> tuple[Total, list[float]]:
+    """Releases the weighted total, again if it is small, and returns it with the epsilons spent."""
+    first = mechanisms.BoundedSums(epsilon=_FOR_A_FIRST_TOTAL * epsilon)
+    rough = release_total(release, "total", first, rows, weights)
+    deviation = math.sqrt(rough.variance)
+    shortfall = deviation / (_WANTED_ERROR * max(rough.value, deviation))
+    if shortfall <= 1:
+        return rough, [first.epsilon]
+    # A resumed run must find the same epsilon, whatever its processor rounds.
+    wanted = float(f"{shortfall * first.epsilon:.2g}")
+    second = mechanisms.BoundedSums(epsilon=min(wanted, _MAX_FOR_A_TOTAL * epsilon))
+    fine = release_total(release, "total-2", second, rows, weights)
+    return rough.combined(fine), [first.epsilon, second.epsilon]
