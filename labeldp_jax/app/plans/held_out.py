@@ -22,8 +22,9 @@ from labeldp_jax.private_labels import Events
 _FOR_FEW_ROWS, _FOR_MORE_ROWS = (200, 0.1), (1000, 0.05)
 _MIN_FRACTION = 0.03
 _MIN_ROWS = 30
-# The deviation of the noise on a mean over the rows, past which they would say nothing.
-_MAX_NOISE = 0.1
+# The deviation of the noise on a mean over the rows, past which they would say nothing. A
+# release of sums shares its epsilon among several measures, which doubles that.
+_MAX_NOISE, _MAX_NOISE_OF_SUMS = 0.1, 0.05
 # How far logits may move, relative to their spread, and still be those of one model.
 _MAX_DRIFT, _ROUNDING = 0.05, 1e-3
 
@@ -168,7 +169,7 @@ def for_sums(
         return _as_begun(asked, mechanism, epsilon, info)._replace(name=name)
     fraction = asked or _usual_fraction(info.rows)
     rows = int(fraction * info.rows)
-    enough = max(_MIN_ROWS, math.sqrt(mechanism.variance) / _MAX_NOISE)
+    enough = max(_MIN_ROWS, math.sqrt(mechanism.variance) / _MAX_NOISE_OF_SUMS)
     if not asked and rows < enough:
         return HeldOut(info.space, unscored=_TOO_FEW)
     return HeldOut(info.space, fraction, rows, mechanism)
