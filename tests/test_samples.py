@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import kept
 
@@ -39,7 +40,9 @@ def test_a_stored_model_predicts_what_it_did(sample):
     result, x = ldp.load(sample / "run"), next(sample.glob("data.*"))
     np.testing.assert_allclose(predicted(result, x), expected(sample), atol=1e-3)
     assert result.guarantee == ldp.Guarantee(**result.report["guarantee"])
-    applied = result.apply(result.params, result.features(x)[:3])
+    has_exposure = "exposure" in result.report.get("weighted_by", ())
+    exposure = pd.read_csv(x).years.to_numpy()[:3] if has_exposure else None
+    applied = result.apply(result.params, result.features(x)[:3], exposure=exposure)
     applied = np.exp(applied) if len(result.classes) else applied[:, None]
     np.testing.assert_allclose(applied, expected(sample)[:3], atol=1e-3)
 

@@ -1,7 +1,6 @@
-"""Measures `evaluate`, and the quality that a run reports, at epsilon 1.
+"""Measures `evaluate` at epsilon 1.
 
 python experiments/accuracy/evaluating.py coverage FOLDER    # FOLDER holds tables/NAME.csv.gz
-python experiments/accuracy/evaluating.py quality FOLDER
 python experiments/accuracy/evaluating.py size
 """
 
@@ -70,34 +69,13 @@ def coverage(folder):
             found = ldp.evaluate(scores[rows], y=y[rows], **options)
             own = exact(scores[rows], y[rows], space)
             draws.append([[*found.measure(key), own[key]] for key in whole])
-        for key, figures in zip(whole, np.transpose(draws, (1, 2, 0)), strict=True):
-            value, low, high, own = figures
+        by_measure = np.array(draws, float).transpose(1, 2, 0)
+        for key, figures in zip(whole, by_measure, strict=True):
+            value, low, high, own = figures[:, ~np.isnan(figures[1:3]).any(0)]
             covered = np.mean((low <= whole[key]) & (whole[key] <= high))
             print(
                 f"| {name} | {len(rows):,} | {key} | {covered:.1%} | "
-                f"{np.median(high - low):.3g} | {np.std(value - own):.2g} |"
-            )
-
-
-def quality(folder):
-    """Trains on 4,000 rows, and compares the report with the score on all the others."""
-    print("| Table | Measure | Covered | Mean error | Width |\n|-|-|-|-|-|")
-    for name in ("adult", "credit", "mammography"):
-        x, y, _ = tables.load(folder, name)
-        reports = []
-        for draw in range(20):
-            train, test = np.split(
-                np.random.default_rng(draw).permutation(len(y)), [4000]
-            )
-            options = {"test": (x.iloc[test], y[test]), "noise_seed": draw}
-            result = ldp.fit(x.iloc[train], y[train], classes=2, epsilon=1, **options)
-            reports.append(result.report)
-        for key in ("auc", "log_loss"):
-            figures = [[*r["quality"][key].values(), r[f"test_{key}"]] for r in reports]
-            value, low, high, truth = np.transpose(figures)
-            print(
-                f"| {name} | {key} | {np.sum((low <= truth) & (truth <= high))} of 20 | "
-                f"{np.mean(value - truth):+.3f} | {np.median(high - low):.3f} |"
+                f"{np.median(high - low):.3g} | {np.nanstd(value - own):.2g} |"
             )
 
 
@@ -143,14 +121,14 @@ def size():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=("coverage", "quality", "size"))
+    parser.add_argument("task", choices=("coverage", "size"))
     parser.add_argument("folder", type=Path, nargs="?")
     arguments = parser.parse_args()
     if arguments.task == "size":
         return size()
     ldp.setup()
     warnings.simplefilter("ignore")
-    return {"coverage": coverage, "quality": quality}[arguments.task](arguments.folder)
+    return coverage(arguments.folder)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 
 from labeldp_jax import array_ops, errors, labels, storage
 from labeldp_jax.app import fitting, inputs, own_training, reporting
-from labeldp_jax.app.plans.base import MethodFunction
+from labeldp_jax.app.plans.base import WEIGHTS, MethodFunction
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.reading import Reading
 from labeldp_jax.app.run import folders
@@ -31,8 +31,9 @@ Entry = Mapping[str, Any] | Callable[[float], Mapping[str, Any]]
 
 
 def _usual_metric(runs: Sequence[Mapping[str, Any]]) -> str:
-    are_numbers = any(run.get("test_rmse") is not None for run in runs)
-    return "test_r2" if are_numbers else "test_accuracy"
+    are_classes = any(run.get("test_majority_baseline") is not None for run in runs)
+    has_accuracy = any(run.get("test_accuracy") is not None for run in runs)
+    return "test_accuracy" if are_classes or has_accuracy else "test_r2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +123,8 @@ def _inputs_of_own(x: Any, y: Any, options: Mapping[str, Any]) -> inputs.Inputs:
         raise errors.SettingsError(
             f"train must be a function, got {options['train']!r}."
         )
+    weighted_by = (name for name in WEIGHTS if options.get(name) is not None)
+    own_training.check_options(weighted_by, ())
     names = options.keys() & {field.name for field in dataclasses.fields(Reading)}
     how = Reading(**{name: options[name] for name in names}).with_encoder(
         options.get("encoder"), options.get("bfloat16"), Progress()

@@ -414,7 +414,14 @@ class LabelDPRegressor(base.RegressorMixin, _Estimator):
         )
         return self
 
-    def predict(self, X: object) -> np.ndarray:
-        """Returns the predicted mean of each row's label."""
+    def predict(self, X: object, exposure: ArrayLike | None = None) -> np.ndarray:
+        """Returns the predicted mean of each row's label.
+
+        Give the rows' `exposure` if training had that option as an array.
+        """
         check_is_fitted(self)
-        return self._fitted.predict(self._checked(X))
+        if exposure is None:
+            return self._fitted.predict(self._checked(X))
+        if self.estimator is not None:
+            raise errors.SettingsError("A wrapped estimator takes no exposure.")
+        return self.result_.predict(self._checked(X), exposure=exposure)

@@ -229,8 +229,7 @@ def evaluate(
     if manifest is not None:
         console.say(manifest.paid)
         fields |= {"labels": "randomized", "ledger": None}
-        # The release does not say who is who, so each person is taken to have filled the cap.
-        persons = np.arange(len(rows.y)) // (manifest.max_rows_per_group or 1)
+        persons = people.at_the_cap(len(rows.y), manifest.max_rows_per_group)
         estimates = rows._replace(groups=persons).measures_of_release(threshold_of)
         evaluation = _evaluation(rows, estimates, manifest.guarantee, fields)
         if out is not None:

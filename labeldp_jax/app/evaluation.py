@@ -90,8 +90,8 @@ class Evaluation:
             trusted=f"{trusted} Whoever receives the figures need not be trusted.",
             unprotected=[
                 "The models' scores, and the features behind them. No column goes out, but "
-                "means of the scores do, without noise. If a model was trained on these "
-                "labels, whatever it reveals of them comes on top."
+                "means of the scores and any threshold among them do, without noise. If a model "
+                "was trained on these labels, whatever it reveals of them comes on top."
             ],
             balance=ledger and ledger_file.balance(ledger),
             is_free=is_on_release,

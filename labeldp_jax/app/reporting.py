@@ -12,7 +12,7 @@ from labeldp_jax import accounting, labels, metrics, storage
 from labeldp_jax._version import __version__
 from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.plans.base import Outcome, Plan
-from labeldp_jax.app.run import history, ledger_file, statement
+from labeldp_jax.app.run import history, ledger_file, people, statement
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.base import Json
 from labeldp_jax.runtime import devices
@@ -36,7 +36,8 @@ def test_scores(inputs: Inputs, logits: np.ndarray) -> Json:
         scores = space.score(logits, y)
         quality = space.quality(metrics.Exact(y), logits, "public test", math.inf)
     else:
-        scores, quality = space.score_release(logits, y, "randomized test")
+        persons = people.at_the_cap(len(y), inputs.test_manifest.max_rows_per_group)
+        scores, quality = space.score_release(logits, y, "randomized test", persons)
         quality["guarantee"] = dataclasses.asdict(inputs.test_manifest.guarantee)
     return {**dict.fromkeys(labels.SCORES), **scores, "test_quality": quality}
 

@@ -53,7 +53,9 @@ def check(
     if not values.any():
         raise DataError(f"Every {name} is zero. At least one must be above 0.")
     if y is not None:
-        giveaways.check(pa.table({name: values}), y, allowed, remedy="", groups=groups)
+        # A model can hold them as they are, as a tree does in a leaf of one row.
+        table = pa.table({name: values})
+        giveaways.check(table, y, allowed, remedy="", groups=groups, is_published=True)
 
 
 def mean(values: np.ndarray) -> float:

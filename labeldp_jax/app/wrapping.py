@@ -1,6 +1,7 @@
 """Wrapped estimators: another library's classifier or regressor, trained on noisy labels."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -250,7 +251,12 @@ def _fitted(
     wrapped = Wrapped(estimator, guarantee, ranks, manifest, np.zeros(len(ranks)))
     if len(release) < MIN_ROWS or _goes_by_position(estimator):
         return wrapped
-    return _calibrated(wrapped, x, ranks[release], weights)
+    try:
+        return _calibrated(wrapped, x, ranks[release], weights)
+    except ValueError as error:  # The model has been paid for, and must not be lost.
+        message = f"The probabilities are not calibrated, since a fit to a fold failed: {error}"
+        warnings.warn(message, errors.DataWarning, stacklevel=2)
+        return wrapped
 
 
 def _checkable(x: Any) -> object:

@@ -4,6 +4,8 @@ The rows are split into stages. The best model so far gives each row of the next
 under which RRWithPrior randomizes its label. Each label is randomized once.
 """
 
+import functools
+
 import jax
 import numpy as np
 from scipy import special
@@ -70,13 +72,12 @@ def lp_mst(
     base.check_arguments(key, labels, x, learner, RowTargets)
     check_rows(len(x), errors.integer("stages", stages, 1), validation_fraction)
     without_prior, with_prior = stage_mechanisms(epsilon, num_classes)
-    rows, held_out = base.hold_out(
-        key, len(x), validation_fraction, labels.once, Features.of(x).groups, rows
+    split = functools.partial(
+        base.hold_out, key, len(x), validation_fraction, labels.once, rows=rows
     )
-    if not len(held_out):
-        raise errors.DataError(
-            "lp-mst needs a person to hold out; raise validation_fraction."
-        )
+    rows, held_out = split(Features.of(x).groups)
+    if not len(held_out):  # One person has more rows than are held out.
+        rows, held_out = split(None)
     rows = named_rng(key, "stages").permutation(rows)
     ends = (np.linspace(1, _FIRST_SHARE, stages)[::-1] * len(rows)).astype(int)
 

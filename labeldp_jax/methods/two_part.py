@@ -20,6 +20,7 @@ from labeldp_jax.learners.targets import CountTargets
 from labeldp_jax.methods import base
 from labeldp_jax.methods.banded_sums import ReleaseSums, Total, release_total
 from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.cluster_counts import counter_for
 from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
 from labeldp_jax.methods.staged_counts import staged_counts
 from labeldp_jax.private_labels import PrivateLabels
@@ -51,7 +52,7 @@ def two_part(
     """
     base.check_arguments(key, labels, x, learner, CountTargets)
     space = NumberSpace.of(range, loss)
-    epsilon = errors.positive("epsilon", epsilon)
+    check_epsilon(epsilon)
     rows = base.rows_or_all(rows, len(x))
     weights = Features.of(x).weights_of(rows)
     total, spent = _total(ReleaseSums(labels, space), epsilon, rows, weights)
@@ -79,6 +80,12 @@ def two_part(
         space=space,
         link=links.TwoPart(float(amount), space.loss_name),
     )
+
+
+def check_epsilon(epsilon: float) -> None:
+    """Raises if the totals could leave too little for the counts."""
+    least = 1 - _FOR_A_FIRST_TOTAL - _MAX_FOR_A_TOTAL
+    counter_for(least * errors.positive("epsilon", epsilon), 2)
 
 
 def _total(

@@ -69,16 +69,6 @@ def _of_squares(
     }
 
 
-def _covariance_of_means(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """Returns that of the means of [k, rows] of values, if whole groups are sampled."""
-    gaps = values - values.mean(1, keepdims=True)
-    if groups is not None:
-        owners = np.unique(groups, return_inverse=True)[1]
-        gaps = np.array([np.bincount(owners, own) for own in gaps])
-    units = gaps.shape[1]
-    return gaps @ gaps.T * units / max(units - 1, 1) / values.shape[1] ** 2
-
-
 class Numbers:
     """A `Metric` of squared error, for labels that have been clipped to [low, high]."""
 
@@ -158,7 +148,8 @@ class Numbers:
         mean = float(np.clip(values.mean(), self._low, self._low + self._span))
         errors = squares - 2 * guesses * values + guesses**2
         spreads = squares - 2 * mean * values + mean**2
-        covariance = _covariance_of_means(np.array([errors, spreads]), groups)
+        effect = design_effect(groups)
+        covariance = effect * np.cov(errors, spreads, ddof=0) / max(self._rows - 1, 1)
         squared, r2 = [], []
         for bias in biases.mean() * np.array([0, -1, 1]):
             error, spread = errors.mean() + bias, spreads.mean() + bias
@@ -177,5 +168,5 @@ class Numbers:
             Mean(spreads.mean(), 0, covariance[1, 1] + worst),
             np.array([1, -1]) @ covariance @ [1, -1],
         )
-        by_bin = Answer(sums, np.diag(scatter) * design_effect(groups))
+        by_bin = Answer(sums, effect * np.diag(scatter))
         return measures | {"calibration": self._calibration(by_bin, 0)}

@@ -1,5 +1,7 @@
 """Numbers that are mostly zero or low in their range, and rows with weights and exposures."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from sklearn import linear_model, metrics
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors, mechanisms
 from labeldp_jax.labels import NumberSpace
+from labeldp_jax.mechanisms.counts import MIN_EPSILON
 from labeldp_jax.methods import banded_sums
 
 CLAIMS = {"y": "claims", "range": (0, 4), "noise_seed": 0}
@@ -197,8 +200,9 @@ def test_a_model_predicts_the_weighted_mean(model):
 def test_weights_that_follow_the_labels_are_refused(estimator):
     x, y, _ = survey()
     model = ldp.LabelDPClassifier(2, epsilon=1, estimator=estimator)
-    with pytest.raises(errors.DataError, match="'weight' gives the labels away"):
-        model.fit(x, y, sample_weight=np.where(y, 1.56, 0.74))
+    for factor in (1, np.random.default_rng(0).uniform(0.8, 1.2, len(y))):
+        with pytest.raises(errors.DataError, match="'weight' gives the labels away"):
+            model.fit(x, y, sample_weight=factor * np.where(y, 1.56, 0.74))
 
 
 @pytest.mark.parametrize(
@@ -225,6 +229,23 @@ def test_weights_that_follow_the_labels_are_refused(estimator):
 def test_bad_weights_and_exposures_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         ldp.fit(policies(200), epsilon=1, **CLAIMS | options)
+
+
+def test_an_epsilon_too_small_for_two_parts_is_refused_before_the_ledger_is_charged():
+    options = {"method": "two-part", "ledger": "ledger.json", "budget": 1}
+    with pytest.raises(errors.SettingsError, match="epsilon"):
+        ldp.fit(policies(200), epsilon=MIN_EPSILON, **options, **CLAIMS)
+    assert not Path("ledger.json").exists()
+
+
+def test_the_regressor_predicts_for_an_array_of_exposures():
+    table = policies(500, rate=1)
+    x, years = table[["risk"]], table.years.to_numpy()
+    model = ldp.LabelDPRegressor((0, 4), epsilon=4, options={"exposure": years})
+    model.fit(x, table.claims)
+    assert model.predict(x, years / 2) == pytest.approx(
+        model.predict(x, years) / 2, rel=1e-4
+    )
 
 
 def test_a_resume_with_other_weights_is_refused():

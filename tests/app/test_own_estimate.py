@@ -74,6 +74,29 @@ def test_held_out_rows_bags_and_folds_take_whole_persons():
         assert 0.6 < is_trained.mean() < 0.9
 
 
+@pytest.mark.parametrize("method", ["subset", "lp-mst"])
+def test_a_few_persons_with_many_rows_get_a_model_and_no_score(method):
+    grouping = {"group": np.arange(3000) // 375, "max_rows_per_group": 375}
+    options = {"epsilon": 1500, "method": method, "encoder": "whiten", **grouping}
+    report = ldp.fit(*patients(3000, 0), classes=2, **options).report
+    assert report["quality"] is None and "too few" in report["unscored"]
+
+
+def test_a_release_of_numbers_gets_the_intervals_of_its_cap():
+    predictions = np.linspace(0, 1, 4000)
+    y = np.random.default_rng(0).uniform(size=4000)
+    moments = np.column_stack([y, y**2, 0 * y])
+    alone, capped = (
+        metrics.Numbers(predictions, 0, 1).of_moments(
+            moments, people.at_the_cap(4000, cap)
+        )["rmse"]
+        for cap in (None, 4)
+    )
+    assert capped["high"] - capped["low"] == pytest.approx(
+        2 * (alone["high"] - alone["low"]), rel=0.01
+    )
+
+
 def test_the_numbers_of_persons_forget_their_ids():
     for ids in ([7, 3, 7, 9], [1, 8, 1, 0]):
         assert people.numbered(np.array(ids)).tolist() == [0, 1, 0, 2]

@@ -55,6 +55,7 @@ from labeldp_jax.methods.label_sums import gaussian_sums
 from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
 from labeldp_jax.methods.staged_sums import RELEASES as SUM_RELEASES
 from labeldp_jax.methods.two_part import RELEASES as TWO_PART_RELEASES
+from labeldp_jax.methods.two_part import check_epsilon
 from labeldp_jax.private_labels import Events
 
 _Central = Callable[..., MethodResult[Fitted]]
@@ -246,6 +247,13 @@ def _of_numbers(
     return _plan(bound, releases, planned, holding, space, pipeline, student)
 
 
+def _two_part(
+    own: options.Nothing, budget: RunBudget, info: DataInfo, spec: Spec
+) -> Plan:
+    check_epsilon(budget.pure())
+    return _of_numbers(methods.two_part, TWO_PART_RELEASES, own, budget, info, spec)
+
+
 def _by_share_above_zero(
     key: jax.Array,
     secret: RunLabels,
@@ -274,6 +282,7 @@ def for_numbers(budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     is_cheap = _FOR_THE_SHARE / info.rows <= _MAX_FOR_THE_SHARE * budget.pure()
     if numbers.space_of(info).low or not is_cheap or info.begun.is_of_first_plans:
         return STAGED_SUMS.plan(options.Nothing(), budget, info, spec)
+    check_epsilon((1 - _MAX_FOR_THE_SHARE) * budget.pure())
     releases = tuple(dict.fromkeys(["above-zero", *SUM_RELEASES, *TWO_PART_RELEASES]))
     return _of_numbers(
         _by_share_above_zero, releases, options.Nothing(), budget, info, spec
@@ -287,7 +296,4 @@ STAGED_SUMS = Method(
     functools.partial(_of_numbers, methods.staged_sums, SUM_RELEASES),
     kinds=("numbers",),
 )
-TWO_PART = Method(
-    functools.partial(_of_numbers, methods.two_part, TWO_PART_RELEASES),
-    kinds=("numbers",),
-)
+TWO_PART = Method(_two_part, kinds=("numbers",))

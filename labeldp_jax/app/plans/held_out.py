@@ -21,7 +21,7 @@ from labeldp_jax.private_labels import Events
 # Each pair is the rows that are wanted, and the largest share of all rows that they may be.
 _FOR_FEW_ROWS, _FOR_MORE_ROWS = (200, 0.1), (1000, 0.05)
 _MIN_FRACTION = 0.03
-_MIN_ROWS = 30
+_MIN_ROWS, _MIN_PERSONS = 30, 15
 # The deviation of the noise on a mean over the rows, past which they would say nothing. A
 # release of sums shares its epsilon among several measures, which doubles that.
 _MAX_NOISE, _MAX_NOISE_OF_SUMS = 0.1, 0.05
@@ -65,7 +65,7 @@ class HeldOut(NamedTuple):
     ) -> Outcome:
         """Releases how well the outcome's model does on `rows`, and returns it with that."""
         mechanism = self.mechanism
-        if mechanism is None or self.unscored or not len(rows):
+        if mechanism is None or self.unscored or _are_too_few(context, rows):
             return outcome._replace(unscored=self.unscored or _TOO_FEW)
         if isinstance(mechanism, mechanisms.SubsetSelection):
             release = secret.release(self.name, mechanism, rows)
@@ -95,7 +95,7 @@ class HeldOut(NamedTuple):
         release: np.ndarray,
     ) -> Outcome:
         """Returns the outcome with its score on the randomized labels of `rows`."""
-        if self.unscored or not len(rows):
+        if self.unscored or _are_too_few(context, rows):
             return outcome._replace(unscored=self.unscored or _TOO_FEW)
         is_number = isinstance(self.space, labels.NumberSpace)
         estimate = getattr(mechanism, "moments" if is_number else "unbiased_one_hot")
@@ -106,6 +106,13 @@ class HeldOut(NamedTuple):
             context.groups_of(rows),
         )
         return outcome._replace(quality=quality, unscored=None)
+
+
+def _are_too_few(context: Context, rows: np.ndarray) -> bool:
+    """Tells whether there are no rows, or too few persons to show how persons vary."""
+    if context.groups is None:
+        return not len(rows)
+    return len(np.unique(context.groups[rows])) < _MIN_PERSONS
 
 
 def _logits(outcome: Outcome, context: Context, rows: np.ndarray) -> np.ndarray:

@@ -67,6 +67,14 @@ def numbered(groups: np.ndarray) -> np.ndarray:
     return firsts.argsort().argsort()[owners]
 
 
+def at_the_cap(rows: int, cap: int | None) -> np.ndarray:
+    """Returns groups of `cap` rows, which widen intervals as far as any grouping could.
+
+    They stand in for those of a release, which does not say which rows are one person's.
+    """
+    return np.arange(rows) // (cap or 1)
+
+
 class People(NamedTuple):
     """How a release grouped its rows. It is private: the order of the ids can tell labels.
 

@@ -7,7 +7,7 @@ import lightgbm
 import numpy as np
 import pytest
 from scipy import special
-from sklearn import ensemble, linear_model, metrics, model_selection, svm
+from sklearn import ensemble, linear_model, metrics, model_selection, neighbors, svm
 
 import labeldp_jax as ldp
 from labeldp_jax import errors
@@ -73,6 +73,15 @@ def test_the_right_probabilities_of_noisy_labels_give_the_true_ones(classes):
     assert ldp.correct(noisy, manifest) == pytest.approx(true, abs=2e-4)
     calibrated = ldp.correct(noisy, manifest, held_out=(noisy, released))
     assert np.abs(calibrated - true).mean() < 0.01
+
+
+def test_a_model_that_cannot_be_fitted_to_a_fold_is_kept():
+    model = ldp.LabelDPClassifier(
+        2, epsilon=1, estimator=neighbors.KNeighborsClassifier(100)
+    )
+    with pytest.warns(errors.DataWarning, match="not calibrated"):
+        model.fit(X[:120], Y[:120])
+    assert model.predict_proba(X[:3]).shape == (3, 2)
 
 
 def test_a_wrapped_estimator_sees_the_classes_in_sorted_order():
