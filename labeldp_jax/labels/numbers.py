@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+from scipy import optimize
 
 from labeldp_jax import metrics
 from labeldp_jax.errors import SettingsError
@@ -15,6 +16,9 @@ from labeldp_jax.labels.families import FAMILIES, Array, Family, Spread
 
 LARGEST = 1e30
 """Of a score or a range, so that a square of a square is finite."""
+
+MAX_LEVELLED = 50_000
+"""So many rows are enough to set a model's mean prediction by."""
 
 _NARROWEST = 1e-9  # Relative to its ends, so that float64 resolves the range.
 
@@ -85,6 +89,21 @@ class NumberSpace:
     def means(self, outputs: Array) -> Array:
         """Returns each row's prediction, as an encoded label."""
         return self.family.mean(outputs[..., 0]).clip(0, 1)
+
+    def levelling_offset(
+        self, outputs: np.ndarray, weights: np.ndarray, mean: float
+    ) -> float:
+        """Returns what to add to [rows, 1] of outputs, for `means` with this weighted mean.
+
+        Predictions are clipped to the range, which moves their mean if many are at an end.
+        """
+        mean = float(np.clip(mean, 1e-6, 1 - 1e-6))
+        reach = np.abs(outputs).max() + 20
+
+        def excess(offset: float) -> float:
+            return np.average(self.means(outputs + offset), weights=weights) - mean
+
+        return optimize.brentq(excess, -reach, reach)
 
     def predict(self, outputs: np.ndarray) -> np.ndarray:
         found = self.unscaled(self.means(outputs.astype(float)))

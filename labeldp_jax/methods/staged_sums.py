@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy import optimize
 
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.labels import NumberSpace
+from labeldp_jax.labels.numbers import MAX_LEVELLED
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, Predictor, PredictorT
 from labeldp_jax.learners.targets import (
@@ -33,7 +33,6 @@ _ENDS = (0.2, 0.5)  # Of the first two stages, as shares of the rows.
 _MIN_FOR_STAGES = 1000  # Rows times epsilon.
 _ROWS_PER_NOISE = 15.0  # A bag's size, over the deviation of its noise.
 _MAX_BAGS = 100_000  # In a stage.
-_MAX_LEVELLED = 50_000
 
 
 def staged_sums(
@@ -83,10 +82,10 @@ def staged_sums(
     stages = banded_sums.unclipped(stages, best_total, weights)
     targets = banded_sums.sum_targets(stages, space.family)
     predictor = learner.fit(key, x, targets)
-    sample = np.sort(order[:_MAX_LEVELLED])
+    sample = np.sort(order[:MAX_LEVELLED])
     outputs = base.outputs_of(predictor, x, sample)
     mean = best_total / len(order)
-    offset = _levelling_offset(space, outputs, Features.of(x).weights_of(sample), mean)
+    offset = space.levelling_offset(outputs, Features.of(x).weights_of(sample), mean)
     info = {
         "mechanism": mechanisms.describe(shares.later or shares.first),
         "stages": [
@@ -125,19 +124,6 @@ def _sizes(rows: int, band: Band, mechanism: mechanisms.BoundedSums) -> np.ndarr
     size = _ROWS_PER_NOISE * band.width * mechanism.variance**0.5
     # A few rows still get some bags, and very many get no more than are quick to draw.
     return np.full(rows, np.clip(size, max(rows / _MAX_BAGS, 1), max(rows / 8, 1)))
-
-
-def _levelling_offset(
-    space: NumberSpace, outputs: np.ndarray, weights: np.ndarray, mean: float
-) -> float:
-    """Returns what to add to [rows, 1] of outputs, for their predictions to have this mean."""
-    mean = float(np.clip(mean, 1e-6, 1 - 1e-6))
-    reach = np.abs(outputs).max() + 20
-    return optimize.brentq(
-        lambda offset: np.mean(weights * space.means(outputs + offset)) - mean,
-        -reach,
-        reach,
-    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ from labeldp_jax.private_labels import PrivateLabels
 RELEASES = ("total", "total-2", *COUNT_RELEASES)
 
 # Shares of epsilon: for a first total, and the most for a second, which the first sizes.
-_FOR_A_FIRST_TOTAL, _MAX_FOR_A_TOTAL = 0.015, 0.2
+_FOR_A_FIRST_TOTAL, _MAX_FOR_A_TOTAL = 0.01, 0.1
 _WANTED_ERROR = 0.014  # The deviation of the total's noise, relative to the total.
 
 

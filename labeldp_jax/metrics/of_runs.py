@@ -12,7 +12,7 @@ from labeldp_jax.metrics.classes import for_classes
 
 _KEPT = (
     *("auc", "accuracy", "log_loss", "average_precision"),
-    *("precision", "recall", "threshold", "constant"),
+    *("precision", "recall", "threshold", "flagged", "constant"),
 )
 
 

@@ -48,6 +48,7 @@ class TwoClasses:
             self._loss = Loss.log_loss("loss", np.column_stack([1 - scores, scores]))
         if threshold is not None:
             self._first_flagged = np.searchsorted(self._shown.scores, [threshold])
+            self._flagged = int(np.count_nonzero(scores >= threshold))
             self._bins = self._bins.cut(self._first_flagged)
             if self._loss:
                 self._bins = rare_events.finer(self._bins, epsilon)
@@ -69,12 +70,14 @@ class TwoClasses:
             scale = _entropy(self._shown.means @ self._shown.sizes / self._rows)
             estimates["accuracy"] = self._accuracy(positives)
             estimates["log_loss"] = loss.estimate(self._loss.bound, scale)
+        about: Json = {}
         if self._threshold is not None:
             estimates |= self._of_flagged(positives)
+            about = {"threshold": self._threshold, "flagged": self._flagged}
         constant = self._constant(positives)
         return {
             **{name: estimate._asdict() for name, estimate in estimates.items()},
-            **({} if self._threshold is None else {"threshold": self._threshold}),
+            **about,
             "constant": {
                 name: constant[name] for name in constant if name in estimates
             },
@@ -119,9 +122,8 @@ class TwoClasses:
     def _of_flagged(self, positives: Answer) -> dict[str, intervals.Estimate]:
         """Estimates precision and recall at the threshold, and any average precision."""
         (first,) = self._first_flagged
-        flagged = self._bins.counts[first:].sum()
         estimates = {
-            "precision": self._rate(positives, self._from(first), flagged),
+            "precision": self._rate(positives, self._from(first), self._flagged),
             "recall": self._recall(positives, first),
         }
         if self._loss:

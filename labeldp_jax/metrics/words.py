@@ -33,7 +33,9 @@ def _of_measure(name: str, measures: Json) -> str:
     form = _FORMS.get(name, "{:.4f}")
     line = _line(_NAMES[name], measures[name], form)
     if name in ("precision", "recall"):
-        return f"{line}, for scores from {measures['threshold']:.4g} up"
+        return line + ", for the {flagged:,} scores from {threshold:.4g} up".format(
+            **measures
+        )
     constant = measures["constant"].get(name)
     if constant is None or measures[name]["high"] is None:
         return line

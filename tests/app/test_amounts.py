@@ -49,6 +49,16 @@ def test_auto_takes_two_parts_for_a_label_that_is_mostly_zero(loss):
     assert applied == pytest.approx(found[:5], rel=1e-3)
 
 
+@pytest.mark.parametrize("options", [{"method": "none"}, {"epsilon": 8}], ids=str)
+def test_clipping_the_predictions_at_zero_does_not_raise_their_mean(options):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(10_000, 3))
+    y = 4.0 * (x.prod(1) > 0.5)
+    options = options | {"model": "sparse-linear", "validation_fraction": 0}
+    result = ldp.fit(x, y, range=(0, 4), noise_seed=0, **options)
+    assert result.predict(x).mean() == pytest.approx(y.mean(), rel=0.04)
+
+
 def test_auto_keeps_to_sums_for_a_label_that_is_often_above_zero():
     result = ldp.fit(policies(4000, rate=2), epsilon=1, **CLAIMS)
     assert result.report["chosen"]["method"] == "staged-sums"

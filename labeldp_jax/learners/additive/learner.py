@@ -13,6 +13,7 @@ from scipy import sparse, special
 from labeldp_jax import array_ops, errors, features
 from labeldp_jax.base import Json
 from labeldp_jax.errors import DataWarning
+from labeldp_jax.labels.numbers import MAX_LEVELLED, NumberSpace
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
 from labeldp_jax.learners.base import (
@@ -25,6 +26,7 @@ from labeldp_jax.learners.base import (
 )
 from labeldp_jax.learners.likelihoods import BagLikelihood, Sums, Weighted
 from labeldp_jax.learners.targets import BagTargets, RowTargets, Targets
+from labeldp_jax.learners.validation import NumberValidation
 from labeldp_jax.models import additive
 
 PARTS = ("trees", "sparse-linear")
@@ -56,6 +58,21 @@ def rows_to_learn(
     held_out = targets.rows[:0] if validator is None else validator.rows
     rows = named_rng(key, "rows").permutation(targets.rows)
     return np.append(held_out, np.sort(as_many_as_fit(rows, x))), len(held_out)
+
+
+def _levelled(
+    key: jax.Array,
+    fitted: Fitted,
+    x: Features,
+    rows: np.ndarray,
+    estimates: np.ndarray,
+    space: NumberSpace,
+) -> Fitted:
+    """Shifts a model of numbers so that its mean prediction is that of the labels' `estimates`."""
+    mean = np.average(estimates, weights=x.weights_of(rows))
+    sample = np.sort(named_rng(key, "level").permutation(rows)[:MAX_LEVELLED])
+    outputs = fitted.logits(x[sample]) + x.offsets_of(sample)[:, None]
+    return fitted.shifted(space.levelling_offset(outputs, x.weights_of(sample), mean))
 
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
@@ -97,6 +114,13 @@ class AdditiveLearner(BuiltIn):
         else:
             rows, held_out, likelihood = targets.rows, 0, targets.likelihood
         fitted = self.learn(key, x, rows, likelihood, targets.num_outputs, held_out)
+        if isinstance(targets, RowTargets) and isinstance(
+            targets.validation, NumberValidation
+        ):
+            estimates = np.asarray(targets.values_of(rows))
+            fitted = _levelled(
+                key, fitted, x, rows, estimates, targets.validation.space
+            )
         return dataclasses.replace(
             fitted, held_out_logits=fitted.held_out_logits[:held_out]
         )
@@ -174,6 +198,10 @@ class AdditiveLearner(BuiltIn):
         weights, gain = folding.blend(likelihood, folds, base, [*unseen])
         has_signal = gain > _LUCKY_GAIN
         weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _MIN_TRUST
+        if boosted and ridge and not has_signal:
+            weights[0] = (
+                0  # Under so much noise the linear part orders the rows better alone.
+            )
         blended = np.tensordot(weights, unseen, 1) + base
         shift = folding.level(likelihood, blended)
         bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]
