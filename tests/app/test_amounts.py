@@ -143,7 +143,10 @@ def test_exposure_multiplies_the_prediction(rate, epsilon, method):
     assert report["chosen"]["method"] == method and "years" not in report["columns"]
     result = ldp.load("run")
     found = result.predict(table)
-    assert found.mean() == pytest.approx(table.claims.mean(), rel=0.06)
+    deviation = 2**0.5 * 4 / 0.1 / len(table)  # Of a total at an epsilon of 0.1.
+    assert found.mean() == pytest.approx(
+        table.claims.mean(), rel=0.06, abs=3 * deviation
+    )
     assert metrics.r2_score(2 * rate * table.risk * table.years / 365, found) > 0.8
     assert result.predict(table, exposure=table.years / 4) == pytest.approx(
         found / 4, rel=1e-4
