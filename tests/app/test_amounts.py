@@ -120,6 +120,15 @@ def test_labels_that_are_low_in_their_range_get_their_mean(options):
     assert metrics.r2_score(means, found) > 0.7
 
 
+@pytest.mark.parametrize("loss", ["squared", "poisson"])
+def test_dp_sgd_reaches_a_mean_near_the_end_of_the_range(loss):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(3000, 1)), rng.poisson(3, 3000)
+    options = {"method": "dp-sgd", "epsilon": 8, "delta": 1e-5, "noise_seed": 0}
+    result = ldp.fit(x, y, range=(0, 100), loss=loss, **options)
+    assert result.predict(x).mean() == pytest.approx(y.mean(), rel=0.25)
+
+
 def test_none_trains_the_model_of_auto():
     table = policies(500)
     exact, noisy = (

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 
 from labeldp_jax import accounting, errors, options, training
@@ -16,6 +17,31 @@ from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.methods.dp_sgd.trainable import DpSgdMethod, DpSgdState
 from labeldp_jax.private_labels import Events
 from labeldp_jax.runtime import devices, hosts
+
+_BIAS_SPEED = 20.0
+
+
+def _with_a_quick_bias(
+    optimizer: optax.GradientTransformation,
+) -> optax.GradientTransformation:
+    """Returns it with longer steps for the bias of a model's one output.
+
+    That bias starts in the middle of the range, and the usual steps are too few to reach a mean
+    near either end. Only noisy gradients come here, so this has no bearing on privacy.
+    """
+
+    def update(
+        gradients: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        updates, state = optimizer.update(gradients, state, params)
+        sped = jax.tree.map(
+            lambda u: _BIAS_SPEED * u if u.shape == (1,) else u, updates
+        )
+        return sped, state
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def calibrated(
@@ -45,8 +71,12 @@ def calibrated(
             replaces=replaces,
         )
         noise = info.begun.at_least("weights", "noise_multiplier", least)
+    trainer = recipe.trainer(pipeline.model, info.space.loss, rows)
+    if info.space.kind == "numbers" and isinstance(recipe.optimizer, str):
+        optimizer = _with_a_quick_bias(trainer.optimizer)
+        trainer = dataclasses.replace(trainer, optimizer=optimizer)
     return DpSgdMethod(
-        trainer=recipe.trainer(pipeline.model, info.space.loss, rows),
+        trainer=trainer,
         steps=steps,
         batch_size=batch_size,
         clip_norm=own.clip_norm,
