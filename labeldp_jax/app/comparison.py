@@ -31,9 +31,10 @@ Entry = Mapping[str, Any] | Callable[[float], Mapping[str, Any]]
 
 
 def _usual_metric(runs: Sequence[Mapping[str, Any]]) -> str:
-    are_classes = any(run.get("test_majority_baseline") is not None for run in runs)
-    has_accuracy = any(run.get("test_accuracy") is not None for run in runs)
-    return "test_accuracy" if are_classes or has_accuracy else "test_r2"
+    # Noise can hide the accuracy on randomized test labels, but not the baseline.
+    of_classes = ("test_accuracy", "test_majority_baseline")
+    are_classes = any(run.get(name) is not None for run in runs for name in of_classes)
+    return "test_accuracy" if are_classes else "test_r2"
 
 
 @dataclasses.dataclass(frozen=True)

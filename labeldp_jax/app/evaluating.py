@@ -261,7 +261,7 @@ def evaluate(
         epsilon=epsilon,
         max_rows_per_group=cap,
         noise_seed=noise_seed,
-        threshold=threshold and float(threshold),
+        threshold=None if threshold is None else float(threshold),
         **begun.identity,
     )
     with private_run.open_folders(

@@ -223,11 +223,10 @@ def fit(
       method: "auto", "alibi", "rr", "subset", "lp-mst", "cluster-prior",
         "cluster-counts", "staged-counts", "label-sums", "pate", "pate-fm", "dp-sgd",
         "pd-sgd", or "none" for no privacy. For numbers: "auto", "staged-sums", "two-part",
-        "unbiased", "rr-on-bins", "dp-sgd" or "none".
-        The names stand for Additive Laplace with Iterative
-        Bayesian Inference (ALIBI), randomized response (rr), label-private multi-stage training
-        (lp-mst), Private Aggregation of Teacher Ensembles (PATE, with FixMatch in "pate-fm"),
-        and differentially private and plausibly deniable stochastic gradient descent.
+        "unbiased", "rr-on-bins", "dp-sgd" or "none". The names stand for Additive Laplace with
+        Iterative Bayesian Inference (ALIBI), randomized response (rr), label-private multi-stage
+        training (lp-mst), Private Aggregation of Teacher Ensembles (PATE, with FixMatch in
+        "pate-fm"), and differentially private and plausibly deniable stochastic gradient descent.
         Or a function of your own, called as `methods.cluster_counts` is.
       mechanism: The noise to add. For "alibi": "laplace", "gaussian", "rr", "subset" or a
         `Randomizer`. For "cluster-counts" and "label-sums", a `Totals`. For numbers, "unbiased",

@@ -115,10 +115,7 @@ def by_moments(estimates: np.ndarray) -> Calibration:
         excess = found(estimates).mean(0) - wanted
         if (np.abs(excess) < _TOLERANCE * wanted).all():
             break
-        rises = special.expit((found.intercepts + shrink * estimates) / softness).mean(
-            0
-        )
-        found = found._replace(
-            intercepts=found.intercepts - excess / rises.clip(wanted)
-        )
+        places = (found.intercepts + shrink * estimates) / softness
+        rises = special.expit(places).mean(0).clip(wanted)
+        found = found._replace(intercepts=found.intercepts - excess / rises)
     return found

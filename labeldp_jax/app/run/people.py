@@ -67,12 +67,12 @@ def numbered(groups: np.ndarray) -> np.ndarray:
     return firsts.argsort().argsort()[owners]
 
 
-def at_the_cap(rows: int, cap: int | None) -> np.ndarray:
+def at_the_cap(rows: int, cap: int | None) -> np.ndarray | None:
     """Returns groups of `cap` rows, which widen intervals as far as any grouping could.
 
     They stand in for those of a release, which does not say which rows are one person's.
     """
-    return np.arange(rows) // (cap or 1)
+    return None if cap is None else np.arange(rows) // cap
 
 
 class People(NamedTuple):

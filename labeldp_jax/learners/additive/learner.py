@@ -199,9 +199,8 @@ class AdditiveLearner(BuiltIn):
         has_signal = gain > _LUCKY_GAIN
         weights *= special.expit(gain - _LUCKY_GAIN) if has_signal else _MIN_TRUST
         if boosted and ridge and not has_signal:
-            weights[0] = (
-                0  # Under so much noise the linear part orders the rows better alone.
-            )
+            # Under so much noise the linear part orders the rows better alone.
+            weights[0] = 0
         blended = np.tensordot(weights, unseen, 1) + base
         shift = folding.level(likelihood, blended)
         bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]
