@@ -14,6 +14,7 @@ from labeldp_jax import errors
 Part = object
 """A model, mechanism, aggregator or optimiser of the user's own. The method checks it."""
 
+DECIMAL_HELP = ". or , for numbers such as 1.234 that can be read with either"
 ALLOW_HELP = "overrule the refusal that names NAME; the privacy statement says so"
 
 
@@ -58,6 +59,7 @@ class Reading:
     categorical: Sequence[str] = flag("A,B", "columns of codes, not numbers", ())
     text: Sequence[str] = flag("A,B", "columns of free text", ())
     encoding: str | None = flag("NAME", "of text files, such as cp1252")
+    decimal: str | None = flag("MARK", DECIMAL_HELP)
     image_size: int | None = flag(
         "PIXELS", "for a folder of images, or a pretrained encoder"
     )

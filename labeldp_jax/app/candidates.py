@@ -116,9 +116,9 @@ def _of_columns(name: str, columns: Columns, rows: Rows) -> np.ndarray:
     if not isinstance(table := rows.read, pa.Table):
         raise DataError(f"{name} is no run's folder, and only a table has columns.")
     _check_apart("A column of scores", columns.names, rows)
-    delimiter = files.delimiter(table.schema)
     names = [files.find(table.column_names, wanted) for wanted in columns.names]
-    return np.column_stack([Column(n, table[n], delimiter).numbers() for n in names])
+    found = (Column(n, table[n], files.notation(table.schema, n)) for n in names)
+    return np.column_stack([column.numbers() for column in found])
 
 
 def _of_result(name: str, result: Result, rows: Rows) -> np.ndarray:

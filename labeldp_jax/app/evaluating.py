@@ -141,6 +141,7 @@ def evaluate(
     threshold: float | None = None,
     manifest: reading.ManifestOrPath | None = None,
     encoding: str | None = None,
+    decimal: str | None = None,
     allow_unlabelled: bool = False,
     group: object = None,
     max_rows_per_group: int | None = None,
@@ -183,7 +184,7 @@ def evaluate(
         expects to be positive.
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
         table's file.
-      encoding: See `fit`, which also describes `allow_unlabelled`, `group`, `max_rows_per_group`,
+      encoding: See `fit`, which also describes `decimal`, `allow_unlabelled`, `group`, `max_rows_per_group`,
         `ledger`, `budget`, `composition`, `allow`, `noise_seed` and `progress`.
       out: A folder for the figures, the plot and the statement; safe to share.
       private_dir: A folder that keeps the noisy sums, so that a call which fails to save them can
@@ -215,6 +216,7 @@ def evaluate(
     options = reading.Reading(
         range=range,
         encoding=encoding,
+        decimal=decimal,
         group=group,
         allow_unlabelled=allow_unlabelled,
         allow=allowed.names,

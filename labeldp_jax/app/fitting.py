@@ -172,6 +172,7 @@ def fit(
     categorical: Sequence[str] = (),
     text: Sequence[str] = (),
     encoding: str | None = None,
+    decimal: str | None = None,
     id: str | None = None,
     allow_unlabelled: bool = False,
     image_size: int | None = None,
@@ -255,6 +256,7 @@ def fit(
       categorical: Columns to read as categories, whatever they look like.
       text: Columns to read as free text, whatever they look like.
       encoding: The encoding of text files without a byte order mark, such as "cp1251".
+      decimal: The decimal mark, "." or ",", of cells such as 1.234 that can be read with either.
       id: The column that names each row; it is not a feature.
       allow_unlabelled: Leave out rows with an empty label. Which rows those are is public.
       image_size: The side to which a folder's images are scaled; for a pretrained encoder,
@@ -331,6 +333,7 @@ def fit(
             categorical=categorical,
             text=text,
             encoding=encoding,
+            decimal=decimal,
             id=id,
             group=group,
             weight=weight,

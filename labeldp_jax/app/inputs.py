@@ -309,8 +309,9 @@ def _read_source(
 
 def _bundled_test(dataset: data.Dataset) -> data.Split | None:
     """Returns the source's own test split, if it has one with labels."""
-    has_labels = dataset.test is not None and dataset.test.y is not None
-    return dataset.test if has_labels else None
+    test = dataset.test
+    has_labels = test is not None and (test.y is not None or data.is_table(test.x))
+    return test if has_labels else None
 
 
 def _test_split(

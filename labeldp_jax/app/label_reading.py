@@ -15,7 +15,7 @@ from scipy import sparse
 
 from labeldp_jax import array_ops, data
 from labeldp_jax.app.handover.manifest import Manifest
-from labeldp_jax.data.label_readers import ClassReader, LabelReader, PairReader
+from labeldp_jax.data.label_readers import LabelReader, PairReader
 from labeldp_jax.data.tables import cells, files, labels, multiline
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.refusals import NOTHING, Allowed
@@ -127,9 +127,8 @@ def arranged(
     Only pairs are changed: their two items are put in a canonical order.
     """
     is_table = isinstance(split.x, pa.Table)
-    if is_table and manifest is not None and manifest.space.kind != ClassReader.kind:
-        # Among numbers or pairs, any cell of several lines is refused, since it could hide a
-        # label. A randomized table has no secret to hide.
+    if is_table and manifest is not None:
+        # A cell of a randomized table has no true label to swallow.
         split = split._replace(x=multiline.unchecked(split.x))
     return space.arranged(split, column)
 

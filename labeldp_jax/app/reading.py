@@ -130,7 +130,7 @@ class Reading(options.Reading):
 
     def read(self, source: object) -> data.Dataset:
         """Reads a source, and refuses a spreadsheet that hides rows."""
-        dataset = data.read(source, encoding=self.encoding)
+        dataset = data.read(source, encoding=self.encoding, decimal=self.decimal)
         if isinstance(dataset.train.x, pa.Table):
             files.check_visible(dataset.train.x, self.allowed)
         return dataset
@@ -249,9 +249,8 @@ def begun_with(private: Path | None) -> Json:
     def read() -> dict[str, np.ndarray] | None:
         if (identity := stored_identity(private)) is None:
             return None
-        is_first = identity.get("table rules") is None
         fields = {
-            "rules": columns.FIRST_RULES if is_first else columns.RULES,
+            "rules": int(identity.get("table rules") or columns.FIRST_RULES),
             "revision": identity.get("revision"),
         }
         return {"json": np.frombuffer(json.dumps(fields).encode(), np.uint8)}

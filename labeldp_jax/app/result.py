@@ -43,9 +43,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _features_of(source: object, encoding: str | None) -> Any:
+def _features_of(source: object, encoding: str | None, decimal: str | None) -> Any:
     """Returns the features of a source's test split, or of its only one."""
-    return data.read(source, encoding=encoding, keep_empty_rows=True).split().x
+    return (
+        data.read(source, encoding=encoding, decimal=decimal, keep_empty_rows=True)
+        .split()
+        .x
+    )
 
 
 def classes_of(space: LabelReader) -> np.ndarray:
@@ -116,16 +120,18 @@ class Result:
         """The privacy statement: a Markdown page for whoever must approve sharing the model."""
         return reporting.statement_of(self.report, self.guarantee)
 
-    def features(self, x: object, *, encoding: str | None = None) -> np.ndarray:
+    def features(
+        self, x: object, *, encoding: str | None = None, decimal: str | None = None
+    ) -> np.ndarray:
         """Converts raw inputs, as `fit` takes them, to the array that `apply` takes.
 
         The array has the shape [rows, *input_shape]. Columns are read as in training, with a
         warning for the cells that give no feature. A dict is one row, or a column for each key.
-        `encoding` is the encoding of a text file. For a model with sparse features of ids or
-        text, the last columns hold what those add to each class's logit. A pretrained encoder is
-        applied here, and not in `apply`.
+        `encoding` is the encoding of a text file, and `decimal` its decimal mark if that is not
+        training's. For a model with sparse features of ids or text, the last columns hold what
+        those add to each class's logit. A pretrained encoder is applied here, and not in `apply`.
         """
-        x = _features_of(x, encoding)
+        x = _features_of(x, encoding, decimal)
         if self._schema is None or not isinstance(x, pa.Table):
             is_paired = isinstance(self.space, PairReader)
             return self._of_arrays(is_paired=is_paired, shape=self.input_shape).rows(x)
@@ -169,15 +175,24 @@ class Result:
         batch = network.encoder(np.zeros((1, *shape), self._input_dtype))
         return training.own_form(network.model, network.variables, jnp.asarray(batch))
 
-    def predict_proba(self, x: object, *, encoding: str | None = None) -> np.ndarray:
+    def predict_proba(
+        self, x: object, *, encoding: str | None = None, decimal: str | None = None
+    ) -> np.ndarray:
         """Returns the class probabilities, [rows, classes], for features as `fit` takes them."""
         if not len(self.classes):
             raise SettingsError("This model predicts numbers; use predict.")
-        logits = self._network.logits(self.features(x, encoding=encoding))
+        logits = self._network.logits(
+            self.features(x, encoding=encoding, decimal=decimal)
+        )
         return special.softmax(logits.astype(float), axis=-1)
 
     def predict(
-        self, x: object, *, exposure: PerRow | None = None, encoding: str | None = None
+        self,
+        x: object,
+        *,
+        exposure: PerRow | None = None,
+        encoding: str | None = None,
+        decimal: str | None = None,
     ) -> np.ndarray:
         """Returns each row's most probable class, or for numeric labels its predicted mean.
 
@@ -185,7 +200,7 @@ class Result:
           exposure: For a model that was trained with exposures, those of the rows or the name of
             their column. By default it is the column that training had.
         """
-        x = _features_of(x, encoding)
+        x = _features_of(x, encoding, decimal)
         outputs = self._network.logits(self.features(x))
         if self._exposure is not None:
             exposures = self._exposure.of(x, exposure, len(outputs))
@@ -196,7 +211,9 @@ class Result:
             )
         return self.space.predict(outputs)
 
-    def reward(self, items: Any, *, encoding: str | None = None) -> np.ndarray:
+    def reward(
+        self, items: Any, *, encoding: str | None = None, decimal: str | None = None
+    ) -> np.ndarray:
         """Returns the reward of each single item, from a model that was trained on preferences.
 
         One item is preferred to another with the probability sigmoid(difference of rewards).
@@ -210,11 +227,11 @@ class Result:
             raise SettingsError("Only a model of preferences gives rewards.")
         if not isinstance(layout, PairLayout):
             single = self._of_arrays(is_paired=False, shape=self.input_shape[1:])
-            x = single(items, encoding=encoding)
+            x = single.rows(_features_of(items, encoding, decimal))
             return network.of_items.logits(x)[:, 0].astype(float)
         if not data.is_tabular(items):
             items = {layout.columns[0]: [*items]}
-        table = layout.single(_features_of(items, encoding))
+        table = layout.single(_features_of(items, encoding, decimal))
         of_items = Layout(self._schema)
         sparse_x = None if network.sparse_weights is None else of_items.sparse_x(table)
         rewards = network.of_items.logits(of_items.rows(table), sparse_x)
@@ -227,6 +244,7 @@ class Result:
         *,
         id: str | None = None,
         encoding: str | None = None,
+        decimal: str | None = None,
     ) -> None:
         """Writes the predictions for `x` to a table's file, such as a CSV or Parquet file.
 
@@ -240,7 +258,7 @@ class Result:
         path = Path(path)
         predictions.check_path(path, [x], self.classes)
         x = predictions.in_safe_order(
-            _features_of(x, encoding), id, self.classes, self._may_be_label
+            _features_of(x, encoding, decimal), id, self.classes, self._may_be_label
         )
         ids = predictions.ids(x, id, self.classes, path)
         predict = self.predict_proba if len(self.classes) else self.predict

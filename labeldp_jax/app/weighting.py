@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from labeldp_jax.data.tables import files, giveaways, labels
+from labeldp_jax.data.tables import cells, files, giveaways, labels
 from labeldp_jax.errors import DataError
 from labeldp_jax.labels.families import Array
 from labeldp_jax.refusals import Allowed
@@ -24,17 +24,15 @@ def read(x: object, given: PerRow, name: str, rows: int) -> np.ndarray:
             raise DataError(
                 f"Only a table has a column {given!r}. Give {name} as an array."
             )
-        column, delimiter = (
-            x[files.find(x.column_names, given)],
-            files.delimiter(x.schema),
-        )
+        spelling = files.find(x.column_names, given)
+        column, notation = x[spelling], files.notation(x.schema, spelling)
     elif np.shape(given := np.asarray(given)) == (rows,):
-        column, delimiter = files.read({name: given})[0], ","
+        column, notation = files.read({name: given})[0], cells.Notation()
     else:
         raise DataError(
             f"{name} must be the name of a column, or hold a number for each of {rows:,} rows."
         )
-    values = labels.numbers(column, delimiter, allow_empty=True, name=name)
+    values = labels.numbers(column, notation, allow_empty=True, name=name)
     if (is_wrong := ~(np.isfinite(values) & (values >= 0))).any():
         raise DataError(
             f"The {name} in row {is_wrong.argmax() + 1} is empty, infinite or below 0. Correct it."

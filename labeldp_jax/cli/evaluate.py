@@ -8,6 +8,7 @@ from typing import Any
 import labeldp_jax as ldp
 from labeldp_jax.cli import flags
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.options import DECIMAL_HELP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threshold", type=float, metavar="SCORE", help="for precision and recall")
     add("--manifest", metavar="FILE", help="of a randomized table, if not beside it")
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
+    add("--decimal", metavar="MARK", help=DECIMAL_HELP)
     add("--noise-seed", type=int, metavar="N", help="repeatable noise: NOT private")
     add("--out", metavar="DIR", help="figures, plot and statement; safe to share")
     add("--private-dir", metavar="DIR", help="keeps the noise (default: DIR.private)")

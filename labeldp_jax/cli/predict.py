@@ -6,6 +6,7 @@ from pathlib import Path
 
 import labeldp_jax as ldp
 from labeldp_jax.cli.flags import SOURCES
+from labeldp_jax.options import DECIMAL_HELP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for a source with both (default: test)",
     )
     add("--encoding", metavar="NAME", help="of a text file, such as cp1252")
+    add("--decimal", metavar="MARK", help=DECIMAL_HELP)
     add("--id", metavar="COLUMN", help="copy this column too; for images, file")
     add(
         "--encoder",
@@ -34,6 +36,7 @@ def run(
     data: str,
     split: str | None,
     encoding: str | None,
+    decimal: str | None,
     id: str | None,
     encoder: str | None,
     out: Path,
@@ -44,7 +47,9 @@ def run(
     inputs = [data, *Path(folder).glob("model.*"), Path(folder, "report.json")]
     result = ldp.load(folder, encoder=encoder, progress=True)
     predictions.check_path(out, inputs, result.classes)
-    dataset = ldp.data.read(data, encoding=encoding, keep_empty_rows=True)
+    dataset = ldp.data.read(
+        data, encoding=encoding, decimal=decimal, keep_empty_rows=True
+    )
     x = dataset.split(split).x
     result.write_predictions(x, out, id=id)
     part = f" for the {split or 'test'} split" if dataset.test else ""

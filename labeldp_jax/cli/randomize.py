@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import labeldp_jax as ldp
 from labeldp_jax.cli import flags
-from labeldp_jax.options import flag
+from labeldp_jax.options import DECIMAL_HELP, flag
 
 if TYPE_CHECKING:
     from labeldp_jax.app.handover.manifest import Manifest
@@ -25,6 +25,7 @@ class _Release:
         "FILE", "a table: CSV, TSV, Parquet, JSON Lines or xlsx", required=True
     )
     encoding: str | None = flag("NAME", "of a text file, such as cp1252")
+    decimal: str | None = flag("MARK", DECIMAL_HELP)
     classes: Classes | None = flag("N|a,b,c", "the public class set")  # noqa: RUF009
     epsilon: float = flag("E", required=True)
     mechanism: str | None = flag(

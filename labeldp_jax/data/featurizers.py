@@ -11,6 +11,7 @@ from scipy import sparse
 
 from labeldp_jax import array_ops, data, errors
 from labeldp_jax.data.images import MAX_SIDE, Images
+from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.columns import RULES, Column
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.pretrained.items import Embedder
@@ -46,7 +47,8 @@ class Layout:
         elif isinstance(x, pa.Table) and self.schema is not None:
             x = self.schema.features(x, row_by_row=row_by_row, name=name)
         elif isinstance(x, pa.Table):  # For a model of arrays, the columns in order.
-            columns = map(Column, x.column_names, x.columns)
+            notations = (files.notation(x.schema, name) for name in x.column_names)
+            columns = map(Column, x.column_names, x.columns, notations)
             x = np.column_stack([column.read("number", ".") for column in columns])
         return array_ops.check_features(x, shape=self.shape, name=name)
 

@@ -62,7 +62,7 @@ class ClassReader(ClassSpace):
         return label_cells.find(table, wanted, self.spellings)
 
     def check_cells(self, table: pa.Table, label: str) -> None:
-        multiline.check_labels(table, label, self.spellings)
+        label_cells.check_classes_apart(table, label, self.spellings)
 
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
@@ -84,6 +84,10 @@ class NumberReader(NumberSpace):
 
     spellings: ClassVar[None] = None
 
+    @property
+    def _bound(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
     def arranged(
         self, split: data.Split, label: str | None
     ) -> tuple[data.Split, str | None]:
@@ -93,7 +97,10 @@ class NumberReader(NumberSpace):
         return label_cells.find(table, wanted, None)
 
     def check_cells(self, table: pa.Table, label: str) -> None:
-        multiline.check_any_column(table)
+        def is_label(texts: pa.Array) -> np.ndarray:
+            return label_cells.may_be_numbers(texts, table[label], self._bound)
+
+        multiline.check_labels(table, label, is_label)
 
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
@@ -113,8 +120,9 @@ class NumberReader(NumberSpace):
     ) -> np.ndarray:
         numbers = label_cells.numbers(
             table[label],
-            files.delimiter(table.schema),
+            files.notation(table.schema, label),
             allow_empty=allow_empty,
+            bound=self._bound,
             first_row=first_row,
         )
         # Adding 0.0 drops the sign of a zero, which is only a spelling.

@@ -11,8 +11,8 @@ from scipy import sparse
 
 from labeldp_jax import array_ops
 from labeldp_jax.data.featurizers import Columns, Layout
-from labeldp_jax.data.tables import files, pair_columns
-from labeldp_jax.data.tables.columns import Column
+from labeldp_jax.data.tables import files, nested, pair_columns
+from labeldp_jax.data.tables.columns import SECOND_RULES, Column
 from labeldp_jax.data.tables.fields import kind_of
 from labeldp_jax.errors import DataError
 
@@ -26,12 +26,14 @@ def _length_name(columns: pair_columns.Names) -> str:
 
 
 def _items(
-    table: pa.Table, columns: pair_columns.Names, present: Sequence[str]
+    table: pa.Table, columns: pair_columns.Names, present: Sequence[str], rules: int
 ) -> pa.Table:
     """Returns a row for each item, with its length, which scaled n-grams would hide."""
     items = pair_columns.items(table, present, _item_name(columns))
-    texts = pc.utf8_trim_whitespace(items[_item_name(columns)])
-    lengths = pc.utf8_length(texts).to_numpy()
+    texts = items[_item_name(columns)].combine_chunks()
+    if rules > SECOND_RULES:
+        texts = nested.all_in_words(texts)
+    lengths = pc.utf8_length(pc.utf8_trim_whitespace(texts)).to_numpy()
     return items.append_column(_length_name(columns), pa.array(np.log1p(lengths)))
 
 
@@ -56,8 +58,8 @@ class PairLayout(Layout):
         text, categorical = renamed(featurizer.text), renamed(featurizer.categorical)
         if name in ignore:
             raise DataError("A side of the pair cannot be ignored, an id or a group.")
-        items = _items(table, columns, columns)
-        kind = kind_of(Column(name, items[name]).under(featurizer.rules))
+        items = _items(table, columns, columns, featurizer.rules)
+        kind = kind_of(Column(name, items[name], rules=featurizer.rules))
         if not (name in text or (kind == "text" and name not in categorical)):
             ignore.append(_length_name(columns))
         item_featurizer = dataclasses.replace(
@@ -65,13 +67,18 @@ class PairLayout(Layout):
         )
         return cls(item_featurizer.fit(items).schema, columns=columns)
 
+    def _items(self, table: pa.Table, present: Sequence[str] = ()) -> pa.Table:
+        assert self.schema is not None
+        rules = self.schema.fields[0].rules
+        return _items(table, self.columns, present or self.columns, rules)
+
     def rows(
         self, x: Any, name: str = "features", *, row_by_row: bool = False
     ) -> np.ndarray:
         """Returns the dense features of both items, [rows, 2, features]."""
         if not isinstance(x, pa.Table):
             return array_ops.check_features(x, shape=self.shape, name=name)
-        items = _items(x, self.columns, self.columns)
+        items = self._items(x)
         rows = Layout(self.schema).rows(items, name, row_by_row=row_by_row)
         return np.asarray(rows).reshape(len(x), 2, -1)
 
@@ -79,13 +86,13 @@ class PairLayout(Layout):
         """Returns the sparse features of the first item beside those of the second."""
         if not isinstance(x, pa.Table):
             return None
-        sparse_x = super().sparse_x(_items(x, self.columns, self.columns))
+        sparse_x = super().sparse_x(self._items(x))
         return None if sparse_x is None else sparse_x.reshape((len(x), -1)).tocsr()
 
     def fingerprints(self, table: object, x: np.ndarray) -> np.ndarray | None:
         if not isinstance(table, pa.Table):
             return None
-        items = _items(table, self.columns, self.columns)
+        items = self._items(table)
         hashes = super().fingerprints(items, x.reshape(len(items), -1))
         return None if hashes is None else hashes.reshape(len(table), -1)
 
@@ -98,4 +105,4 @@ class PairLayout(Layout):
                 f"Give the items to score in one column, {self.columns[0]!r} or "
                 f"{self.columns[1]!r}."
             )
-        return _items(table, self.columns, present)
+        return self._items(table, present)

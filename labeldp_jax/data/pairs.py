@@ -34,7 +34,8 @@ def _arranged_arrays(x: ArrayLike, y: np.ndarray) -> Split:
     for row in np.flatnonzero(first == second):
         is_swapped[row] = x[row, 0].tobytes() > x[row, 1].tobytes()
     places = np.column_stack([is_swapped, ~is_swapped]).astype(int)
-    y = np.where(first == second, first % 2, y ^ is_swapped).astype(np.int32)
+    hashes = np.column_stack([first, second])
+    y = pair_columns.in_hash_order(hashes, y, is_swapped).astype(np.int32)
     return Split(x[np.arange(len(x))[:, None], places], y)
 
 
@@ -44,7 +45,8 @@ class Pairing:
 
     Attributes:
       columns: The columns of the two items; None for an array of the shape [rows, 2, ...].
-      spellings: The labels that stand for each side; None if the first is always preferred.
+      spellings: The labels that stand for each side, and then any that stand for a tie. None if
+        the first is always preferred.
     """
 
     columns: tuple[str, str] | None
@@ -69,8 +71,6 @@ class Pairing:
             return None
         columns = None if pair is True else cls._checked(pair)
         spellings = class_values((columns or 2) if classes is None else classes)
-        if len(spellings) != 2:
-            raise SettingsError("With a pair, --classes spells the label of each side.")
         return cls(columns, tuple(spellings.tolist()))
 
     @staticmethod
@@ -117,11 +117,29 @@ class Pairing:
         label: str | None,
         y: np.ndarray | None = None,
         first_row: int = 1,
+        *,
+        as_written: bool = False,
     ) -> pa.Table:
         """Returns the table with ordered items, and the preferred place under `self.label`."""
         assert self.columns is not None
         table, preferred = self.preferred(table, label, y, first_row)
-        return pair_columns.arranged(table, self.columns, preferred, self.label)
+        return pair_columns.arranged(
+            table, self.columns, preferred, self.label, as_written=as_written
+        )
+
+    def _places(self, column: pa.ChunkedArray, first_row: int) -> np.ndarray:
+        """Returns each label's place among the spellings."""
+        assert self.spellings is not None
+        try:
+            return labels.positions(
+                column, self.spellings, allow_empty=True, first_row=first_row
+            )
+        except DataError as error:
+            sides = ",".join(map(str, self.spellings[:2]))
+            raise DataError(
+                f"{error} Labels that mean a tie go after those of the two sides, as in "
+                f"--classes {sides},tie."
+            ) from None
 
     def preferred(
         self,
@@ -132,8 +150,8 @@ class Pairing:
     ) -> tuple[pa.Table, np.ndarray]:
         """Returns the table without its labels, and which of `columns` each row prefers."""
         assert self.columns is not None
-        multiline.check_any_column(table)
         if self.spellings is None:
+            multiline.check_any_column(table)
             if y is not None or label is not None:
                 raise DataError("With --chosen and --rejected, give no label.")
             preferred = np.zeros(len(table), np.int32)
@@ -145,8 +163,7 @@ class Pairing:
             label = labels.find(table, label, self.spellings)
             if files.key(label) in map(files.key, self.columns):
                 raise DataError("The label cannot be a side of the pair.")
-            preferred = labels.positions(
-                table[label], self.spellings, allow_empty=True, first_row=first_row
-            )
+            labels.check_classes_apart(table, label, self.spellings)
+            preferred = self._places(table[label], first_row)
             table = table.drop_columns(label)
         return table, preferred

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 from labeldp_jax.data import fashion_mnist, idx, images, numpy_files, tfds
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.data.tables import files, objects, parquet
-from labeldp_jax.errors import DataError
+from labeldp_jax.errors import DataError, DataWarning
 
 
 def _digits() -> Dataset:
@@ -24,6 +25,15 @@ def _digits() -> Dataset:
     return Dataset(
         Split(x[~is_test], y[~is_test]), Split(x[is_test], y[is_test]), 10, True
     )
+
+
+def _from_parts(folder: Path, splits: Sequence[str], decimal: str | None) -> Dataset:
+    """Reads the first two `splits` of a folder of Parquet parts."""
+    if others := splits[2:]:
+        message = f"The parts of {folder} that are named {others[0]} were left out."
+        warnings.warn(message, DataWarning, stacklevel=3)
+    tables = (files.read(folder, decimal=decimal, split=name) for name in splits[:2])
+    return Dataset(*(Split(table, None) for table in tables))
 
 
 def is_table(x: object) -> bool:
@@ -52,6 +62,7 @@ def read(
     source: object,
     *,
     encoding: str | None = None,
+    decimal: str | None = None,
     keep_empty_rows: bool = False,
     label: str | None = None,
     ignore: Sequence[str] = (),
@@ -68,6 +79,7 @@ def read(
       source: A name ("digits", "fashion_mnist" or "tfds:NAME"), a path, an array, a table, a
         dict, or a list of dicts.
       encoding: The encoding of a text file without a byte order mark, such as "cp1251".
+      decimal: A table's decimal mark, "." or ",", for cells that can be read with either.
       keep_empty_rows: Whether to keep a file's rows of empty cells, as prediction does. A blank
         line counts as such a row only in a table of one column.
       label: Has no effect, and nor has `ignore`: no warning depends on the cells of any column.
@@ -92,5 +104,9 @@ def read(
             return idx.read_folder(path) if is_idx else images.read_folder(path)
         if path.suffix.lower() == ".npz":
             return numpy_files.read_npz(path)
-    table = files.read(source, encoding=encoding, keep_empty_rows=keep_empty_rows)
+        if path.is_dir() and (splits := parquet.splits(path)):
+            return _from_parts(path, splits, decimal)
+    table = files.read(
+        source, encoding=encoding, decimal=decimal, keep_empty_rows=keep_empty_rows
+    )
     return Dataset(Split(table, None))

@@ -300,3 +300,63 @@ def test_a_released_csv_is_read_whatever_its_items_hold():
     table[[*LAYOUT]] = "Dear Sam,\n" + table[[*LAYOUT]]
     release = ldp.randomize(table, **LAYOUT, epsilon=1, out="out.csv")
     assert ldp.fit("out.csv", model="sparse-linear").guarantee == release.guarantee
+
+
+def released_items(table, out=None):
+    release = ldp.randomize(table, **LAYOUT, epsilon=1, noise_seed=0, out=out)
+    released = release.table or parquet.read_table(out)
+    return sorted(
+        released["chosen"].to_pylist() + released["rejected"].to_pylist(), key=str
+    )
+
+
+@pytest.mark.parametrize("kind", ["csv", "nested", "parquet"])
+def test_answers_that_look_like_numbers_go_out_as_they_came(kind):
+    items = ["10,00", "3.0", "no idea", "ask me later"]
+    table = pd.DataFrame({"chosen": items[::2], "rejected": items[1::2]})
+    assert released_items(saved(table, kind)) == sorted(items)
+
+
+def test_a_spelling_that_only_one_column_has_is_refused():
+    chosen, rejected = ([f"{n}{end}" for n in range(30)] for end in (".0", "00"))
+    with pytest.raises(errors.DataError, match=r"'chosen' alone writes"):
+        released_items({"chosen": chosen, "rejected": rejected})
+
+
+def test_which_column_has_the_words_does_not_respell_the_numbers():
+    numbers = [{"chosen": n, "rejected": f"{n + 100}.0"} for n in range(5)]
+    words = [{"chosen": 50, "rejected": "one"}, {"chosen": 51, "rejected": "two"}]
+    swapped = [words[0], {"chosen": "two", "rejected": 51}]
+    assert released_items(numbers + words) == released_items(numbers + swapped)
+
+
+def test_conversations_cross_between_json_lines_and_parquet():
+    table = next(layouts("nested", 400))
+    expected = sorted([*table.chosen, *table.rejected], key=lambda t: t[0]["content"])
+    items = released_items(saved(table, "nested"), "out.parquet")
+    assert sorted(items, key=lambda t: t[0]["content"]) == expected
+    parquet.write_table(pa.table(table), "in.parquet")
+    ldp.randomize("in.parquet", **LAYOUT, epsilon=1, noise_seed=0, out="out.jsonl")
+    assert {type(c) for c in pd.read_json("out.jsonl", lines=True).chosen} == {list}
+    with pytest.warns(errors.PrivacyWarning):
+        result = ldp.fit("out.jsonl", model="sparse-linear")
+    row = table.iloc[0].to_dict()
+    alike = [row, "in.parquet", "in.jsonl"]
+    first, *others = (result.predict_proba(source)[0] for source in alike)
+    np.testing.assert_allclose(others, [first] * 2, atol=1e-6)
+    assert len(result.predict({n: [row[n]] for n in row})) == 1
+
+
+def test_a_tie_goes_to_either_side_and_stays_secret():
+    table = judged(2000).assign(best="tie")
+    with pytest.raises(errors.DataError, match="--classes a,b,tie"):
+        ldp.randomize(table, "best", pair=("a", "b"), epsilon=30)
+    options = {"pair": ("a", "b"), "classes": ["a", "b", "tie"], "epsilon": 30}
+    options |= {"noise_seed": 0, "keep_order": True}
+    chosen = ldp.randomize(table, "best", **options).table["chosen"].to_pylist()
+    assert len(chosen) == 2000
+    assert np.mean(table.a == chosen) == pytest.approx(0.5, abs=0.04)
+    mirrored = table.assign(a=table.b, b=table.a)
+    assert (
+        ldp.randomize(mirrored, "best", **options).table["chosen"].to_pylist() == chosen
+    )

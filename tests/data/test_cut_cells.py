@@ -9,7 +9,7 @@ import pytest
 
 import labeldp_jax as ldp
 from labeldp_jax.data import records
-from labeldp_jax.data.tables import files, multiline, quotes
+from labeldp_jax.data.tables import files, labels, quotes
 from labeldp_jax.errors import DataError
 
 CLASSES = ["no", "yes"]
@@ -34,7 +34,7 @@ CUT = {
 
 def read_labelled(path):
     table = files.read(path)
-    multiline.check_labels(table, files.find(table.column_names, "ill"), CLASSES)
+    labels.check_classes_apart(table, files.find(table.column_names, "ill"), CLASSES)
     return table
 
 
@@ -167,3 +167,44 @@ def test_a_random_file_is_read_as_written_or_refused(
             for cell in cells[:label] + cells[label + 1 :]
             for name in CLASSES
         )
+
+
+VALID = {
+    "thousands": ('text,y\n"Paid $1,000\nfor nothing",0\nGood,1\n', {"classes": 2}),
+    "prose": ('text,y\n"Well, no\nthanks",no\nGood,yes\n', {"classes": CLASSES}),
+    "own lines": ('text,y\n"a,no\nb\nc",no\nGood,yes\n', {"classes": CLASSES}),
+    "miles": ('text,y\n"Drove 12,500\nmiles",4\nGood,5\n', {"range": (1, 5)}),
+    "code": (
+        'a,b\n"Sure:\n```\nf(a,0)\n```",No\nc,d\n',
+        {"chosen": "a", "rejected": "b"},
+    ),
+    "escapes": (
+        'a,b\n"Hi,you\nthere",No\n"5"" pipe",d\n',
+        {"chosen": "a", "rejected": "b"},
+    ),
+}
+
+
+@pytest.mark.parametrize("way", VALID)
+def test_lines_that_are_no_rows_with_labels_are_read(tmp_path, way):
+    text, labels = VALID[way]
+    release = ldp.randomize(write(tmp_path / "a.csv", text), epsilon=1, **labels)
+    cell = [*csv.reader(io.StringIO(text))][1][0]
+    assert any(cell in row.values() for row in release.table.to_pylist())
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ('text,y\n"cut,4.5\nmole 1",4\nGood,5\n', {"range": (1, 5)}),
+        ('text,y\n"cut,$900\nmole 1",$400\nGood,$5\n', {"range": (1, 5)}),
+        ('y,text\n1,"cut\n37,mole 1"\n2,Good\n', {"range": (1, 5)}),
+        ('text, y\n"cut, no\nmole 1", no\nGood, yes\n', {"classes": CLASSES}),
+        ('a,b\n"cut,lost\nmole 1",d\ne,f\n', {"chosen": "a", "rejected": "b"}),
+        ('a,b\nc,"cut\nshort\nd,e\nf,g\nh,i\nj,1"\n', {"chosen": "a", "rejected": "b"}),
+        ('a,b,y\n"cut,c,a\nmole 1",d,b\ne,f,a\n', {"pair": ("a", "b")}),
+    ],
+)
+def test_a_swallowed_number_or_preference_is_refused(tmp_path, text, labels):
+    with pytest.raises(DataError, match=r"line 2 of .* swallow"):
+        ldp.randomize(write(tmp_path / "a.csv", text), epsilon=1, **labels)

@@ -111,8 +111,8 @@ def test_new_rows_are_matched_by_name_and_may_have_new_categories(tmp_path):
     ]
     with pytest.raises(DataError, match="no column 'pay'"):
         schema.features(new.drop_columns("PAY"))
-    with pytest.raises(DataError, match="'1,5' in row 1"):
-        schema.features(new.set_column(2, "PAY", [["1,5"]]), row_by_row=True)
+    with pytest.raises(DataError, match="'1;5' in row 1"):
+        schema.features(new.set_column(2, "PAY", [["1;5"]]), row_by_row=True)
 
 
 MANY = "".join(f"{i},no\n" for i in range(20))

@@ -73,9 +73,16 @@ class InColumn:
         """Returns hashes of what each row's release refers to, if that can change."""
         return None
 
-    def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
-        """Returns the release as a reader of the written table will find it."""
-        return release
+    @property
+    def twins(self) -> Sequence[str]:
+        """The columns that exchange cells, and so must have one type."""
+        return ()
+
+    def settled(
+        self, batch: pa.Table, release: np.ndarray
+    ) -> tuple[pa.Table, np.ndarray]:
+        """Returns the rows and their release as a reader of the written table will find them."""
+        return batch, release
 
     def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         """Yields the batches in the layout that is handed over."""
@@ -130,9 +137,14 @@ class InOrder(InColumn):
         pairing = self.source.pairing
         assert pairing.columns is not None
         renamed = dict(zip(pairing.columns, self.names, strict=True))
+        as_written = not pair_columns.may_be_numbers(whole, pairing.columns)
+        if as_written:
+            pair_columns.check_spellings(whole, pairing.columns, allowed)
         done = 0
         for batch in writing.evenly([whole]):
-            table = pairing.arranged_table(batch, self.source_label, first_row=done + 1)
+            table = pairing.arranged_table(
+                batch, self.source_label, first_row=done + 1, as_written=as_written
+            )
             self.source.check_others(files.without(table, self.drop), "--drop", allowed)
             done += len(batch)
             raw = [renamed.get(n, n) for n in objects.raw_columns(table.schema)]
@@ -159,8 +171,19 @@ class InOrder(InColumn):
     def contents(self, table: pa.Table) -> np.ndarray | None:
         return pair_columns.contents(table, self.names)
 
-    def settled(self, batch: pa.Table, release: np.ndarray) -> np.ndarray:
-        return pair_columns.settled(batch, self.names, release)
+    @property
+    def twins(self) -> Sequence[str]:
+        return self.names
+
+    def settled(
+        self, batch: pa.Table, release: np.ndarray
+    ) -> tuple[pa.Table, np.ndarray]:
+        # In the container that they go to, the items may have other hashes.
+        label = str(self.label)
+        ordered = pair_columns.ordered(
+            batch.drop_columns(label), self.names, release, label
+        )
+        return ordered, ordered[label].to_numpy()
 
     def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         left_out = 0

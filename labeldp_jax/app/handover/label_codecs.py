@@ -153,7 +153,7 @@ class NumberCodec:
             column = pc.replace_substring_regex(
                 column, r"^(\s*-?\d+),(\d+\s*)$", r"\1.\2"
             )
-        values = labels.numbers(column, ",", allow_empty=True)
+        values = labels.numbers(column, cells.Notation(), allow_empty=True)
         has_label = ~np.isnan(values)
         release = self.space.scaled(values[has_label]).clip(-1e12, 1e12)
         exact = self._on_lattice(release)

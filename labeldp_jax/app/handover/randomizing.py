@@ -169,6 +169,7 @@ def _write(
 
 def randomize(
     table: object,
+    label: str | None = None,
     *,
     epsilon: float,
     classes: Classes | None = None,
@@ -176,7 +177,6 @@ def randomize(
     pair: Sequence[str] | None = None,
     chosen: str | None = None,
     rejected: str | None = None,
-    label: str | None = None,
     mechanism: str | None = None,
     out: PathLike | None = None,
     keep_order: bool = False,
@@ -190,6 +190,7 @@ def randomize(
     composition: str | None = None,
     noise_seed: int | None = None,
     encoding: str | None = None,
+    decimal: str | None = None,
     allow: Sequence[str] = (),
     progress: bool = False,
 ) -> Release:
@@ -208,6 +209,7 @@ def randomize(
 
     Args:
       table: A table's file or folder; a pandas, polars or Arrow table; or dicts.
+      label: The column of the labels, unless one is named label, target, class or y.
       epsilon: The privacy budget that the release spends.
       classes: The public class set.
       range: In place of `classes`, the public bounds of labels that are numbers. Labels are
@@ -216,7 +218,6 @@ def randomize(
         go out as the columns chosen and rejected, with some pairs swapped.
       chosen: With `rejected`, in place of `pair` and a label: the column of preferred items.
       rejected: The column of the other items; see `chosen`.
-      label: The column of the labels, unless one is named label, target, class or y.
       mechanism: "rr" (randomized response, the default), "subset" or "laplace". For numbers,
         "unbiased" (default) or "laplace".
       out: A new file to write, with its manifest and its privacy statement beside it.
@@ -233,12 +234,17 @@ def randomize(
       noise_seed: Fixes the noise, for research. The guarantee is then marked as not secret:
         whoever guesses the seed can remove the noise.
       encoding: The encoding of a text file, if it is not UTF-8 and has no byte order mark.
+      decimal: The decimal mark, "." or ",", of labels that can be read with either.
       allow: The names of refusals to overrule; see `fit`.
       progress: Whether to say on standard error what these labels have cost in all.
     """
     allowed = Allowed.of(allow)
     hosts.check_alone("randomize", allowed)
     cap = people.check_cap(group, max_rows_per_group)
+    if not isinstance(label, str | None):
+        raise errors.SettingsError(
+            "randomize takes the name of the labels' column. Put the labels in the table."
+        )
     drop = [drop] if isinstance(drop, str) else drop
     space = label_readers.from_options(
         classes=classes, range=range, pair=pair, chosen=chosen, rejected=rejected
@@ -277,7 +283,7 @@ def randomize(
             "randomize takes a table. For arrays, use a mechanism's own randomize."
         )
 
-    rows = files.read(table, encoding=encoding)
+    rows = files.read(table, encoding=encoding, decimal=decimal)
     files.check_visible(rows, allowed)
     rows = form.read(rows, allowed, bool(keep_order))
     valid = validate(
@@ -292,8 +298,11 @@ def randomize(
     manifest = dataclasses.replace(manifest, label=valid.label)
     unprotected = [n for n in valid.unprotected_names if n not in (manifest.pair or ())]
     files.check_names([*valid.unprotected_names, *manifest.columns])
-    if is_delimited := _is_delimited(path):
-        writing.check_text(valid.schema.empty_table().select(valid.kept))
+    is_delimited = _is_delimited(path)
+    if path is None or files.is_parquet(path):
+        outgoing = writing.for_parquet(rows, valid.unprotected, form.twins)
+    else:
+        outgoing = writing.for_text(rows, valid.unprotected)
     form.check(rows, valid, manifest, allowed)
     if valid.groups is not None:
         labelled_groups = valid.groups[valid.true_labels >= 0]
@@ -321,9 +330,10 @@ def randomize(
     run.history.say_total(entry, ConsoleProgress(progress))
 
     held = collections.deque(
-        pa.Table.from_batches([batch]) for batch in rows.to_batches()
+        pa.Table.from_batches([batch]) for batch in outgoing.to_batches()
     )
-    del rows, export  # So that the table is freed as its copy is made.
+    valid = valid._replace(schema=outgoing.schema)
+    del rows, outgoing, export  # So that the table is freed as its copy is made.
     rewriter = rewriting.Rewriter(manifest, valid, noisy, form.settled, is_delimited)
     batches = form.written(rewriter(_drained(held)))
     shuffle_key = None if keep_order else randomness.named_key(noise_key, "shuffle")

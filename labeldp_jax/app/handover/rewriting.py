@@ -13,7 +13,7 @@ from labeldp_jax.app.handover import verification
 from labeldp_jax.app.handover.manifest import Manifest, codec_of, detection_rate
 from labeldp_jax.app.handover.series import NoisyLabels
 from labeldp_jax.app.handover.validation import ValidTable
-from labeldp_jax.data.tables import writing
+from labeldp_jax.data.tables import frames, writing
 
 
 def shuffled(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -28,13 +28,8 @@ def shuffled(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.
         if key is None
         else randomness.permutation(key, len(table))
     )
-    # One chunk a column makes `take` fast, and only a large string can hold over 2 GB.
-    whole = [
-        (
-            c.cast(pa.large_string()) if pa.types.is_string(c.type) else c
-        ).combine_chunks()
-        for c in table.columns
-    ]
+    # One chunk a column makes `take` fast, and only the large types can hold over 2 GB.
+    whole = [frames.enlarged(column).combine_chunks() for column in table.columns]
     del table
     for start in range(0, len(order), writing.ROWS_PER_BATCH):
         rows = pa.array(order[start : start + writing.ROWS_PER_BATCH])
@@ -50,14 +45,14 @@ class Rewriter:
 
     Attributes:
       noisy: The release of every row.
-      settled: Maps a batch and its release to the release that a reader of the table will find.
+      settled: Maps a batch and its release to those that a reader of the table will find.
       as_text: Whether the table goes to a text file, in which no cell may be a formula.
     """
 
     manifest: Manifest
     table: ValidTable
     noisy: NoisyLabels
-    settled: Callable[[pa.Table, np.ndarray], np.ndarray]
+    settled: Callable[[pa.Table, np.ndarray], tuple[pa.Table, np.ndarray]]
     as_text: bool
 
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -68,11 +63,11 @@ class Rewriter:
         start = 0
         with ThreadPoolExecutor(1) as background:
             for batch in writing.evenly(batches):
-                kept = self._kept(batch)
-                hashed = background.submit(sampler.hashes, kept)
                 rows = slice(start, start + len(batch))
                 start = rows.stop
-                release = self.settled(batch, self.noisy.release[rows])
+                settled, release = self.settled(batch, self.noisy.release[rows])
+                kept = self._kept(settled)
+                hashed = background.submit(sampler.hashes, kept)
                 has_label = self.noisy.has_label[rows]
                 totals = totals + codec.totals(release[has_label])
                 columns = codec.encode(release, has_label, as_text=self.as_text)

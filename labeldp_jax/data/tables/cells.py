@@ -4,10 +4,13 @@ Each function takes the distinct cells of a column, and gives NaN for one that i
 """
 
 from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from labeldp_jax.errors import DataError
 
 MISSING = [
     "",
@@ -27,11 +30,20 @@ MISSING = [
 ]
 _BOOLEANS = {"false": 0, "true": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1}
 # Other letters before a number, as in "room 12", make a name.
-_CURRENCIES = "aud|brl|cad|chf|cny|czk|dkk|eur|gbp|inr|jpy|mxn|nok|nzd|pln|sek|usd|zar"
+CURRENCIES = "aud|brl|cad|chf|cny|czk|dkk|eur|gbp|inr|jpy|mxn|nok|nzd|pln|sek|usd|zar"
 _WITH_UNIT = r"^(?P<amount>\PL*\d)\s*(?P<unit>[\pL°][\pL/°]*[23]?)$"
 _CLOCK = (
     r"^(?P<hours>\d{1,2}):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?"
     r"\s*(?P<half>[ap]m)?$"
+)
+_DAY_AND_TIME = (
+    r"^(?P<day>.*?\d)(?:,?\s+|t)(?P<hours>\d\d?):(?P<minutes>[0-5]?\d)"
+    r"(?::(?P<seconds>[0-5]?\d|60)(?:[.,]\d+)?)?\s*(?P<half>[ap]m)?\s*"
+    r"(?P<zone>z|utc|(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?$"
+)
+_DURATION = (
+    r"^(?P<days>-?\d+) days?,? \+?"
+    r"(?P<hours>\d\d?):(?P<minutes>\d\d):(?P<seconds>\d\d(?:\.\d+)?)$"
 )
 _BEFORE_YEAR = r"^(\d\d?/\d\d?/|\d\d\.\d\d\.|\d\d?[- ][a-z]{3}[- ])"
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -50,15 +62,38 @@ DATE_FORMATS = {
     "day-first": ["%d/%m/%Y", "%d-%m-%Y"],
     "month-first": ["%m/%d/%Y", "%m-%d-%Y"],
 }
-_TIMES = (
-    "",
-    " %H:%M:%S",
-    " %H:%M",
-    " %H:%M:%S%z",
-    " %H:%M%z",
-    " %I:%M:%S %p",
-    " %I:%M %p",
-)
+# A sign or a code of money. Its writer may well put a point between thousands.
+MONEY = rf"[$€£¥]|{CURRENCIES}"
+
+
+class Notation(NamedTuple):
+    """What is known of how a column writes numbers, apart from its cells.
+
+    Attributes:
+      delimiter: That of its file. Decimal commas go with semicolons.
+      decimal: The decimal mark that the user has named.
+      has_floats: Whether its container typed some cells as numbers, which have a point.
+      is_dotted: Whether it also typed some cell such as 1.234 as a string.
+    """
+
+    delimiter: str = ","
+    decimal: str | None = None
+    has_floats: bool = False
+    is_dotted: bool = False
+
+    def is_float(self, text: pa.Array) -> np.ndarray:
+        """Tells which cells have a point that is a decimal point, whatever else holds."""
+        if self.is_dotted or not self.has_floats:
+            return np.zeros(len(text), bool)
+        return matches(text, r"^-?\d+\.\d+(e[+-]?\d+)?$")
+
+    def check(self, decimal: str | None, name: str) -> None:
+        """Raises if the text 1.234 may stand for a number and for a string, which then differ."""
+        if decimal == "," and self.has_floats and self.is_dotted:
+            raise DataError(
+                f"The column {name!r} has both numbers and text such as 1.234, which with a "
+                "decimal comma is over a thousand. Convert that text to numbers."
+            )
 
 
 def is_text(column: pa.ChunkedArray) -> bool:
@@ -81,7 +116,8 @@ def is_rounded(floats: pa.ChunkedArray) -> np.ndarray:
 
 def plain(cells: pa.Array) -> pa.Array:
     """Returns cells of any type as lower-case text without outer spaces."""
-    text = cells.cast(pa.string())
+    is_large = pa.types.is_large_string(cells.type)
+    text = cells if is_large else cells.cast(pa.string())
     # One blank turns a column of codes into floats.
     if pa.types.is_floating(cells.type):
         text = pc.if_else(pc.is_nan(cells), None, in_full(text))
@@ -107,7 +143,7 @@ def unpadded(text: pa.Array) -> pa.Array:
 
 def split_units(text: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Returns each cell without its unit, and that unit or null: 5 kg, 5eur and eur 5."""
-    text = pc.replace_substring_regex(text, rf"^({_CURRENCIES})\s*(\PL*\d)$", r"\2 \1")
+    text = pc.replace_substring_regex(text, rf"^({CURRENCIES})\s*(\PL*\d)$", r"\2 \1")
     parts = pc.extract_regex(text, _WITH_UNIT)
     amounts = pc.coalesce(pc.struct_field(parts, "amount"), text)
     return amounts, pc.struct_field(parts, "unit")
@@ -136,6 +172,23 @@ def numbers(text: pa.Array, decimal: str) -> np.ndarray:
     return _floats(pc.replace_substring(text, ",", "."))
 
 
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Tells in which cells a regular expression is found."""
+    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
+
+
+def is_percent(text: pa.Array) -> np.ndarray:
+    """Tells which cells have the sign that `numbers` passes over, and that divides by 100."""
+    return np.asarray(pc.match_substring(text, "%").fill_null(False))
+
+
+def are_percentage_points(bare: np.ndarray, fractions: np.ndarray) -> bool:
+    """Tells whether `bare` numbers lack the percent sign that made `fractions` of others."""
+    if not (len(bare) and len(fractions)):
+        return False
+    return bool(np.median(np.abs(bare)) > max(1, 20 * np.median(np.abs(fractions))))
+
+
 def booleans(text: pa.Array) -> np.ndarray:
     """Reads true and false, yes and no, and their first letters."""
     places = pc.index_in(text, pa.array([*_BOOLEANS]))
@@ -156,16 +209,29 @@ def durations(column: pa.ChunkedArray) -> np.ndarray:
     return ticks.to_numpy() / _TICKS_PER_SECOND[column.type.unit]
 
 
+def _part(parts: pa.Array, name: str) -> np.ndarray:
+    """Returns one number of each match, which is 0 if it was left out."""
+    return _floats(pc.utf8_lpad(pc.struct_field(parts, name), 1, "0"))
+
+
+def _hours(parts: pa.Array) -> np.ndarray:
+    """Returns the whole hours of each match, on a dial of 24."""
+    hours, half = _part(parts, "hours"), pc.struct_field(parts, "half")
+    on_dial = np.where(hours <= 12, hours % 12 + 12 * matches(half, "pm"), np.nan)
+    return np.where(matches(half, "m"), on_dial, hours)
+
+
+def written_durations(text: pa.Array) -> np.ndarray:
+    """Reads 1 days 02:00:00, as pandas writes a duration, in seconds."""
+    parts = pc.extract_regex(text, _DURATION)
+    hours = 24 * _part(parts, "days") + _part(parts, "hours")
+    return 60 * (60 * hours + _part(parts, "minutes")) + _part(parts, "seconds")
+
+
 def times(text: pa.Array) -> np.ndarray:
     """Reads 08:01, 8:01:30 and 8:01 pm, as hours."""
     parts = pc.extract_regex(text, _CLOCK)
-    hours, minutes, rest = (
-        _floats(pc.utf8_lpad(pc.struct_field(parts, name), 1, "0"))
-        for name in ("hours", "minutes", "seconds")
-    )
-    half = pc.struct_field(parts, "half").fill_null("").to_numpy(zero_copy_only=False)
-    on_dial = np.where(hours <= 12, hours % 12 + 12 * (half == "pm"), np.nan)
-    return np.where(half == "", hours, on_dial) + minutes / 60 + rest / 3600
+    return _hours(parts) + _part(parts, "minutes") / 60 + _part(parts, "seconds") / 3600
 
 
 def with_centuries(text: pa.Array) -> pa.Array:
@@ -176,24 +242,30 @@ def with_centuries(text: pa.Array) -> pa.Array:
     return text
 
 
+def has_zone(text: pa.Array) -> np.ndarray:
+    """Tells which dates have a time with an offset from UTC."""
+    return matches(pc.struct_field(pc.extract_regex(text, _DAY_AND_TIME), "zone"), ".")
+
+
 def dates(text: pa.Array, order: str) -> np.ndarray:
     """Reads dates, with any time, as `seconds`. `order` says how to read 01/02/2024."""
     stamps = np.full(len(text), np.nan)
-    rows = np.flatnonzero(
-        pc.match_substring_regex(text, r"\b\d{4}\b.*\d|\d.*\b\d{4}\b").fill_null(False)
-    )
-    text = pc.replace_substring_regex(text.take(rows), r"(\d)t(\d)", r"\1 \2")
-    text = pc.replace_substring_regex(text, r"(:\d\d)[.,]\d+", r"\1")
-    text = pc.replace_substring_regex(text, r"\s*(z|utc)$", "+0000")
-    for day in {
-        **dict.fromkeys(DATE_FORMATS["iso"]),
-        **dict.fromkeys(DATE_FORMATS[order]),
-    }:
-        for time in _TIMES:
-            if len(rows):
-                stamps[rows] = seconds(
-                    pc.strptime(text, day + time, "s", error_is_null=True)
-                )
-                is_unread = np.isnan(stamps[rows])
-                rows, text = rows[is_unread], text.filter(is_unread)
+    rows = np.flatnonzero(matches(text, r"\b\d{4}\b.*\d|\d.*\b\d{4}(\b|t)"))
+    text = text.take(rows)
+    # Arrow's strptime is the system's, and that of Windows lacks zones, AM and PM.
+    parts = pc.extract_regex(text, _DAY_AND_TIME)
+    hours = _hours(parts)
+    offset = 60 * _part(parts, "zone_hours") + _part(parts, "zone_minutes")
+    offset = np.where(matches(pc.struct_field(parts, "sign"), "-"), -offset, offset)
+    minutes = 60 * np.where(hours < 24, hours, np.nan) + _part(parts, "minutes")
+    clock = 60 * (minutes - offset) + _part(parts, "seconds")
+    stamps[rows] = np.where(np.asarray(parts.is_valid()), clock, 0)
+    days = pc.coalesce(pc.struct_field(parts, "day"), text)
+    for form in dict.fromkeys([*DATE_FORMATS["iso"], *DATE_FORMATS[order]]):
+        if len(rows):
+            midnights = seconds(pc.strptime(days, form, "s", error_is_null=True))
+            is_unread = np.isnan(midnights)
+            stamps[rows[~is_unread]] += midnights[~is_unread]
+            rows, days = rows[is_unread], days.filter(is_unread)
+    stamps[rows] = np.nan
     return stamps

@@ -104,6 +104,8 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
         "header": "certain" if sniffed.is_certain else "uncertain",
         "titles": str(sniffed.titles),
     }
+    if sniffed.escapes_quotes:
+        metadata["escapes quotes"] = "yes"
     for offset, rows in _blocks(source, sniffed.skipped):
         columns = _parsed(source, offset, rows, len(names))
         table = pa.table(columns, names, metadata=metadata)

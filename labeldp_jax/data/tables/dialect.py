@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
       titles: How many records stand above the header.
       names: The header's cells, as they are.
       is_certain: Whether no other choice of header or delimiter has any of these names.
+      escapes_quotes: Whether the file shows that its writer escapes every quote in a cell.
     """
 
     delimiter: str
@@ -33,6 +34,7 @@ class Dialect(NamedTuple):
     titles: int
     names: list[str]
     is_certain: bool
+    escapes_quotes: bool
 
 
 class Record(NamedTuple):
@@ -192,7 +194,7 @@ def sniff(path: Path, codec: str = "utf-8") -> Dialect:
     if is_one_column := _is_one_column(parsed[delimiter]):
         delimiter = next(iter(parsed))
     source = quotes.Text(path, codec, delimiter)
-    source.check()
+    escapes_quotes = source.check()
     records = parsed[delimiter]
     if is_one_column:
         skipped, column_names = records[0]
@@ -201,7 +203,7 @@ def sniff(path: Path, codec: str = "utf-8") -> Dialect:
     else:
         skipped, column_names = header(path, records)
     titles = [row for line, row in records if line < skipped]
-    multiline.check_head(source, titles, column_names)
+    multiline.check_head(source, [*titles, column_names])
     header_cells = next(row for line, row in records if line == skipped)
     rivals = [
         cell
@@ -209,6 +211,7 @@ def sniff(path: Path, codec: str = "utf-8") -> Dialect:
         if line < skipped or (line == skipped and row != header_cells)
         for cell in row
     ]
+    certain = is_certain(column_names, rivals)
     return Dialect(
-        delimiter, skipped, len(titles), column_names, is_certain(column_names, rivals)
+        delimiter, skipped, len(titles), column_names, certain, escapes_quotes
     )

@@ -6,7 +6,7 @@ default that means what saved models did without it.
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -27,6 +27,12 @@ _MANY_VALUES = 50
 # The share of rows from which one of very many values has a dense feature.
 _COMMON = 1 / 500
 _WORDS_OF_TEXT = 3
+# Scripts without spaces. A word has about two characters, and in the first three each
+# character has a meaning or a sound of its own.
+_SYLLABIC = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_UNSPACED = rf"[{_SYLLABIC}\p{{Thai}}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}\p{{Tibetan}}]"
+# So many numbers in a list, with spreads within this factor, are parts of one direction.
+_EMBEDDING_WIDTH, _EMBEDDING_SPREADS = 16, 10
 _DAY = 86_400
 _HUGE = 1e37
 _FAR = 2**10  # So many spreads from zero, float32 has 14 bits left for the spread.
@@ -49,7 +55,10 @@ class Field:
       ignores_zeros: Whether 2134 is the category 02134.
       arrays: What is too large for JSON: the hashes of ids, or of a text's n-grams. A field
         that has any also gives sparse features.
-      dimensions: The width of an embedding.
+      in_percent: Whether training's numbers had a percent sign.
+      has_zones: Whether training's times had a zone; None if it saw no time of day.
+      dimensions: The width of an embedding, or the length of each list of numbers.
+      is_embedding: Whether the numbers of a list share one scale.
       embedder: What makes the embedding. It is saved apart.
       vectors: The embeddings of the column that is being read; see `for_column`.
     """
@@ -64,10 +73,13 @@ class Field:
     unit: str | None = None
     centre: float = 0.0
     ignores_zeros: bool = False
+    in_percent: bool = False
+    has_zones: bool | None = None
     arrays: Mapping[str, np.ndarray] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
     dimensions: int = 0
+    is_embedding: bool = False
     embedder: Embedder | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
@@ -84,11 +96,14 @@ class Field:
             "flags_missing": isinstance(self.flags_missing, bool),
             "categories": isinstance(self.categories, list | tuple)
             and all(isinstance(name, str) for name in self.categories),
-            "rules": self.rules in (columns.FIRST_RULES, columns.RULES),
+            "rules": self.rules in range(columns.FIRST_RULES, columns.RULES + 1),
             "unit": isinstance(self.unit, str | None),
             "centre": math.isfinite(self.centre),
             "ignores_zeros": isinstance(self.ignores_zeros, bool),
+            "in_percent": isinstance(self.in_percent, bool),
+            "has_zones": isinstance(self.has_zones, bool | None),
             "dimensions": isinstance(self.dimensions, int),
+            "is_embedding": isinstance(self.is_embedding, bool),
             "encoder": self.kind != "embedding" or self.embedder is not None,
         }
         if wrong := [name for name, is_right in checks.items() if not is_right]:
@@ -212,6 +227,7 @@ class _Numbers:
             unit=column.unit,
             centre=_centre(present, fill) if is_centred else 0.0,
         )
+        field = self._with_scale(field, column, values)
         concerns = []
         if words := column.words(self.kind, style):
             concerns.append(
@@ -221,17 +237,41 @@ class _Numbers:
             )
         has_seconds = column.is_duration and is_centred
         reading = columns.describe(self.kind, style, "s" if has_seconds else field.unit)
+        reading += ", in percent" * field.in_percent + ", in UTC" * bool(
+            field.has_zones
+        )
         varies = field.flags_missing or bool((present != fill).any())
         return Fitted(field, reading, concerns, varies)
 
     def width(self, field: Field) -> int:
         return 1 + field.flags_missing
 
+    def _with_scale(self, field: Field, column: Column, values: np.ndarray) -> Field:
+        """Returns the field with what `_check_scale` must know of training."""
+        return dataclasses.replace(field, in_percent=bool(column.is_percent().any()))
+
+    def _check_scale(self, field: Field, column: Column, values: np.ndarray) -> None:
+        """Raises if 12 stands for what is 12% in other cells, or in training."""
+        is_percent = column.is_percent()
+        if not (field.in_percent or is_percent.any()):
+            return
+        fractions, bare = values[is_percent], values[~is_percent & ~np.isnan(values)]
+        if field.in_percent and not len(fractions):
+            fractions = np.array([field.fill])
+        if not (field.in_percent or len(bare)):
+            bare = np.array([field.fill])
+        if cells.are_percentage_points(bare, fractions):
+            raise DataError(
+                f"The column {column.name!r} has numbers such as 12 where other cells, or "
+                "those of training, have 12%, which is 0.12. Write all in one way."
+            )
+
     def _features(self, field: Field, values: np.ndarray) -> np.ndarray:
         return (values - field.centre)[:, None]
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         values = column.read(self.kind, field.style, skip_words=True)
+        self._check_scale(field, column, values)
         is_missing = np.isnan(values)
         values = np.where(is_missing, field.fill, values)
         if (is_huge := np.abs(values) > _HUGE).any():
@@ -252,10 +292,90 @@ class _Dates(_Numbers):
     def width(self, field: Field) -> int:
         return 4 + field.flags_missing
 
+    def _zones(self, column: Column, values: np.ndarray) -> set[bool]:
+        """Returns whether the times have a zone. A day without a time has no say."""
+        has_zone = column.has_zone()
+        return {*np.unique(has_zone[has_zone | (values % _DAY > 0)]).tolist()}
+
+    def _with_scale(self, field: Field, column: Column, values: np.ndarray) -> Field:
+        zones = (
+            self._zones(column, values) if field.rules > columns.SECOND_RULES else ()
+        )
+        return dataclasses.replace(field, has_zones=max(zones, default=None))
+
+    def _check_scale(self, field: Field, column: Column, values: np.ndarray) -> None:
+        """Raises if local times stand beside times in UTC, here or in training."""
+        if field.has_zones is None:
+            return
+        if self._zones(column, values) - {field.has_zones}:
+            here, there = ("without", "one") if field.has_zones else ("with", "none")
+            raise DataError(
+                f"The column {column.name!r} has times {here} a zone or an offset such as "
+                f"+02:00, and training has times with {there}. Their hours would not be "
+                "comparable. Write all in one way."
+            )
+
     def _features(self, field: Field, values: np.ndarray) -> np.ndarray:
         days = values / _DAY
         cycles = (np.floor(days + 3) % 7, np.floor(days) % 365.2425, days % 1)
         return np.column_stack([days - field.fill / _DAY, *cycles])
+
+
+class _Vectors:
+    """Lists of numbers of one length, such as embeddings. A missing number counts as 0."""
+
+    lost = "lack some of their numbers, which count as 0."
+
+    def _matrices(
+        self, column: Column, width: int | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields row numbers with their float32[rows, width], by default that of the first."""
+        for rows, lengths, numbers in column.vectors():
+            if not len(rows):
+                continue
+            width = width or int(lengths[0])
+            if (is_wrong := lengths != width).any():
+                raise DataError(
+                    f"Row {rows[is_wrong][0] + column.first_row} of the column "
+                    f"{column.name!r} has a list of {lengths[is_wrong][0]:,} numbers, and "
+                    f"others have {width:,}. Give all one length, or when training, name the "
+                    "column under --ignore."
+                )
+            if np.isinf(numbers).any():
+                raise DataError(f"The column {column.name!r} has an infinite number.")
+            yield rows, numbers.reshape(-1, width)
+
+    def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
+        count, lows, highs = 0, [], []
+        for rows, matrix in self._matrices(column, None):
+            count += len(rows)
+            lows.append(np.nan_to_num(matrix).min(0))
+            highs.append(np.nan_to_num(matrix).max(0))
+        spreads = np.max(highs, 0) - np.min(lows, 0)
+        is_even = spreads.max() <= _EMBEDDING_SPREADS * np.median(spreads)
+        field = Field(
+            name,
+            "vector",
+            flags_missing=count < len(column),
+            rules=column.rules,
+            dimensions=len(spreads),
+            is_embedding=bool(is_even and len(spreads) >= _EMBEDDING_WIDTH),
+        )
+        varies = field.flags_missing or bool(spreads.any())
+        return Fitted(field, f"list of {len(spreads):,} numbers", (), varies)
+
+    def width(self, field: Field) -> int:
+        return field.dimensions + field.flags_missing
+
+    def write(self, field: Field, column: Column, out: np.ndarray) -> int:
+        out[:, field.dimensions :] = 1
+        lost = 0 if field.flags_missing else len(column)
+        for rows, matrix in self._matrices(column, field.dimensions):
+            out[rows, : field.dimensions] = np.nan_to_num(matrix)
+            out[rows, field.dimensions :] = 0
+            lost += int(np.isnan(matrix).any(1).sum())
+            lost -= 0 if field.flags_missing else len(rows)
+        return lost
 
 
 def _comparable(names: pa.Array, ignores_zeros: bool) -> pa.Array:
@@ -267,7 +387,7 @@ def _comparable(names: pa.Array, ignores_zeros: bool) -> pa.Array:
 
 def hashed(texts: pa.Array) -> np.ndarray:
     """Returns one hash a text, uint64[texts]. Saved models rely on it, so it must never change."""
-    spellings = texts.cast(pa.binary()).to_pylist()
+    spellings = texts.cast(pa.large_binary()).to_pylist()
     return np.fromiter(map(xxhash.xxh3_64_intdigest, spellings), np.uint64, len(texts))
 
 
@@ -370,7 +490,7 @@ class _Categories:
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         names, places = column.categories()
-        categories = pa.array(field.categories, pa.string())
+        categories = pa.array(field.categories, names.type)
         alike = (
             _comparable(texts, field.ignores_zeros) for texts in (names, categories)
         )
@@ -390,8 +510,15 @@ class _Text:
 
     lost = "share no word or part of one with the texts of training."
 
+    def _texts(self, column: Column) -> tuple[pa.Array, np.ndarray]:
+        """Returns `Column.categories`, with each character of Chinese or Japanese as a word."""
+        texts, places = column.categories()
+        if column.rules > columns.SECOND_RULES:
+            texts = pc.replace_substring_regex(texts, f"([{_SYLLABIC}])", r" \1 ")
+        return texts, places
+
     def fit(self, name: str, column: Column, usual: str | None) -> Fitted:
-        if (arrays := ngrams.fit(column.categories()[0])) is None:
+        if (arrays := ngrams.fit(self._texts(column)[0])) is None:
             return KINDS["category"].fit(name, column, usual)
         field = Field(name, "text", rules=column.rules, arrays=arrays)
         return Fitted(
@@ -410,12 +537,12 @@ class _Text:
 
     def sparse_x(self, field: Field, column: Column) -> sparse.csr_array:
         assert field.arrays is not None
-        texts, places = column.categories()
+        texts, places = self._texts(column)
         return ngrams.tf_idf(field.arrays, texts)[places]
 
     def write(self, field: Field, column: Column, out: np.ndarray) -> int:
         assert field.arrays is not None
-        texts, places = column.categories()
+        texts, places = self._texts(column)
         vectors = ngrams.embed(field.arrays, texts)
         out[:] = vectors[places]
         is_lost = ~vectors.any(1) & np.asarray(pc.not_equal(texts, ""))
@@ -459,6 +586,8 @@ def kind_of(column: Column) -> str:
     texts = column.categories()[0]
     is_varied = len(texts) > min(KEPT_CATEGORIES, len(column) / 2)
     words = 1 + pc.mean(pc.count_substring(texts, " ")).as_py()
+    if is_varied and column.rules > columns.SECOND_RULES:
+        words += pc.mean(pc.count_substring_regex(texts, _UNSPACED)).as_py() / 2
     return "text" if is_varied and words >= _WORDS_OF_TEXT else kind
 
 
@@ -467,6 +596,7 @@ KINDS: dict[str, Kind] = {
     "number": _Numbers("number"),
     "time": _Numbers("time"),
     "date": _Dates("date"),
+    "vector": _Vectors(),
     "embedding": Embedded(),
     **SPARSE_KINDS,
 }

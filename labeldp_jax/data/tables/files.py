@@ -1,6 +1,7 @@
 """Tables of every format, read whole or in batches."""
 
 import contextlib
+import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from labeldp_jax.data import scratch
-from labeldp_jax.data.tables import delimited, frames, objects, parquet, sheets
+from labeldp_jax.data.tables import cells, delimited, frames, objects, parquet, sheets
 from labeldp_jax.data.tables.names import LABEL_NAMES as LABEL_NAMES
 from labeldp_jax.data.tables.names import MAX_COLUMNS as MAX_COLUMNS
 from labeldp_jax.data.tables.names import check_names as check_names
@@ -18,13 +19,40 @@ from labeldp_jax.data.tables.names import find_label as find_label
 from labeldp_jax.data.tables.names import key as key
 from labeldp_jax.data.tables.parquet import is_parquet as is_parquet
 from labeldp_jax.data.tables.request import Request
-from labeldp_jax.errors import DataError, DataWarning
+from labeldp_jax.errors import DataError, DataWarning, SettingsError
 from labeldp_jax.refusals import Allowed
 
 
 def delimiter(schema: pa.Schema) -> str:
     """Returns the delimiter of the file that a table came from, or a comma."""
     return (schema.metadata or {}).get(b"delimiter", b",").decode()
+
+
+def notation(schema: pa.Schema, name: str) -> cells.Notation:
+    """Returns what a table's source says of how the column `name` writes numbers."""
+    decimal = (schema.metadata or {}).get(b"decimal", b"").decode() or None
+    has_floats = name in objects.typed_columns(schema)
+    is_dotted = name in objects.dotted_columns(schema)
+    return cells.Notation(delimiter(schema), decimal, has_floats, is_dotted)
+
+
+def notations(schema: pa.Schema) -> dict[bytes, bytes | str]:
+    """Returns the metadata behind the `notation` of these columns, and of no others."""
+    metadata = schema.metadata or {}
+    marks = objects.typed_columns(schema), objects.dotted_columns(schema)
+    typed, dotted = (json.dumps(sorted(mark & {*schema.names})) for mark in marks)
+    kept = {k: metadata[k] for k in (b"delimiter", b"decimal") if k in metadata}
+    return kept | {b"typed": typed, b"dotted": dotted}
+
+
+def with_decimal(table: pa.Table, decimal: str | None) -> pa.Table:
+    """Returns the table with the decimal mark that the user has named, if any."""
+    if decimal is None:
+        return table
+    if decimal not in (".", ","):
+        raise SettingsError(f"The decimal mark is '.' or ',', got {decimal!r}.")
+    metadata = (table.schema.metadata or {}) | {b"decimal": decimal}
+    return table.replace_schema_metadata(metadata)
 
 
 def is_from_text(table: pa.Table) -> bool:
@@ -65,13 +93,18 @@ def without(table: pa.Table, columns: Sequence[str]) -> pa.Table:
     )
 
 
+def is_readable(arrow_type: pa.DataType) -> bool:
+    """Tells whether cells of this type have a form as text or as JSON, which bytes lack."""
+    is_bytes = "binary" in str(arrow_type) and not arrow_type.num_fields
+    if is_bytes or isinstance(arrow_type, pa.BaseExtensionType):
+        return False
+    fields = map(arrow_type.field, range(arrow_type.num_fields))
+    return all(is_readable(field.type) for field in fields)
+
+
 def holds_text(arrow_type: pa.DataType) -> bool:
-    """Tells whether cells of this type have a form as text."""
-    return not (
-        pa.types.is_nested(arrow_type)
-        or "binary" in str(arrow_type)
-        or isinstance(arrow_type, pa.BaseExtensionType)
-    )
+    """Tells whether cells of this type have a plain form as text."""
+    return is_readable(arrow_type) and not pa.types.is_nested(arrow_type)
 
 
 @contextlib.contextmanager
@@ -125,13 +158,22 @@ def batches(source: object, request: Request | None = None) -> Iterator[pa.Table
 
 
 def read(
-    source: object, *, encoding: str | None = None, keep_empty_rows: bool = False
+    source: object,
+    *,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    keep_empty_rows: bool = False,
+    split: str | None = None,
 ) -> pa.Table:
-    """Returns a whole table, which is memory-mapped if its file is large. See `data.read`."""
-    request = Request(encoding, keep_empty_rows)
+    """Returns a whole table, which is memory-mapped if its file is large. See `data.read`.
+
+    Args:
+      split: Which parts to read, of a folder that has several `parquet.splits`.
+    """
+    request = Request(encoding, keep_empty_rows, split)
     parts = batches(source, request)
     is_file = isinstance(source, str | os.PathLike)
     table = scratch.join_tables(parts) if is_file else pa.concat_tables(parts)
     for note in request.notes:
         warnings.warn(note, DataWarning, stacklevel=2)
-    return table
+    return with_decimal(table, decimal)

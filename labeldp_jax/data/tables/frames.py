@@ -18,6 +18,10 @@ _METADATA = (
     b"path",
     b"header",
     b"titles",
+    b"escapes quotes",
+    b"decimal",
+    b"typed",
+    b"dotted",
 )
 
 
@@ -37,6 +41,19 @@ def _plain_type(dtype: pa.DataType, *, keep_dictionaries: bool = False) -> pa.Da
     if pa.types.is_struct(dtype):
         return pa.struct(fields)
     return pa.map_(*fields[0].type) if pa.types.is_map(dtype) else pa.list_(fields[0])
+
+
+def enlarged(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns a column whose text and lists, at any depth, may pass 2 GiB in one chunk."""
+
+    def large(dtype: pa.DataType) -> pa.DataType:
+        if pa.types.is_struct(dtype):
+            return pa.struct([field.with_type(large(field.type)) for field in dtype])
+        if pa.types.is_list(dtype) or pa.types.is_large_list(dtype):
+            return pa.large_list(large(dtype.value_type))
+        return pa.large_string() if pa.types.is_string(dtype) else dtype
+
+    return column.cast(large(column.type))
 
 
 def _plain_column(column: pa.ChunkedArray) -> pa.ChunkedArray:

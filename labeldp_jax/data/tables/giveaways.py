@@ -269,15 +269,19 @@ def _parts(column: pa.ChunkedArray) -> Iterator[pa.ChunkedArray]:
 
 
 def refuse_column(
-    name: str, cause: str, remedy: str, allowed: refusals.Allowed
+    name: str,
+    cause: str,
+    remedy: str,
+    allowed: refusals.Allowed,
+    way_out: str = "Leave it out.",
 ) -> None:
-    """Refuses a column, unless the user allows it. `remedy` is the flag that leaves it out."""
+    """Refuses a column, unless the user allows it. `remedy` is any flag that leaves it out."""
     if files.key(name) in map(files.key, allowed.columns):
         return
     name = name.strip()
     title = f"The column {name!r}" if name else "The column without a name"
-    flag = f"{remedy} {shlex.quote(errors.printable(name))}" if remedy else ""
-    way_out = f"Leave it out with {flag}." if flag else "Leave it out."
+    if remedy:
+        way_out = f"Leave it out with {remedy} {shlex.quote(errors.printable(name))}."
     raise errors.DataError(
         f"{title} {cause}. {way_out} {refusals.how_to_allow(refusals.COLUMN + name)}"
     )

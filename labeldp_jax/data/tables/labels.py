@@ -1,16 +1,20 @@
 """Label and id columns: those of a table that are not features."""
 
+import contextlib
+import math
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
 from labeldp_jax import errors
-from labeldp_jax.data.tables import cells, files, names
+from labeldp_jax.data.tables import cells, files, multiline, names
 from labeldp_jax.errors import DataError
 from labeldp_jax.labels.class_values import Classes, match_labels, unknown_label
 
 UNLABELLED = -1
+_FAR_OUTSIDE = 10  # A label this many times the range is not meant.
 
 
 def check_header(label: str, classes: Classes | None) -> None:
@@ -41,6 +45,13 @@ def find(table: pa.Table, wanted: str | None, classes: Classes | None) -> str:
     if titles is not None and not is_meant:
         check_header(label, classes)
     return label
+
+
+def check_classes_apart(table: pa.Table, label: str, classes: Classes) -> None:
+    """Raises if a cell that was cut short holds another row's class."""
+    multiline.check_labels(
+        table, label, lambda texts: match_labels(texts.to_pylist(), classes) >= 0
+    )
 
 
 def positions(
@@ -120,11 +131,91 @@ def repeated_id(
     )
 
 
+def _without_currency(text: pa.Array) -> tuple[pa.Array, list[str]]:
+    """Returns the cells without codes such as EUR, and those codes. Any other unit stays."""
+    amounts, units = cells.split_units(text)
+    is_code = pc.is_in(units, pa.array(cells.CURRENCIES.split("|")))
+    codes = sorted(pc.unique(units.filter(is_code)).to_pylist())
+    return pc.if_else(is_code, amounts, text), codes
+
+
+def _readings(
+    written: pa.Array, notation: cells.Notation, bound: float, name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each cell's number, and whether it must be refused for having two.
+
+    No cell changes the number that another gets. At most, it gets that one refused.
+    """
+    if notation.delimiter == "," and notation.decimal != ",":
+        with contextlib.suppress(pa.ArrowInvalid):
+            plain = written.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            return plain, np.zeros(len(plain), bool)
+    notation.check(notation.decimal, name)
+    text, codes = _without_currency(written)
+    if len(codes) > 1:
+        raise DataError(
+            f"The {name}s are in {names.listed(codes)}. Convert them to one."
+        )
+    by_mark = {mark: cells.numbers(text, mark) for mark in ".,"}
+    usual = notation.decimal or ("," if notation.delimiter == ";" else ".")
+    first, second = by_mark.pop(usual), by_mark.popitem()[1]
+    has_two = (first != second) & ~np.isnan(first + second)
+    values = np.where(np.isnan(first), second, first)
+    # Of two readings, the smaller has a decimal mark and the larger a separator of thousands.
+    smaller, larger = np.where(
+        np.abs(first) < np.abs(second), [first, second], [second, first]
+    )
+    is_small = has_two & notation.is_float(text)
+    if notation.decimal:
+        return np.where(is_small, smaller, values), np.zeros(len(text), bool)
+    is_large = has_two & cells.matches(written, "[$£].*,|,.*[$£]")
+    is_small |= has_two & ~is_large & (np.abs(larger) > _FAR_OUTSIDE * bound)
+    values = np.select([is_small, is_large], [smaller, larger], values)
+    is_open = has_two & ~is_small & ~is_large
+    if (np.isnan(first) & ~np.isnan(second)).any():
+        return values, is_open
+    if (np.isnan(second) & ~np.isnan(first)).any():
+        return values, np.zeros(len(text), bool)
+    # No cell shows a mark, so only the decimal mark that goes with the delimiter is trusted.
+    is_usual = (values == smaller) & (notation.delimiter in ",;")
+    if usual == ".":
+        is_usual &= ~cells.matches(written, cells.MONEY)
+    return values, is_open & ~is_usual
+
+
+def _from_text(
+    text: pa.Array, notation: cells.Notation, bound: float, name: str, first_row: int
+) -> np.ndarray:
+    """Returns the number in each `tidy` cell, or NaN. A percent is a fraction."""
+    values, has_two = _readings(text, notation, bound, name)
+    if has_two.any():
+        raise DataError(
+            f"The {name} in row {has_two.argmax() + first_row} can be read as two numbers, as "
+            "1.234 and 1,234 can. Name the decimal mark, with --decimal . or --decimal ,"
+        )
+    is_percent = cells.is_percent(text) & ~np.isnan(values)
+    if not is_percent.any():
+        return values
+    if _FAR_OUTSIDE < bound < math.inf:
+        raise DataError(
+            f"The {name}s have percent signs, and 12% is 0.12. Give the range on that scale, "
+            "as in --range 0,1."
+        )
+    values = np.where(is_percent, values / 100, values)
+    bare = values[~is_percent & ~np.isnan(values)]
+    if cells.are_percentage_points(bare, values[is_percent]):
+        raise DataError(
+            f"Some {name}s are written as 12 and some as 12%, which is 0.12. Write all in one way."
+        )
+    return values
+
+
 def numbers(
     column: pa.ChunkedArray,
-    delimiter: str,
+    notation: cells.Notation,
     *,
     allow_empty: bool,
+    bound: float = math.inf,
     first_row: int = 1,
     name: str = "label",
 ) -> np.ndarray:
@@ -132,6 +223,9 @@ def numbers(
 
     A feature's decimal mark follows from its whole column. Here each cell is read by itself,
     so that no label changes how another is read.
+
+    Args:
+      bound: The largest size that the labels' public range has.
     """
     if not files.holds_text(column.type):
         raise DataError(
@@ -142,21 +236,29 @@ def numbers(
         values = column.cast(pa.float64(), safe=False).to_numpy()
         is_empty = np.isnan(values)
     else:
+        if pa.types.is_decimal(dtype):
+            notation = cells.Notation()
         text = cells.tidy(column.cast(pa.large_string()).combine_chunks())
         is_empty = np.asarray(text.is_null())
-        usual, other = ",." if delimiter == ";" else ".,"
-        values = cells.numbers(text, usual).copy()
-        has_other = np.asarray(pc.match_substring(text, other).fill_null(False))
-        first, second = values[has_other], cells.numbers(text.filter(has_other), other)
-        # With the unusual mark, a cell counts only if it has one reading.
-        is_clear = np.isnan(first) | np.isnan(second)
-        values[has_other] = np.where(is_clear, np.fmin(first, second), np.nan)
+        values = _from_text(text, notation, bound, name, first_row)
     if (is_wrong := np.isnan(values) & ~(is_empty & allow_empty)).any():
         row = int(is_wrong.argmax())
         remedy = (
             "empty. Fill it in, or give --allow-unlabelled"
             if is_empty[row]
-            else "no number, or can be read as two. Write it as in 1234.5"
+            else "no number. Write it as in 1234.5"
         )
         raise DataError(f"The {name} in row {row + first_row} is {remedy}.")
     return values
+
+
+def may_be_numbers(
+    texts: pa.Array, column: pa.ChunkedArray, bound: float
+) -> np.ndarray:
+    """Tells which texts could be labels: numbers near the range, or as short as `column` has."""
+    amounts = _without_currency(cells.tidy(texts))[0]
+    sizes = np.fmin(*(np.abs(cells.numbers(amounts, mark)) for mark in ".,"))
+    longest = pc.max(pc.utf8_length(column)).as_py() or 0
+    is_short = pc.utf8_length(texts).to_numpy() <= longest
+    is_near = sizes <= _FAR_OUTSIDE * bound
+    return np.isfinite(sizes) & (is_short | is_near)

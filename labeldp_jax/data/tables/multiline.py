@@ -1,4 +1,4 @@
-"""Multi-line cells: refuses a well-formed one whose lines can be rows of its table.
+"""Multi-line cells: refuses a well-formed one whose lines are rows of its table.
 
 A stray quote may close a cell that was cut short, and the file then follows RFC 4180. The
 cell holds the rest of its own row, whole rows, and the start of the row that closed it.
@@ -6,94 +6,75 @@ Only tables that were parsed from text are checked: no other can have a cut cell
 """
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from labeldp_jax.data.tables import quotes
 from labeldp_jax.errors import DataError
-from labeldp_jax.labels.class_values import Classes, match_labels
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
+# After so many rows, it no longer matters what the cell began with.
+_MANY_ROWS = 3
+# How a piece of prose or of a number such as 1,000 begins.
+_PADDINGS = r"^ ", r"^0\d\d$"
+
+Pieces = list[str]
 
 
 class MultilineCell(NamedTuple):
-    """A cell of several lines.
-
-    Attributes:
-      place: Its column, counting from 0.
-      names: The table's header.
-    """
+    """A cell of several lines, in the column `place` of `width`."""
 
     text: str
     place: int
-    names: Sequence[str]
+    width: int
     delimiter: str
 
-    def lines(self) -> list[list[str]]:
-        """Returns the pieces between the delimiters, line by line."""
-        return [line.split(self.delimiter) for line in _LINE_BREAK.split(self.text)]
+    def split(self) -> tuple[list[Pieces], list[Pieces], Pieces]:
+        """Returns the cell's own lines, the whole rows after them, and the start of a row.
 
-    def _is_prose(self, pieces: Sequence[str]) -> bool:
-        """Tells whether a space follows each delimiter, as it does nowhere in the header."""
-        return (
-            len(pieces) > 1
-            and all(piece.startswith(" ") for piece in pieces[1:])
-            and not any(name.startswith(" ") for name in self.names[1:])
-        )
-
-    def _later_lines(self) -> list[tuple[list[str], bool]]:
-        """Returns the lines after the first that are not blank, and whether each can be a row.
-
-        The last line can only be a row's start, up to the column that closes the quote.
+        All are empty if no row can have closed the cell.
         """
-        _, *middle, last = self.lines()
-        width = len(self.names)
-        return [
-            *((line, len(line) == width) for line in middle if "".join(line).strip()),
-            (last, len(last) == self.place + 1),
-        ]
-
-    def _row_ends(self) -> list[list[str]]:
-        """Returns the lines that can end the row that was cut, whose cell may have had several."""
-        needed = len(self.names) - self.place
-        return [line for line in self.lines()[:-1] if len(line) >= needed]
-
-    def may_hold_a_cell(self) -> bool:
-        """Tells whether any line can hold a cell of another column, whatever that holds."""
-        lines = [line for line, fits in self._later_lines() if fits]
-        if self.place < len(self.names) - 1:
-            lines += self._row_ends()
-        return any(len(line) > 1 and not self._is_prose(line) for line in lines)
-
-    def is_only_rows(self) -> bool:
-        """Tells whether it holds two rows' delimiters, and no line that is not a row."""
-        if not self.text.count(self.delimiter) >= 2 * (len(self.names) - 1) > 0:
-            return False
-        later = self._later_lines()
-        return len(later) > 1 and all(
-            fits and not self._is_prose(line) for line, fits in later
-        )
+        first, *middle, last = _LINE_BREAK.split(self.text)
+        start = last.split(self.delimiter)
+        # The quote that opens a row can close a cell of the last column.
+        is_row_start = self.place == self.width - 1 and not last
+        if len(start) != self.place + 1 and not is_row_start:
+            return [], [], []
+        own = [line.split(self.delimiter) for line in (first, *filter(None, middle))]
+        rows = []
+        while len(own) > 1 and len(own[-1]) == self.width:
+            rows.append(own.pop())
+        return own, rows, start
 
     def possible_labels(self, label: int) -> Iterator[str]:
-        """Yields the pieces that stand where the column `label` would, if the lines were rows."""
-        from_end = label - len(self.names)
-        if label > self.place:
+        """Yields the pieces that stand in the column `label`, if the cell was cut."""
+        own, rows, start = self.split()
+        yield from (row[label] for row in (*rows, start) if len(row) > label)
+        if own and label > self.place:
             # The cut text may hold delimiters, so only the line's end fixes the places.
-            yield from (line[from_end] for line in self._row_ends())
-            for line in self.lines()[:-1]:
-                if not self._is_prose(line):  # The row may have lost its end as well.
-                    yield from line[label - self.place :]
-        for line, fits in self._later_lines():
-            # A line of another length may be a row that is damaged too.
-            if len(line) > label and (fits or not self._is_prose(line)):
-                yield line[label]
-                if len(line) > len(self.names):
-                    yield line[from_end]
+            is_whole = len(own[-1]) >= self.width - self.place
+            end = own[-1][label - self.place :]
+            yield from [own[-1][label - self.width]] if is_whole else end
+
+    def is_rows(self) -> bool:
+        """Tells whether its lines can hold filled cells of other columns, whatever those hold."""
+        own, rows, start = self.split()
+        if len(own) > 1 and len(rows) < _MANY_ROWS:
+            return False
+        ends = [line[self.place - self.width :] for line in own[-1:]]
+        return any(map(_has_cells, (*ends, *rows, start)))
+
+
+def _has_cells(line: Pieces) -> bool:
+    """Tells a row from prose, in which a space or the line's end follows each delimiter."""
+    return any(piece and not piece.startswith(" ") for piece in line[1:])
 
 
 def _source(table: pa.Table) -> quotes.Text | None:
@@ -115,28 +96,17 @@ def unchecked(table: pa.Table) -> pa.Table:
     return table.replace_schema_metadata(metadata)
 
 
-def _has_line_break(column: pa.ChunkedArray) -> bool:
-    if not pa.types.is_string(column.type):
-        return False
-    contents = (bytes(chunk.buffers()[2] or b"") for chunk in column.chunks)
-    return any(b"\n" in content or b"\r" in content for content in contents)
-
-
-def _in_header(names: Sequence[str], delimiter: str) -> Iterator[MultilineCell]:
-    for place, name in enumerate(names):
-        if _LINE_BREAK.search(name):
-            yield MultilineCell(name, place, names, delimiter)
-
-
 def _multiline_cells(table: pa.Table, delimiter: str) -> Iterator[MultilineCell]:
-    names = table.column_names
-    yield from _in_header(names, delimiter)
+    is_spaced = any(name.startswith(" ") for name in table.column_names[1:])
     for place, column in enumerate(table.columns):
-        if _has_line_break(column):
-            for chunk in column.chunks:
+        for chunk in column.chunks if pa.types.is_string(column.type) else ():
+            content = bytes(chunk.buffers()[2] or b"")
+            if b"\n" in content or b"\r" in content:
                 cells = chunk.filter(pc.match_substring_regex(chunk, "[\r\n]"))
                 for text in cells.to_pylist():
-                    yield MultilineCell(text, place, names, delimiter)
+                    is_padded = is_spaced and delimiter + " " in text
+                    mark = delimiter + " " * is_padded
+                    yield MultilineCell(text, place, table.num_columns, mark)
 
 
 def _swallowing(source: quotes.Text, cell: str) -> DataError:
@@ -151,48 +121,64 @@ def _swallowing(source: quotes.Text, cell: str) -> DataError:
     )
 
 
-def check_head(
-    source: quotes.Text, titles: Sequence[Sequence[str]], names: Sequence[str]
-) -> None:
-    """Raises if a cell of the header, or of a title above it, may hold rows."""
-    for row in titles:
-        for cell in _in_header(row, source.delimiter):
-            later = cell._replace(names=names).lines()[1:]
-            if any(len(line) >= len(names) > 1 for line in later):
-                raise _swallowing(source, cell.text)
-    for cell in _in_header(names, source.delimiter):
-        if cell.may_hold_a_cell():
-            raise _swallowing(source, cell.text)
+def check_head(source: quotes.Text, rows: Sequence[Sequence[str]]) -> None:
+    """Raises if a cell of the header, or of a title above it, has the delimiters of a row."""
+    for cell in (cell for row in rows for cell in row if _LINE_BREAK.search(cell)):
+        lines = (line.split(source.delimiter) for line in _LINE_BREAK.split(cell))
+        if any(map(_has_cells, lines)):
+            raise _swallowing(source, cell)
 
 
 def check_evident(table: pa.Table) -> None:
-    """Raises if a cell consists of rows. Every reader of a text table checks this much."""
-    if source := _source(table):
-        for cell in _multiline_cells(table, source.delimiter):
-            if cell.is_only_rows():
+    """Raises if a cell is only rows, and repeats cells of another column. All readers check it."""
+    if not (source := _source(table)):
+        return
+    cells_of = functools.cache(lambda place: {*table.column(place).to_pylist()} - {""})
+    for cell in _multiline_cells(table, source.delimiter):
+        own, rows, _ = cell.split()
+        if rows and len(own) == 1 and cell.is_rows():
+            others = {*range(cell.width)} - {cell.place}
+            if any(cells_of(p).intersection(cell.possible_labels(p)) for p in others):
                 raise _swallowing(source, cell.text)
 
 
 def check_any_column(table: pa.Table) -> None:
-    """Raises if a cell may hold a cell of another column; for use without a class set."""
-    if source := _source(table):
+    """Raises if a cell consists of rows; for tables in which any text may be a secret.
+
+    With no label to recognise, the writer's habits decide too: one that escapes every quote
+    leaves none to close a cut cell.
+    """
+    escapes_quotes = b"escapes quotes" in (table.schema.metadata or {})
+    if (source := _source(table)) and not escapes_quotes:
         for cell in _multiline_cells(table, source.delimiter):
-            if cell.may_hold_a_cell():
+            if cell.is_rows():
                 raise _swallowing(source, cell.text)
 
 
-def check_labels(table: pa.Table, label: str, classes: Classes) -> None:
-    """Raises if a cell spells any of `classes` where the column `label` could stand."""
+def check_labels(
+    table: pa.Table, label: str, is_label: Callable[[pa.Array], np.ndarray]
+) -> None:
+    """Raises if a cell holds a label where the column `label` would stand.
+
+    Args:
+      is_label: Tells which texts are valid labels.
+    """
     if not (source := _source(table)):
         return
     place = table.column_names.index(label)
     cell_with: dict[str, str] = {}
     for cell in _multiline_cells(table, source.delimiter):
-        if cell.place == place and cell.text != label:
-            if match_labels([cell.text], classes)[0] < 0 and cell.text.strip():
-                raise _swallowing(source, cell.text)
-            continue
-        for piece in cell.possible_labels(place):
-            cell_with.setdefault(piece, cell.text)
-    if cell_with and (is_class := match_labels([*cell_with], classes) >= 0).any():
-        raise _swallowing(source, [*cell_with.values()][is_class.argmax()])
+        if cell.place != place:
+            for piece in cell.possible_labels(place):
+                cell_with.setdefault(piece, cell.text)
+        elif cell.text.strip() and not is_label(pa.array([cell.text]))[0]:
+            raise _swallowing(source, cell.text)
+    if not cell_with:
+        return
+    pieces = pa.array([*cell_with], pa.string())
+    is_swallowed = is_label(pieces)
+    for padding in _PADDINGS:
+        if not pc.any(pc.match_substring_regex(table[label], padding)).as_py():
+            is_swallowed &= ~np.asarray(pc.match_substring_regex(pieces, padding))
+    if is_swallowed.any():
+        raise _swallowing(source, [*cell_with.values()][is_swallowed.argmax()])

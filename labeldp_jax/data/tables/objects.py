@@ -1,9 +1,11 @@
 """JSON Lines, dicts and lists of dicts: rows that name their own cells."""
 
+import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -17,6 +19,7 @@ from labeldp_jax.errors import DataError
 Dicts = Mapping[Any, object] | Sequence[Mapping[Any, object]]
 
 _CELLS_PER_BATCH = 2**19
+_DOTTED = re.compile(r"\s*-?\d{1,3}\.\d{3}\s*")
 
 
 def is_json_lines(path: Path) -> bool:
@@ -65,8 +68,41 @@ def as_json(value: object) -> str:
 
 
 def raw_columns(schema: pa.Schema) -> list[str]:
-    """Returns the columns of a JSON Lines file whose cells are JSON, since none was a string."""
+    """Returns the columns of a file whose cells are JSON, since none was a string."""
     return json.loads((schema.metadata or {}).get(b"json", b"[]"))
+
+
+@functools.lru_cache(maxsize=8)  # It is asked once a column.
+def _listed(names: bytes) -> frozenset[str]:
+    return frozenset(json.loads(names))
+
+
+def typed_columns(schema: pa.Schema) -> frozenset[str]:
+    """Returns the columns of text in which the file had some cell that was no string."""
+    return _listed((schema.metadata or {}).get(b"typed", b"[]"))
+
+
+def dotted_columns(schema: pa.Schema) -> frozenset[str]:
+    """Returns the columns in which the file had a string such as "1.234"."""
+    return _listed((schema.metadata or {}).get(b"dotted", b"[]"))
+
+
+def sort_of(cell: object) -> str:
+    """Returns what the text of a cell will no longer show, for `type_marks`."""
+    if isinstance(cell, str) and not isinstance(cell, _Number):
+        return "dotted" if _DOTTED.fullmatch(cell) else "string"
+    return "null" if cell is None else "typed"
+
+
+def type_marks(sorts: Collection[tuple[str, str]]) -> dict[str, str]:
+    """Returns the metadata of a table that has cells of these (column, `sort_of`)."""
+    marked = {
+        mark: {name for name, sort in sorts if sort == mark}
+        for mark in ("typed", "dotted")
+    }
+    with_strings = {name for name, sort in sorts if sort in ("string", "dotted")}
+    marked["json"] = {name for name, _ in sorts} - with_strings
+    return {mark: json.dumps(sorted(names)) for mark, names in marked.items()}
 
 
 def with_raw_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
@@ -112,18 +148,19 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     """Yields JSON Lines as text, like CSV, so that no cell's type bears on another."""
     codec = decoding.codec_of(path, request.encoding)
     headers: set[tuple[str, ...]] = set()
-    with_strings: set[str] = set()
+    sorts: set[tuple[str, str]] = set()
     for _, row in json_rows(path, codec, keep_spelling=True):
         headers.add(tuple(row))
-        with_strings.update(name for name, cell in row.items() if type(cell) is str)
+        sorts.update(zip(row, map(sort_of, row.values()), strict=True))
+    metadata = type_marks(sorts)
     header = names.united(headers)
     names.check_names(header)
     rows = (row for _, row in json_rows(path, codec, keep_spelling=True))
     size = _CELLS_PER_BATCH // max(len(header), 1)
     while batch := [*itertools.islice(rows, size)]:
         columns = [[json_cell(row.get(name)) for row in batch] for name in header]
-        table = pa.table([pa.array(cells, pa.string()) for cells in columns], header)
-        yield with_raw_columns(table, [*{*header} - with_strings])
+        arrays = [pa.array(cells, pa.string()) for cells in columns]
+        yield pa.table(arrays, header, metadata=metadata)
 
 
 def _column(cells: Sequence[object]) -> pa.Array:
@@ -138,25 +175,59 @@ def _column(cells: Sequence[object]) -> pa.Array:
     return pa.array(map(text, cells), pa.string())
 
 
+def typed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Returns a column of JSON in the type that its cells share, or else as it is."""
+    try:
+        cells = [json.loads(cell or "null") for cell in column.to_pylist()]
+        # Records whose keys all differ would each get a field for every key.
+        fields = str(pa.infer_type(cells))
+    except (pa.ArrowException, RecursionError, ValueError):
+        return column
+    # Parquet has no record without fields.
+    if "struct<>" in fields or fields.count(":") > names.MAX_COLUMNS:
+        return column
+    array = _column(cells)
+    return column if pa.types.is_string(array.type) else pa.table([array], [""])[0]
+
+
 def _is_column(value: object) -> bool:
-    is_cell = isinstance(value, str | bytes | Mapping)
-    return hasattr(value, "__len__") and not is_cell
+    """Tells a column from a cell. A list of messages is one cell: a conversation."""
+    if isinstance(value, list | tuple) and value:
+        return not all(
+            isinstance(entry, Mapping) and "role" in entry for entry in value
+        )
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
 
 
-def from_dicts(
-    source: Dicts,
-) -> pa.Table:
+def _as_column(cells: Any) -> Any:
+    """Returns a value of a dict of columns as Arrow takes it. A matrix has a list a row."""
+    is_loose = isinstance(cells, list | tuple) or getattr(cells, "ndim", 1) == 2
+    return _column([*cells]) if is_loose else cells
+
+
+def _marked(table: pa.Table, columns: Iterable[object]) -> pa.Table:
+    """Returns the table with `type_marks` for the lists among `columns` that became text."""
+    sorts = {
+        (field.name, sort)
+        for field, cells in zip(table.schema, columns, strict=False)
+        if pa.types.is_string(field.type) and isinstance(cells, list | tuple)
+        for sort in map(sort_of, cells)
+    }
+    marks = type_marks(sorts)
+    del marks["json"]
+    return table.replace_schema_metadata(marks)
+
+
+def from_dicts(source: Dicts) -> pa.Table:
     """Reads one row, a dict of columns, or a list of rows. A cell left out is missing."""
     if isinstance(source, Mapping) and all(map(_is_column, source.values())):
-        columns = {
-            str(name): _column(cells) if isinstance(cells, list | tuple) else cells
-            for name, cells in source.items()
-        }
-        return frames.from_memory(columns)
+        columns = {str(name): _as_column(cells) for name, cells in source.items()}
+        return _marked(frames.from_memory(columns), source.values())
     rows = [source] if isinstance(source, Mapping) else source
     if not all(isinstance(row, Mapping) for row in rows):
         raise DataError("Some rows of the list are dicts and some are not. Give dicts.")
     rows = [{str(name): cell for name, cell in row.items()} for row in rows]
     header = names.united(map(tuple, rows))
     names.check_names(header)
-    return pa.table([_column([row.get(n) for row in rows]) for n in header], header)
+    cells = [[row.get(name) for row in rows] for name in header]
+    return _marked(pa.table([*map(_column, cells)], header), cells)

@@ -11,7 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from labeldp_jax.data.tables import cells, files, frames, giveaways, objects
+from labeldp_jax.data.tables import (
+    cells,
+    files,
+    fingerprints,
+    frames,
+    giveaways,
+    objects,
+)
 from labeldp_jax.data.tables.labels import UNLABELLED
 from labeldp_jax.errors import DataError
 from labeldp_jax.refusals import Allowed
@@ -24,6 +31,8 @@ _MIN_LENGTH = 12  # A shorter text may occur in another by chance.
 _LAYOUT_WORDS = {"chosen", "rejected"}
 # A number of twelve digits or more, as pandas and spreadsheets write it once it is a float.
 _ROUNDED = r"^\s*-?\d([.,]\d+)?[eE]\+?(1[1-9]|[2-9]\d)\s*$|^\s*-?\d{17,}[.,]0+\s*$"
+_NUMBER_OR_BLANK = r"^\s*(-?\d+([.,]\d*)?([eE][+-]?\d+)?|nan|NaN)?\s*$"
+_BATCH_ROWS = 2**12
 _WHOLE_NUMBER = re.compile(r"\A(-?\d+)(\.0+|,0{1,2})\Z")
 
 
@@ -34,8 +43,10 @@ def _text(cell: object) -> str:
     return _WHOLE_NUMBER.sub(r"\1", objects.text(cell) or "")
 
 
-def _texts(column: pa.ChunkedArray) -> list[str]:
+def _texts(column: pa.ChunkedArray, *, as_written: bool = False) -> list[str]:
     """Returns each item as text by itself, since a column's type depends on the other items."""
+    if as_written and cells.is_text(column):
+        return column.fill_null("").to_pylist()
     spell = objects.as_json if pa.types.is_nested(column.type) else _text
     return [(cell is not None and spell(cell)) or "" for cell in column.to_pylist()]
 
@@ -60,11 +71,19 @@ def _others(table: pa.Table, names: Names) -> pa.Table:
     return table.select([p for p in places if table.column_names[p] not in spellings])
 
 
-def _swapped(pair: Sequence[pa.ChunkedArray], where: np.ndarray) -> list[pa.Array]:
+def _swapped(
+    pair: Sequence[pa.ChunkedArray], where: np.ndarray
+) -> list[pa.ChunkedArray]:
     """Returns the two columns with their items exchanged in the rows `where`."""
-    both = pa.concat_arrays([column.combine_chunks() for column in pair])
-    rows = np.arange(len(where))
-    return [both.take(rows + len(where) * (where ^ place)) for place in (False, True)]
+    sides: tuple[list[pa.Array], ...] = [], []
+    # One array holds at most 2 GiB of text.
+    for start in range(0, len(where), _BATCH_ROWS):
+        part = slice(start, start + _BATCH_ROWS)
+        both = pa.concat_arrays([c for column in pair for c in column[part].chunks])
+        count = len(both) // 2
+        for place, side in enumerate(sides):
+            side.append(both.take(np.arange(count) + count * (where[part] ^ place)))
+    return [pa.chunked_array(side, pair[0].type) for side in sides]
 
 
 def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedArray]:
@@ -74,7 +93,7 @@ def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedAr
         return pair
     items = [cell for column in pair for cell in column.to_pylist()]
     try:
-        both = pa.chunked_array([frames.settled(pa.array(items), items)])
+        both = pa.table([frames.settled(pa.array(items), items)], [""])[0]
     except (pa.ArrowException, ValueError):
         raise DataError(
             f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
@@ -113,44 +132,97 @@ def contents(table: pa.Table, names: Names) -> np.ndarray:
     return np.column_stack([_hashes(_texts(column)) for column in _pair(table, names)])
 
 
-def settled(table: pa.Table, names: Names, preferred: np.ndarray) -> np.ndarray:
-    """Returns `preferred`, int[rows], with a label from the hash where both items are equal.
+def may_be_numbers(table: pa.Table, names: Names) -> bool:
+    """Tells whether a tool may have taken one of the columns for floats, and written 7 as 7.0.
 
-    No layout can carry the label of such a pair.
+    The answer does not depend on which item of a pair is in which column.
     """
-    first, second = contents(table, names).T
-    is_tie = (first == second) & (preferred != UNLABELLED)
-    return np.where(is_tie, (first % 2).astype(np.int32), preferred)
+    spellings = [files.find(table.column_names, name) for name in names]
+    is_typed = bool({*spellings} & objects.typed_columns(table.schema))
+    are_strings = all(cells.is_text(table[name]) for name in spellings)
+    if are_strings and not is_typed and not files.is_from_text(table):
+        return False
+    has_number = np.zeros(len(table), bool)
+    for column in _pair(table, names):
+        if files.holds_text(column.type):
+            text = column.cast(pa.large_string()).fill_null("")
+            has_number |= pc.match_substring_regex(text, _NUMBER_OR_BLANK).to_numpy()
+    return bool(has_number.all())
 
 
-def arranged(
+def check_spellings(table: pa.Table, names: Names, allowed: Allowed) -> None:
+    """Raises if only one column writes whole numbers as 7.0, which would mark its items."""
+    pair = [column for column in _pair(table, names) if cells.is_text(column)]
+    pattern = _WHOLE_NUMBER.pattern.replace(r"\Z", "$")
+    counts = [pc.sum(pc.match_substring_regex(c, pattern)).as_py() or 0 for c in pair]
+    if len(counts) == 2 and max(counts) >= _MIN_COPIES * (1 + min(counts)):
+        cause = "alone writes whole numbers as 7.0, which tells where an item came from"
+        giveaways.refuse_column(
+            names[np.argmax(counts)], cause, "", allowed, "Write both alike."
+        )
+
+
+def in_hash_order(
+    hashes: np.ndarray, preferred: np.ndarray, is_swapped: np.ndarray
+) -> np.ndarray:
+    """Returns int[rows], the place of each preferred item once those `is_swapped` are exchanged.
+
+    A tie, which is any label past 1, goes to a side by the items' hashes, uint64[rows, 2]. So
+    does a pair of equal items, whose label no layout can carry.
+    """
+    first, second = hashes.T
+    of_tie = fingerprints.mixed(first + second) % 2
+    places = np.where(preferred > 1, of_tie.astype(int), preferred ^ is_swapped)
+    return np.where(first == second, (first % 2).astype(int), places)
+
+
+def ordered(
     table: pa.Table, names: Names, preferred: np.ndarray, label: str
 ) -> pa.Table:
     """Returns the other columns, the ordered items, and `label` with the preferred place."""
-    pair = _of_one_type(_pair(table, names), names)
-    texts = [_texts(column) for column in pair]
-    _check_unrounded(pair, names)
-    first, second = map(_hashes, texts)
-    is_swapped = first > second
-    for row in np.flatnonzero(first == second):
-        is_swapped[row] = texts[0][row] > texts[1][row]
-    if not any(pa.types.is_nested(column.type) for column in pair):
-        pair = [pa.chunked_array([items], pa.string()) for items in texts]
-
+    pair = _pair(table, names)
+    hashes = contents(table, names)
+    is_swapped = hashes[:, 0] > hashes[:, 1]
+    for row in np.flatnonzero(hashes[:, 0] == hashes[:, 1]):
+        first, second = (
+            _texts(column[row : row + 1], as_written=True) for column in pair
+        )
+        is_swapped[row] = first > second
     result = _others(table, names)
     for name, column in zip(names, _swapped(pair, is_swapped), strict=True):
         result = result.append_column(name, column)
+    places = in_hash_order(hashes, preferred, is_swapped)
     is_empty = preferred == UNLABELLED
-    places = settled(result, names, preferred ^ is_swapped)
-    result = result.append_column(label, pa.array(places, pa.int8(), mask=is_empty))
+    return result.append_column(label, pa.array(places, pa.int8(), mask=is_empty))
+
+
+def arranged(
+    table: pa.Table,
+    names: Names,
+    preferred: np.ndarray,
+    label: str,
+    *,
+    as_written: bool = False,
+) -> pa.Table:
+    """Returns the table `ordered`, with both columns of items in one type.
+
+    Args:
+      as_written: Whether the items keep a trailing ".0"; see `may_be_numbers`.
+    """
+    pair = _of_one_type(_pair(table, names), names)
+    _check_unrounded(pair, names)
+    if not any(pa.types.is_nested(column.type) for column in pair):
+        texts = (_texts(column, as_written=as_written) for column in pair)
+        pair = [pa.chunked_array([items], pa.large_string()) for items in texts]
+    others = _others(table, names)
+    alike = pa.table([*others.columns, *pair], [*others.column_names, *names])
+    result = ordered(alike, names, preferred, label)
     files.check_names(result.column_names)
 
     raw = objects.raw_columns(table.schema)
     are_raw = all(files.find(table.column_names, name) in raw for name in names)
-    raw = [n for n in raw if n in _others(table, names).column_names]
-    result = result.replace_schema_metadata(
-        {"delimiter": files.delimiter(table.schema)}
-    )
+    raw = [name for name in raw if name in others.column_names]
+    result = result.replace_schema_metadata(files.notations(others.schema))
     return objects.with_raw_columns(result, raw + [*names] * are_raw)
 
 
@@ -226,8 +298,9 @@ def items(table: pa.Table, columns: Sequence[str], name: str) -> pa.Table:
     spellings = [files.find(table.column_names, column) for column in columns]
     texts = np.array([_texts(table[column]) for column in spellings], object).T.ravel()
     rows = np.repeat(np.arange(len(table)), len(spellings))
-    others = table.drop_columns(spellings).take(rows)
-    arrays = [*others.columns, pa.array(texts, pa.string())]
+    others = table.drop_columns(spellings)
+    arrays = [frames.enlarged(column).take(rows) for column in others.columns]
+    arrays.append(pa.array(texts, pa.large_string()))
     return pa.table(
         arrays, [*others.column_names, name], metadata=table.schema.metadata
     )

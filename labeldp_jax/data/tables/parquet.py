@@ -6,6 +6,7 @@ hold several times as much in memory.
 
 import json
 import os
+import re
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_SPLIT = re.compile(r"(?:^|/)(train|test|validation|valid|val|dev)(?![a-z=])[^=]*$")
 FOLDER_MARKER = "_$folder$"
 """Ends the name of an empty file that Hadoop leaves beside each folder."""
 
@@ -47,6 +49,30 @@ def is_folder(folder: Path) -> bool:
     """Tells a folder of parts from one of images, which may have a table of metadata."""
     parts, others = _contents(folder)
     return bool(parts) and (len(parts) >= others or is_parquet(folder))
+
+
+def _split_of(folder: Path, part: Path) -> str | None:
+    named = _SPLIT.search(part.relative_to(folder).as_posix().lower())
+    return named[1] if named else None
+
+
+def splits(folder: Path) -> list[str]:
+    """Returns the splits that the parts' paths name, as train-00000.parquet and test/ do.
+
+    There are none unless the parts differ in that. They are in the order of their use: for
+    training, then for testing.
+    """
+    found = {_split_of(folder, part) for part in _contents(folder)[0]}
+    if len(found) < 2:
+        return []
+    if None in found or "train" not in found:
+        raise DataError(
+            f"Some parts in {folder} are named as a split, such as test, but the others are "
+            "not all named train. Give a folder for each split."
+        )
+    return sorted(
+        map(str, found), key=lambda name: (name != "train", name != "test", name)
+    )
 
 
 def _partition(folder: Path, part: Path) -> dict[str, str | None]:
@@ -112,6 +138,12 @@ def folder_batches(folder: Path, request: Request) -> Iterator[pa.Table]:
         request.notes.append(
             f"{folder} has other files than Parquet parts, which were left out. "
             "End a part's name in .parquet."
+        )
+    if request.split is not None:
+        parts = [part for part in parts if _split_of(folder, part) == request.split]
+    elif named := splits(folder):
+        raise DataError(
+            f"{folder} holds the splits {names.listed(named)}. Give the parts of one."
         )
     schema = _schema(folder, parts)
     for part in parts:

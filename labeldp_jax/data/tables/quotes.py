@@ -24,7 +24,7 @@ REMEDY = (
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 
 
-def _rows_pattern(mark: str) -> str:
+def _rows_pattern(mark: str, *, is_strict: bool = False) -> str:
     """Returns a regular expression for any number of sound rows, with the delimiter `mark`.
 
     A row is sound if it follows RFC 4180. It may also have stray quotes, as in `5" pipe`, so
@@ -37,8 +37,14 @@ def _rows_pattern(mark: str) -> str:
     with_delimiters = rf'"(?>{mark}*(?:{plain}|""))*" *'
     with_text_after = rf'"(?:{plain}|"")*"{unquoted}'
     loose = rf"(?:{unquoted}|{with_delimiters}|{with_text_after}|)"
-    rows = (rf"(?>{cell}{mark})*{cell}[\r\n]" for cell in (strict, loose))
+    cells = [strict] if is_strict else [strict, loose]
+    rows = (rf"(?>{cell}{mark})*{cell}[\r\n]" for cell in cells)
     return f"(?>{'|'.join(rows)})*"
+
+
+def _are_only(rows: bytes, pattern: str) -> bool:
+    # Arrow's engine is the faster by far, but it cannot say where a match ends.
+    return _matches(rows, rf"\A{pattern.replace('(?>', '(?:')}\z")
 
 
 def with_literal_quotes(rows: bytes, delimiter: str) -> bytes:
@@ -121,15 +127,13 @@ class Text:
         """Yields blocks of whole rows with their offsets, and raises at an unsound row."""
         pattern = _rows_pattern(self._mark)
         some_rows = re.compile(pattern.encode())
-        # Arrow's engine is the faster by far, but it cannot say where a match ends.
-        only_rows = rf"\A{pattern.replace('(?>', '(?:')}\z"
         offset = 0
         rest = b""
         for block in self._blocks():
             rest += block
             end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
             rows = rest[:end]
-            if b'"' in rows and not _matches(rows, only_rows):
+            if b'"' in rows and not _are_only(rows, pattern):
                 sound = some_rows.match(rows)
                 rows = sound[0] if sound else b""
             yield offset, rows
@@ -145,10 +149,18 @@ class Text:
                 f"{2 * BLOCK_BYTES:,} bytes. Shorten it, or save the table as Parquet."
             )
 
-    def check(self) -> None:
-        """Raises, naming its line, at the first quote that is not properly closed."""
-        for _ in self.sound_rows():
-            pass
+    def check(self) -> bool:
+        """Raises, naming its line, at the first quote that is not properly closed.
+
+        Returns whether some cell holds a quote, and all such are escaped as in RFC 4180.
+        """
+        strict = _rows_pattern(self._mark, is_strict=True)
+        is_strict, has_escape = True, False
+        for _, rows in self.sound_rows():
+            if is_strict and b'"' in rows:
+                is_strict = _are_only(rows, strict)
+                has_escape |= _matches(rows, rf'[^{self._mark}\r\n]""')
+        return is_strict and has_escape
 
     def line_of(self, cell: str) -> int | None:
         """Returns the line on which a quoted cell with this text first opens."""

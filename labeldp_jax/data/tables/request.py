@@ -9,11 +9,13 @@ class Request:
     """The options and warnings of one reading. See `data.read` for the first two fields.
 
     Attributes:
+      split: The parts to read, of a folder that holds several splits.
       notes: What the user should know of the reading. None depends on a cell.
     """
 
     encoding: str | None = None
     keep_empty_rows: bool = False
+    split: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def note_titles(self, path: Path, titles: int, line: int) -> None:

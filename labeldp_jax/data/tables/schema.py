@@ -38,14 +38,14 @@ def _columns(
     table: pa.Table, names: Sequence[str], first_row: int = 1
 ) -> Iterator[Column]:
     """Yields the columns with these keys, and raises for one that the table lacks."""
-    delimiter = files.delimiter(table.schema)
-    spellings = table.column_names
+    spellings, schema = table.column_names, table.schema
     places = {files.key(name): place for place, name in enumerate(spellings)}
     for name in names:
         if name not in places:
             files.find(spellings, name)
         place = places[name]
-        yield Column(spellings[place], table.column(place), delimiter, first_row)
+        notation = files.notation(schema, spellings[place])
+        yield Column(spellings[place], table.column(place), notation, first_row)
 
 
 def _columns_of(
@@ -122,7 +122,7 @@ def _fit(
         concern = (
             f"The {len(column):,} cells of the column {column.name!r} can be read as "
             f"{kind}s in two ways, so they are taken as text. Write dates as YYYY-MM-DD, "
-            "and numbers without thousands separators."
+            "and give --decimal for numbers."
         )
         return fitted._replace(concerns=[concern, *fitted.concerns])
     if fitted.field is None or fitted.varies:
@@ -303,12 +303,13 @@ class Schema:
             is_summary.append(np.arange(field.width) < summaries)
         places = np.arange(len(self.fields))
         widths = [field.width for field in self.fields]
+        is_embedding = [f.is_embedding or f.kind == "embedding" for f in self.fields]
         return ColumnMap(
             tuple(field.name for field in self.fields),
             np.repeat(places, widths),
             np.repeat(places, sparse_widths),
             np.concatenate(is_summary),
-            np.repeat([f.kind == "embedding" for f in self.fields], widths),
+            np.repeat(is_embedding, widths),
         )
 
     def describe(self) -> list[dict[str, Any]]:

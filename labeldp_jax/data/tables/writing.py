@@ -4,14 +4,14 @@ import contextlib
 import gzip
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from labeldp_jax.data.tables import files, objects
+from labeldp_jax.data.tables import files, nested, objects
 from labeldp_jax.data.tables.cells import is_text
 from labeldp_jax.errors import DataError
 
@@ -67,23 +67,50 @@ def evenly(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield waiting[0].combine_chunks()
 
 
-def check_text(table: pa.Table) -> None:
-    """Raises if a column's type has no form as text."""
-    for field in table.schema:
-        if not files.holds_text(field.type):
+def for_text(table: pa.Table, places: Sequence[int]) -> pa.Table:
+    """Returns the table with the lists and records at `places` as JSON, as a text file has them."""
+    columns, raw = table.columns, objects.raw_columns(table.schema)
+    for place in places:
+        field = table.field(place)
+        if not files.is_readable(field.type):
             raise DataError(
-                f"CSV cannot hold the column {field.name!r}. Drop it, or write Parquet."
+                f"Text cannot hold the column {field.name!r}. Drop it, or write Parquet."
             )
+        if pa.types.is_nested(field.type):
+            columns[place] = nested.as_json(columns[place])
+            raw.append(field.name)
+    converted = pa.table(columns, table.column_names, metadata=table.schema.metadata)
+    return objects.with_raw_columns(converted, raw)
+
+
+def for_parquet(
+    table: pa.Table, places: Sequence[int], twins: Sequence[str]
+) -> pa.Table:
+    """Returns the table with the JSON at `places` in its own types. The `twins` share one."""
+    columns, names = table.columns, table.column_names
+    raw = {*objects.raw_columns(table.schema)}
+    together = [[place] for place in places if names[place] not in twins]
+    together.append([place for place in places if names[place] in twins])
+    for group in together:
+        if group and all(names[place] in raw for place in group):
+            chunks = [chunk for place in group for chunk in columns[place].chunks]
+            typed = objects.typed(pa.chunked_array(chunks))
+            for number, place in enumerate(group):
+                columns[place] = typed.slice(number * len(table), len(table))
+    return pa.table(columns, names)
+
+
+def _text(value: str) -> pa.Scalar:
+    return pa.scalar(value, pa.large_string())
 
 
 def _cells(column: pa.ChunkedArray, delimiter: str) -> pa.Array:
-    cells = column.cast(pa.string()).combine_chunks().fill_null("")
+    cells = column.cast(pa.large_string()).combine_chunks().fill_null("")
     special, content = f'"\n\r{delimiter}', bytes(cells.buffers()[2] or b"")
     if not any(mark in content for mark in special.encode()):
         return cells
-    quoted = pc.binary_join_element_wise(
-        '"', pc.replace_substring(cells, '"', '""'), '"', ""
-    )
+    escaped, quote = pc.replace_substring(cells, '"', '""'), _text('"')
+    quoted = pc.binary_join_element_wise(quote, escaped, quote, _text(""))
     return pc.if_else(
         pc.match_substring_regex(cells, f"[{re.escape(special)}]"), quoted, cells
     )
@@ -95,7 +122,7 @@ def _lines(table: pa.Table, delimiter: str) -> pa.Table:
     Arrow's writer quotes every string, and the standard library's is several times slower.
     """
     columns = [_cells(column, delimiter) for column in table.columns]
-    lines = pc.binary_join_element_wise(*columns, delimiter)
+    lines = pc.binary_join_element_wise(*columns, _text(delimiter))
     if len(columns) == 1:  # An empty line would be no row.
         lines = pc.if_else(pc.equal(lines, ""), '""', lines)
     return pa.table({"line": lines})
@@ -111,7 +138,7 @@ def _json_lines(table: pa.Table, raw: Collection[str]) -> pa.Table:
         key = objects.as_json(name)
         members.append([f"{key}: {spell(cell)}" for cell in column.to_pylist()])
     lines = [f"{{{', '.join(row)}}}" for row in zip(*members, strict=True)]
-    return pa.table({"line": pa.array(lines, pa.string())})
+    return pa.table({"line": pa.array(lines, pa.large_string())})
 
 
 def write(
@@ -149,5 +176,5 @@ def write(
             joined = pa.ListArray.from_arrays(
                 [0, len(batch)], batch["line"].combine_chunks()
             )
-            sink.write(pc.binary_join(joined, "\n")[0].as_buffer())
+            sink.write(pc.binary_join(joined, _text("\n"))[0].as_buffer())
             sink.write(b"\n")
