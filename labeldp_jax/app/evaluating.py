@@ -184,8 +184,9 @@ def evaluate(
         expects to be positive.
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
         table's file.
-      encoding: See `fit`, which also describes `decimal`, `allow_unlabelled`, `group`, `max_rows_per_group`,
-        `ledger`, `budget`, `composition`, `allow`, `noise_seed` and `progress`.
+      encoding: See `fit`, which also describes `decimal`, `allow_unlabelled`, `group`,
+        `max_rows_per_group`, `ledger`, `budget`, `composition`, `allow`, `noise_seed` and
+        `progress`.
       out: A folder for the figures, the plot and the statement; safe to share.
       private_dir: A folder that keeps the noisy sums, so that a call which fails to save them can
         be repeated at no cost. Never share it. With `out` it defaults to `out` + ".private".

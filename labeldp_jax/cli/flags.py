@@ -12,9 +12,7 @@ import labeldp_jax as ldp
 from labeldp_jax.errors import SettingsError, printable
 from labeldp_jax.options import ALLOW_HELP, flag
 
-SOURCES = (
-    "a table, a folder of images, an .npz file, digits, fashion_mnist or tfds:NAME"
-)
+SOURCES = "a table, a folder of images, an .npz file, digits, fashion_mnist or tfds:NAME[:SPLIT]"
 
 
 def names(text: str) -> list[str]:

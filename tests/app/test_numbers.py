@@ -268,3 +268,13 @@ def test_true_ratings_do_not_pass_for_their_release(mechanism):
 def test_any_array_of_floats_is_labels(convert):
     encoded = NumberReader(0, 4).encode(convert(np.array([1.0, 2.0, 9.0])))
     assert encoded.tolist() == [0.25, 0.5, 1]
+
+
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.PrivacyWarning")
+@pytest.mark.parametrize("epsilon", [1e-9, 1e-5])
+def test_a_release_without_information_gives_a_constant(epsilon):
+    x = np.random.default_rng(0).uniform(size=500)
+    table = {"a": x, "y": 6 * x + np.random.default_rng(1).normal(size=500)}
+    result = ldp.fit(table, range=(0, 6), epsilon=epsilon, noise_seed=0)
+    predicted = result.predict(table)
+    assert np.ptp(predicted) < 1e-3 and 0 <= predicted[0] <= 6

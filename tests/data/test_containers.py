@@ -84,7 +84,7 @@ def as_text(name, cell):
 
 
 def to_csv(rows):
-    with open(path := "a.csv", "w", newline="", encoding="utf8") as file:
+    with (path := Path("a.csv")).open("w", newline="", encoding="utf8") as file:
         texts = ([*map(as_text, row, row.values())] for row in rows)
         csv.writer(file).writerows([rows[0], *texts])
     return path
@@ -219,6 +219,7 @@ def test_a_release_holds_the_same_table_and_is_verified(out):
     assert len(labels) == 1
 
 
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.PrivacyWarning")
 def test_json_keeps_its_types_through_parquet_and_back():
     names = ["count", "dose", "flag", "town", "tags", "embedding", "y"]
     rows = [{name: row[name] for name in names} for row in made(5)]

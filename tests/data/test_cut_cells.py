@@ -172,6 +172,7 @@ def test_a_random_file_is_read_as_written_or_refused(
 VALID = {
     "thousands": ('text,y\n"Paid $1,000\nfor nothing",0\nGood,1\n', {"classes": 2}),
     "prose": ('text,y\n"Well, no\nthanks",no\nGood,yes\n', {"classes": CLASSES}),
+    "reply": ('y,text\nno,"Is it?\nNo, sadly"\nyes,Good\n', {"classes": CLASSES}),
     "own lines": ('text,y\n"a,no\nb\nc",no\nGood,yes\n', {"classes": CLASSES}),
     "miles": ('text,y\n"Drove 12,500\nmiles",4\nGood,5\n', {"range": (1, 5)}),
     "code": (
@@ -189,7 +190,7 @@ VALID = {
 def test_lines_that_are_no_rows_with_labels_are_read(tmp_path, way):
     text, labels = VALID[way]
     release = ldp.randomize(write(tmp_path / "a.csv", text), epsilon=1, **labels)
-    cell = [*csv.reader(io.StringIO(text))][1][0]
+    cell = max([*csv.reader(io.StringIO(text))][1], key=len)
     assert any(cell in row.values() for row in release.table.to_pylist())
 
 

@@ -171,6 +171,7 @@ def test_a_feature_that_may_have_points_between_thousands_needs_the_mark(
     assert read(fitted(table), table).min() >= 950
 
 
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.PrivacyWarning")
 def test_every_command_takes_the_mark(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     areas = np.random.default_rng(0).integers(50, 200, 300)
@@ -189,12 +190,8 @@ def test_every_command_takes_the_mark(tmp_path, monkeypatch, capsys):
         assert "--decimal" in capsys.readouterr().err
         assert cli.main([*line.split(), "--decimal", ","]) == 0
     (tmp_path / "new.csv").write_text('area\n"100,000"\n')
-    assert (
-        cli.main(
-            ["predict", "run", "--data", "new.csv", "--decimal", ",", "--out", "p.csv"]
-        )
-        == 0
-    )
+    line = "predict run --data new.csv --decimal , --out p.csv"
+    assert cli.main(line.split()) == 0
     assert float(files.read("p.csv")[0][0].as_py()) == pytest.approx(250_000, rel=0.1)
     with pytest.raises(SettingsError, match="decimal mark"):
         files.read("new.csv", decimal=";")

@@ -56,7 +56,10 @@ class MultilineCell(NamedTuple):
     def possible_labels(self, label: int) -> Iterator[str]:
         """Yields the pieces that stand in the column `label`, if the cell was cut."""
         own, rows, start = self.split()
-        yield from (row[label] for row in (*rows, start) if len(row) > label)
+        for row in (*rows, start):
+            is_prose = len(row) > 1 and all(p.startswith(" ") for p in row[1:])
+            if len(row) > label and not is_prose:
+                yield row[label]
         if own and label > self.place:
             # The cut text may hold delimiters, so only the line's end fixes the places.
             is_whole = len(own[-1]) >= self.width - self.place
@@ -73,8 +76,8 @@ class MultilineCell(NamedTuple):
 
 
 def _has_cells(line: Pieces) -> bool:
-    """Tells a row from prose, in which a space or the line's end follows each delimiter."""
-    return any(piece and not piece.startswith(" ") for piece in line[1:])
+    """Tells a row from prose, whose delimiters end a clause or stand as in "1,000 miles"."""
+    return not all(re.match(r"$| |\d{3}\W", piece) for piece in line[1:])
 
 
 def _source(table: pa.Table) -> quotes.Text | None:
@@ -97,7 +100,9 @@ def unchecked(table: pa.Table) -> pa.Table:
 
 
 def _multiline_cells(table: pa.Table, delimiter: str) -> Iterator[MultilineCell]:
-    is_spaced = any(name.startswith(" ") for name in table.column_names[1:])
+    first_row = [str(column[0]) for column in table.columns[1:] if len(column)]
+    tops = table.column_names[1:], first_row
+    is_spaced = any(top and all(cell.startswith(" ") for cell in top) for top in tops)
     for place, column in enumerate(table.columns):
         for chunk in column.chunks if pa.types.is_string(column.type) else ():
             content = bytes(chunk.buffers()[2] or b"")

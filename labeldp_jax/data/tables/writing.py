@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from labeldp_jax.data.tables import files, nested, objects
-from labeldp_jax.data.tables.cells import is_text
+from labeldp_jax.data.tables.cells import durations, is_text
 from labeldp_jax.errors import DataError
 
 ROWS_PER_BATCH = 2**16
@@ -68,7 +68,7 @@ def evenly(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def for_text(table: pa.Table, places: Sequence[int]) -> pa.Table:
-    """Returns the table with the lists and records at `places` as JSON, as a text file has them."""
+    """Returns the table with, at `places`, lists and records as JSON and durations in seconds."""
     columns, raw = table.columns, objects.raw_columns(table.schema)
     for place in places:
         field = table.field(place)
@@ -76,7 +76,12 @@ def for_text(table: pa.Table, places: Sequence[int]) -> pa.Table:
             raise DataError(
                 f"Text cannot hold the column {field.name!r}. Drop it, or write Parquet."
             )
-        if pa.types.is_nested(field.type):
+        if pa.types.is_duration(
+            field.type
+        ):  # Arrow would write a count without its unit.
+            seconds = pa.array(durations(columns[place]), from_pandas=True)
+            columns[place] = pa.chunked_array([seconds])
+        elif pa.types.is_nested(field.type):
             columns[place] = nested.as_json(columns[place])
             raw.append(field.name)
     converted = pa.table(columns, table.column_names, metadata=table.schema.metadata)

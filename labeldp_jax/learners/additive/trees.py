@@ -15,6 +15,8 @@ _MIN_ROUNDS = 5
 _PATIENCE = 20
 _RATE = 0.2
 _ROWS_FOR_THREADS = 200_000
+# A release with less says nothing, and LightGBM fails on curvatures that it rounds to 0.
+_MIN_INFORMATION = 1e-6
 
 
 def missing() -> str | None:
@@ -118,6 +120,8 @@ def boost(
     information = (
         likelihood(base + best_outputs[:1]).curvatures.sum() / likelihood.width
     )
+    if information < _MIN_INFORMATION:
+        return no_trees
     settings = _settings(float(information), x, effort, bushiness)
     settings |= {"num_class": shape[0] * shape[1], "seed": int(rng.integers(2**31))}
     booster = lightgbm.Booster(settings, lightgbm.Dataset(x, params=settings))
