@@ -12,6 +12,12 @@ from labeldp_jax import errors
 
 Name = str | os.PathLike[str]
 
+_REFUSALS = (401, 403, 404)  # The hub answers 404 for a private model too.
+_LOG_IN = (
+    "If the model is gated or private, ask for access on its page, and then log in with "
+    "`hf auth login` or set HF_TOKEN."
+)
+
 
 def require(what: str, extra: str, *modules: str) -> None:
     """Raises unless the `modules` of an extra are installed."""
@@ -19,6 +25,19 @@ def require(what: str, extra: str, *modules: str) -> None:
         raise errors.SettingsError(
             f"{what} need the extra labeldp-jax[{extra}]. Install it."
         )
+
+
+def _hub_answer(error: BaseException | None) -> tuple[int, str] | None:
+    """Returns the HTTP status and the reason, if an answer of the hub caused the error."""
+    if error is None:
+        return None
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status is None:
+        return _hub_answer(error.__cause__)
+    # The client's first line has only the status and the id of the request.
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    reason = getattr(error, "server_message", None) or " ".join(lines[1:] or lines)
+    return status, errors.printable(" ".join(reason.split())[:300].rstrip("."))
 
 
 @contextlib.contextmanager
@@ -30,9 +49,14 @@ def reading(name: Name, files: str) -> Iterator[None]:
         raise
     except Exception as error:  # tokenizers raises nothing narrower.
         cause = str(error).strip().partition("\n")[0][:160]
+        remedy = f"Give a Hugging Face name, or a folder with {files}."
+        if answer := _hub_answer(error):
+            status, reason = answer
+            cause = f"the hub answered {status}: {reason}"
+            if status in _REFUSALS:
+                remedy += f" {_LOG_IN}"
         raise errors.StorageError(
-            f"Cannot load the model {name} ({cause}). Give a Hugging Face name, or a "
-            f"folder with {files}."
+            f"Cannot load the model {name} ({cause}). {remedy}"
         ) from error
 
 
