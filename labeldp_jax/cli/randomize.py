@@ -60,7 +60,8 @@ def _effect_and_advice(manifest: Manifest) -> tuple[str, list[str]]:
     if manifest.pair:
         return f"of which {changed:.1%} are expected to be swapped", [
             f"flip chance:  {changed:.6g}, for a robust DPO loss, or for "
-            "labeldp_jax.mechanisms.pair_loss"
+            "labeldp_jax.mechanisms.pair_loss",
+            f'              in TRL: DPOConfig(loss_type="robust", label_smoothing={changed:.6g})',
         ]
     offset, slope = manifest.correction
     return f"of which {changed:.1%} are expected to be changed", [

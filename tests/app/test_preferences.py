@@ -165,6 +165,7 @@ def test_nor_does_randomize(monkeypatch, capsys, kind, out):
         seen.append((files, capsys.readouterr(), pickle.dumps(in_memory.table)))
         Path("out").rename(f"out{len(seen)}")
     assert seen == [seen[0]] * 3 and "flip chance:  0.268941" in seen[0][1].out
+    assert f'loss_type="robust", label_smoothing={1 / (1 + np.e):.6f}' in seen[0][1].out
 
 
 @pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
