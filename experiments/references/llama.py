@@ -93,10 +93,7 @@ def case(
         if tokenizer
         else tokenizers.Tokenizer.from_file(f"{name}/tokenizer.json")
     )
-    prompts = [
-        [t for part in (before, own, after) for t in plain.encode(part).ids]
-        for own in records
-    ]
+    prompts = [plain.encode(before + own + after).ids for own in records]
     with torch.no_grad():
         logits = torch.stack(
             [

@@ -1,10 +1,11 @@
 """A Llama model from a Hugging Face name or a folder, as a `LanguageModel`."""
 
+import bisect
 import contextlib
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +17,15 @@ from labeldp_jax import errors
 from labeldp_jax.methods.hot_pate.language_models import Prompt, Teachers
 from labeldp_jax.models import llama
 from labeldp_jax.pretrained import chat
-from labeldp_jax.pretrained.llama_teachers import LlamaTeachers
+from labeldp_jax.pretrained.llama_teachers import LlamaTeachers, shared_length
 from labeldp_jax.runtime import devices
 from labeldp_jax.storage import hub, tensors
 
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer.json", *chat.FILES]
 # More text than this for each token that fits is not tokenized.
 _CHARACTERS_PER_TOKEN = 64
+# So many tokens before the records may merge with them, so each teacher reads its own.
+_SEAM = 4
 
 
 def _end_tokens(*configs: dict[str, Any]) -> tuple[int, ...]:
@@ -37,6 +40,25 @@ def _weight_type(team: Sequence[jax.Device], bfloat16: bool | None) -> DTypeLike
     if bfloat16 is None:
         bfloat16 = team[0].platform != "cpu"
     return jnp.bfloat16 if bfloat16 else np.float32
+
+
+def _fitted(
+    tokens_with: Callable[[str], list[int]], text: str, length: int
+) -> list[int]:
+    """Returns `tokens_with` a start of `text`, at most `length`. With "" they must fit.
+
+    It never raises, since that would reveal a record.
+    """
+    try:
+        if len(tokens := tokens_with(text)) <= length:
+            return tokens
+        # Bisection ends just past a start that fits, even where a longer one has fewer tokens.
+        too_long = bisect.bisect(
+            range(len(text)), length, lo=1, key=lambda n: len(tokens_with(text[:n]))
+        )
+        return tokens_with(text[: too_long - 1])
+    except Exception:  # What a tokenizer without an unknown token raises.
+        return tokens_with("")
 
 
 class LlamaModel:
@@ -116,28 +138,39 @@ class LlamaModel:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([*tokens])
 
-    def _record_tokens(self, text: str, max_tokens: int) -> list[int]:
-        """Returns a teacher's tokens. It never raises, since that would reveal a record."""
-        try:
-            tokens = self.encode(text[: max_tokens * _CHARACTERS_PER_TOKEN])
-        except Exception:  # What a tokenizer without an unknown token raises.
-            return []
+    def _known_tokens(self, text: str) -> list[int]:
         # A tokenizer may have added tokens, such as <pad>, that the model has no row for.
-        return [token for token in tokens if token < self.size][:max_tokens]
+        return [token for token in self.encode(text) if token < self.size]
 
     def teachers(self, prompt: Prompt, records: Sequence[str]) -> Teachers:
-        """Returns a teacher for each text, cut to one limit whatever the others hold."""
-        before, after = self.encode(prompt.before), self.encode(prompt.after)
-        if not after:  # A teacher without records needs a token to continue from.
-            after = self.encode("\n")
-        length = prompt.record_tokens + len(after)
-        if len(before) + length + prompt.max_tokens > self.shape.context:
+        """Returns a teacher for each text, cut to one limit whatever the others hold.
+
+        Each prompt is tokenized whole. Public text alone decides the shared start and the limit.
+        """
+        # A teacher without records needs a token to continue from.
+        after = prompt.after if self.encode(prompt.after) else "\n"
+        before = self._known_tokens(prompt.before)
+        public = self._known_tokens(prompt.before + after)
+        shared = shared_length(before[:-_SEAM], public)
+        if len(public) + prompt.record_tokens + prompt.max_tokens > self.shape.context:
             raise errors.SettingsError(
                 f"The prompt and the text pass the model's {self.shape.context} tokens."
             )
-        prompts = [
-            self._record_tokens(text, prompt.record_tokens) + after for text in records
-        ]
+
+        def rest_with(text: str) -> list[int]:
+            whole = self._known_tokens(prompt.before + text + after)
+            if whole[:shared] != before[:shared]:  # A merge has reached past the seam.
+                whole = before + self._known_tokens(text + after)
+            return whole[shared:]
+
+        length = len(public) - shared + prompt.record_tokens
+        characters = prompt.record_tokens * _CHARACTERS_PER_TOKEN
+        prompts = [_fitted(rest_with, text[:characters], length) for text in records]
         return LlamaTeachers(
-            self.shape, self._copies, before, prompts, length, prompt.max_tokens
+            self.shape,
+            self._copies,
+            before[:shared],
+            prompts,
+            length,
+            prompt.max_tokens,
         )

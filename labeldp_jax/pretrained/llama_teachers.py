@@ -18,7 +18,8 @@ def _chunk_size(prompts: int, length: int, devices: int) -> int:
     return math.ceil(prompts / (rounds * devices))
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Returns the length of the longest prefix that both have."""
     agreements = (a == b for a, b in zip(first, second, strict=False))
     return sum(itertools.takewhile(bool, agreements))
 
@@ -74,7 +75,7 @@ class LlamaTeachers:
 
     def __call__(self, response: Sequence[int]) -> list[jax.Array]:
         logits = self._first
-        known = _shared_length(self._cached, response[:-1])
+        known = shared_length(self._cached, response[:-1])
         for place in range(known, len(response)):
             logits = self._read(response[place], place)
         self._cached = [*response]

@@ -220,3 +220,77 @@ def test_a_record_that_the_model_cannot_read_raises_nothing(folder):
     records = ["a pad b", "a b", "unheard", ""]
     logits = np.concatenate(LlamaModel(folder).teachers(PROMPT, records)([]))
     np.testing.assert_allclose(logits[0::2], logits[1::2], atol=1e-5)
+
+
+PIECES = [
+    *"▁abc:\n",
+    "▁a",
+    "▁b",
+    "ab",
+    "▁ab",
+    "\n\n",
+    "c:",
+    *("c" * n + ":" for n in range(2, 7)),
+]
+
+
+def spelt_prompts(folder, monkeypatch, prompt, records):
+    """Returns the shared start, the limit and each prompt, under a tokenizer like Llama 2's.
+
+    It puts "▁" before a text and in place of each space, and merges across words.
+    """
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = [{"type": "Prepend", "prepend": "▁"}, replace]
+    words = {
+        "type": "BPE",
+        "vocab": {piece: place for place, piece in enumerate(PIECES)},
+        "merges": [["▁", "a"], ["▁", "b"], ["a", "b"], ["▁a", "b"], ["\n", "\n"]]
+        + [["c", "c" * n + ":"] for n in range(6)],
+    }
+    change(
+        folder / "tokenizer.json",
+        normalizer={"type": "Sequence", "normalizers": steps},
+        pre_tokenizer=None,
+        model=words,
+    )
+    monkeypatch.setattr(llama_model, "LlamaTeachers", lambda *given: given[2:5])
+    shared, rests, length = LlamaModel(folder).teachers(prompt, records)
+    assert max(map(len, rests)) <= length
+    spelt = ["|".join(PIECES[token] for token in shared + rest) for rest in rests]
+    return shared, length, spelt
+
+
+@pytest.mark.parametrize(
+    ("before", "record", "after", "expected"),
+    [
+        ("a b a b a:\n", "ab", "\nb", "▁a|▁b|▁a|▁b|▁a|:|\n|ab|\n|b"),
+        ("a b a b a:\n", "", "\nb", "▁a|▁b|▁a|▁b|▁a|:|\n\n|b"),
+        ("a b a b a: ", "a", "b:", "▁a|▁b|▁a|▁b|▁a|:|▁ab|:"),
+        ("", "b", "", "▁b|\n"),
+        ("a:\n", "b ab b a b ab", "\nb", "▁a|:|\n|b|▁ab|\n|b"),
+        # A merge into the shared start leaves the prompt in two pieces.
+        ("acccccc", ":", "b", "▁a|c|c|c|c|c|c|▁|:|b"),
+    ],
+    ids=["no space", "empty", "merged", "alone", "cut", "past the seam"],
+)
+def test_a_prompt_has_the_tokens_of_its_whole_text(
+    folder, monkeypatch, before, record, after, expected
+):
+    prompt = Prompt(before, after, 3, 4)
+    *_, spelt = spelt_prompts(folder, monkeypatch, prompt, [record])
+    assert spelt == [expected]
+
+
+def test_no_record_changes_the_shared_start_the_limit_or_another_prompt(
+    folder, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice([*"abc: \n"], n)) for n in range(40)]
+    texts += [":", "\ud800", "ab " * 9999]
+    prompt = Prompt("a b acccccc", "\nb", 5, 4)
+    *together, spelt = spelt_prompts(folder, monkeypatch, prompt, texts)
+    for text, expected in zip(texts, spelt, strict=True):
+        assert spelt_prompts(folder, monkeypatch, prompt, [text]) == (
+            *together,
+            [expected],
+        )
