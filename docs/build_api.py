@@ -16,7 +16,7 @@ INTERNAL = re.compile(
     r"(Dataset\.(with_classes|labelled)|Encoder\.\w+|LabelSums\.exact_sums"
     r"|Manifest\.(describe|decode|unbiased|space|effect|weakness)"
     r"|Manifest\.(is_one_column|row_epsilon|paid)"
-    r"|Pretrained\.(saved|check_is|description|describe|showing|vectors)"
+    r"|Pretrained\.(saved|under|matching|description|describe|showing|vectors)"
     r"|DpSgdMethod\.(begin|stepper|empty_ledger|event)|(PdSgd|HotPate)Method\.begin"
     r"|Recipe\.(checked|describe)|Result\.space"
     r"|\w+\.(coupling|decay|lattice|moments|private_renyi_dp)"

@@ -1,6 +1,6 @@
 """Writes tests/reference/encoders: tiny random models, and the vectors that transformers gives.
 
-It also stores the vectors of three real models. It needs the extra `peers`.
+It also stores the vectors of four real models. It needs the extra `peers`.
 """
 
 import json
@@ -19,6 +19,7 @@ REAL = (
     "facebook/dinov2-small",
     "google/vit-base-patch16-224",
     "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-mpnet-base-v2",
 )
 TEXTS = ["a Bad cab", "", "Où est my card?", "be a bee " * 200]
 SHAPES = [(40, 61, 3), (33, 20, 3), (9, 9)]
@@ -33,6 +34,7 @@ SMALL = {
 SEEING = SMALL | {"patch_size": 4, "image_size": 20}
 DINO = SEEING | {"mlp_ratio": 2}
 READING = SMALL | {"vocab_size": 32, "max_position_embeddings": 40}
+FAR = READING | {"max_position_embeddings": 162}  # It reaches MPNet's last bucket.
 CROPPING = {"size": {"shortest_edge": 19}, "crop_size": {"height": 16, "width": 16}}
 VISION = {
     "vit": (transformers.ViTForImageClassification, SEEING),
@@ -45,7 +47,9 @@ SENTENCES = {
     "bert": (transformers.BertModel, READING, ["mean_tokens"]),
     "roberta": (transformers.RobertaForMaskedLM, READING, ["cls_token", "max_tokens"]),
     "distilbert": (transformers.DistilBertModel, DISTILLED, ["mean_sqrt_len_tokens"]),
+    "mpnet": (transformers.MPNetModel, FAR, ["mean_tokens"]),
 }
+SAVED = ("bert-saved", "roberta-saved")
 
 
 def write_random(folder, kind, settings):
@@ -85,7 +89,8 @@ def write_sentence_files(folder, modes):
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     about = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]"}
     write_json(folder / "tokenizer_config.json", about)
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 30})
+    limit = 160 if folder.name == "mpnet" else 30
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": limit})
     flags = {"pooling_mode_mean_tokens": False}
     flags |= {f"pooling_mode_{mode}": True for mode in modes}
     write_json(
@@ -97,6 +102,24 @@ def write_sentence_files(folder, modes):
         for kind, path in paths.items()
     ]
     write_json(folder / "modules.json", modules[: 2 + (modes == ["mean_tokens"])])
+
+
+def write_saved(name):
+    """Has sentence-transformers itself save a tiny model, with settings of its own."""
+    model = sentence_transformers.SentenceTransformer(
+        str(FOLDER / name.removesuffix("-saved")),
+        prompts={"query": "my cab ? ", "document": "bad "},
+        default_prompt_name="query",
+        truncate_dim=5 if name == "bert-saved" else None,
+    )
+    model.max_seq_length = 11
+    if name == "roberta-saved":
+        model.set_pooling_include_prompt(False)
+    model.save(str(FOLDER / name), create_model_card=False)
+    if name == "roberta-saved":
+        path = FOLDER / name / "tokenizer_config.json"
+        settings = {"truncation_side": "left", "sep_token": "[SEP]"}
+        write_json(path, json.loads(path.read_text()) | settings)
 
 
 def image_vectors(name, side):
@@ -123,7 +146,7 @@ def image_vectors(name, side):
 
 def case(name, side=None):
     source = name if name in REAL else str(FOLDER / name)
-    if name in SENTENCES or name == REAL[2]:
+    if name in (*SENTENCES, *SAVED, *REAL[2:]):
         vectors = sentence_transformers.SentenceTransformer(source).encode(TEXTS)
     else:
         vectors = image_vectors(source, side)
@@ -145,7 +168,9 @@ def main():
     for name, (kind, settings, modes) in SENTENCES.items():
         write_random(FOLDER / name, kind, settings)
         write_sentence_files(FOLDER / name, modes)
-    cases = [case(name) for name in (*VISION, *SENTENCES, *REAL)]
+    for name in SAVED:
+        write_saved(name)
+    cases = [case(name) for name in (*VISION, *SENTENCES, *SAVED, *REAL)]
     cases += [case("vit", 28), case("dinov2", 26), case(REAL[0], 112)]
     write_json(
         FOLDER / "vectors.json", {"texts": TEXTS, "shapes": SHAPES, "cases": cases}

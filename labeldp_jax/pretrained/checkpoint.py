@@ -13,10 +13,14 @@ from labeldp_jax import errors
 from labeldp_jax.pretrained import transformer
 from labeldp_jax.storage import hub, tensors
 
+FIRST_RULES, RULES = 1, 2
+"""Versions of the rules for reading texts. Saved models and begun runs keep theirs."""
+
 _FILES = [
     *("config.json", "preprocessor_config.json", "tokenizer.json", "modules.json"),
     *("sentence_bert_config.json", "?_Pooling/config.json"),
 ]
+_LATER_FILES = ["tokenizer_config.json", "config_sentence_transformers.json"]
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 
 
@@ -25,6 +29,7 @@ class Checkpoint:
 
     Args:
       bfloat16: Whether the weights of dense layers are rounded to bfloat16.
+      rules: Under `FIRST_RULES`, `_LATER_FILES` are neither fetched, read nor hashed.
     """
 
     def __init__(
@@ -35,8 +40,11 @@ class Checkpoint:
         revision: str | None,
         may_download: bool,
         bfloat16: bool,
+        rules: int,
     ) -> None:
         self.name = name
+        self.rules = rules
+        self._files = _FILES if rules == FIRST_RULES else _FILES + _LATER_FILES
         self._dtype = jnp.bfloat16 if bfloat16 else np.float32
         fetch = functools.partial(
             hub.folder, name, revision=revision, may_download=may_download
@@ -48,7 +56,7 @@ class Checkpoint:
             raise self.refusal(f"is of the type {self.family}", ", ".join(families))
         if tensors.is_quantized(self.config):
             raise self._quantized()
-        self.folder = fetch(_FILES)
+        self.folder = fetch(self._files)
         self._weight_files = tensors.files(fetch)
 
     def _quantized(self) -> errors.SettingsError:
@@ -62,14 +70,14 @@ class Checkpoint:
         )
 
     def settings(self, name: str) -> Any:
-        """Returns the content of a JSON file, or None if the model lacks it."""
-        return hub.settings(self.folder, name)
+        """Returns the content of a JSON file, or None if it is absent or not in the digest."""
+        return hub.settings(self.folder, name) if name in self._files else None
 
     @functools.cached_property
     def digest(self) -> str:
         """A SHA-256 of all files that bear on the outputs."""
         digest = hashlib.sha256()
-        small = [p for name in _FILES for p in sorted(self.folder.glob(name))]
+        small = [p for name in self._files for p in sorted(self.folder.glob(name))]
         for path in (*small, *self._weight_files):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from labeldp_jax import errors
-from labeldp_jax.pretrained.embedding import Pretrained
+from labeldp_jax.pretrained.checkpoint import RULES
+from labeldp_jax.pretrained.embedding import Pretrained, identity_of
 from labeldp_jax.pretrained.function import FunctionEmbedder
 from labeldp_jax.pretrained.items import Embedder
 
@@ -28,18 +29,27 @@ def _name(encoder: object) -> str:
 
 
 def embedder(
-    encoder: object, image_size: int | None, bfloat16: bool, revision: str | None = None
+    encoder: object,
+    image_size: int | None,
+    bfloat16: bool,
+    revision: str | None = None,
+    rules: int = RULES,
 ) -> Embedder | None:
     """Returns the embedder that these arguments of `fit` ask for; None for other encoders.
 
     Args:
       revision: The commit of a hub's model that a resumed run was begun with.
+      rules: The version of the rules for reading texts that a resumed run was begun with.
     """
     if not is_embedder(encoder):
         return None
     if not callable(encoder):
         return Pretrained(
-            _name(encoder), image_size=image_size, bfloat16=bfloat16, revision=revision
+            _name(encoder),
+            image_size=image_size,
+            bfloat16=bfloat16,
+            revision=revision,
+            rules=rules,
         )
     if bfloat16:
         raise errors.SettingsError("An encoder that you pass sets its own precision.")
@@ -49,7 +59,7 @@ def embedder(
         raise errors.SettingsError("Give image_size to Pretrained itself.")
     described = encoder.describe()
     if None in (revision, described["revision"]) or revision == described["revision"]:
-        return encoder
+        return encoder.under(rules)
     raise errors.SettingsError(
         f"This run was begun with another commit of {encoder.name}. To resume it, give "
         f"Pretrained the argument revision={revision!r}."
@@ -83,6 +93,6 @@ def _restored(described: Mapping[str, Any], encoder: object) -> Embedder:
             image_size=described["image_size"],
             bfloat16=described["bfloat16"],
             revision=described["revision"] if name == described["name"] else None,
+            rules=identity_of(described)["rules"],
         )
-    encoder.check_is(described)
-    return encoder
+    return encoder.matching(described)

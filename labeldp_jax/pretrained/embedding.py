@@ -16,7 +16,7 @@ from labeldp_jax._version import __version__
 from labeldp_jax.data.images import Images
 from labeldp_jax.features.encoder import is_planar
 from labeldp_jax.pretrained import sentences, vision
-from labeldp_jax.pretrained.checkpoint import Checkpoint
+from labeldp_jax.pretrained.checkpoint import FIRST_RULES, RULES, Checkpoint
 from labeldp_jax.pretrained.items import Bar, Distinct, Item, Items, no_bar
 from labeldp_jax.runtime import devices
 from labeldp_jax.storage import cache, hub
@@ -24,7 +24,8 @@ from labeldp_jax.storage import cache, hub
 _FILES = (
     "config.json, model.safetensors, and preprocessor_config.json or tokenizer.json"
 )
-_IDENTITY = ("sha256", "image_size", "bfloat16")
+_IDENTITY = ("sha256", "image_size", "bfloat16", "rules", "keeps_end")
+_IF_UNRECORDED = {"rules": FIRST_RULES, "keeps_end": False}
 _MIN_CACHED = 16  # Items.
 _TOKENS_ON_A_CPU = 640  # In a batch. More fall out of the processor's cache.
 _TOKENS_ON_AN_ACCELERATOR = 16_384
@@ -53,6 +54,12 @@ class Backbone(Protocol):
 
     def count_tokens(self, prepared: np.ndarray) -> int:
         """Returns the length of the sequence that the network sees."""
+
+
+def identity_of(described: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries of an encoder's `describe` that decide its vectors."""
+    complete = {**_IF_UNRECORDED, **described}
+    return {name: complete[name] for name in _IDENTITY}
 
 
 class _Engine:
@@ -130,6 +137,8 @@ class Pretrained:
       bfloat16: Whether to multiply in that precision, which is faster where hardware has it.
       revision: A commit of the hub's model; by default, the latest.
       may_download: If not, the hub's model must have been downloaded before.
+      rules: The version of the rules for reading texts. 1 ignores the tokenizer's limit, a
+        default prompt and `truncate_dim`, and has no form `for_pairs`.
     """
 
     reads_data = False
@@ -144,7 +153,9 @@ class Pretrained:
         bfloat16: bool = False,
         revision: str | None = None,
         may_download: bool = True,
+        rules: int = RULES,
     ) -> None:
+        rules = errors.integer("rules", rules, FIRST_RULES, RULES)
         is_folder = Path(name).is_dir()
         self.name = str(Path(name).resolve() if is_folder else name)
         with hub.reading(name, _FILES):
@@ -156,6 +167,7 @@ class Pretrained:
                 revision=revision,
                 may_download=may_download,
                 bfloat16=bfloat16,
+                rules=rules,
             )
             is_vision = files.family in vision.FAMILIES
             if image_size is not None and not is_vision:
@@ -169,6 +181,8 @@ class Pretrained:
                 "sha256": files.digest,
                 "image_size": image_size,
                 "bfloat16": bool(bfloat16),
+                "rules": FIRST_RULES if is_vision else rules,
+                "keeps_end": False,
             }
         self._revision = None if is_folder else files.folder.name
         self._engine = _Engine(self.name, backbone)
@@ -188,7 +202,7 @@ class Pretrained:
         """Returns the encoder whose `describe` gave this JSON. Its weights load on first use."""
         encoder = cls.__new__(cls)
         encoder.name, encoder._revision = described["name"], described["revision"]
-        encoder._identity = {name: described[name] for name in _IDENTITY}
+        encoder._identity = identity_of(described)
         encoder._is_private = described["private"]
         has_name = isinstance(encoder.name, str)
         if not (has_name and isinstance(encoder._revision, str | None)):
@@ -198,6 +212,16 @@ class Pretrained:
     def __reduce__(self) -> tuple[object, ...]:
         return self.saved, (self.describe(),)
 
+    def _reloaded(self, rules: int) -> "Pretrained":
+        return Pretrained(
+            self.name,
+            image_size=self._identity["image_size"],
+            bfloat16=self._identity["bfloat16"],
+            revision=self._revision,
+            may_download=False,
+            rules=rules,
+        )
+
     @functools.cached_property
     def _engine(self) -> _Engine:
         """Loads the network of an encoder that `saved` made.
@@ -205,13 +229,7 @@ class Pretrained:
         A model's file may name anything, so nothing is downloaded.
         """
         try:
-            loaded = Pretrained(
-                self.name,
-                image_size=self._identity["image_size"],
-                bfloat16=self._identity["bfloat16"],
-                revision=self._revision,
-                may_download=False,
-            )
+            loaded = self._reloaded(self._identity["rules"])
         except errors.StorageError as error:
             download = f", or download them with --encoder pretrained:{self.name}"
             raise errors.StorageError(
@@ -219,16 +237,26 @@ class Pretrained:
                 "Give predict or load their folder as --encoder pretrained:FOLDER"
                 f"{download if self._revision else ''}."
             ) from error
-        loaded.check_is(self.describe())
-        return loaded._engine
+        return loaded.matching(self.describe())._engine
 
-    def check_is(self, described: Mapping[str, Any]) -> None:
-        """Raises unless this is the encoder that a saved model was trained on."""
-        if any(described[name] != value for name, value in self._identity.items()):
+    def under(self, rules: int) -> "Pretrained":
+        """Returns the encoder under these `rules`, if they are earlier than its own."""
+        if rules >= self._identity["rules"]:
+            return self
+        return self._reloaded(rules)._with(_is_private=self._is_private)
+
+    def matching(self, described: Mapping[str, Any]) -> "Pretrained":
+        """Returns the encoder as a saved model used it. Raises if that model had another."""
+        identity = identity_of(described)
+        encoder = self.under(identity["rules"])
+        if identity["keeps_end"]:
+            encoder = encoder.for_pairs()
+        if encoder._identity != identity:
             raise errors.StorageError(
                 f"{self.name} is not the encoder that the model was trained on: its files or "
                 f"settings differ. That was {json.dumps(described)}."
             )
+        return encoder
 
     def _with(self, **fields: object) -> "Pretrained":
         other = self.saved(self.describe())
@@ -242,6 +270,20 @@ class Pretrained:
     def for_private_items(self) -> "Pretrained":
         """Returns a copy for private features, which encodes each item alone and caches nothing."""
         return self._with(_is_private=True)
+
+    def for_pairs(self) -> "Pretrained":
+        """Returns a copy that reads the start and the end of a text that is over the limit.
+
+        The start gets a quarter of the tokens. Two answers to one long prompt then still differ.
+        """
+        if self._identity["rules"] == FIRST_RULES:
+            return self
+        backbone = self._engine.backbone
+        assert isinstance(backbone, sentences.Sentences)
+        return self._with(
+            _identity=self._identity | {"keeps_end": True},
+            _engine=_Engine(self.name, backbone.keeping_end()),
+        )
 
     def fit(self, x: object) -> "Pretrained":
         """Returns the encoder itself, since it learns nothing from `x`."""

@@ -46,6 +46,9 @@ class FunctionEmbedder:
     def for_private_items(self) -> "FunctionEmbedder":
         return dataclasses.replace(self, is_private=True)
 
+    def for_pairs(self) -> "FunctionEmbedder":
+        return self
+
     def _batch(self, items: Items, rows: np.ndarray) -> np.ndarray | list[str | Path]:
         if not isinstance(items, Sequence):
             return items[rows]

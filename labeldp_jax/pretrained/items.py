@@ -40,6 +40,9 @@ class Embedder(Protocol):
     def for_private_items(self) -> "Embedder":
         """Returns a copy that encodes each item by itself, and caches none."""
 
+    def for_pairs(self) -> "Embedder":
+        """Returns a copy for the items of preferences, which may differ only at their ends."""
+
 
 def _content(item: Item) -> bytes:
     if isinstance(item, Path):

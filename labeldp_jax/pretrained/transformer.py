@@ -80,7 +80,11 @@ def normalised(norm: Affine, x: jax.Array, epsilon: float) -> jax.Array:
 
 
 def _attention(
-    design: Design, layer: Layer, x: jax.Array, is_token: jax.Array | None
+    design: Design,
+    layer: Layer,
+    x: jax.Array,
+    is_token: jax.Array | None,
+    bias: jax.Array | None,
 ) -> jax.Array:
     rows, length, width = x.shape
     query, key, value = (
@@ -88,6 +92,8 @@ def _attention(
         for part in (layer.query, layer.key, layer.value)
     )
     scores = _product("rhqd,rhkd->rhqk", query * query.shape[-1] ** -0.5, key)
+    if bias is not None:
+        scores += bias
     if is_token is not None:
         scores = jnp.where(is_token[:, None, None], scores, -1e30)
     mixed = _product("rhqk,rhkd->rhqd", jax.nn.softmax(scores), value)
@@ -99,9 +105,16 @@ def encode(
     layers: Sequence[Layer],
     x: jax.Array,
     is_token: jax.Array | None = None,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
-    """Returns the layers' outputs, [rows, tokens, width]. `is_token` is false for padding."""
+    """Returns the layers' outputs, [rows, tokens, width].
+
+    Args:
+      is_token: bool[rows, tokens], false for padding.
+      bias: [heads, queries, keys], added to the attention scores of every layer.
+    """
     norm = functools.partial(normalised, epsilon=design.epsilon)
+    attention = functools.partial(_attention, design, is_token=is_token, bias=bias)
 
     def mlp(layer: Layer, x: jax.Array) -> jax.Array:
         hidden = ACTIVATIONS[design.activation](dense(layer.widening, x))
@@ -109,9 +122,9 @@ def encode(
 
     for layer in layers:
         if design.normalises_first:
-            x += _attention(design, layer, norm(layer.first_norm, x), is_token)
+            x += attention(layer, norm(layer.first_norm, x))
             x += mlp(layer, norm(layer.second_norm, x))
         else:
-            x = norm(layer.first_norm, x + _attention(design, layer, x, is_token))
+            x = norm(layer.first_norm, x + attention(layer, x))
             x = norm(layer.second_norm, x + mlp(layer, x))
     return x

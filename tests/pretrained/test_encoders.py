@@ -92,7 +92,7 @@ def test_vectors_match_those_of_transformers(case):
         pytest.skip(f"{name} has not been downloaded")
     rng = np.random.default_rng(0)
     images = [rng.integers(256, size=s, dtype=np.uint8) for s in REFERENCE["shapes"]]
-    is_text = "bert" in name or "MiniLM" in name
+    is_text = "vit" not in name and "dino" not in name
     vectors = encoder(
         REFERENCE["texts"] if is_text else save_images("in", images, "aaa")
     )
@@ -297,7 +297,7 @@ def damaged():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: changed("bert", "config.json", model_type="mpnet"), "type mpnet"),
+        (lambda: changed("bert", "config.json", model_type="t5"), "type t5"),
         (lambda: changed("bert", "config.json", hidden_act="mish"), "activation mish"),
         (lambda: changed("bert", "config.json", is_decoder=True), "another way"),
         (lambda: changed("bert", "config.json", num_hidden_layers=3), "weights lack"),
@@ -310,6 +310,14 @@ def damaged():
                 "bert", "1_Pooling/config.json", pooling_mode_lasttoken=True
             ),
             "pools by",
+        ),
+        (
+            lambda: changed(
+                "bert",
+                "sentence_bert_config.json",
+                processing_kwargs={"text": {"max_length": 4}},
+            ),
+            "processing_kwargs",
         ),
         (quantized, "is quantized"),
         (damaged, "Cannot load the model"),
