@@ -58,7 +58,7 @@ def ids(x: object, id: str | None, classes: np.ndarray, path: Path) -> pa.Table 
     if isinstance(x, pa.Table):
         column = x[files.find(x.column_names, id)]
     elif id == "file" and isinstance(x, Images):
-        column = pa.chunked_array([[str(p.relative_to(x.folder)) for p in x.paths]])
+        column = pa.chunked_array([[*map(str, x.names)]])
     else:
         raise DataError(
             f"These data have no column {id!r}; a folder of images has 'file'."
@@ -80,9 +80,7 @@ def _is_in_label_order(
 ) -> bool:
     """Tells whether the rows were read from a folder for each label, one after another."""
     if isinstance(x, Images):
-        folders = {
-            p.relative_to(x.folder).parts[0] for p in x.paths if p.parent != x.folder
-        }
+        folders = {name.parts[0] for name in x.names if len(name.parts) > 1}
         return len(classes) > 0 and bool((match_labels([*folders], classes) >= 0).any())
     return isinstance(x, pa.Table) and any(map(is_label, parquet.partitions(x.schema)))
 

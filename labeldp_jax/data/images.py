@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from labeldp_jax import errors
 from labeldp_jax.data import pictures, scratch
@@ -31,12 +31,18 @@ class Images:
     """
 
     folder: Path
-    paths: tuple[Path, ...]
+    paths: tuple[pictures.File, ...]
     loose: tuple[Path, ...] = ()
     skipped: int = 0
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def names(self) -> list[Path]:
+        """The images' paths within the folder."""
+        paths = (p if isinstance(p, Path) else p.path for p in self.paths)
+        return [path.relative_to(self.folder) for path in paths]
 
     def warn(self) -> None:
         """Warns of what is left out, counted over all classes together. Not for private records."""
@@ -73,7 +79,12 @@ class Images:
         sizes, modes = set(), set()
         for path in self.paths:
             with pictures.opened(path) as image:
-                sizes.add(image.size[::-1])
+                # Turning an image decodes it, so one whose size is not kept is spared.
+                may_turn = (
+                    image.width != image.height and max(image.size) <= _MAX_KEPT_SIDE
+                )
+                upright = ImageOps.exif_transpose(image) if may_turn else image
+                sizes.add(upright.size[::-1])
                 modes.add(Image.getmodebase(image.mode))
         if side is not None:
             sizes = {(errors.integer("image_size", side, 8, MAX_SIDE),) * 2}
@@ -91,7 +102,7 @@ class Images:
 
 def _labelled(images: Images) -> Split:
     """Labels each image by the folder that it is in; a loose one by an empty name."""
-    places = (path.relative_to(images.folder).parts for path in images.paths)
+    places = (name.parts for name in images.names)
     labels = [parts[0] if len(parts) > 1 else "" for parts in places]
     return Split(images, np.array(labels) if any(labels) else None)
 

@@ -1,10 +1,13 @@
 """Image decoding: turns one file into pixels, by its own content alone."""
 
 import contextlib
+import dataclasses
 import functools
+import io
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -17,6 +20,29 @@ _STILL_FORMATS = (
     "ICNS ICO MCIDAS MSP PCX PIXAR PSD SGI SUN XBM XPM XVTHUMB IM IMT PCD SPIDER TGA"
 )
 _FULL_SCALES = (2**8, 2**12, 2**16)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """An image file that lies inside a data set.
+
+    Attributes:
+      path: What stands for it in messages and as its id. Nothing is there on disk.
+      content: uint8[bytes] of the file.
+    """
+
+    path: Path
+    content: np.ndarray = dataclasses.field(repr=False)
+
+    def read_bytes(self) -> bytes:
+        """Returns the file's content, as `Path.read_bytes` does."""
+        return self.content.tobytes()
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+File: TypeAlias = Path | Stored
 
 
 @functools.cache
@@ -32,14 +58,19 @@ def _suffixes() -> frozenset[str]:
     return frozenset(suffix for suffix, name in known.items() if name in formats)
 
 
+def _stream(path: File) -> IO[bytes]:
+    return path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes())
+
+
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: File) -> Iterator[Image.Image]:
     """Yields the image, whose pixels are decoded when they are first used."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's would tell of a private record.
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path, formats=_formats()) as image:
+            # Given a path, Pillow scrambles an uncompressed TIFF that is to be turned.
+            with _stream(path) as file, Image.open(file, formats=_formats()) as image:
                 yield image
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         raise DataError(
@@ -113,16 +144,16 @@ def resized(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(ImageOps.fit(image, (shape[1], shape[0]))).reshape(shape)
 
 
-def read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+def read(path: File, shape: tuple[int, ...]) -> np.ndarray:
     """Returns a file's first frame, upright and scaled to uint8[*shape]."""
     with opened(path) as image:
         image.draft(None, (2 * max(shape),) * 2)
         return resized(ImageOps.exif_transpose(image), shape)
 
 
-def in_colour(source: Path | np.ndarray) -> Image.Image:
+def in_colour(source: File | np.ndarray) -> Image.Image:
     """Returns an RGB image of a file's first frame, upright, or of one row of an array."""
-    if isinstance(source, Path):
+    if isinstance(source, File):
         with opened(source) as image:
             return _plain(ImageOps.exif_transpose(image), "RGB")
     levels = source * (255.0 if source.dtype.kind == "f" else 1.0)

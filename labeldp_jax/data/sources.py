@@ -44,9 +44,9 @@ def is_table(x: object) -> bool:
 
 
 def is_tabular(source: object) -> bool:
-    """Tells whether `source` is a table, dicts, or a path that may hold a table."""
-    is_path = isinstance(source, str | os.PathLike)
-    return is_path or is_table(source) or objects.is_dicts(source)
+    """Tells whether `source` is a table, dicts, or a path or data source that may hold one."""
+    is_stored = isinstance(source, str | os.PathLike) or tfds.is_source(source)
+    return is_stored or is_table(source) or objects.is_dicts(source)
 
 
 def name_of(source: object) -> str | None:
@@ -76,14 +76,16 @@ def read(
     (1438, 8, 8)
 
     Args:
-      source: A name ("digits", "fashion_mnist" or "tfds:NAME"), a path, an array, a table, a
-        dict, or a list of dicts.
+      source: A name ("digits", "fashion_mnist", "tfds:NAME" or "tfds:NAME:SPLIT"), a path, an
+        array, a table, a dict, a list of dicts, or what `tfds.data_source` returns.
       encoding: The encoding of a text file without a byte order mark, such as "cp1251".
       decimal: A table's decimal mark, "." or ",", for cells that can be read with either.
       keep_empty_rows: Whether to keep a file's rows of empty cells, as prediction does. A blank
         line counts as such a row only in a table of one column.
       label: Has no effect, and nor has `ignore`: no warning depends on the cells of any column.
     """
+    if tfds.is_source(source):
+        return tfds.read_source(source)
     if not is_tabular(source):
         return Dataset(Split(source, None))
     if isinstance(source, str | os.PathLike):

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,12 +48,14 @@ class FunctionEmbedder:
     def for_pairs(self) -> "FunctionEmbedder":
         return self
 
-    def _batch(self, items: Items, rows: np.ndarray) -> np.ndarray | list[str | Path]:
+    def _batch(
+        self, items: Items, rows: np.ndarray
+    ) -> np.ndarray | list[str | pictures.File]:
         if not isinstance(items, Sequence):
             return items[rows]
         shape = (*(self.image_size or _DEFAULT_SIDE,) * 2, 3)
         batch = [items[row] for row in rows]
-        paths = [item for item in batch if isinstance(item, Path)]
+        paths = [item for item in batch if isinstance(item, pictures.File)]
         return np.stack([pictures.read(p, shape) for p in paths]) if paths else batch
 
     def vectors(self, items: Items) -> np.ndarray:

@@ -3,13 +3,14 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-Item: TypeAlias = str | Path | np.ndarray
-Items: TypeAlias = Sequence[str] | Sequence[Path] | np.ndarray
+from labeldp_jax.data.pictures import File
+
+Item: TypeAlias = str | File | np.ndarray
+Items: TypeAlias = Sequence[str] | Sequence[File] | np.ndarray
 
 Bar = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], None]]]
 """Maps a title and a total to a progress bar, which yields what advances it by one."""
@@ -45,7 +46,7 @@ class Embedder(Protocol):
 
 
 def _content(item: Item) -> bytes:
-    if isinstance(item, Path):
+    if isinstance(item, File):
         return item.read_bytes()
     return item.encode() if isinstance(item, str) else item.tobytes()
 

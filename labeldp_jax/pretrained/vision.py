@@ -1,7 +1,6 @@
 """Vision transformers: ViT (Dosovitskiy et al., 2021) and DINOv2 (Oquab et al., 2024)."""
 
 import functools
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -206,7 +205,7 @@ class Vision:
             files.norm("layernorm"),
         )
 
-    def prepared(self, item: Path | np.ndarray) -> np.ndarray:
+    def prepared(self, item: pictures.File | np.ndarray) -> np.ndarray:
         return self._framing(pictures.in_colour(item))
 
     def count_tokens(self, prepared: np.ndarray) -> int:

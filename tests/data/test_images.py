@@ -108,7 +108,7 @@ def test_a_prepared_tfds_data_set_is_read_without_tensorflow(tmp_path, monkeypat
     for name, cause in [
         ("cifar10", r"labeldp-jax\[tfds\]"),
         ("nonesuch", "no data set"),
-        ("a:b", "not the name"),
+        ("a b", "not the name"),
     ]:
         with pytest.raises(DataError, match=cause):
             ldp.data.read(f"tfds:{name}")
@@ -223,3 +223,17 @@ def test_private_images_cause_no_warning(tmp_path, has_public):
             votes=None,
             manifest=None,
         )
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tiff", "webp"])
+def test_small_images_are_sized_upright(tmp_path, suffix):
+    """EXIF's orientation 6 asks for a quarter turn clockwise."""
+    upright = np.linspace(0, 255, 20 * 12).reshape(20, 12).astype(np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    options = {"exif": exif} | ({} if suffix == "tiff" else {"quality": 100})
+    Image.fromarray(np.rot90(upright)).save(tmp_path / f"turned.{suffix}", **options)
+    Image.fromarray(upright).save(tmp_path / "plain.png")
+    images = ldp.data.read(tmp_path).train.x
+    assert images.shape()[:2] == (20, 12)
+    np.testing.assert_allclose(images.pixels((20, 12)), [upright] * 2, atol=3)

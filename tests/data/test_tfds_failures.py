@@ -15,7 +15,7 @@ def noisy_failure(*arguments, **options):
 @pytest.mark.parametrize(
     ("module", "name", "cause"),
     [
-        (tfds, "data_source", "Cannot download and prepare tfds:mnist (no route)"),
+        (tfds, "builder", "Cannot download and prepare tfds:mnist (no route)"),
         (read_only_builder, "builder_from_files", "Cannot read tfds:mnist (no route)"),
     ],
     ids=["preparing", "opening"],
