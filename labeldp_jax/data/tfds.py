@@ -103,7 +103,7 @@ def _is_in_catalogue(name: str) -> bool:
 
 def _leaves(features: "FeatureConnector", keys: Iterable[str]) -> _Features:
     """Returns what these keys of a dict of features hold, at any depth."""
-    leaves = {}
+    leaves: _Features = {}
     for key in sorted(keys):
         feature = features[key]
         if hasattr(feature, "keys"):
