@@ -32,6 +32,7 @@ from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema, is_unnamed
 from labeldp_jax.features import ColumnMap
 from labeldp_jax.labels.class_values import Classes, class_values, match_labels
+from labeldp_jax.pretrained import checkpoint
 from labeldp_jax.pretrained.items import Embedder
 from labeldp_jax.refusals import Allowed
 
@@ -164,8 +165,11 @@ class Inputs(NamedTuple):
         }
         if self.schema and (rules := self.schema.fields[0].rules) > columns.FIRST_RULES:
             digests["table rules"] = str(rules)
-        if revision := self.embedder and self.embedder.describe().get("revision"):
+        encoder = self.embedder.describe() if self.embedder else {}
+        if revision := encoder.get("revision"):
             digests["revision"] = revision
+        if encoder.get("rules", checkpoint.FIRST_RULES) > checkpoint.FIRST_RULES:
+            digests["encoder rules"] = str(encoder["rules"])
         return digests
 
     def say_columns(self, progress: Progress) -> None:
@@ -536,6 +540,8 @@ def check(
         group=reading.group,
     )
     dataset, space = _read_source(x, classes, reading, manifest)
+    if isinstance(space, PairReader):
+        reading = reading.for_pairs()
     train = label_reading.with_labels(dataset.train, y)
     reading.check(train.x)
     is_table = isinstance(train.x, pa.Table)

@@ -23,7 +23,7 @@ from labeldp_jax.data.tables import columns, files, private
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels import NumberSpace
 from labeldp_jax.labels.class_values import Classes
-from labeldp_jax.pretrained import choosing
+from labeldp_jax.pretrained import checkpoint, choosing
 from labeldp_jax.pretrained.embedding import Pretrained
 from labeldp_jax.pretrained.items import Embedder
 from labeldp_jax.refusals import Allowed
@@ -41,6 +41,7 @@ class Reading(options.Reading):
       is_protected: Whether the method has a guarantee that a feature could empty.
       rules: The version of the rules by which a table's columns are read.
       revision: The commit of a pretrained encoder that a resumed run began with.
+      encoder_rules: The version of the rules by which a pretrained encoder reads texts.
       embedder: A pretrained encoder or a user's function, which runs as the data are read.
     """
 
@@ -58,6 +59,7 @@ class Reading(options.Reading):
     is_protected: bool = True
     rules: int = columns.RULES
     revision: str | None = None
+    encoder_rules: int = checkpoint.RULES
     embedder: Embedder | None = None
 
     def __post_init__(self) -> None:
@@ -76,7 +78,7 @@ class Reading(options.Reading):
     ) -> "Reading":
         """Returns a copy that applies `encoder`, if that is pretrained or a function."""
         embedder = choosing.embedder(
-            encoder, self.image_size, bool(bfloat16), self.revision
+            encoder, self.image_size, bool(bfloat16), self.revision, self.encoder_rules
         )
         if embedder is None:
             return self
@@ -87,6 +89,11 @@ class Reading(options.Reading):
     def for_private_records(self) -> "Reading":
         """Returns a copy whose encoder keeps records apart, and out of the cache."""
         embedder = self.embedder and self.embedder.for_private_items()
+        return dataclasses.replace(self, embedder=embedder)
+
+    def for_pairs(self) -> "Reading":
+        """Returns a copy whose encoder reads the end of a long text too."""
+        embedder = self.embedder and self.embedder.for_pairs()
         return dataclasses.replace(self, embedder=embedder)
 
     def space(
@@ -241,7 +248,7 @@ class Reading(options.Reading):
 
 
 def begun_with(private: Path | None) -> Json:
-    """Returns the `rules` and `revision` of the `Reading` that a private folder was begun with.
+    """Returns the rules and `revision` of the `Reading` that a private folder was begun with.
 
     Its stored noise is tied to the features, so the same data must give the same ones.
     """
@@ -252,6 +259,7 @@ def begun_with(private: Path | None) -> Json:
         fields = {
             "rules": int(identity.get("table rules") or columns.FIRST_RULES),
             "revision": identity.get("revision"),
+            "encoder_rules": int(identity.get("encoder rules", checkpoint.FIRST_RULES)),
         }
         return {"json": np.frombuffer(json.dumps(fields).encode(), np.uint8)}
 

@@ -119,3 +119,17 @@ def test_for_pairs_leaves_functions_and_encoders_of_images_as_they_are():
     for encoder in (np.asarray, f"pretrained:{BERT.with_name('vit')}"):
         embedder = choosing.embedder(encoder, None, False)
         assert embedder.for_pairs() is embedder
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_a_run_on_pairs_resumes_under_the_rules_that_it_began_with(tmp_path, rules):
+    notes = (pd.read_csv(SAMPLE / "data.csv").note + " ") * 3
+    pairs = pd.DataFrame({"chosen": notes + " bee", "rejected": notes + " cab"})
+    options = {"chosen": "chosen", "rejected": "rejected", "epsilon": 5}
+    options["private_dir"] = tmp_path / "private"
+    ldp.fit(pairs, encoder=Pretrained(SAVED, rules=rules), **options)
+    resumed = ldp.fit(pairs, encoder=Pretrained(SAVED), out=tmp_path / "run", **options)
+    assert resumed.report["pretrained"]["rules"] == rules
+    saved = ldp.load(tmp_path / "run")
+    won, lost = saved.reward(pairs.chosen), saved.reward(pairs.rejected)
+    assert np.allclose(won, lost) == (rules == 1)
