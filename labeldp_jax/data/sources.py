@@ -32,8 +32,8 @@ def _from_parts(folder: Path, splits: Sequence[str], decimal: str | None) -> Dat
     if others := splits[2:]:
         message = f"The parts of {folder} that are named {others[0]} were left out."
         warnings.warn(message, DataWarning, stacklevel=3)
-    tables = (files.read(folder, decimal=decimal, split=name) for name in splits[:2])
-    return Dataset(*(Split(table, None) for table in tables))
+    train, test = (files.read(folder, decimal=decimal, split=s) for s in splits[:2])
+    return Dataset(Split(train, None), Split(test, None))
 
 
 def is_table(x: object) -> bool:

@@ -75,6 +75,9 @@ class _OfLeads(NamedTuple):
     def rows(self) -> np.ndarray:
         return self.of_both.rows
 
+    def losses(self, logits: np.ndarray) -> np.ndarray:
+        return self.of_both.losses(_from_leads(logits))
+
     def score(self, logits: np.ndarray) -> dict[str, float]:
         return self.of_both.score(_from_leads(logits))
 

@@ -69,17 +69,25 @@ class BagTargets(_Targets, abc.ABC):
     def likelihood(self) -> BagLikelihood:
         """The loss of each bag."""
 
+    @property
+    def _is_binary(self) -> bool:
+        """Whether two classes share one output, which is the difference of their logits."""
+        return self.num_outputs > self.likelihood.width
+
+    def _slopes(self, outputs: np.ndarray) -> likelihoods.Slopes:
+        outputs = np.asarray(outputs, np.float32)
+        self._check(outputs)
+        return self.likelihood(
+            (np.diff(outputs) if self._is_binary else outputs).T[None]
+        )
+
     def _evaluate(
         self, outputs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the loss, its gradient and its curvature."""
-        outputs = np.asarray(outputs, np.float32)
-        self._check(outputs)
-        # Two classes share one output, which is the difference of their logits.
-        is_binary = self.num_outputs > self.likelihood.width
-        slopes = self.likelihood((np.diff(outputs) if is_binary else outputs).T[None])
+        slopes = self._slopes(outputs)
         gradient, curvature = slopes.gradients[0].T, slopes.curvatures[0].T
-        if is_binary:
+        if self._is_binary:
             gradient, curvature = gradient * [-1, 1], curvature * [1, 1]
         loss = np.asarray(slopes.losses.sum(dtype=float), np.float32)
         return loss, gradient.astype(np.float32), curvature.astype(np.float32)
@@ -207,9 +215,16 @@ class CountValidation(NamedTuple):
     def rows(self) -> np.ndarray:
         return self.targets.rows
 
+    def losses(self, logits: np.ndarray) -> np.ndarray:
+        """Returns the loss of each bag."""
+        return self.targets._slopes(logits).losses[0]
+
     def score(self, logits: np.ndarray) -> dict[str, float]:
         """Returns the `validation_loss` in nats a row."""
-        return {"validation_loss": float(self.targets.loss(logits)) / len(self.rows)}  # type: ignore[arg-type]
+        return {
+            "validation_loss": float(self.losses(logits).sum(dtype=float))
+            / len(self.rows)
+        }
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

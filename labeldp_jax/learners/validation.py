@@ -15,6 +15,9 @@ class Validator(Protocol):
     @property
     def rows(self) -> np.ndarray: ...
 
+    def losses(self, logits: np.ndarray) -> np.ndarray:
+        """Returns the loss of each row or bag. Their noise is independent."""
+
     def score(self, logits: np.ndarray) -> dict[str, float]:
         """Returns the `validation_loss` in nats a row, and any further figures."""
 
@@ -26,11 +29,13 @@ class ClassValidation(NamedTuple):
     release: np.ndarray
     mechanism: mechanisms.Likelihood
 
+    def losses(self, logits: np.ndarray) -> np.ndarray:
+        likelihood = self.mechanism.log_likelihood(self.release)
+        return np.asarray(jax.jit(mechanisms.marginal_loss)(logits, likelihood))
+
     def score(self, logits: np.ndarray) -> dict[str, float]:
         """Returns the loss and, if the mechanism allows, the accuracy estimate."""
-        likelihood = self.mechanism.log_likelihood(self.release)
-        losses = np.asarray(jax.jit(mechanisms.marginal_loss)(logits, likelihood))
-        scores = {"validation_loss": float(losses.mean(dtype=float))}
+        scores = {"validation_loss": float(self.losses(logits).mean(dtype=float))}
         if hasattr(self.mechanism, "unbiased_one_hot"):
             unbiased = self.mechanism.unbiased_one_hot(self.release)
             estimate = mechanisms.estimate_accuracy(logits.argmax(-1), unbiased)
@@ -46,8 +51,16 @@ class NumberValidation(NamedTuple):
     space: labels.NumberSpace
     spread: Spread
 
-    def score(self, logits: np.ndarray) -> dict[str, float]:
+    def losses(self, logits: np.ndarray) -> np.ndarray:
         family = self.space.family
         means = family.mean(np.asarray(logits, float)[:, 0])
-        losses = family.loss(means, self.moments[:, 0], self.spread)
-        return {"validation_loss": float(losses.mean())}
+        return np.asarray(family.loss(means, self.moments[:, 0], self.spread))
+
+    def score(self, logits: np.ndarray) -> dict[str, float]:
+        return {"validation_loss": float(self.losses(logits).mean())}
+
+
+def is_clearly_worse(losses: np.ndarray, others: np.ndarray) -> bool:
+    """Tells whether `losses` exceed `others` on the same data by over two standard errors."""
+    gaps = np.asarray(losses, float) - others
+    return bool(gaps.mean() > 2 * gaps.std() / np.sqrt(len(gaps)))

@@ -15,6 +15,7 @@ from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.learners.validation import is_clearly_worse
 from labeldp_jax.randomness import named_key
 
 X, Y = wedges(600)
@@ -218,6 +219,19 @@ def test_a_high_effort_keeps_the_head_if_the_network_is_worse(monkeypatch):
     chosen = result.report["chosen"]
     assert (chosen["method"], chosen["kept"]) == ("cluster-counts", "head")
     assert chosen["encoder"] == "patches" and result.report["test_accuracy"] > 0.9
+
+
+def test_noise_alone_seldom_makes_a_model_clearly_worse():
+    rng = np.random.default_rng(0)
+    shared = rng.normal(0, 10, 200)
+
+    def share_worse(gap):
+        draws = (shared + rng.normal(gap, 1, 200) for _ in range(1000))
+        return np.mean([is_clearly_worse(losses, shared) for losses in draws])
+
+    # A normal exceeds two deviations 2.3% of the time, and one deviation 16%.
+    assert share_worse(0) == pytest.approx(0.023, abs=0.015)
+    assert share_worse(4 / 200**0.5) == pytest.approx(0.977, abs=0.015)
 
 
 def test_a_log_gets_the_time_left_once_a_minute(capsys):

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from labeldp_jax import accounting, features, mechanisms, options, training
 from labeldp_jax.app.plans import choosing
 from labeldp_jax.app.plans.base import Context, DataInfo, Outcome
@@ -13,6 +15,7 @@ from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Features, Fitted
 from labeldp_jax.learners.base import named_rng
 from labeldp_jax.learners.targets import CountTargets, CountValidation, RowTargets
+from labeldp_jax.learners.validation import is_clearly_worse
 from labeldp_jax.methods.alibi_learner import AlibiLearner, check_rounds
 from labeldp_jax.models import FastCNN
 
@@ -47,7 +50,7 @@ class FromHead:
 
     Attributes:
       has_prior: Whether its posteriors start from the head.
-      may_keep_head: Whether the head is the result if held-out noisy data prefer it.
+      may_keep_head: Whether the head is the result if held-out noisy data clearly prefer it.
     """
 
     head: Pipeline
@@ -145,14 +148,16 @@ class FromHead:
         # Each is scored at its best temperature, which has no bearing on its accuracy.
         both = {"head": logits[validator.rows], "network": fitted.held_out_logits}
         losses = {
-            kind: min(validator.score(g * found)["validation_loss"] for g in _GAINS)
+            kind: min((validator.losses(gain * found) for gain in _GAINS), key=np.sum)
             for kind, found in both.items()
         }
-        kept = min(losses, key=losses.__getitem__)
-        context.progress.say(
-            f"keeping the {kept}, which fits held-out noisy data better"
-        )
-        choice = {"kept": kept, "held_out_losses": losses}
+        # Noisy data tell small differences apart poorly, and those mostly favour the network.
+        is_worse = is_clearly_worse(losses["network"], losses["head"])
+        kept = "head" if is_worse else "network"
+        context.progress.say(f"keeping the {kept}, by held-out noisy data")
+        rows = len(validator.rows)
+        means = {kind: float(found.sum()) / rows for kind, found in losses.items()}
+        choice = {"kept": kept, "held_out_losses": means}
         if kept == "head":
             return Outcome.of(head.behind(encoder), head, choice)
         return Outcome.of(fitted.behind(own_encoder), fitted, about | choice)
