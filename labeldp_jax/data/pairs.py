@@ -71,6 +71,10 @@ class Pairing:
             return None
         columns = None if pair is True else cls._checked(pair)
         spellings = class_values((columns or 2) if classes is None else classes)
+        if len(spellings) > 2 and "tie" in (files.key(str(s)) for s in spellings[:2]):
+            raise SettingsError(
+                "With a pair, --classes lists the two sides before any tie."
+            )
         return cls(columns, tuple(spellings.tolist()))
 
     @staticmethod

@@ -10,7 +10,7 @@ import numpy as np
 
 from labeldp_jax.data import fashion_mnist, idx, images, numpy_files, tfds
 from labeldp_jax.data.dataset import Dataset, Split
-from labeldp_jax.data.tables import files, objects, parquet
+from labeldp_jax.data.tables import files, names, objects, parquet
 from labeldp_jax.errors import DataError, DataWarning
 
 
@@ -30,7 +30,7 @@ def _digits() -> Dataset:
 def _from_parts(folder: Path, splits: Sequence[str], decimal: str | None) -> Dataset:
     """Reads the first two `splits` of a folder of Parquet parts."""
     if others := splits[2:]:
-        message = f"The parts of {folder} that are named {others[0]} were left out."
+        message = f"The parts of {folder} that are named {names.listed(others)} were left out."
         warnings.warn(message, DataWarning, stacklevel=3)
     train, test = (files.read(folder, decimal=decimal, split=s) for s in splits[:2])
     return Dataset(Split(train, None), Split(test, None))

@@ -237,6 +237,7 @@ def test_pairs_past_a_cap_are_left_out_and_counted():
     [
         ({"pair": ("a", "A")}, "two different"),
         ({"chosen": "a"}, "go together"),
+        ({"classes": ["a", "tie", "b"]}, "before any tie"),
         ({"y": "prompt"}, "not among the classes"),
         ({"ignore": "a"}, "side of the pair"),
         ({"method": "cluster-counts"}, "does not learn preferences"),
@@ -329,6 +330,11 @@ def test_which_column_has_the_words_does_not_respell_the_numbers():
     words = [{"chosen": 50, "rejected": "one"}, {"chosen": 51, "rejected": "two"}]
     swapped = [words[0], {"chosen": "two", "rejected": 51}]
     assert released_items(numbers + words) == released_items(numbers + swapped)
+    frames = (
+        pd.read_csv(saved(pd.DataFrame(numbers + rest), "csv"))
+        for rest in (words, swapped)
+    )
+    assert len({str(released_items(frame)) for frame in frames}) == 1
 
 
 def test_conversations_cross_between_json_lines_and_parquet():

@@ -228,3 +228,11 @@ def test_json_keeps_its_types_through_parquet_and_back():
     assert parquet.read_table("b.parquet").to_pylist() == rows
     ldp.randomize("b.parquet", out="c.jsonl", **options)
     assert [*map(json.loads, Path("c.jsonl").read_text().splitlines())] == rows
+
+
+def test_json_that_has_no_one_type_stays_json():
+    for cells in ([{"a": 1.5}, {"a": True}], [[1], {"a": 1}], [{}, {}]):
+        rows = [{"cell": cell, "y": 0} for cell in cells]
+        options = {"classes": 2, "epsilon": 1, "noise_seed": 0, "keep_order": True}
+        released = ldp.randomize(to_json_lines(rows), **options).table["cell"]
+        assert [*map(json.loads, released.to_pylist())] == cells

@@ -203,6 +203,10 @@ def test_lines_that_are_no_rows_with_labels_are_read(tmp_path, way):
         ('text, y\n"cut, no\nmole 1", no\nGood, yes\n', {"classes": CLASSES}),
         ('a,b\n"cut,lost\nmole 1",d\ne,f\n', {"chosen": "a", "rejected": "b"}),
         ('a,b\nc,"cut\nshort\nd,e\nf,g\nh,i\nj,1"\n', {"chosen": "a", "rejected": "b"}),
+        ('y,text\nno,"Well, I\nyes,a\nno,5"\nyes, b\n', {"classes": CLASSES}),
+        ('y,text\nno,"I thi\nno, a 5"\nyes, b\n', {"classes": CLASSES}),
+        ('p,a,b\nq,"One\ntw,c\nr,5",d\ns,e,f\n', {"chosen": "a", "rejected": "b"}),
+        ('a,b\n"cut,c\nd,e\n5",f\n"say ""hi""",g\n', {"chosen": "a", "rejected": "b"}),
         ('a,b,y\n"cut,c,a\nmole 1",d,b\ne,f,a\n', {"pair": ("a", "b")}),
     ],
 )

@@ -125,3 +125,9 @@ def test_the_order_of_the_rows_does_not_reach_the_schema():
         for cells in itertools.permutations(["-0.0", "0.0", "-0.0", "0.0", "1"])
     }
     assert len(described) == 1
+
+
+def test_a_named_decimal_comma_does_not_let_one_record_respell_the_others():
+    private = files.read(pd.DataFrame({"a": ["1.234", "unknown"]}), decimal=",")
+    with pytest.raises(DataError, match="two ways"):
+        private_features(private, pa.table({"a": [1.5, 2.0]}), [])

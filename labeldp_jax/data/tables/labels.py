@@ -156,31 +156,30 @@ def _readings(
         raise DataError(
             f"The {name}s are in {names.listed(codes)}. Convert them to one."
         )
-    by_mark = {mark: cells.numbers(text, mark) for mark in ".,"}
+    with_point, with_comma = (cells.numbers(text, mark) for mark in ".,")
     usual = notation.decimal or ("," if notation.delimiter == ";" else ".")
-    first, second = by_mark.pop(usual), by_mark.popitem()[1]
+    first, second = (
+        (with_point, with_comma) if usual == "." else (with_comma, with_point)
+    )
     has_two = (first != second) & ~np.isnan(first + second)
     values = np.where(np.isnan(first), second, first)
-    # Of two readings, the smaller has a decimal mark and the larger a separator of thousands.
-    smaller, larger = np.where(
-        np.abs(first) < np.abs(second), [first, second], [second, first]
+    is_float = has_two & notation.is_float(text)
+    is_dollars = (
+        has_two & cells.matches(written, "[$£].*,|,.*[$£]") & (not notation.decimal)
     )
-    is_small = has_two & notation.is_float(text)
-    if notation.decimal:
-        return np.where(is_small, smaller, values), np.zeros(len(text), bool)
-    is_large = has_two & cells.matches(written, "[$£].*,|,.*[$£]")
-    is_small |= has_two & ~is_large & (np.abs(larger) > _FAR_OUTSIDE * bound)
-    values = np.select([is_small, is_large], [smaller, larger], values)
-    is_open = has_two & ~is_small & ~is_large
+    values = np.where(is_float | is_dollars, with_point, values)
+    is_open = has_two & ~is_float & ~is_dollars & (not notation.decimal)
     if (np.isnan(first) & ~np.isnan(second)).any():
         return values, is_open
     if (np.isnan(second) & ~np.isnan(first)).any():
         return values, np.zeros(len(text), bool)
-    # No cell shows a mark, so only the decimal mark that goes with the delimiter is trusted.
-    is_usual = (values == smaller) & (notation.delimiter in ",;")
+    # No cell shows a mark. The usual one is trusted where it parts decimals and not thousands,
+    # if the delimiter vouches for it or the range rules the other reading out.
+    is_vouched = np.full(len(text), notation.delimiter in ",;")
     if usual == ".":
-        is_usual &= ~cells.matches(written, cells.MONEY)
-    return values, is_open & ~is_usual
+        is_vouched &= ~cells.matches(written, cells.MONEY)
+    is_vouched |= np.abs(second) > _FAR_OUTSIDE * bound
+    return values, is_open & ~(is_vouched & (np.abs(first) < np.abs(second)))
 
 
 def _from_text(
@@ -196,12 +195,12 @@ def _from_text(
     is_percent = cells.is_percent(text) & ~np.isnan(values)
     if not is_percent.any():
         return values
-    if _FAR_OUTSIDE < bound < math.inf:
+    values = np.where(is_percent, values / 100, values)
+    if 1 < bound < math.inf and np.median(np.abs(values[is_percent])) < bound / 50:
         raise DataError(
             f"The {name}s have percent signs, and 12% is 0.12. Give the range on that scale, "
             "as in --range 0,1."
         )
-    values = np.where(is_percent, values / 100, values)
     bare = values[~is_percent & ~np.isnan(values)]
     if cells.are_percentage_points(bare, values[is_percent]):
         raise DataError(

@@ -20,8 +20,8 @@ from labeldp_jax.data.tables import quotes
 from labeldp_jax.errors import DataError
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
-# After so many rows, it no longer matters what the cell began with.
-_MANY_ROWS = 3
+# Where this share of a column's cells begin with a space, a space does not mark prose.
+_SPACED = 0.1
 # How a piece of prose or of a number such as 1,000 begins.
 _PADDINGS = r"^ ", r"^0\d\d$"
 
@@ -29,12 +29,17 @@ Pieces = list[str]
 
 
 class MultilineCell(NamedTuple):
-    """A cell of several lines, in the column `place` of `width`."""
+    """A cell of several lines, in the column `place` of `width`.
+
+    Attributes:
+      is_spaced: Whether the table's own cells often have a space after the delimiter.
+    """
 
     text: str
     place: int
     width: int
     delimiter: str
+    is_spaced: bool = False
 
     def split(self) -> tuple[list[Pieces], list[Pieces], Pieces]:
         """Returns the cell's own lines, the whole rows after them, and the start of a row.
@@ -58,7 +63,7 @@ class MultilineCell(NamedTuple):
         own, rows, start = self.split()
         for row in (*rows, start):
             is_prose = len(row) > 1 and all(p.startswith(" ") for p in row[1:])
-            if len(row) > label and not is_prose:
+            if len(row) > label and (self.is_spaced or not is_prose):
                 yield row[label]
         if own and label > self.place:
             # The cut text may hold delimiters, so only the line's end fixes the places.
@@ -66,13 +71,17 @@ class MultilineCell(NamedTuple):
             end = own[-1][label - self.place :]
             yield from [own[-1][label - self.width]] if is_whole else end
 
-    def is_rows(self) -> bool:
-        """Tells whether its lines can hold filled cells of other columns, whatever those hold."""
+    def is_rows(self, doubt: int = 0) -> bool:
+        """Tells whether more than `doubt` lines can hold cells of other columns.
+
+        One more is needed if the cell begins with lines of its own.
+        """
         own, rows, start = self.split()
-        if len(own) > 1 and len(rows) < _MANY_ROWS:
-            return False
         ends = [line[self.place - self.width :] for line in own[-1:]]
-        return any(map(_has_cells, (*ends, *rows, start)))
+        lines = [*ends, *rows, start]
+        if self.is_spaced:
+            lines = [[piece.strip() for piece in line] for line in lines]
+        return sum(map(_has_cells, lines)) > doubt + (len(own) > 1)
 
 
 def _has_cells(line: Pieces) -> bool:
@@ -99,19 +108,24 @@ def unchecked(table: pa.Table) -> pa.Table:
     return table.replace_schema_metadata(metadata)
 
 
+def _is_spaced(table: pa.Table) -> bool:
+    return any(name.startswith(" ") for name in table.column_names[1:]) or any(
+        (pc.mean(pc.starts_with(column, " ")).as_py() or 0) >= _SPACED
+        for column in table.columns[1:]
+        if pa.types.is_string(column.type)
+    )
+
+
 def _multiline_cells(table: pa.Table, delimiter: str) -> Iterator[MultilineCell]:
-    first_row = [str(column[0]) for column in table.columns[1:] if len(column)]
-    tops = table.column_names[1:], first_row
-    is_spaced = any(top and all(cell.startswith(" ") for cell in top) for top in tops)
+    is_spaced = functools.cache(lambda: _is_spaced(table))
+    width = table.num_columns
     for place, column in enumerate(table.columns):
         for chunk in column.chunks if pa.types.is_string(column.type) else ():
             content = bytes(chunk.buffers()[2] or b"")
             if b"\n" in content or b"\r" in content:
                 cells = chunk.filter(pc.match_substring_regex(chunk, "[\r\n]"))
                 for text in cells.to_pylist():
-                    is_padded = is_spaced and delimiter + " " in text
-                    mark = delimiter + " " * is_padded
-                    yield MultilineCell(text, place, table.num_columns, mark)
+                    yield MultilineCell(text, place, width, delimiter, is_spaced())
 
 
 def _swallowing(source: quotes.Text, cell: str) -> DataError:
@@ -150,13 +164,13 @@ def check_evident(table: pa.Table) -> None:
 def check_any_column(table: pa.Table) -> None:
     """Raises if a cell consists of rows; for tables in which any text may be a secret.
 
-    With no label to recognise, the writer's habits decide too: one that escapes every quote
-    leaves none to close a cut cell.
+    With no label to recognise, the writer's habits count too. One that escapes every quote
+    leaves none to close a cut cell, so its file needs one more such line to be refused.
     """
     escapes_quotes = b"escapes quotes" in (table.schema.metadata or {})
-    if (source := _source(table)) and not escapes_quotes:
+    if source := _source(table):
         for cell in _multiline_cells(table, source.delimiter):
-            if cell.is_rows():
+            if cell.is_rows(doubt=escapes_quotes):
                 raise _swallowing(source, cell.text)
 
 

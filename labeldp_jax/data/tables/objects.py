@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -19,7 +20,7 @@ from labeldp_jax.errors import DataError
 Dicts = Mapping[Any, object] | Sequence[Mapping[Any, object]]
 
 _CELLS_PER_BATCH = 2**19
-_DOTTED = re.compile(r"\s*-?\d{1,3}\.\d{3}\s*")
+_DOTTED = re.compile(r"\.\d{3}(?!\d)")
 
 
 def is_json_lines(path: Path) -> bool:
@@ -82,6 +83,11 @@ def typed_columns(schema: pa.Schema) -> frozenset[str]:
     return _listed((schema.metadata or {}).get(b"typed", b"[]"))
 
 
+def has_type_marks(schema: pa.Schema) -> bool:
+    """Tells whether the source gave each cell a type of its own, and not each column."""
+    return b"typed" in (schema.metadata or {})
+
+
 def dotted_columns(schema: pa.Schema) -> frozenset[str]:
     """Returns the columns in which the file had a string such as "1.234"."""
     return _listed((schema.metadata or {}).get(b"dotted", b"[]"))
@@ -90,7 +96,9 @@ def dotted_columns(schema: pa.Schema) -> frozenset[str]:
 def sort_of(cell: object) -> str:
     """Returns what the text of a cell will no longer show, for `type_marks`."""
     if isinstance(cell, str) and not isinstance(cell, _Number):
-        return "dotted" if _DOTTED.fullmatch(cell) else "string"
+        # A unit, a sign or another form of the same characters must not hide it.
+        is_dotted = _DOTTED.search(unicodedata.normalize("NFKC", cell))
+        return "dotted" if is_dotted else "string"
     return "null" if cell is None else "typed"
 
 
@@ -175,6 +183,14 @@ def _column(cells: Sequence[object]) -> pa.Array:
     return pa.array(map(text, cells), pa.string())
 
 
+def _count_truths(value: object) -> int:
+    if isinstance(value, list | dict):
+        return sum(
+            map(_count_truths, value.values() if isinstance(value, dict) else value)
+        )
+    return isinstance(value, bool)
+
+
 def typed(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Returns a column of JSON in the type that its cells share, or else as it is."""
     try:
@@ -187,6 +203,10 @@ def typed(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if "struct<>" in fields or fields.count(":") > names.MAX_COLUMNS:
         return column
     array = _column(cells)
+    # Among floats, Arrow takes true for 1.
+    has_truths = "double" in fields and _count_truths(cells)
+    if has_truths and has_truths != _count_truths(array.to_pylist()):
+        return column
     return column if pa.types.is_string(array.type) else pa.table([array], [""])[0]
 
 

@@ -140,7 +140,8 @@ def may_be_numbers(table: pa.Table, names: Names) -> bool:
     spellings = [files.find(table.column_names, name) for name in names]
     is_typed = bool({*spellings} & objects.typed_columns(table.schema))
     are_strings = all(cells.is_text(table[name]) for name in spellings)
-    if are_strings and not is_typed and not files.is_from_text(table):
+    # Where a tool has typed whole columns, their types depend on the preferences.
+    if are_strings and not is_typed and objects.has_type_marks(table.schema):
         return False
     has_number = np.zeros(len(table), bool)
     for column in _pair(table, names):

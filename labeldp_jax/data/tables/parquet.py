@@ -18,7 +18,9 @@ from labeldp_jax.data.tables.request import Request
 from labeldp_jax.errors import DataError
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_SPLIT = re.compile(r"(?:^|/)(train|test|validation|valid|val|dev)(?![a-z=])[^=]*$")
+_SPLIT = re.compile(
+    r"(?:^|/)(train|test|validation|valid|val|dev)(?![a-z])[^=/]*(?:/|$)"
+)
 FOLDER_MARKER = "_$folder$"
 """Ends the name of an empty file that Hadoop leaves beside each folder."""
 

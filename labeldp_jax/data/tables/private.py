@@ -82,7 +82,9 @@ def _check_hashed(field: Field, values: pa.ChunkedArray, public: pa.DataType) ->
         )
 
 
-def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -> None:
+def _check_numbers(
+    field: Field, values: pa.ChunkedArray, public: pa.DataType, decimal: str | None
+) -> None:
     """Raises if a number or date may read otherwise because of another row's cell."""
     if pa.types.is_duration(values.type) and values.type != public:
         raise DataError(
@@ -95,11 +97,11 @@ def _check_numbers(field: Field, values: pa.ChunkedArray, public: pa.DataType) -
             f"The column {field.name!r} has a word among its dates, which keeps a parser "
             "from reading the others. Empty such cells, or give the CSV files."
         )
-    if field.style == "," and cells.is_text(values):
+    if (decimal or field.style) == "," and cells.is_text(values):
         is_float = pc.match_substring_regex(values, r"^\s*[+-]?\d+\.\d+\s*$")
         if pc.any(is_float).as_py():
             raise DataError(
-                f"The column {field.name!r} has decimal commas in the public rows, so a "
+                f"The column {field.name!r} is read with decimal commas, so a "
                 "private cell such as 1.234 can be read in two ways. Convert the column "
                 "to numbers, or give the CSV files."
             )
@@ -121,4 +123,5 @@ def check(table: pa.Table, public: pa.Table, schema: Schema) -> None:
         elif field.kind == "category":
             _check_categories(field, values)
         else:
-            _check_numbers(field, values, types[field.name])
+            decimal = files.notation(table.schema, field.name).decimal
+            _check_numbers(field, values, types[field.name], decimal)
