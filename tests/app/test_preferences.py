@@ -18,6 +18,7 @@ from scipy import special
 
 import labeldp_jax as ldp
 from labeldp_jax import cli, errors
+from labeldp_jax.data.tables import writing
 
 WORDS = {"good": 2, "fine": 1, "plain": 0, "dull": -1, "bad": -2, "é": 0}
 LAYOUT = {"chosen": "chosen", "rejected": "rejected"}
@@ -367,3 +368,21 @@ def test_a_tie_goes_to_either_side_and_stays_secret():
     assert (
         ldp.randomize(mirrored, "best", **options).table["chosen"].to_pylist() == chosen
     )
+
+
+def test_long_items_go_out_in_small_batches_of_one_type(monkeypatch):
+    monkeypatch.setattr(writing, "_TEXT_PER_BATCH", 100)
+    chosen = [[{"content": f"good {n}"}] for n in range(30)]
+    rejected = [
+        [
+            {"content": f"bad {n}"} | {"name": "Al"}
+            if n > 25
+            else {"content": f"bad {n}"}
+        ]
+        for n in range(30)
+    ]
+    items = released_items({"chosen": chosen, "rejected": rejected}, "out.parquet")
+    assert {item[0]["content"] for item in items} == {
+        i[0]["content"] for i in chosen + rejected
+    }
+    assert parquet.read_metadata("out.parquet").num_row_groups > 3

@@ -158,6 +158,9 @@ def test_a_typed_number_has_one_reading(table_of, tmp_path):
     for source in sources([1.125, "2,5"]):
         assert read(schema, files.read(source)).tolist() == [1.125, 2.5]
         assert labels(files.read(source, decimal=",")) == pytest.approx([1.125, 2.5])
+    for source in sources(["376.974", "950"]):
+        with pytest.raises(DataError, match="--decimal"):
+            labels(files.read(source))
     for text in ("1.125", "1.125 EUR", "\u22121\uff0e125"):
         for source in sources([1.125, text]):
             with pytest.raises(DataError, match="both numbers and text"):

@@ -84,8 +84,8 @@ class InColumn:
         """Returns the rows and their release as a reader of the written table will find them."""
         return batch, release
 
-    def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        """Yields the batches in the layout that is handed over."""
+    def written(self, batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
+        """Yields batches of this `size` in the layout that is handed over."""
         return batches
 
 
@@ -137,11 +137,12 @@ class InOrder(InColumn):
         pairing = self.source.pairing
         assert pairing.columns is not None
         renamed = dict(zip(pairing.columns, self.names, strict=True))
+        whole = pair_columns.in_one_type(whole, pairing.columns)
         as_written = not pair_columns.may_be_numbers(whole, pairing.columns)
         if as_written:
             pair_columns.check_spellings(whole, pairing.columns, allowed)
         done = 0
-        for batch in writing.evenly([whole]):
+        for batch in writing.evenly([whole], writing.batch_rows(whole)):
             table = pairing.arranged_table(
                 batch, self.source_label, first_row=done + 1, as_written=as_written
             )
@@ -185,7 +186,7 @@ class InOrder(InColumn):
         )
         return ordered, ordered[label].to_numpy()
 
-    def written(self, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    def written(self, batches: Iterator[pa.Table], size: int) -> Iterator[pa.Table]:
         left_out = 0
 
         def laid_out(batch: pa.Table) -> pa.Table:
@@ -193,7 +194,7 @@ class InOrder(InColumn):
             left_out += batch[self.label].null_count
             return pair_columns.laid_out(batch, self.names, str(self.label))
 
-        yield from writing.evenly(map(laid_out, batches))
+        yield from writing.evenly(map(laid_out, batches), size)
         if left_out:
             warnings.warn(
                 f"{left_out:,} pairs have no label or are past their person's cap, so they "

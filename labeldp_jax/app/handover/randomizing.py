@@ -153,7 +153,7 @@ def _write(
     """Writes the table and its manifest, or neither."""
     schema = rewriter.table.schema
     raw = {*objects.raw_columns(schema)} - {rewriter.table.label}
-    arrange = functools.partial(rewriting.shuffled, shuffle_key)
+    arrange = functools.partial(rewriting.shuffled, shuffle_key, rewriter.batch_rows)
     with drafted_with_sidecar(path, manifests.path_for(path)) as (file, sidecar):
         writing.write(
             batches,
@@ -333,13 +333,16 @@ def randomize(
         pa.Table.from_batches([batch]) for batch in outgoing.to_batches()
     )
     valid = valid._replace(schema=outgoing.schema)
+    size = writing.batch_rows(outgoing.select(valid.unprotected))
     del rows, outgoing, export  # So that the table is freed as its copy is made.
-    rewriter = rewriting.Rewriter(manifest, valid, noisy, form.settled, is_delimited)
-    batches = form.written(rewriter(_drained(held)))
+    rewriter = rewriting.Rewriter(
+        manifest, valid, noisy, form.settled, is_delimited, size
+    )
+    batches = form.written(rewriter(_drained(held)), size)
     shuffle_key = None if keep_order else randomness.named_key(noise_key, "shuffle")
     in_memory = None
     if path is None:
-        in_memory = pa.concat_tables(rewriting.shuffled(shuffle_key, batches))
+        in_memory = pa.concat_tables(rewriting.shuffled(shuffle_key, size, batches))
     else:
         _write(batches, shuffle_key, rewriter, path)
     release = Release(

@@ -16,10 +16,12 @@ from labeldp_jax.app.handover.validation import ValidTable
 from labeldp_jax.data.tables import frames, writing
 
 
-def shuffled(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def shuffled(
+    key: jax.Array | None, size: int, batches: Iterable[pa.Table]
+) -> Iterator[pa.Table]:
     """Yields the rows in a uniform order, or without a key in their own.
 
-    The batches have one size and new buffers, so nothing tells how the input was stored.
+    The batches have one `size` and new buffers, so nothing tells how the input was stored.
     """
     table = pa.concat_tables(batches)
     schema = table.schema
@@ -31,8 +33,8 @@ def shuffled(key: jax.Array | None, batches: Iterable[pa.Table]) -> Iterator[pa.
     # One chunk a column makes `take` fast, and only the large types can hold over 2 GB.
     whole = [frames.enlarged(column).combine_chunks() for column in table.columns]
     del table
-    for start in range(0, len(order), writing.ROWS_PER_BATCH):
-        rows = pa.array(order[start : start + writing.ROWS_PER_BATCH])
+    for start in range(0, len(order), size):
+        rows = pa.array(order[start : start + size])
         yield pa.Table.from_arrays(
             [c.take(rows).cast(f.type) for c, f in zip(whole, schema, strict=True)],
             schema=schema,
@@ -54,6 +56,7 @@ class Rewriter:
     noisy: NoisyLabels
     settled: Callable[[pa.Table, np.ndarray], tuple[pa.Table, np.ndarray]]
     as_text: bool
+    batch_rows: int
 
     def __call__(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         codec = codec_of(self.manifest)
@@ -62,7 +65,7 @@ class Rewriter:
         totals = np.zeros(1, np.int64)  # It broadcasts to the length of the codec's.
         start = 0
         with ThreadPoolExecutor(1) as background:
-            for batch in writing.evenly(batches):
+            for batch in writing.evenly(batches, self.batch_rows):
                 rows = slice(start, start + len(batch))
                 start = rows.stop
                 settled, release = self.settled(batch, self.noisy.release[rows])

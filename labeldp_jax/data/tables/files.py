@@ -33,7 +33,9 @@ def notation(schema: pa.Schema, name: str) -> cells.Notation:
     decimal = (schema.metadata or {}).get(b"decimal", b"").decode() or None
     has_floats = name in objects.typed_columns(schema)
     is_dotted = name in objects.dotted_columns(schema)
-    return cells.Notation(delimiter(schema), decimal, has_floats, is_dotted)
+    # A number that was kept as a string may have any mark, as one between tabs may.
+    parted_by = "\t" if is_dotted else delimiter(schema)
+    return cells.Notation(parted_by, decimal, has_floats, is_dotted)
 
 
 def notations(schema: pa.Schema) -> dict[bytes, bytes | str]:

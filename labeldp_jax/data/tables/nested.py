@@ -19,7 +19,8 @@ _VECTOR = rf"^\s*\[[\[\s]*{_ENTRY}([\[\]\s,]+{_ENTRY})*[\]\s,]*\]\s*$"
 _BATCH_ROWS = 2**12
 
 
-def _is_list(dtype: pa.DataType) -> bool:
+def is_list(dtype: pa.DataType) -> bool:
+    """Tells whether a type is any of Arrow's lists."""
     kinds = pa.ListType, pa.LargeListType, pa.FixedSizeListType
     return isinstance(dtype, kinds) and not pa.types.is_map(dtype)
 
@@ -27,7 +28,7 @@ def _is_list(dtype: pa.DataType) -> bool:
 def unwrapped(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Returns a column of Arrow's tensors or JSON as the lists or the text that store it."""
     storage = getattr(column.type, "storage_type", pa.null())
-    if not (_is_list(storage) or storage in (pa.string(), pa.large_string())):
+    if not (is_list(storage) or storage in (pa.string(), pa.large_string())):
         return column
     return pa.chunked_array([chunk.storage for chunk in column.chunks], storage)
 
@@ -104,7 +105,7 @@ def all_in_words(texts: pa.Array) -> pa.Array:
 
 def holds_numbers(dtype: pa.DataType) -> bool:
     """Tells whether a type is a plain list of numbers."""
-    return _is_list(dtype) and (
+    return is_list(dtype) and (
         pa.types.is_floating(dtype.value_type) or pa.types.is_integer(dtype.value_type)
     )
 

@@ -33,14 +33,16 @@ _LAYOUT_WORDS = {"chosen", "rejected"}
 _ROUNDED = r"^\s*-?\d([.,]\d+)?[eE]\+?(1[1-9]|[2-9]\d)\s*$|^\s*-?\d{17,}[.,]0+\s*$"
 _NUMBER_OR_BLANK = r"^\s*(-?\d+([.,]\d*)?([eE][+-]?\d+)?|nan|NaN)?\s*$"
 _BATCH_ROWS = 2**12
-_WHOLE_NUMBER = re.compile(r"\A(-?\d+)(\.0+|,0{1,2})\Z")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+|,0{1,2})")
 
 
 def _text(cell: object) -> str:
     """Returns an item as text, without the ".0" that another row's fraction or gap can add."""
     if isinstance(cell, decimal.Decimal):
         return str(int(cell)) if cell == int(cell) else f"{cell:f}".rstrip("0")
-    return _WHOLE_NUMBER.sub(r"\1", objects.text(cell) or "")
+    text = objects.text(cell) or ""
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else text
 
 
 def _texts(column: pa.ChunkedArray, *, as_written: bool = False) -> list[str]:
@@ -86,11 +88,12 @@ def _swapped(
     return [pa.chunked_array(side, pair[0].type) for side in sides]
 
 
-def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedArray]:
-    """Returns both columns of lists or records in the type of all their items together."""
+def in_one_type(table: pa.Table, names: Names) -> pa.Table:
+    """Returns the table with both columns of lists or records in the type of all their items."""
+    pair = _pair(table, names)
     is_nested = any(pa.types.is_nested(column.type) for column in pair)
     if not is_nested or pair[0].type == pair[1].type:
-        return pair
+        return table
     items = [cell for column in pair for cell in column.to_pylist()]
     try:
         both = pa.table([frames.settled(pa.array(items), items)], [""])[0]
@@ -99,7 +102,12 @@ def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedAr
             f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
             "types. Give both one type, or convert them to text."
         ) from None
-    return [both[: len(pair[0])], both[len(pair[0]) :]]
+    for name, column in zip(
+        names, (both[: len(table)], both[len(table) :]), strict=True
+    ):
+        spelling = files.find(table.column_names, name)
+        table = table.set_column(table.column_names.index(spelling), spelling, column)
+    return table
 
 
 def _is_rounded(column: pa.ChunkedArray) -> bool:
@@ -154,7 +162,7 @@ def may_be_numbers(table: pa.Table, names: Names) -> bool:
 def check_spellings(table: pa.Table, names: Names, allowed: Allowed) -> None:
     """Raises if only one column writes whole numbers as 7.0, which would mark its items."""
     pair = [column for column in _pair(table, names) if cells.is_text(column)]
-    pattern = _WHOLE_NUMBER.pattern.replace(r"\Z", "$")
+    pattern = f"^{_WHOLE_NUMBER.pattern}$"
     counts = [pc.sum(pc.match_substring_regex(c, pattern)).as_py() or 0 for c in pair]
     if len(counts) == 2 and max(counts) >= _MIN_COPIES * (1 + min(counts)):
         cause = "alone writes whole numbers as 7.0, which tells where an item came from"
@@ -210,7 +218,7 @@ def arranged(
     Args:
       as_written: Whether the items keep a trailing ".0"; see `may_be_numbers`.
     """
-    pair = _of_one_type(_pair(table, names), names)
+    pair = _pair(in_one_type(table, names), names)
     _check_unrounded(pair, names)
     if not any(pa.types.is_nested(column.type) for column in pair):
         texts = (_texts(column, as_written=as_written) for column in pair)

@@ -16,6 +16,7 @@ from labeldp_jax.data.tables.cells import durations, is_text
 from labeldp_jax.errors import DataError
 
 ROWS_PER_BATCH = 2**16
+_TEXT_PER_BATCH = 2**26  # Bytes.
 
 _Cell = TypeVar("_Cell")
 
@@ -54,14 +55,31 @@ def inert(value: _Cell) -> _Cell:
     return value
 
 
-def evenly(batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _text_bytes(column: pa.ChunkedArray) -> int:
+    """Returns the length of all text in a column, however its buffers are laid out."""
+    if pa.types.is_struct(column.type):
+        return sum(map(_text_bytes, column.flatten()))
+    if nested.is_list(column.type):
+        return _text_bytes(pc.list_flatten(column))
+    return (pc.sum(pc.binary_length(column)).as_py() or 0) if is_text(column) else 0
+
+
+def batch_rows(table: pa.Table) -> int:
+    """Returns how many rows to work on at once. It shows in Parquet, so leave the labels out."""
+    total = sum(map(_text_bytes, table.columns))
+    return max(1, min(ROWS_PER_BATCH, _TEXT_PER_BATCH * len(table) // (total + 1)))
+
+
+def evenly(
+    batches: Iterable[pa.Table], rows: int = ROWS_PER_BATCH
+) -> Iterator[pa.Table]:
     """Regroups rows into batches of one size. A reader's sizes depend on the labels' lengths."""
     waiting: list[pa.Table] = []
     for batch in batches:
         table = pa.concat_tables([*waiting, batch])
-        whole = len(table) // ROWS_PER_BATCH * ROWS_PER_BATCH
-        for start in range(0, whole, ROWS_PER_BATCH):
-            yield table.slice(start, ROWS_PER_BATCH).combine_chunks()
+        whole = len(table) // rows * rows
+        for start in range(0, whole, rows):
+            yield table.slice(start, rows).combine_chunks()
         waiting = [table.slice(whole)]
     if waiting and len(waiting[0]):
         yield waiting[0].combine_chunks()
