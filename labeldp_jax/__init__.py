@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from labeldp_jax.app.estimator import LabelDPClassifier, LabelDPRegressor
     from labeldp_jax.app.evaluating import evaluate
     from labeldp_jax.app.evaluation import Evaluation
+    from labeldp_jax.app.exchange.answering import answer
     from labeldp_jax.app.fitting import fit
     from labeldp_jax.app.generating import generate
     from labeldp_jax.app.handover.correcting import correct
@@ -49,6 +50,7 @@ _HOMES = {
     "randomize": "app.handover.randomizing",
     "Result": "app.result",
     "account": "app.vote_analysis",
+    "answer": "app.exchange.answering",
     "compare": "app.comparison",
     "correct": "app.handover.correcting",
     "evaluate": "app.evaluating",
@@ -72,6 +74,7 @@ __all__ = [
     "__version__",
     "account",
     "accounting",
+    "answer",
     "audit",
     "augment",
     "compare",

@@ -15,6 +15,7 @@ __all__ = [
     "PrivacyWarning",
     "SettingsError",
     "StorageError",
+    "WaitingError",
 ]
 
 # Control characters, line separators, and the marks that reverse the direction of text.
@@ -39,6 +40,10 @@ class StorageError(LabelDPError):
 
 class BudgetExceededError(LabelDPError):
     """Signals that a release would cost more epsilon or delta than the privacy budget has left."""
+
+
+class WaitingError(LabelDPError):
+    """Signals that a run has written a request, and goes on once that has been answered."""
 
 
 class PrivacyWarning(UserWarning):

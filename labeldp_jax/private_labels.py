@@ -4,6 +4,7 @@ Every method reads labels through `PrivateLabels`, where paying for a row and dr
 noise are one call.
 """
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -80,6 +81,8 @@ class PrivateLabels:
 
     # A caller who reordered their array would move labels to rows that have not paid.
     _copies_labels: ClassVar[bool] = True
+    # Another party answers, so a method should ask in few rounds, and only of whole bags.
+    is_remote: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -202,6 +205,13 @@ class PrivateLabels:
         Under `fit` the choice is stored, so that a resumed run finds the same one.
         """
         return np.asarray(compute())
+
+    def with_the_next(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context for releases that nothing uses until a further one has been made.
+
+        Another party can then be asked for them all in one round.
+        """
+        return contextlib.nullcontext()
 
     def _release(
         self,

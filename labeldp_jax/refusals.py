@@ -15,7 +15,7 @@ COLUMN = "column:"
 RISKS = {
     "hidden-rows": "Rows that a spreadsheet hides were not refused, and are used like the others.",
     "new-ids": "The ids were not checked against the rows that had them before. A row under a "
-    "new id was randomized again, and the ledger has not counted that.",
+    "new id was released again, and nothing has counted that.",
     "public-overlap": "The public rows may repeat private ones, whose features are then not "
     "protected.",
     "repeated-ids": "Several rows may have one id. The guarantee is for one row, and not for "

@@ -142,6 +142,7 @@ def evaluate(
     manifest: reading.ManifestOrPath | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
+    id: str | None = None,
     allow_unlabelled: bool = False,
     group: object = None,
     max_rows_per_group: int | None = None,
@@ -184,6 +185,7 @@ def evaluate(
         expects to be positive.
       manifest: For labels from `randomize`, their `Manifest` or its path, if it is not beside the
         table's file.
+      id: The column that names each row. A ledger then charges these rows alone.
       encoding: See `fit`, which also describes `decimal`, `allow_unlabelled`, `group`,
         `max_rows_per_group`, `ledger`, `budget`, `composition`, `allow`, `noise_seed` and
         `progress`.
@@ -218,6 +220,8 @@ def evaluate(
         range=range,
         encoding=encoding,
         decimal=decimal,
+        id=id,
+        needs_ids=True,
         group=group,
         allow_unlabelled=allow_unlabelled,
         allow=allowed.names,
@@ -255,6 +259,7 @@ def evaluate(
         details=people.ledger_fields(group, rows.groups, first_scores)
         if ledger_file
         else {},
+        ids=rows.ids,
         progress=console,
     )
     fields["warnings"] = run.check(rows.columns, may_be_paid=is_resume)

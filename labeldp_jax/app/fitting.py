@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +13,11 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness, training
-from labeldp_jax.app import inputs, reading, reporting, result
+from labeldp_jax.app import inputs, reading, reporting, result, updating
+from labeldp_jax.app.exchange import answering
+from labeldp_jax.app.exchange.asking import AskedLabels
 from labeldp_jax.app.inputs import Inputs
-from labeldp_jax.app.plans.base import Context, MethodFunction, Outcome, Plan
+from labeldp_jax.app.plans.base import Context, MethodFunction, Outcome, Plan, refuse
 from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import folders, migrations, people, private_run
 from labeldp_jax.app.run.budget import PlannedGuarantee
@@ -25,6 +27,7 @@ from labeldp_jax.app.run.ledger_file import LedgerFile
 from labeldp_jax.app.run.private_run import PrivateRun
 from labeldp_jax.app.run.store import RunStore, has_run
 from labeldp_jax.app.settings import Settings
+from labeldp_jax.app.updating import Earlier
 from labeldp_jax.app.weighting import PerRow
 from labeldp_jax.base import Json, Progress
 from labeldp_jax.labels.class_values import Classes
@@ -36,6 +39,25 @@ _STOP_AFTER_CHECKS = "stop after checks"
 
 class _Checked(Exception):
     """Leaves `fit` with its `Inputs`, before anything is drawn or written."""
+
+
+class _Update(NamedTuple):
+    """The releases that a run keeps, and bool[rows] of the rows that none of them has seen."""
+
+    earlier: Earlier
+    is_new: np.ndarray
+
+    def paying(self, data: Inputs) -> Inputs:
+        """Returns the rows that the run is charged for."""
+        assert data.ids is not None
+        return data._replace(
+            x=array_ops.take(data.x, np.flatnonzero(self.is_new)),
+            y=data.y[self.is_new],
+            groups=None if data.groups is None else data.groups[self.is_new],
+            table=None if data.table is None else data.table.filter(self.is_new),
+            fingerprints={},
+            ids=data.ids.of_rows(self.is_new),
+        )
 
 
 def _private_run(
@@ -68,14 +90,20 @@ def _private_run(
         ),
         ledger_file=ledger_file,
         details=details,
+        ids=data.ids,
         progress=progress,
     )
 
 
-def _row_order(noise_key: jax.Array, data: Inputs, cap: int | None) -> np.ndarray:
+def _row_order(
+    noise_key: jax.Array, data: Inputs, cap: int | None, update: _Update | None
+) -> np.ndarray:
     """Returns the places of the rows to use, in an order that says nothing of the input's."""
     order_key = randomness.named_key(noise_key, "order")
     order = array_ops.canonical_order(order_key, data.x, data.sparse_x)
+    if update is not None:
+        assert data.ids is not None
+        order = order[(update.is_new | update.earlier.is_in_a_bag(data.ids))[order]]
     if data.groups is None:
         return order
     cap_key = randomness.named_key(noise_key, "cap")
@@ -90,11 +118,14 @@ def _train(
     store: RunStore,
     progress: Progress,
     begun: migrations.Begun,
+    update: _Update | None,
+    exchange: Path | None,
 ) -> tuple[Outcome, accounting.Guarantee, Json | None]:
     """Pays for the run and carries out its plan.
 
     Args:
-      run: None for labels with a manifest, which were paid for when they were randomized.
+      run: None for labels with a manifest, which were paid for when they were randomized,
+        and for those that another party answers for in the folder `exchange`.
 
     Returns:
       What the method made, the guarantee of all that it drew, and any ledger's totals.
@@ -102,7 +133,7 @@ def _train(
     paid = run.pay(store) if run else None
     noise_key = run.noise_key if run else randomness.noise_key(settings.noise_seed)
     cap = settings.max_rows_per_group
-    order = store.once("order", lambda: _row_order(noise_key, data, cap))
+    order = store.once("order", lambda: _row_order(noise_key, data, cap, update))
     if data.groups is not None:
         progress.say(
             f"groups: {len(order):,} of the {len(data.y):,} labels are within the cap"
@@ -129,16 +160,59 @@ def _train(
         weights=of_rows.get("weight"),
         offsets=data.exposure and data.exposure.offsets(of_rows["exposure"]),
     )
-
-    if paid is None:
-        assert data.manifest is not None
+    if data.manifest is not None:
         progress.say(data.manifest.paid)
         context = dataclasses.replace(context, handed_over=y)
         no_labels = RunLabels(Records(y[:0]), PlannedGuarantee(), (), noise_key)
         return plan.run(context, no_labels), data.manifest.guarantee, None
-    records = Records(y, x if data.hides_features else None, order)
-    labels = paid.labels(records, plan.releases)
-    return plan.run(context, labels), labels.guarantee(), paid.totals
+
+    ids = np.zeros(0, np.uint64) if data.ids is None else data.ids.hashes[order]
+    if update is not None:
+        is_new = update.is_new[order]
+        earlier = update.earlier.released(ids)
+        progress.say(
+            f"update: {is_new.sum():,} new rows, beside {len(earlier.rows):,} released"
+        )
+        context = dataclasses.replace(
+            context, earlier=earlier, new_rows=np.flatnonzero(is_new)
+        )
+        y = (
+            y * is_new
+        )  # The other labels have been paid for once, and no release may read them.
+    if paid is None:
+        assert exchange is not None
+        described = answering.described(data.space)
+        labels: RunLabels = AskedLabels(
+            exchange, ids, described, plan.planned, plan.releases, noise_key, store
+        )
+    else:
+        records = Records(y, x if data.hides_features else None, order)
+        labels = paid.labels(records, plan.releases)
+    outcome, guarantee = plan.run(context, labels), labels.guarantee()
+    if update is not None and not update.earlier.guarantee.secret_noise:
+        guarantee = dataclasses.replace(guarantee, secret_noise=False)
+    if data.ids is not None and outcome.released is not None and store.is_lasting:
+        about, seen = updating.seen_with(data.ids, update.earlier if update else None)
+        about |= updating.terms_of(guarantee, cap, data.space.describe())
+        about["method"] = outcome.chosen.get("method", settings.method)
+        about["guarantee"] = dataclasses.asdict(guarantee)
+        updating.keep(store, about, seen, outcome.released, ids)
+    return outcome, guarantee, paid.totals if paid else None
+
+
+def _check_exchange(settings: Settings, private: Path | None, ledger: object) -> None:
+    """Raises if a run whose labels are another party's has a setting that it cannot honour."""
+    if private is None:
+        raise errors.SettingsError(
+            "A run that waits for answers needs --out or --private-dir."
+        )
+    refuse(
+        "With --exchange",
+        ledger=ledger,
+        mechanism=settings.own.get("mechanism"),
+        post_processing=settings.own.get("post_processing"),
+        validation_fraction=settings.recipe.get("validation_fraction") or None,
+    )
 
 
 def fit(
@@ -173,7 +247,9 @@ def fit(
     text: Sequence[str] = (),
     encoding: str | None = None,
     decimal: str | None = None,
-    id: str | None = None,
+    id: str | ArrayLike | None = None,
+    update: folders.PathLike | None = None,
+    exchange: folders.PathLike | None = None,
     allow_unlabelled: bool = False,
     image_size: int | None = None,
     group: object = None,
@@ -257,7 +333,12 @@ def fit(
       text: Columns to read as free text, whatever they look like.
       encoding: The encoding of text files without a byte order mark, such as "cp1251".
       decimal: The decimal mark, "." or ",", of cells such as 1.234 that can be read with either.
-      id: The column that names each row; it is not a feature.
+      id: The column that names each row, which is then no feature; "file" for a folder of images;
+        or the ids themselves. A ledger then charges these rows alone.
+      update: The `out` or the private folder of an earlier run with `id`. Its releases are kept,
+        and only the rows that it has not seen are released. `x` holds the old rows and the new.
+      exchange: A folder for requests to another party, who holds the labels and calls `answer`.
+        While an answer is missing, this raises `errors.WaitingError`; repeat the call then.
       allow_unlabelled: Leave out rows with an empty label. Which rows those are is public.
       image_size: The side to which a folder's images are scaled; for a pretrained encoder,
         any images.
@@ -313,7 +394,18 @@ def fit(
             "noise_seed": noise_seed,
             "max_rows_per_group": people.check_cap(group, max_rows_per_group),
         }
+        earlier = None if update is None else Earlier.read(update)
+        if earlier is not None:
+            if method not in ("auto", earlier.about["method"]):
+                raise errors.SettingsError(
+                    "An update has its run's method; leave it out."
+                )
+            common["method"] = earlier.about["method"]
+            common["epsilon"] = earlier.about["epsilon"] if epsilon is None else epsilon
         settings = Settings.of(common | options)
+        if exchange is not None:
+            hosts.check_alone("A run with an exchange")
+            _check_exchange(settings, private, ledger)
         if callback is not None and settings.method in ("dp-sgd", "pd-sgd"):
             raise errors.SettingsError(
                 f"The method {settings.method} publishes no figure of its steps, so it "
@@ -342,6 +434,8 @@ def fit(
             image_size=image_size,
             private_features=settings.hides_features,
             is_protected=settings.method != "none",
+            is_remote=exchange is not None,
+            needs_ids=exchange is not None or update is not None,
             allow=allowed.names,
             **begun_with,
         ).with_encoder(encoder, options.get("bfloat16"), console)
@@ -357,7 +451,18 @@ def fit(
             test_manifest=test_manifest,
         )
         info = data.info(settings.max_rows_per_group)
-        plan = settings.plan(dataclasses.replace(info, begun=begun))
+        info = dataclasses.replace(info, begun=begun, is_remote=exchange is not None)
+        updated = None
+        if earlier is not None:
+            assert data.ids is not None
+            updated = _Update(earlier, earlier.is_new(data.ids, allowed))
+            info = dataclasses.replace(info, new_rows=int(updated.is_new.sum()))
+        plan = settings.plan(info)
+        if earlier is not None:
+            cap = settings.max_rows_per_group
+            earlier.check(
+                updating.terms_of(plan.planned.guarantee, cap, data.space.describe())
+            )
         private = folders.private_folder(out, private_dir, [ledger])
         is_resume = has_run(private)
         if not is_resume:
@@ -366,8 +471,9 @@ def fit(
             data.check_overlaps(allowed)
         concerns = reporting.concerns(plan.planned.guarantee, settings, data)
         run = None
-        if data.manifest is None:
-            run = _private_run(settings, plan, data, ledger_file, group, console)
+        if data.manifest is None and exchange is None:
+            paying = updated.paying(data) if updated else data
+            run = _private_run(settings, plan, paying, ledger_file, group, console)
             concerns += run.check(
                 data.public_columns, "--ignore", may_be_paid=is_resume
             )
@@ -387,6 +493,10 @@ def fit(
     identity["releases"] = plan.releases or ()
     if private is not None or hosts.are_many():
         identity |= data.digests()
+    if how_to_read.needs_ids and data.ids is not None:
+        identity["ids"] = array_ops.digest(data.ids.hashes)
+        identity["update"] = earlier and earlier.digest
+        identity["exchange"] = exchange is not None
     hosts.check_same(
         {
             "ledger": ledger_file is None,
@@ -397,8 +507,9 @@ def fit(
     )
     check_out = functools.partial(folders.check_out, may_resume=is_resume)
     with private_run.open_folders(out, check_out, private, identity) as store:
+        folder = None if exchange is None else Path(exchange)
         outcome, guarantee, totals = _train(
-            settings, plan, data, run, store, console, begun
+            settings, plan, data, run, store, console, begun, updated, folder
         )
         if not console.recorded:
             for figures in outcome.history or ():
@@ -406,6 +517,7 @@ def fit(
         report = reporting.build(
             settings, data, plan, outcome, guarantee, totals, start
         )
+        report |= {"exchange": exchange is not None, "new_rows": info.new_rows}
         fitted = result.Result(
             guarantee=guarantee,
             classes=result.classes_of(data.space),

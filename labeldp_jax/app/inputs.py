@@ -18,6 +18,7 @@ from labeldp_jax.app.handover.manifest import Manifest, is_part_of
 from labeldp_jax.app.label_reading import Labelled
 from labeldp_jax.app.plans.base import DataInfo, HandedOver
 from labeldp_jax.app.reading import ManifestOrPath, Reading, find_manifest
+from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.array_ops.order import share_copied
 from labeldp_jax.base import Progress
 from labeldp_jax.data.featurizers import Layout
@@ -80,6 +81,7 @@ class Inputs(NamedTuple):
       weight_columns: The columns that those came from.
       exposure: How the model takes exposures, if it does.
       test_exposures: Those of the test rows.
+      ids: Those of the rows, if they have true or remote labels.
     """
 
     x: np.ndarray
@@ -103,6 +105,7 @@ class Inputs(NamedTuple):
     weight_columns: Mapping[str, str] = {}
     exposure: weighting.Exposure | None = None
     test_exposures: np.ndarray | None = None
+    ids: Ids | None = None
 
     @property
     def public_columns(self) -> list[str]:
@@ -489,15 +492,31 @@ def _read_votes(
     return Labelled(counts, column=column)
 
 
+def _without_labels(
+    split: data.Split, column: str | None, space: LabelReader, reading: Reading
+) -> Labelled:
+    """Returns blank labels for rows whose own another party holds. Only test rows have `column`."""
+    rows = len(split.x)
+    own = label_reading.columns_named(split.x, [column] if column else [])
+    if split.y is not None or own:
+        raise errors.DataError(
+            "With --exchange the labels are the other party's, so leave them out of the data."
+        )
+    groups = None
+    if reading.group is not None:
+        groups = label_reading.groups_of(split.x, reading.group, rows)
+    return Labelled(np.zeros(rows, np.int32), groups=groups)
+
+
 def _label_columns(
-    labelled: Labelled, manifest: Manifest | None, has_votes: bool
+    labelled: Labelled, manifest: Manifest | None, are_unread: bool
 ) -> Sequence[str]:
     """Returns the columns that hold labels, or may, and so must not be features."""
     if manifest is not None:
         return [manifest.label, *manifest.columns]
     if labelled.column is not None:
         return [labelled.column]
-    return [*files.LABEL_NAMES] if has_votes else []
+    return [*files.LABEL_NAMES] if are_unread else []
 
 
 def _check_private_records(
@@ -539,8 +558,15 @@ def check(
         public=public,
         group=reading.group,
     )
+    by_id = {"--exchange or --update": reading.needs_ids or None}
+    _check_exclusive(False, **by_id, manifest=manifest, votes=votes, public=public)
     dataset, space = _read_source(x, classes, reading, manifest)
     if isinstance(space, PairReader):
+        if reading.needs_ids:
+            raise errors.SettingsError(
+                "Preferences are released one by one, so they take no --exchange or --update. "
+                "Use randomize."
+            )
         reading = reading.for_pairs()
     train = label_reading.with_labels(dataset.train, y)
     reading.check(train.x)
@@ -548,17 +574,20 @@ def check(
     if not is_table and (named_column is not None or manifest is not None):
         raise errors.DataError("Only a table has a column of labels, or a manifest.")
     needs_distinct_ids = is_table and reading.is_protected and reading.group is None
-    if needs_distinct_ids and reading.id is not None:
+    if needs_distinct_ids and isinstance(reading.id, str):
         label_reading.check_ids(train.x, reading.id, reading.allowed)
 
-    has_true_labels = reading.is_protected and manifest is None and votes is None
+    has_own_labels = manifest is None and votes is None and not reading.is_remote
+    has_true_labels = reading.is_protected and has_own_labels
     if has_true_labels:
         unread = _unread(train.x, reading)
         label_reading.check_sides(
             train, named_column, space, unread, reading.allowed, "--ignore"
         )
     train, column = label_reading.arranged(train, named_column, space, manifest)
-    if votes is None:
+    if reading.is_remote:
+        labelled = _without_labels(train, column, space, reading)
+    elif votes is None:
         labelled = reading.labels(train, column, space, manifest)
     else:
         labelled = _read_votes(votes, train.x, column, space)
@@ -568,7 +597,7 @@ def check(
         _check_private_records(x, train.x, space, reading)
         reading = reading.for_private_records()
     public_source = None if public is None else reading.read(public).train.x
-    secret = _label_columns(labelled, manifest, votes is not None)
+    secret = _label_columns(labelled, manifest, not has_own_labels)
     layout = reading.layout(train.x, public_source, secret, space)
     public_x = None
     fingerprints: dict[str, np.ndarray] = {}
@@ -582,6 +611,7 @@ def check(
         _check_labels_apart(train.x if is_table else features, labelled, space, reading)
     layout = dataclasses.replace(layout, shape=features.shape[1:])
     fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
+    ids = reading.ids(train.x, rows, labelled) if manifest is None else None
     del rows
     if public_x is not None:
         features = _as_public_type(features, public_x)
@@ -606,6 +636,7 @@ def check(
         else labelled.of_sparse(layout.sparse_x(train.x)),
         fingerprints=fingerprints,
         embedder=reading.embedder,
+        ids=ids,
     )
     inputs = _with_weights(inputs, train.x, labelled, reading, are_true=has_true_labels)
     test_manifest = find_manifest(test, test_manifest)
@@ -614,6 +645,11 @@ def check(
     if (split := _test_split(test, dataset, reading)) is not None:
         split, _ = label_reading.arranged(split, named_column, space, test_manifest)
         inputs = _with_test(
-            inputs, split, labelled.column, test_manifest, layout, reading
+            inputs,
+            split,
+            named_column if reading.is_remote else labelled.column,
+            test_manifest,
+            layout,
+            reading,
         )
     return inputs._replace(table=labelled.of_table(train.x))

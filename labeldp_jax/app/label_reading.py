@@ -176,7 +176,7 @@ def read(
         labelled = _read_column(split.x, column, space, allow_unlabelled)
     if group is None:
         return labelled
-    return labelled._replace(groups=_groups(split.x, group, labelled.num_rows))
+    return labelled._replace(groups=groups_of(split.x, group, labelled.num_rows))
 
 
 def _check_row_bound(table: pa.Table, names: Sequence[str], label: str | None) -> None:
@@ -199,7 +199,7 @@ def _read_column(
     return Labelled(encoded[has_label], has_label, column)
 
 
-def _groups(x: pa.Table, group: object, num_rows: int) -> np.ndarray:
+def groups_of(x: pa.Table, group: object, num_rows: int) -> np.ndarray:
     """Returns uint64[rows] of hashes of each row's person."""
     if isinstance(group, str):
         name = files.find(x.column_names, group)

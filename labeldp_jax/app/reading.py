@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from labeldp_jax import data, errors, options
 from labeldp_jax.app import label_reading
 from labeldp_jax.app.handover.manifest import Manifest, in_words, path_for
+from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.app.run.store import stored_identity
 from labeldp_jax.app.weighting import PerRow
 from labeldp_jax.base import Json, Progress
@@ -39,6 +41,8 @@ class Reading(options.Reading):
     Attributes:
       private_features: Whether the features are secret, even without public rows.
       is_protected: Whether the method has a guarantee that a feature could empty.
+      is_remote: Whether another party holds the labels.
+      needs_ids: Whether ids that cannot be read are an error, and not just of no use.
       rules: The version of the rules by which a table's columns are read.
       revision: The commit of a pretrained encoder that a resumed run began with.
       encoder_rules: The version of the rules by which a pretrained encoder reads texts.
@@ -50,13 +54,15 @@ class Reading(options.Reading):
     pair: Sequence[str] | bool | None = None
     chosen: str | None = None
     rejected: str | None = None
-    id: str | None = None
+    id: str | ArrayLike | None = None
     group: object = None
     weight: PerRow | None = None
     exposure: PerRow | None = None
     allow_unlabelled: bool = False
     private_features: bool = False
     is_protected: bool = True
+    is_remote: bool = False
+    needs_ids: bool = False
     rules: int = columns.RULES
     revision: str | None = None
     encoder_rules: int = checkpoint.RULES
@@ -146,10 +152,14 @@ class Reading(options.Reading):
         """Raises if a setting means nothing for features of this kind."""
         for_tables = [
             name
-            for name in ("ignore", "categorical", "text", "id", "allow_unlabelled")
+            for name in ("ignore", "categorical", "text", "allow_unlabelled")
             if getattr(self, name)
         ]
         for_tables += ["group"] * isinstance(self.group, str)
+        is_file = (
+            isinstance(x, Images) and isinstance(self.id, str) and self.id == "file"
+        )
+        for_tables += ["id"] * (isinstance(self.id, str) and not is_file)
         if for_tables and not isinstance(x, pa.Table):
             raise SettingsError(f"{for_tables[0]} is for tables; leave it out.")
         if self.image_size is not None and not isinstance(x, Images):
@@ -227,6 +237,25 @@ class Reading(options.Reading):
         if public is not None and layout.schema is not None:
             private.check(x, public, layout.schema)
         return layout
+
+    def ids(
+        self, source: object, x: object, labelled: label_reading.Labelled
+    ) -> Ids | None:
+        """Returns the ids of the labelled rows, if they have usable ones. `x` are all, encoded."""
+        if self.id is None:
+            if self.needs_ids:
+                raise SettingsError(
+                    "--exchange and --update know rows by their ids; give --id."
+                )
+            return None
+        try:
+            ids = Ids.of(source, self.id, x, [*filter(None, [labelled.column])])
+        except DataError:
+            if self.needs_ids or not isinstance(self.id, str):
+                raise
+            return None
+        ids = dataclasses.replace(ids, groups=labelled.groups)
+        return ids if labelled.has_label is None else ids.of_rows(labelled.has_label)
 
     def labels(
         self,

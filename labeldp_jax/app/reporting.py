@@ -10,6 +10,7 @@ import numpy as np
 
 from labeldp_jax import accounting, labels, metrics, storage
 from labeldp_jax._version import __version__
+from labeldp_jax.app.exchange import asking
 from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.plans.base import Outcome, Plan
 from labeldp_jax.app.run import history, ledger_file, people, statement
@@ -133,6 +134,8 @@ def _unprotected(report: Json, guarantee: accounting.Guarantee) -> list[str]:
     for name, column in report.get("weighted_by", {}).items():
         named = f", from {statement.listed([column])}" if column else ""
         gaps.append(f"The {name} of each row{named}, which was taken as public.")
+    if report.get("exchange"):
+        gaps.append(asking.REVEALS)
     if report.get("pair"):
         gaps.append(statement.PAIRS)
     if pretrained := report.get("pretrained"):
@@ -191,6 +194,12 @@ def statement_of(report: Json, guarantee: accounting.Guarantee) -> str:
     subject = "a trained model with its report and its plot, and all that anyone computes from them"
     if is_on_release:
         trusted = statement.ON_A_RELEASE
+    elif report.get("exchange"):
+        trusted = (
+            "Only the holder of the labels saw them, and added the noise. The guarantee is that "
+            "of the requests, and holds if the holder answered them as asked. The holder's own "
+            "ledger and statement have the total."
+        )
     elif choices.get("votes_given"):
         subject += (
             ". It was trained on the votes of teachers that were trained elsewhere, so the "

@@ -15,6 +15,7 @@ from labeldp_jax.app.handover.manifest import Manifest, in_words
 from labeldp_jax.app.label_reading import Labelled
 from labeldp_jax.app.reading import Reading
 from labeldp_jax.app.result import Result
+from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.base import Json
 from labeldp_jax.data.label_checks import check_features
 from labeldp_jax.data.label_readers import (
@@ -40,6 +41,7 @@ class Scored(NamedTuple):
       features: Their table or array, if the models needed one.
       label: The column of the labels, if they had one.
       columns: The columns that the models read.
+      ids: Those of the rows, if they have any.
     """
 
     scores: dict[str, np.ndarray]
@@ -49,6 +51,7 @@ class Scored(NamedTuple):
     features: object = None
     label: str | None = None
     columns: Sequence[str] = ()
+    ids: Ids | None = None
 
     @property
     def labels(self) -> np.ndarray:
@@ -267,4 +270,9 @@ def read(
         if manifest is None:
             _check_not_labels(name, scores[name], labelled.y, space)
     groups = labelled.of_groups()
-    return Scored(scores, labelled.y, groups, space, features, label, columns)
+    ids = None
+    if manifest is None and reading.id is not None:
+        if not isinstance(split.x, pa.Table):
+            raise SettingsError("evaluate takes an id only with a table; leave it out.")
+        ids = reading.ids(split.x, None, labelled)
+    return Scored(scores, labelled.y, groups, space, features, label, columns, ids)

@@ -27,6 +27,8 @@ PRIVATE = (
 _NOT_AUDITED = (
     *("range", "loss", "pair", "chosen", "rejected"),
     "votes",
+    "exchange",
+    "update",
     "manifest",
     "test_manifest",
     "ledger",

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="figures, plot and statement; safe to share")
     add("--private-dir", metavar="DIR", help="keeps the noise (default: DIR.private)")
     flags.add_json(parser)
-    flags.add_options(parser, flags.Table, flags.Ledger, without=["id"])
+    flags.add_options(parser, flags.Table, flags.Ledger)
     flags.add_allow(parser)
 
 

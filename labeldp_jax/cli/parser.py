@@ -14,14 +14,16 @@ import labeldp_jax as ldp
 from labeldp_jax._version import __version__
 from labeldp_jax.cli import (
     account,
+    answer,
     audit,
     evaluate,
     generate,
+    ledger,
     predict,
     randomize,
     train,
 )
-from labeldp_jax.errors import LabelDPError, printable
+from labeldp_jax.errors import LabelDPError, WaitingError, printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +41,18 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="labeldp", description="Train models on secret labels.")
     parser.add_argument("--version", action="version", version=f"labeldp {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, predict, evaluate, randomize, account, audit, generate):
+    modules = (
+        train,
+        predict,
+        evaluate,
+        randomize,
+        answer,
+        ledger,
+        account,
+        audit,
+        generate,
+    )
+    for command in modules:
         name = command.__name__.rpartition(".")[2]
         summary = str(command.__doc__)
         subparser = commands.add_parser(name, help=summary, description=summary)
@@ -81,7 +94,12 @@ def _set_up(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[obje
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. Returns 0; 1 for a failed audit, 2 for bad input, 130 if interrupted."""
+    """Runs a command.
+
+    Returns:
+      0; or 1 for a failed audit, 2 for bad input, 3 while it waits for an answer, and 130 if it
+      was interrupted.
+    """
     words = _with_ranges_joined(sys.argv[1:] if argv is None else argv)
     arguments = vars(_parser().parse_args(words))
     # Only `generate`, and `evaluate` without a folder, keep no noise to resume from.
@@ -97,6 +115,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             with _set_up(arguments):
                 status = arguments.pop("run")(**arguments)
+    except WaitingError as error:
+        print(f"labeldp: waiting: {printable(str(error))}", file=sys.stderr)
+        return 3
     except LabelDPError as error:
         print(f"labeldp: error: {printable(str(error))}", file=sys.stderr)
         return 2

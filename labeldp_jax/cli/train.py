@@ -40,6 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser, *, is_audit: bool = False) ->
     add("--test-manifest", metavar="FILE", help="the same for --test")
     flags.add_options(parser, flags.Table)
     if not is_audit:
+        add(
+            "--update",
+            metavar="RUN",
+            help="keep its releases, and pay only for new ids",
+        )
+        add(
+            "--exchange",
+            metavar="DIR",
+            help="the labels are another party's, who answers there",
+        )
         flags.add_options(parser, flags.OtherLabels, flags.Weights)
     flags.add_options(parser, *WITH_FLAGS, flags.Ledger, flags.Hosts)
     add = parser.add_argument_group("output").add_argument

@@ -17,6 +17,7 @@ from labeldp_jax.learners import likelihoods
 from labeldp_jax.learners.targets import (
     SumTargets,
 )
+from labeldp_jax.methods.base import Released
 from labeldp_jax.private_labels import PrivateLabels
 
 _USUAL_ERROR = 0.16  # A guess at a label's mean distance from its prediction.
@@ -59,6 +60,44 @@ class Total(NamedTuple):
         return Total(value, share * other.variance)
 
 
+def _in_one_bag_each(bags: np.ndarray) -> sparse.csr_array:
+    return sparse.csr_array((np.ones(len(bags)), bags, np.arange(len(bags) + 1)))
+
+
+TERMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "sums": np.positive,
+    "sums of squares": np.square,
+    "sums of signs": np.sign,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BagTerms:
+    """Summands that follow from the bags alone, so that another party can be asked for them.
+
+    A row's term is a function in `TERMS` of where its label lies in its bag's interval.
+
+    Attributes:
+      lows: float[bags] of the intervals' lower ends, for labels that are scaled to [0, 1].
+    """
+
+    kind: str
+    bags: np.ndarray
+    lows: np.ndarray
+    width: float = 1.0
+    space: NumberSpace = NumberSpace(0, 1)  # noqa: RUF009
+
+    @classmethod
+    def of_all(cls, kind: str, rows: int) -> "BagTerms":
+        """Returns those of one bag, whose labels are not clipped."""
+        return cls(kind, np.zeros(rows, int), np.zeros(1))
+
+    def __call__(self, y: np.ndarray) -> list[mechanisms.Summand]:
+        within = (self.space.scaled(y).clip(0, 1) - self.lows[self.bags]) / self.width
+        values = TERMS[self.kind](within.clip(0, 1))
+        return [mechanisms.Summand(values, _in_one_bag_each(self.bags))]
+
+
 @dataclasses.dataclass(frozen=True)
 class ReleaseSums:
     """Releases sums of a function of each label, once that is scaled to [0, 1]."""
@@ -75,7 +114,7 @@ class ReleaseSums:
         value_of: Callable[[np.ndarray], np.ndarray],
     ) -> np.ndarray:
         """Returns float[bags] of noisy sums. The mechanism clips each value to [0, 1]."""
-        weights = sparse.csr_array((np.ones(len(bags)), bags, np.arange(len(bags) + 1)))
+        weights = _in_one_bag_each(bags)
 
         def summands(y: np.ndarray) -> list[mechanisms.Summand]:
             return [
@@ -83,6 +122,17 @@ class ReleaseSums:
             ]
 
         return self.labels.release_sums(name, mechanism, rows, summands)
+
+    def of_bags(
+        self,
+        name: str,
+        mechanism: mechanisms.BoundedSums,
+        rows: np.ndarray,
+        terms: BagTerms,
+    ) -> np.ndarray:
+        """Returns float[bags] of the noisy sums of `terms`."""
+        scaled = dataclasses.replace(terms, space=self.space)
+        return self.labels.release_sums(name, mechanism, rows, scaled)
 
 
 def release_total(
@@ -97,9 +147,14 @@ def release_total(
     The public weights are divided by the largest, so no label moves the sum by more than 1.
     """
     largest, one_bag = weights.max(), np.zeros(len(rows), int)
-    (value,) = release(
-        name, mechanism, rows, one_bag, lambda y: y * (weights / largest)
-    )
+    if (weights == largest).all():
+        (value,) = release.of_bags(
+            name, mechanism, rows, BagTerms.of_all("sums", len(rows))
+        )
+    else:
+        (value,) = release(
+            name, mechanism, rows, one_bag, lambda y: y * (weights / largest)
+        )
     return Total(largest * value, largest**2 * mechanism.variance)
 
 
@@ -116,6 +171,16 @@ def release_error(
     return float(np.hypot(max(value, 0), 2 * mechanism.variance**0.5) / len(rows))
 
 
+def error_by_variance(squares: Total, mean: float, means: np.ndarray) -> float:
+    """Returns the labels' mean distance from `means`, from what those leave of their variance.
+
+    It needs no release that follows the model. Where noise hides it, it errs high.
+    """
+    unexplained = squares.value / len(means) - mean**2 - means.var()
+    variance = np.hypot(max(unexplained, 0), 2 * squares.variance**0.5 / len(means))
+    return float(np.sqrt(variance) / _DEVIATION_PER_ERROR)
+
+
 class Stage(NamedTuple):
     """The noisy sums of the clipped labels of `rows`, each of which lies in one of `bags`."""
 
@@ -123,7 +188,18 @@ class Stage(NamedTuple):
     bags: np.ndarray
     band: Band
     sums: np.ndarray
-    variance: float
+    variance: float | np.ndarray
+
+    @classmethod
+    def of(cls, earlier: Released) -> "Stage":
+        """Returns the sums of an earlier call, from which it has taken any bias of clipping."""
+        band = Band(np.zeros(len(earlier.rows)))
+        return cls(earlier.rows, earlier.bags, band, earlier.totals, earlier.variances)
+
+    @property
+    def released(self) -> Released:
+        variances = np.full(len(self.sums), self.variance)
+        return Released(self.rows, self.bags, self.sums, variances)
 
     @classmethod
     def release(
@@ -136,9 +212,16 @@ class Stage(NamedTuple):
         band: Band,
     ) -> "Stage":
         """Releases where in its band each label lies, summed over each bag."""
-        within = release(
-            name, mechanism, rows, bags, lambda y: (y - band.lows) / band.width
-        )
+        lows = np.zeros(bags.max() + 1)
+        lows[bags] = band.lows
+        if (lows[bags] == band.lows).all():
+            within = release.of_bags(
+                name, mechanism, rows, BagTerms("sums", bags, lows, band.width)
+            )
+        else:
+            within = release(
+                name, mechanism, rows, bags, lambda y: (y - band.lows) / band.width
+            )
         sums = band.width * within + np.bincount(bags, band.lows)
         variance = band.width**2 * mechanism.variance
         if band.means is None or band.width == 1:
@@ -162,7 +245,7 @@ def _in_bags(stages: Sequence[Stage], weights: np.ndarray) -> Total:
     of_bags = [(stage, stage.bag_weights(weights)) for stage in stages]
     return Total(
         sum(own @ stage.sums for stage, own in of_bags),
-        sum(own @ own * stage.variance for stage, own in of_bags),
+        sum(own @ (own * stage.variance) for stage, own in of_bags),
     )
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Generic
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple
 
 import jax
 import numpy as np
@@ -39,6 +39,49 @@ def silent(line: str) -> None:
     """Says nothing."""
 
 
+class Released(NamedTuple):
+    """The noisy totals of a method's bags, to which a later call can add those of new rows.
+
+    Attributes:
+      rows: int[n] of places among the features, each in one of int[n] `bags`.
+      totals: [bags, classes] of counts, or [bags] of sums of labels that are scaled to [0, 1].
+      variances: float[bags] of their noise.
+      mean: For numbers, the estimate of those labels' mean.
+    """
+
+    rows: np.ndarray
+    bags: np.ndarray
+    totals: np.ndarray
+    variances: np.ndarray
+    mean: float | None = None
+
+    @classmethod
+    def joined(
+        cls, parts: Sequence["Released"], mean: float | None = None
+    ) -> "Released":
+        """Returns the bags of all the parts, whose rows are disjoint."""
+        starts = np.cumsum([0, *(len(part.totals) for part in parts)])
+        return cls(
+            np.concatenate([part.rows for part in parts]),
+            np.concatenate([p.bags + s for p, s in zip(parts, starts, strict=False)]),
+            np.concatenate([part.totals for part in parts]),
+            np.concatenate([part.variances for part in parts]),
+            mean,
+        )
+
+
+def new_rows(
+    rows: np.ndarray | None, count: int, earlier: Released | None
+) -> np.ndarray:
+    """Returns `rows`, by default all, without those that are in the `earlier` bags."""
+    rows = rows_or_all(rows, count)
+    if earlier is not None:
+        rows = rows[~np.isin(rows, rows_or_all(earlier.rows, count))]
+    if not len(rows):
+        raise errors.DataError("There is no row that has not been released.")
+    return rows
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class MethodResult(Generic[PredictorT]):
     """A learner's predictor, with what it was fitted to. The labels' guarantee covers all of it.
@@ -50,6 +93,7 @@ class MethodResult(Generic[PredictorT]):
       offset: What the method adds to the predictor's outputs.
       space: For labels that are numbers, their range and loss.
       link: What turns the predictor's outputs into one for a number, if they are not that.
+      released: For a method of bags, what a call on further rows takes as `earlier`.
     """
 
     predictor: PredictorT
@@ -58,6 +102,7 @@ class MethodResult(Generic[PredictorT]):
     offset: float = 0.0
     space: NumberSpace | None = None
     link: links.Link | None = None
+    released: Released | None = dataclasses.field(default=None, repr=False)
 
     def logits(self, x: Inputs) -> np.ndarray:
         """Returns float[rows, outputs]: a logit for each class, or one output for numbers."""

@@ -36,6 +36,7 @@ def cluster_counts(
     num_classes: int,
     mechanism: mechanisms.Totals | type[mechanisms.ClusterCounts] | None = None,
     rows: np.ndarray | None = None,
+    earlier: base.Released | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
     """Counts the classes in small clusters of rows under pure DP, and fits `learner` to that.
@@ -65,10 +66,12 @@ def cluster_counts(
       mechanism: In place of `epsilon`, your own `Totals` over clusters. Or beside it,
         `ClusterCounts` or a subclass. By default two classes get `BinaryCounts`.
       rows: int[n] of the rows to use, chosen without the labels; by default, all.
+      earlier: The `released` of a call at the same epsilon, on rows that `x` has in the same
+        places. They are not read again, and the learner is fitted to their counts too.
       say: A function such as `print`, which gets a line for each step.
     """
     base.check_arguments(key, labels, x, learner, CountTargets)
-    rows = base.rows_or_all(rows, len(x))
+    rows = base.new_rows(rows, len(x), earlier)
     if mechanism is None or isinstance(mechanism, type):
         epsilon = errors.positive("epsilon", epsilon)  # type: ignore[arg-type]
         count = how_many(len(rows), num_classes, noise_variance(epsilon))
@@ -82,9 +85,13 @@ def cluster_counts(
         count = getattr(counter, "num_clusters", usual)
         clusters = find_clusters(key, labels, x, rows, count, num_classes, say)
 
-    targets = count_targets([release_counts(labels, "counts", counter, rows, clusters)])
+    releases = counted_before(earlier, counter)
+    releases.append(release_counts(labels, "counts", counter, rows, clusters))
+    targets = count_targets(releases)
     info = {"mechanism": mechanisms.describe(counter)}
-    return MethodResult(learner.fit(key, x, targets), targets, info)
+    return MethodResult(
+        learner.fit(key, x, targets), targets, info, released=released(releases)
+    )
 
 
 def how_many(rows: int, num_classes: int, variance: float) -> int:
@@ -162,6 +169,29 @@ def release_counts(
     used = int(bags.max()) + 1  # A mechanism may have room for more.
     mechanisms.check_totals_shape(mechanism, counts[:used], used)
     return NoisyCounts(mechanism, rows, bags, counts[:used])
+
+
+def counted_before(
+    earlier: base.Released | None, counter: mechanisms.Totals
+) -> list[NoisyCounts]:
+    """Returns any `earlier` counts as a release, if they have the noise of `counter`."""
+    if earlier is None:
+        return []
+    is_alike = np.allclose(earlier.variances, counter.variance, rtol=1e-6, atol=0)
+    if not is_alike or earlier.totals.shape[1:] != (counter.num_classes,):
+        raise errors.SettingsError(
+            "The earlier counts have other classes or another epsilon."
+        )
+    return [NoisyCounts(counter, earlier.rows, earlier.bags, earlier.totals)]
+
+
+def released(releases: Sequence[NoisyCounts]) -> base.Released:
+    """Returns the bags of all the releases."""
+    parts = [
+        base.Released(rows, bags, counts, np.full(len(counts), mechanism.variance))
+        for mechanism, rows, bags, counts in releases
+    ]
+    return base.Released.joined(parts)
 
 
 def count_targets(releases: Sequence[NoisyCounts]) -> CountTargets:

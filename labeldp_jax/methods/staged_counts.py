@@ -25,8 +25,10 @@ from labeldp_jax.methods.base import MethodResult
 from labeldp_jax.methods.cluster_counts import (
     NoisyCounts,
     count_targets,
+    counted_before,
     counter_for,
     release_counts,
+    released,
 )
 from labeldp_jax.private_labels import PrivateLabels
 
@@ -55,6 +57,7 @@ def staged_counts(
     num_classes: int,
     above: float | None = None,
     rows: np.ndarray | None = None,
+    earlier: base.Released | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
     """Counts a table's classes in small bags of rows, in two stages, and fits `learner` to that.
@@ -62,7 +65,7 @@ def staged_counts(
     The stages take disjoint rows, so both cost `epsilon` together, under pure DP. The learner
     is fitted twice. If its first predictor has `importance`, float[columns] of shares, the
     second stage's bags follow those columns most. The arguments are those of `cluster_counts`,
-    but the columns of `x` may have any order and scale.
+    but the columns of `x` may have any order and scale. Any `earlier` counts are the first stage.
 
     Args:
       above: For labels that are numbers, the public value above which one is of the second of
@@ -70,11 +73,11 @@ def staged_counts(
     """
     base.check_arguments(key, labels, x, learner, CountTargets)
     table = Features.of(x)
-    variance = counter_for(epsilon, num_classes).variance
-    order = base.shuffled(key, labels, table, rows)
-    end = min(round(_FIRST_SHARE * len(order)), _MAX_FIRST_ROWS) or 1
+    counter = counter_for(epsilon, num_classes)
+    releases = counted_before(earlier, counter)
+    order = base.shuffled(key, labels, table, base.new_rows(rows, len(x), earlier))
+    end = 0 if releases else min(round(_FIRST_SHARE * len(order)), _MAX_FIRST_ROWS) or 1
     stages = [np.sort(part) for part in np.split(order, [end]) if len(part)]
-    releases: list[NoisyCounts] = []
 
     def bagging(rows: np.ndarray) -> _Bagging:
         points = table[rows].flat
@@ -90,7 +93,7 @@ def staged_counts(
 
     def partition(rows: np.ndarray) -> np.ndarray:
         points, spreads = bagging(rows)
-        sizes = _wanted_sizes(spreads, variance)
+        sizes = _wanted_sizes(spreads, counter.variance)
         return base.cut_into_bags(key, table, rows, points, sizes)
 
     for name, stage in zip(RELEASES, stages, strict=False):
@@ -109,7 +112,9 @@ def staged_counts(
             {"rows": len(one.rows), "cells": len(one.counts)} for one in releases
         ],
     }
-    return MethodResult(learner.fit(key, x, targets), targets, info)
+    return MethodResult(
+        learner.fit(key, x, targets), targets, info, released=released(releases)
+    )
 
 
 def _wanted_sizes(spreads: np.ndarray, variance: float) -> np.ndarray:

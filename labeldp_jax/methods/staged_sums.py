@@ -5,6 +5,7 @@ clipped to a narrow band around the model's prediction, which lowers the sensiti
 noise. One more sum, of unclipped labels, sets the mean prediction.
 """
 
+import contextlib
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from labeldp_jax.learners.targets import (
     SumTargets,
 )
 from labeldp_jax.methods import banded_sums, base
-from labeldp_jax.methods.banded_sums import Band, ReleaseSums, Stage
+from labeldp_jax.methods.banded_sums import BagTerms, Band, ReleaseSums, Stage, Total
 from labeldp_jax.methods.base import MethodResult
 from labeldp_jax.private_labels import PrivateLabels
 
@@ -30,6 +31,7 @@ RELEASES = ("total", "sums-1", "error-2", "sums-2", "error-3", "sums-3")
 
 # The constants were tuned on splits of the training rows of two tables.
 _ENDS = (0.2, 0.5)  # Of the first two stages, as shares of the rows.
+_REMOTE_ENDS = (0.3,)  # Each stage is a round with the other party.
 _MIN_FOR_STAGES = 1000  # Rows times epsilon.
 _ROWS_PER_NOISE = 15.0  # A bag's size, over the deviation of its noise.
 _MAX_BAGS = 100_000  # In a stage.
@@ -45,6 +47,7 @@ def staged_sums(
     range: tuple[float, float],
     loss: str | None = None,
     rows: np.ndarray | None = None,
+    earlier: base.Released | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
     """Sums numeric labels in small bags of rows, in three stages, and fits `learner` to that.
@@ -59,32 +62,46 @@ def staged_sums(
     """
     base.check_arguments(key, labels, x, learner, SumTargets)
     space = NumberSpace.of(range, loss)
-    shares = Shares.of(errors.positive("epsilon", epsilon), len(x))
+    rows = base.new_rows(rows, len(x), earlier)
+    count = len(x) if earlier is None else len(rows)
+    shares = Shares.of(errors.positive("epsilon", epsilon), count)
     staging = _Staging(key, ReleaseSums(labels, space), x, learner)
     order = base.shuffled(key, labels, Features.of(x), rows)
-    ends = [round(end * len(order)) or 1 for end in _ENDS if shares.later]
-    first, *others = [np.sort(part) for part in np.split(order, ends) if len(part)]
-
+    before = [] if earlier is None else [Stage.of(earlier)]
+    parts = _parts(order, shares, is_remote=labels.is_remote, is_guided=bool(before))
     weights = np.zeros(len(x))
     weights[order] = Features.of(x).weights_of(order)
 
-    total = None
+    total = moments = None
     if shares.total is not None:
-        total = banded_sums.release_total(
-            staging.release, "total", shares.total, order, weights[order]
-        )
-    stages = [staging.first(shares.first, first)]
-    for part in others:
-        say(f"stage {len(stages) + 1} of {len(others) + 1}")
-        stages.append(staging.later(shares, stages, part))
+        with labels.with_the_next():
+            total = banded_sums.release_total(
+                staging.release, "total", shares.total, order, weights[order]
+            )
+    if labels.is_remote and total is not None:
+        # A guided stage uses them at once, and a first stage does not.
+        with contextlib.nullcontext() if before else labels.with_the_next():
+            moments = staging.squares(shares, parts[-1]), total.value / len(order)
+    stages: list[Stage] = []
+    for part in parts:
+        if shares.later and (before or stages):
+            say(f"stage {len(stages) + 1} of {len(parts)}")
+            stages.append(staging.later(shares, [*before, *stages], part, moments))
+        else:
+            stages.append(staging.first(shares.first, part))
 
     best_total = banded_sums.best_total(stages, total, weights)
-    stages = banded_sums.unclipped(stages, best_total, weights)
+    stages = [*before, *banded_sums.unclipped(stages, best_total, weights)]
     targets = banded_sums.sum_targets(stages, space.family)
     predictor = learner.fit(key, x, targets)
+    mean = best_total / len(order)
+    if earlier is not None:
+        mean = (best_total + (earlier.mean or 0) * len(earlier.rows)) / len(
+            targets.rows
+        )
+        order = base.named_rng(key, "levelled").permutation(targets.rows)
     sample = np.sort(order[:MAX_LEVELLED])
     outputs = base.outputs_of(predictor, x, sample)
-    mean = best_total / len(order)
     offset = space.levelling_offset(outputs, Features.of(x).weights_of(sample), mean)
     info = {
         "mechanism": mechanisms.describe(shares.later or shares.first),
@@ -97,7 +114,17 @@ def staged_sums(
             for s in stages
         ],
     }
-    return MethodResult(predictor, targets, info, offset, space)
+    released = base.Released.joined([stage.released for stage in stages], float(mean))
+    return MethodResult(predictor, targets, info, offset, space, released=released)
+
+
+def _parts(
+    order: np.ndarray, shares: "Shares", *, is_remote: bool, is_guided: bool
+) -> list[np.ndarray]:
+    """Returns the rows of each stage. With a model to guide it, one stage takes all."""
+    ends = () if is_guided or not shares.later else _REMOTE_ENDS if is_remote else _ENDS
+    cuts = [round(end * len(order)) or 1 for end in ends]
+    return [np.sort(part) for part in np.split(order, cuts) if len(part)]
 
 
 class Shares(NamedTuple):
@@ -154,8 +181,25 @@ class _Staging:
         bags = self.release.labels.once("sums-1-cells", partition)
         return Stage.release(self.release, "sums-1", mechanism, rows, bags, band)
 
-    def later(self, shares: Shares, before: list[Stage], rows: np.ndarray) -> Stage:
-        """Releases bags and bands that follow a model of the stages `before`."""
+    def squares(self, shares: Shares, rows: np.ndarray) -> Total:
+        """Releases the sum of the squared labels, which stands in for the last stage's error."""
+        assert shares.error
+        terms = BagTerms.of_all("sums of squares", len(rows))
+        (value,) = self.release.of_bags("error-2", shares.error, rows, terms)
+        return Total(value, shares.error.variance)
+
+    def later(
+        self,
+        shares: Shares,
+        before: list[Stage],
+        rows: np.ndarray,
+        moments: tuple[Total, float] | None,
+    ) -> Stage:
+        """Releases bags and bands that follow a model of the stages `before`.
+
+        Args:
+          moments: For remote labels, their `squares` and their mean. Each bag then has one band.
+        """
         assert shares.error and shares.later
         mechanism, number = shares.later, len(before) + 1
         labels, numbers = self.release.labels, self.release.space
@@ -169,9 +213,12 @@ class _Staging:
             f"sums-{number}-means",
             lambda: numbers.means(base.outputs_of(guide(), self.x, rows)),
         )
-        error = banded_sums.release_error(
-            self.release, f"error-{number}", shares.error, rows, means
-        )
+        if moments is None:
+            error = banded_sums.release_error(
+                self.release, f"error-{number}", shares.error, rows, means
+            )
+        else:
+            error = banded_sums.error_by_variance(*moments, means)
         band = Band.around(means, error)
 
         def partition() -> np.ndarray:
@@ -187,6 +234,10 @@ class _Staging:
             )
 
         bags = labels.once(f"sums-{number}-cells", partition)
+        if moments is not None:
+            band = Band.around(
+                (np.bincount(bags, means) / np.bincount(bags))[bags], error
+            )
         return Stage.release(
             self.release, f"sums-{number}", mechanism, rows, bags, band
         )

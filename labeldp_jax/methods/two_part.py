@@ -29,6 +29,7 @@ RELEASES = ("total", "total-2", *COUNT_RELEASES)
 
 # Shares of epsilon: for a first total, and the most for a second, which the first sizes.
 _FOR_A_FIRST_TOTAL, _MAX_FOR_A_TOTAL = 0.01, 0.1
+_ROUNDING = 1e-12
 _WANTED_ERROR = 0.014  # The deviation of the total's noise, relative to the total.
 
 
@@ -42,6 +43,7 @@ def two_part(
     range: tuple[float, float],
     loss: str | None = None,
     rows: np.ndarray | None = None,
+    earlier: base.Released | None = None,
     say: base.Say = base.silent,
 ) -> MethodResult[PredictorT]:
     """Learns whether a number is above the low end of its range, and scales that by a noisy total.
@@ -53,20 +55,38 @@ def two_part(
     base.check_arguments(key, labels, x, learner, CountTargets)
     space = NumberSpace.of(range, loss)
     check_epsilon(epsilon)
-    rows = base.rows_or_all(rows, len(x))
-    weights = Features.of(x).weights_of(rows)
-    total, spent = _total(ReleaseSums(labels, space), epsilon, rows, weights)
+    rows = base.new_rows(rows, len(x), earlier)
+    weights, release = Features.of(x).weights_of(rows), ReleaseSums(labels, space)
+    if earlier is None and not labels.is_remote:
+        total, spent = _total(release, epsilon, rows, weights)
+        for_counts = base.what_is_left(epsilon, *spent)
+    else:
+        for_counts = (1 - _MAX_FOR_A_TOTAL) * epsilon
+        if earlier is not None:
+            for_counts = _epsilon_of_counts(earlier.variances[0])
+        spent = [base.what_is_left(epsilon, for_counts) - _ROUNDING * epsilon]
+        with labels.with_the_next():
+            mechanism = mechanisms.BoundedSums(epsilon=spent[0])
+            total = release_total(release, "total", mechanism, rows, weights)
     result = staged_counts(
         key,
         labels,
         x,
         learner,
-        epsilon=base.what_is_left(epsilon, *spent),
+        epsilon=for_counts,
         num_classes=2,
         above=space.low,
         rows=rows,
+        earlier=earlier,
         say=say,
     )
+    assert result.released is not None
+    if earlier is not None:
+        total = total._replace(
+            value=total.value + (earlier.mean or 0) * len(earlier.rows)
+        )
+        rows = np.concatenate([earlier.rows, rows])
+        weights = Features.of(x).weights_of(rows)
     logits = np.asarray(result.predictor.logits(base.take(x, rows)), float)
     chances = special.expit(logits[:, 1] - logits[:, 0])
     exposures = np.exp(Features.of(x).offsets_of(rows))
@@ -79,7 +99,13 @@ def two_part(
         info=result.info | {"epsilon_of_total": math.fsum(spent)},
         space=space,
         link=links.TwoPart(float(amount), space.loss_name),
+        released=result.released._replace(mean=float(total.value / len(rows))),
     )
+
+
+def _epsilon_of_counts(variance: float) -> float:
+    """Returns the epsilon of the `BinaryCounts` whose noise has this variance."""
+    return 2 * math.asinh((2 * variance) ** -0.5)
 
 
 def check_epsilon(epsilon: float) -> None:

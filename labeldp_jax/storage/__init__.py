@@ -5,6 +5,7 @@ from labeldp_jax.storage.files import (
     drafted,
     header,
     is_figure,
+    parse_json,
     read_arrays,
     read_json,
     write_arrays,

@@ -33,6 +33,9 @@ VERSIONS = {
     "rejections": 1,
     "evaluation": 1,
     "comparison": 1,
+    "request": 1,
+    "answer": 1,
+    "released": 1,
 }
 """The version that is written of each format. Older ones must stay readable."""
 
@@ -124,13 +127,22 @@ def _whole(text: str) -> int:
 def read_json(path: Path, kind: str) -> dict[str, Any]:
     """Returns a file of the format `kind` as a dict, with its format and version."""
     try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    return parse_json(text, path, kind)
+
+
+def parse_json(text: bytes, path: Path, kind: str) -> dict[str, Any]:
+    """Returns JSON of the format `kind`, which was found in the file `path`."""
+    try:
         document = json.loads(
-            path.read_bytes(),
+            text,
             parse_float=_finite,
             parse_constant=_finite,
             parse_int=_whole,
         )
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise _unreadable(path, error) from error
     _check_header(path, kind, document)
     if wrong := validation.first_wrong(kind, document):
@@ -154,7 +166,7 @@ def read_arrays(path: Path) -> Arrays:
         with safetensors.safe_open(path, "numpy") as file:
             stored = json.loads((file.metadata() or {}).get("header", "null"))
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise _unreadable(path, error) from error
     _check_header(path, "arrays", stored)
     if stored.get("sha256") != checksum(arrays):

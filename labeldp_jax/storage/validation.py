@@ -52,6 +52,7 @@ _CHARGE = _record(
     unprotected=_list(_TEXT),
     exports=_list(_TEXT),
     views=_list(_list(_TEXT)),
+    ids=_record({"column": _TEXT, "rows": _of(int), "views": _list(_list(_TEXT))}),
 )
 _FIELDS: dict[str, dict[str, Check]] = {
     "run": {

@@ -23,6 +23,7 @@ from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.run import folders, history, people, private_run, statement
 from labeldp_jax.app.run.budget import PlannedGuarantee
 from labeldp_jax.app.run.folders import PathLike
+from labeldp_jax.app.run.ids import Ids, are_consecutive
 from labeldp_jax.app.run.ledger_file import LedgerFile, balance
 from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers, sources
@@ -128,14 +129,15 @@ def _series(
     """Returns the series that an export with ids belongs to."""
     if id is None or valid.ids is None:
         return None
-    return series.Series(
-        f"{form.secret_name(valid)} by {files.key(id)}",
+    ids = Ids(
+        files.key(id),
         valid.ids,
         valid.groups,
-        form.contents(table),
         files.without(table, [id, valid.label]),
-        series.are_consecutive(table[files.find(table.column_names, id)]),
+        are_consecutive(table[files.find(table.column_names, id)]),
     )
+    name = f"{form.secret_name(valid)} by {files.key(id)}"
+    return series.Series(name, ids, form.contents(table))
 
 
 def _drained(held: collections.deque[pa.Table]) -> Iterator[pa.Table]:
@@ -308,6 +310,7 @@ def randomize(
         labelled_groups = valid.groups[valid.true_labels >= 0]
         people.check_default_cap(labelled_groups, max_rows_per_group)
 
+    in_series = _series(rows, valid, form, id)
     with history.locked():
         run = private_run.PrivateRun(
             command="randomize",
@@ -318,13 +321,14 @@ def randomize(
             ),
             ledger_file=ledger_file,
             details=_ledger_details(manifest, form.space, group, unprotected),
+            ids=in_series.ids if in_series else None,
         )
         concerns = run.check(unprotected, "--drop", may_be_paid=True)
         concerns += _concerns(manifest)
         if is_delimited:
             _warn_of_formulas(rows, valid)
         private_run.warn(concerns)
-        export = drawing.Export(valid, manifest, run, _series(rows, valid, form, id))
+        export = drawing.Export(valid, manifest, run, in_series)
         noisy, entry = drawing.draw(export, allowed)
         spent = balance(ledger_file.stored()) if ledger_file else None
     run.history.say_total(entry, ConsoleProgress(progress))

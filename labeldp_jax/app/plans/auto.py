@@ -108,6 +108,9 @@ def _choose_for_table(budget: RunBudget, info: DataInfo) -> tuple[str, str]:
 def _as_begun(budget: RunBudget, info: DataInfo, spec: Spec) -> tuple[str, str]:
     """Returns the choice, unless another version began the run and chose otherwise."""
     is_table = spec.names_additive or spec.leans_additive(info)
+    if info.is_remote:
+        name = "staged-counts" if is_table else "cluster-counts"
+        return name, "the holder of the labels answers counts in bags"
     # Sums give a network no posteriors, and a head does about as well on counts.
     is_deep = spec.at_its_effort(info).may_keep_head
     usable = dataclasses.replace(budget, delta=0.0) if is_deep else budget
@@ -167,7 +170,7 @@ def _for_numbers(
         reason = "you named a mechanism"
     elif _has_plain_encoder(spec):
         reason = "sums need a fitted encoder"
-    elif (epsilon := budget.pure()) >= _MIN_FOR_SINGLE_NUMBERS:
+    elif (epsilon := budget.pure()) >= _MIN_FOR_SINGLE_NUMBERS and not info.is_remote:
         reason = f"at epsilon {epsilon:g} sums would gain nothing on single labels"
     else:
         reason = (
@@ -197,6 +200,8 @@ _BY_KIND = {
 
 def plan(own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
     """Plans the chosen method, and records the choice."""
+    if info.is_remote and _has_plain_encoder(spec):
+        refuse("With --exchange", **{f"encoder {spec.encoder}": True})
     name, reason, chosen = _BY_KIND[info.space.kind](own, budget, info, spec)
 
     def run(context: Context, secret: RunLabels) -> Outcome:

@@ -24,7 +24,7 @@ from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.migrations import Begun
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.base import Json, Progress
-from labeldp_jax.methods.base import hold_out
+from labeldp_jax.methods.base import Released, hold_out
 from labeldp_jax.randomness import named_key
 
 if TYPE_CHECKING:
@@ -66,6 +66,8 @@ class DataInfo:
       handed_over: The release, if one takes their place.
       begun: What an earlier attempt chose. A resume must finish on that noise.
       weighted_by: Those of the `WEIGHTS` that the rows have.
+      new_rows: For an update, how many of the rows no release has seen.
+      is_remote: Whether another party holds the labels.
     """
 
     rows: int
@@ -78,6 +80,8 @@ class DataInfo:
     handed_over: HandedOver | None = None
     begun: Begun = dataclasses.field(default_factory=Begun)
     weighted_by: tuple[str, ...] = ()
+    new_rows: int | None = None
+    is_remote: bool = False
 
     @property
     def num_classes(self) -> int:
@@ -109,6 +113,8 @@ class Context:
       groups: The person of each of the pool's rows, as `learners.Features` has it.
       weights: Likewise their weights.
       offsets: Likewise the logarithms of their exposures.
+      earlier: For an update, the releases that it keeps.
+      new_rows: For an update, the rows that it may release.
     """
 
     pool: np.ndarray
@@ -121,6 +127,8 @@ class Context:
     groups: np.ndarray | None = None
     weights: np.ndarray | None = None
     offsets: np.ndarray | None = None
+    earlier: Released | None = None
+    new_rows: np.ndarray | None = None
 
     def groups_of(self, rows: np.ndarray) -> np.ndarray | None:
         """Returns the persons of these rows, if there are groups."""
@@ -134,16 +142,19 @@ class Context:
         self, fraction: float, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows to train on and those to hold out, as a method's own split is."""
+        if self.new_rows is not None:
+            rows, fraction = self.new_rows, fraction * len(self.new_rows) / self.rows
         return hold_out(
             self.key, self.rows, fraction, self.store.once, self.groups, rows
         )
 
 
 class Outcome(NamedTuple):
-    """What a run returns: the model, and its fields of the report. All of it is published.
+    """What a run returns: the model, and its fields of the report. They are published.
 
     Attributes:
       unscored: Why it has no `quality`, if it has none.
+      released: What an update would keep. It alone stays in the private folder.
     """
 
     predictor: learners.Mixture
@@ -151,6 +162,7 @@ class Outcome(NamedTuple):
     history: training.History | None = None
     quality: Json | None = None
     unscored: str | None = "this method holds no labels out"
+    released: Released | None = None
 
     @classmethod
     def of(

@@ -42,7 +42,7 @@ from labeldp_jax.base import Json
 from labeldp_jax.learners import Fitted, links, search
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.targets import CountTargets, RowTargets
-from labeldp_jax.methods.banded_sums import ReleaseSums
+from labeldp_jax.methods.banded_sums import BagTerms, ReleaseSums
 from labeldp_jax.methods.base import (
     MethodResult,
     Say,
@@ -120,8 +120,10 @@ def _plan(
         encoder, x = pipeline.encode(context)
         rows, kept = context.split(holding.fraction)
         learner = pipeline.learner(context)
+        kept_from = {} if context.earlier is None else {"earlier": context.earlier}
+        say = context.progress.say
         result = method(
-            context.key, secret, x, learner, rows=rows, say=context.progress.say
+            context.key, secret, x, learner, rows=rows, say=say, **kept_from
         )
         fitted = as_fitted(result)
         outcome = Outcome.of(fitted.behind(encoder), fitted, result.info)
@@ -135,6 +137,7 @@ def _plan(
                 predictor=learners.Mixture((network,)),
                 chosen=outcome.chosen | {"student": chosen},
             )
+        outcome = outcome._replace(released=result.released)
         return holding.scored(outcome, context, secret, kept)
 
     reads_sparse = (student if isinstance(student, Pipeline) else pipeline).reads_sparse
@@ -266,7 +269,8 @@ def _by_share_above_zero(
     """Pays for a rough count of the labels above zero, and runs the method that suits it."""
     counter = mechanisms.BoundedSums(epsilon=_FOR_THE_SHARE / len(secret))
     release = ReleaseSums(secret, labels.NumberSpace(0, 1))
-    (count,) = release("above-zero", counter, rows, np.zeros(len(rows), int), np.sign)
+    signs = BagTerms.of_all("sums of signs", len(rows))
+    (count,) = release.of_bags("above-zero", counter, rows, signs)
     how |= {"epsilon": what_is_left(epsilon, counter.epsilon), "rows": rows, "say": say}
     if count > _MOSTLY_ZERO * len(rows):
         return methods.staged_sums(key, secret, *arguments, **how)

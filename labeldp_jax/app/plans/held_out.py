@@ -32,6 +32,7 @@ _TOO_FEW = (
     "the rows that could be held out are too few to say anything through the noise"
 )
 _NOT_WANTED = "no rows were held out"
+_REMOTE = "the labels are another party's"
 _BEGUN_EARLIER = "an earlier version began the run"
 
 
@@ -168,6 +169,8 @@ def for_sums(
     """
     name = "validation" if info.begun.randomizes_held_out else "scores"
     asked = spec.recipe.get("validation_fraction")
+    if info.is_remote:
+        return HeldOut(info.space, unscored=_REMOTE)
     if not (by_default and budget.epsilon is not None if asked is None else asked):
         return HeldOut(info.space, name=name, unscored=_NOT_WANTED)
     epsilon = budget.gaussian() if beside_gaussian else budget.pure()
@@ -175,7 +178,7 @@ def for_sums(
     if info.begun.is_of_first_plans:
         return _as_begun(asked, mechanism, epsilon, info)._replace(name=name)
     fraction = asked or _usual_fraction(info.rows)
-    rows = int(fraction * info.rows)
+    rows = int(fraction * (info.new_rows or info.rows))
     enough = max(_MIN_ROWS, math.sqrt(mechanism.variance) / _MAX_NOISE_OF_SUMS)
     if not asked and rows < enough:
         return HeldOut(info.space, unscored=_TOO_FEW)

@@ -39,6 +39,8 @@ METHODS: dict[str, Method] = {
     "pd-sgd": pd_sgd.METHOD,
     "none": local.NONE,
 }
+OF_BAGS = ("staged-counts", "cluster-counts", "staged-sums", "two-part")
+"""The methods that another party can answer, and whose runs can be updated."""
 _FEW = 4  # Methods that are worth listing in a message.
 
 
@@ -101,6 +103,10 @@ def plan(
     present = (name for name, size in inputs.items() if size is not None)
     for setting in [*given, *present, *info.weighted_by]:
         _check_taken(method, title, setting)
+    if info.is_remote and name not in ("auto", *OF_BAGS):
+        raise SettingsError(
+            f"{title} needs the labels themselves. With --exchange, use auto, {', '.join(OF_BAGS)}."
+        )
     chosen = method.plan(_own_options(method, given), budget, info, spec)
 
     def run(context: Context, secret: RunLabels) -> Outcome:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from labeldp_jax import accounting, errors, storage
 from labeldp_jax.accounting.ledger import stored_budget
+from labeldp_jax.app.run import accounts
 from labeldp_jax.app.run.folders import PathLike
+from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.app.run.people import People
-from labeldp_jax.base import Json
+from labeldp_jax.base import Arrays, Json
 from labeldp_jax.data.tables import files, giveaways
 from labeldp_jax.refusals import NOTHING, Allowed
 
@@ -42,17 +44,16 @@ def _ledger(contents: Json, events: Iterable[accounting.Event]) -> accounting.Le
     )
 
 
-def _spent(contents: Json, rule: str) -> accounting.Guarantee:
+def _spent(contents: Json, entries: list[Entry], rule: str) -> accounting.Guarantee:
     """Returns the guarantee of releases that were each chosen after the earlier ones.
 
     Two rules are known to hold then: plain sums, and for Gaussian noise alone the sum of
     mu squared (Smith and Thakurta, 2022). Each may use up the whole delta, so a ledger that
     chose between them after seeing a result would hold only at twice its delta.
     """
-    entries = contents["releases"].values()
     stated = [accounting.DpEvent(e["epsilon"], e["delta"]) for e in entries]
     summed = _ledger(contents, stated).guarantee()
-    if rule != "gaussian" or len(entries) == 1:
+    if rule != "gaussian" or len(entries) <= 1:
         return summed
     noises = [accounting.GaussianEvent(1.0, e["mu"]) for e in entries]
     composed = _ledger(contents, noises).guarantee(summed.delta)
@@ -184,17 +185,30 @@ class LedgerFile:
             )
         return rule
 
-    def priced(self, name: str, guarantee: accounting.Guarantee, fields: Json) -> Json:
+    def priced(
+        self,
+        name: str,
+        guarantee: accounting.Guarantee,
+        fields: Json,
+        ids: Ids | None = None,
+    ) -> Json:
         """Returns the file's contents with the release `name` in them, writing nothing.
 
         A name that is there already is the same release, and costs nothing more.
 
         Args:
           fields: What the release's entry holds beside the guarantee.
+          ids: The rows that pay for it; by default, everyone does.
 
         Raises:
           BudgetExceededError: if the total would pass the budget.
         """
+        return self._priced(name, guarantee, fields, ids)[0]
+
+    def _priced(
+        self, name: str, guarantee: accounting.Guarantee, fields: Json, ids: Ids | None
+    ) -> tuple[Json, Arrays | None]:
+        """Returns what `priced` does, and any rows of the release that must be stored."""
         if guarantee.protects is None:
             raise errors.SettingsError(
                 "A method without a guarantee cannot go in a ledger."
@@ -204,8 +218,13 @@ class LedgerFile:
         try:
             self._check_unit(contents, name, entry)
             rule = self._rule(contents, entry)
+            releases = contents["releases"]
+            may_be_by_id = name not in releases or "ids" in releases[name]
             self._add(contents, name, entry)
-            spent = _spent(contents, rule)
+            rows_of = accounts.stored(self.path, releases)
+            if ids is not None and may_be_by_id:
+                accounts.enter(releases, rows_of, name, ids)
+            spent = _spent(contents, accounts.of_the_dearest(contents, rows_of), rule)
             budget = stored_budget(**contents["budget"])
         except (KeyError, TypeError, AttributeError) as error:
             raise errors.StorageError(
@@ -220,9 +239,8 @@ class LedgerFile:
                 f"{budget.delta:g}. Nothing was released."
             )
         total = {"epsilon": epsilon, "delta": delta, "secret_noise": spent.secret_noise}
-        return (
-            contents | storage.header("ledger") | {"composition": rule, "spent": total}
-        )
+        contents |= storage.header("ledger") | {"composition": rule, "spent": total}
+        return contents, None if ids is None else rows_of.get(name)
 
     def _check_unit(self, contents: Json, name: str, entry: Entry) -> None:
         """Raises unless the release protects what the ledger counts epsilon for."""
@@ -271,16 +289,56 @@ class LedgerFile:
                 )
 
     def write(self, contents: Json) -> None:
-        """Stores what `priced` returned. Hold the lock across both."""
+        """Stores the ledger. Hold the lock since it was read."""
         is_private = any(_people(entry).ids for entry in contents["releases"].values())
         storage.write_json(self.path, "ledger", contents, private=is_private)
 
-    def charge(self, name: str, guarantee: accounting.Guarantee, fields: Json) -> Json:
+    def record(
+        self, name: str, guarantee: accounting.Guarantee, fields: Json, ids: Ids | None
+    ) -> Json:
+        """Stores what `priced` returns, and returns it too. Hold the lock."""
+        contents, rows = self._priced(name, guarantee, fields, ids)
+        if rows is not None:
+            storage.write_arrays(accounts.path_of(self.path, name), rows, private=True)
+        self.write(contents)
+        return contents
+
+    def charge(
+        self,
+        name: str,
+        guarantee: accounting.Guarantee,
+        fields: Json,
+        ids: Ids | None = None,
+    ) -> Json:
         """Records a release before it is drawn. Returns the totals, which may be shared."""
         with self.locked():
-            contents = self.priced(name, guarantee, fields)
-            self.write(contents)
+            contents = self.record(name, guarantee, fields, ids)
         return {field: contents[field] for field in ("protects", "spent", "budget")}
+
+    def summary(self) -> Json:
+        """Returns the totals, the epsilon that is left, and who paid for each release."""
+        contents = storage.read_json(self.path, "ledger")
+        releases, rule = contents["releases"], contents.get("composition") or "sum"
+        rows_of = accounts.stored(self.path, releases)
+        spent = _spent(contents, accounts.of_the_dearest(contents, rows_of), rule)
+        for_all = [entry for name, entry in releases.items() if name not in rows_of]
+        budget = contents["budget"]["epsilon"]
+        fields = "date", "command", "label", "epsilon", "delta"
+        return {
+            "protects": contents["protects"],
+            "budget": contents["budget"],
+            "spent": {
+                n: getattr(spent, n) for n in ("epsilon", "delta", "secret_noise")
+            },
+            "left": max(budget - (spent.epsilon or 0.0), 0.0),
+            "left_for_new_ids": budget
+            - (_spent(contents, for_all, rule).epsilon or 0.0),
+            "releases": [
+                {field: entry.get(field) for field in fields}
+                | {"ids": len(rows_of[name]["ids"]) if name in rows_of else None}
+                for name, entry in releases.items()
+            ],
+        }
 
     def amend(self, name: str, **fields: object) -> None:
         """Sets fields, other than the cost, of the release `name`. Hold the lock."""

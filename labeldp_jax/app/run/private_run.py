@@ -19,6 +19,7 @@ from labeldp_jax import accounting, array_ops, errors, randomness
 from labeldp_jax.app.run import folders
 from labeldp_jax.app.run.budget import PlannedGuarantee
 from labeldp_jax.app.run.history import Entry, History
+from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.app.run.labels import Claim, Records, RunLabels
 from labeldp_jax.app.run.ledger_file import LedgerFile, balance
 from labeldp_jax.app.run.store import RunStore, open_store
@@ -61,6 +62,7 @@ class PrivateRun:
       noise_key: The root of all the run's secret randomness.
       history: What this machine has released of the same labels.
       details: Further fields for the run's entry in the ledger file.
+      ids: The rows that the ledger file charges, if they are known.
     """
 
     command: str
@@ -69,6 +71,7 @@ class PrivateRun:
     history: History
     ledger_file: LedgerFile | None = None
     details: Json = dataclasses.field(default_factory=dict)
+    ids: Ids | None = None
     progress: Progress = dataclasses.field(default_factory=Progress)
 
     @property
@@ -104,7 +107,9 @@ class PrivateRun:
             return []
         self.ledger_file.check_columns(unprotected, remedy)
         if not may_be_paid:
-            self.ledger_file.priced("this run", self.guarantee, self.ledger_fields)
+            self.ledger_file.priced(
+                "this run", self.guarantee, self.ledger_fields, self.ids
+            )
         return self.ledger_file.exposures(self.history.label)
 
     def pay(self, store: RunStore | None = None) -> PaidRun:
@@ -127,8 +132,7 @@ class PrivateRun:
         The caller records an export in the history, together with its noisy labels.
         """
         if (ledger_file := self.ledger_file) is not None:
-            contents = ledger_file.priced(name, self.guarantee, self.ledger_fields)
-            ledger_file.write(contents)
+            ledger_file.record(name, self.guarantee, self.ledger_fields, self.ids)
         return PaidRun(self, Store())
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
@@ -141,7 +145,9 @@ class PrivateRun:
         salt = _stored_token(store, "salt")
 
         def charge() -> dict[str, np.ndarray]:
-            totals = ledger_file.charge(name, self.guarantee, self.ledger_fields)
+            totals = ledger_file.charge(
+                name, self.guarantee, self.ledger_fields, self.ids
+            )
             return {"json": np.frombuffer(json.dumps(totals).encode(), np.uint8)}
 
         def claim(release_name: str, release: np.ndarray | None) -> None:

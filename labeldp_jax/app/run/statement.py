@@ -22,10 +22,12 @@ _PROTECTED = {
     "record": "Each private row as a whole, with its features and its label",
     "user": "All the rows of one person, together",
 }
-_NOT_UNDER_LABELS = (
-    "Who is in the data, how many rows there are, and which of them have a label.",
+_PRESENCE = (
+    "Who is in the data, how many rows there are, and which of them have a label."
+)
+_GUESSES = (
     "A label that can be guessed from the other columns. Such a guess is as good as "
-    "it would be without that row.",
+    "it would be without that row."
 )
 _NOT_UNDER_RECORDS = (
     "The number of rows, and any rows that were given as public.",
@@ -151,6 +153,7 @@ def page(
     unprotected: Sequence[str],
     balance: str | None,
     is_free: bool = False,
+    hides_presence: bool = False,
     others: Sequence[accounting.Guarantee] = (),
 ) -> str:
     """Returns the page, in Markdown.
@@ -164,6 +167,7 @@ def page(
       unprotected: Sentences on what this release in particular leaves open.
       balance: What the ledger had spent with this release, if there is one.
       is_free: Whether it was computed from an earlier release alone.
+      hides_presence: Whether being in the data is itself the label.
       others: Further guarantees that hold.
     """
     parts = [_TITLE, _paragraph(f"This covers {subject}.")]
@@ -177,7 +181,8 @@ def page(
         )
         return "\n\n".join([*parts, _paragraph(warning), _SIGNATURE]) + "\n"
     is_of_labels = guarantee.protects in ("label", "user-labels")
-    gaps = [*unprotected, *(_NOT_UNDER_LABELS if is_of_labels else _NOT_UNDER_RECORDS)]
+    under_labels = [_GUESSES] if hides_presence else [_PRESENCE, _GUESSES]
+    gaps = [*unprotected, *(under_labels if is_of_labels else _NOT_UNDER_RECORDS)]
     if guarantee.protects in ("label", "record"):
         gaps.append(_SEVERAL_ROWS)
     spent = (

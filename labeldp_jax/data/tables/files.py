@@ -142,7 +142,9 @@ def _file_batches(path: Path, request: Request) -> Iterator[pa.Table]:
             yield from delimited.batches(path, request)
 
 
-def batches(source: object, request: Request | None = None) -> Iterator[pa.Table]:
+def batches(
+    source: object, request: Request | None = None, *, may_be_empty: bool = False
+) -> Iterator[pa.Table]:
     """Yields the rows of a table's file or folder, or of a table in memory."""
     if isinstance(source, str | os.PathLike):
         parts = _file_batches(Path(source), request or Request())
@@ -155,7 +157,7 @@ def batches(source: object, request: Request | None = None) -> Iterator[pa.Table
         rows += len(batch)
         if len(batch):
             yield batch
-    if not rows:
+    if not (rows or may_be_empty):
         raise DataError("The table has no rows.")
 
 

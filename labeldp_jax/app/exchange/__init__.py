@@ -1,0 +1,1 @@
+"""Training by one party on the labels of another, through files of requests and answers."""

@@ -1,0 +1,352 @@
+"""The holder of the labels: `answer` releases what requests ask for, within its own ledger.
+
+Nothing in a request is trusted. It names ids, bags and an epsilon. The noise is made here, for
+the worst that such bags can do, and each id or person is charged here for every query that
+names it.
+"""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pyarrow as pa
+
+from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness, storage
+from labeldp_jax.app.exchange import messages
+from labeldp_jax.app.exchange.messages import Answer, Request
+from labeldp_jax.app.run import folders, history, statement
+from labeldp_jax.app.run.folders import PathLike
+from labeldp_jax.app.run.ids import Ids, match
+from labeldp_jax.app.run.ledger_file import LedgerFile, balance
+from labeldp_jax.base import Json
+from labeldp_jax.data import label_readers
+from labeldp_jax.data.label_readers import ClassReader, LabelReader
+from labeldp_jax.data.sources import name_of
+from labeldp_jax.data.tables import files, labels, multiline
+from labeldp_jax.data.tables.request import Request as Reading
+from labeldp_jax.labels.class_values import Classes, match_labels
+from labeldp_jax.private_labels import PrivateLabels
+from labeldp_jax.refusals import Allowed
+from labeldp_jax.runtime import hosts
+
+_ANSWER = "answer"
+
+
+class Answered(NamedTuple):
+    """Holds what `answer` did for one request.
+
+    Attributes:
+      path: The file to send back.
+      guarantee: That of this answer alone.
+      balance: What the ledger has spent, in words.
+      is_repeated: Whether the request had been answered before, so that nothing was spent.
+    """
+
+    path: Path
+    guarantee: accounting.Guarantee
+    balance: str
+    is_repeated: bool
+
+
+class _Table(NamedTuple):
+    """The holder's rows, sorted by id."""
+
+    ids: np.ndarray
+    y: np.ndarray
+    groups: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Holder:
+    """The arguments of `answer` that say what the labels are."""
+
+    space: LabelReader
+    id: str
+    label: str | None
+    group: str | None
+    absent: np.ndarray | None
+    allowed: Allowed
+
+    def _labels(self, batch: pa.Table, first_row: int) -> np.ndarray:
+        space, usual = (
+            self.space,
+            {*map(files.key, batch.column_names)} & {*files.LABEL_NAMES},
+        )
+        is_list = self.label is None and not usual and space.outputs == 2
+        if is_list and self.absent is not None:
+            return np.repeat(1 - self.absent, len(batch))
+        label = space.find(batch, self.label)
+        if files.key(label) in (files.key(self.id), files.key(self.group or "")):
+            raise errors.DataError("The label cannot be an id or a group.")
+        space.check_cells(batch, label)
+        return space.encode_cells(batch, label, allow_empty=False, first_row=first_row)
+
+    def read(self, source: object, encoding: str | None, decimal: str | None) -> _Table:
+        """Reads the table a batch at a time, and keeps only hashes and labels."""
+        parts: list[tuple[np.ndarray, ...]] = []
+        done = 0
+        may_be_empty = self.absent is not None
+        for batch in files.batches(
+            source, Reading(encoding), may_be_empty=may_be_empty
+        ):
+            files.check_visible(batch, self.allowed)
+            multiline.check_any_column(batch)
+            names = [
+                files.find(batch.column_names, n) for n in (self.id, self.group) if n
+            ]
+            hashes = (labels.identifiers(batch[name], name, done + 1) for name in names)
+            y = self._labels(files.with_decimal(batch, decimal), done + 1)
+            parts.append((y, *hashes))
+            done += len(batch)
+        if not parts:
+            return _Table(np.zeros(0, np.uint64), np.zeros(0), None)
+        y, ids, *groups = map(np.concatenate, zip(*parts, strict=True))
+        del parts
+        order = np.argsort(ids)
+        if not np.diff(ids[order]).all():
+            raise errors.DataError(str(labels.repeated_id(ids, self.id)))
+        return _Table(ids[order], y[order], groups[0][order] if groups else None)
+
+    def as_asked(self, request: Request, y: np.ndarray) -> np.ndarray:
+        """Returns the labels with their classes in the request's order, if it has the same."""
+        space, asked = self.space, request.labels
+        if isinstance(space, ClassReader) and isinstance(asked.get("classes"), list):
+            places = match_labels(asked["classes"], space.values)
+            if sorted(places) == [*range(space.outputs)]:
+                return np.argsort(places).astype(np.int32)[y]
+        elif "range" in asked and asked == described(space):
+            return y
+        raise errors.SettingsError(
+            "The request is for other classes or another range than yours. Agree on them with "
+            "the other party."
+        )
+
+    def rows(
+        self, table: _Table, asked: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns the label and any person of each of the ids `asked`."""
+        is_found, places = match(table.ids, asked)
+        if self.absent is not None:
+            y = np.repeat(self.absent, len(asked))
+            y[is_found] = table.y[places]
+            return y, None
+        if not is_found.all():
+            raise errors.DataError(
+                f"{np.sum(~is_found):,} of the {len(asked):,} ids in the request are not in the "
+                "table. If it lists only some, such as buyers, give the others' label as --absent."
+            )
+        return table.y[places], None if table.groups is None else table.groups[places]
+
+    @property
+    def fields(self) -> Json:
+        """What the ledger keeps of an answer."""
+        return {
+            "command": "answer",
+            "label": self.label and files.key(self.label),
+            "group": self.group and files.key(self.group),
+            "absent": None if self.absent is None else self.absent.item(),
+        }
+
+
+def described(space: LabelReader) -> Json:
+    """Returns what both parties must agree on: the `classes`, or the `range`."""
+    fields = space.describe()
+    name = "classes" if isinstance(space, ClassReader) else "range"
+    return {name: [*fields[name]]}
+
+
+def _cost(
+    request: Request, ids: Ids, is_secret: bool
+) -> tuple[Ids, accounting.Guarantee]:
+    """Returns the ids with what each pays, and the guarantee of whoever pays most."""
+    epsilons = np.zeros(len(ids.hashes))
+    for query in request.queries:
+        epsilons[np.searchsorted(ids.hashes, query.ids)] += query.epsilon
+    totals: np.ndarray = epsilons
+    if ids.groups is not None:
+        totals = np.bincount(np.unique(ids.groups, return_inverse=True)[1], epsilons)
+    guarantee = accounting.Guarantee(
+        "label" if ids.groups is None else "user-labels",
+        "replace-one",
+        float(totals.max()),
+        0.0,
+        is_secret,
+    )
+    return dataclasses.replace(ids, epsilons=epsilons), guarantee
+
+
+def _draw(
+    request: Request,
+    noises: Sequence[mechanisms.ClusterCounts | mechanisms.BoundedSums],
+    ids: np.ndarray,
+    y: np.ndarray,
+    noise_key: jax.Array,
+) -> Answer:
+    """Releases what each query asks of the labels `y`, which are those of the sorted `ids`."""
+    secret = PrivateLabels(y, randomness.named_key(noise_key, request.digest))
+    releases = {}
+    for query, noise in zip(request.queries, noises, strict=True):
+        name, rows = request.digest_of(query), np.searchsorted(ids, query.ids)
+        if isinstance(noise, mechanisms.BoundedSums):
+            releases[name] = secret.release_sums(name, noise, rows, query.terms)
+        else:
+            above = 0.0 if query.kind == messages.COUNTS_ABOVE_ZERO else None
+            releases[name] = secret.release(name, noise, rows, query.bags, above=above)
+    return Answer(releases, randomness.is_secret(noise_key))
+
+
+def _answer(
+    request: Request,
+    folder: Path,
+    holder: _Holder,
+    table: _Table,
+    ledger_file: LedgerFile,
+    noise_key: jax.Array,
+) -> Answered:
+    """Charges for a request, keeps its answer beside the ledger, and only then hands that over."""
+    name = f"answer {request.digest}"
+    kept = request.path(_beside(ledger_file, "answers"), _ANSWER)
+    is_repeated = name in ledger_file.exports() and kept.exists()
+    if not is_repeated:
+        asked = np.unique(np.concatenate([query.ids for query in request.queries]))
+        y, groups = holder.rows(table, asked)
+        y = holder.as_asked(request, y)
+        noises = [query.mechanism(holder.space.outputs) for query in request.queries]
+        ids = Ids(files.key(holder.id), asked, groups)
+        ids, guarantee = _cost(request, ids, randomness.is_secret(noise_key))
+        ledger_file.charge(name, guarantee, holder.fields, ids)
+        ledger_file.claim(name, _ANSWER, None)
+        _draw(request, noises, asked, y, noise_key).write(kept, private=True)
+    drawn = Answer.read(kept)
+    ledger_file.claim(name, _ANSWER, array_ops.checksum(drawn.releases)[:16])
+    drawn.write(path := request.path(folder, _ANSWER))
+
+    contents = ledger_file.stored()
+    entry = contents["releases"][name]
+    fields = (field.name for field in dataclasses.fields(accounting.Guarantee))
+    guarantee = accounting.Guarantee(**{field: entry[field] for field in fields})
+    return Answered(path, guarantee, balance(contents), is_repeated)
+
+
+def _beside(ledger_file: LedgerFile, suffix: str) -> Path:
+    return ledger_file.path.with_name(f"{ledger_file.path.name}.{suffix}")
+
+
+def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
+    """Returns the holder's privacy statement, which covers all that the ledger has paid for."""
+    unit = contents["protects"], contents["neighbours"]
+    secret = statement.secret(holder.label)
+    if holder.absent is not None:
+        secret += ", and whether an id that was asked about is in the table at all"
+    return statement.page(
+        "the answers to all requests, with every other release in this ledger, and all that "
+        "anyone computes from them",
+        accounting.Guarantee(*unit, **contents["spent"]),
+        facts={
+            "Date": history.today(),
+            "Data": statement.source(source),
+            "Secret": secret,
+            "Method": "`answer`, with noisy counts or sums in bags of ids",
+        },
+        allowed=holder.allowed.names,
+        warnings=(),
+        trusted="Only the holder of the labels saw them. Whoever sends the requests need not be "
+        "trusted: every id that they name is charged, whatever the bags.",
+        unprotected=[],
+        balance=balance(contents),
+        hides_presence=holder.absent is not None,
+    )
+
+
+def _check_apart(folder: Path, private: Sequence[object]) -> None:
+    if not folder.is_dir():
+        raise errors.StorageError(
+            f"{folder} is no folder. Give the one with the requests."
+        )
+    for path in private:
+        if isinstance(path, str | os.PathLike):
+            folders.check_apart(folder, Path(path))
+
+
+def answer(
+    folder: PathLike,
+    table: object,
+    label: str | None = None,
+    *,
+    id: str,
+    ledger: PathLike,
+    classes: Classes | None = None,
+    range: tuple[float, float] | None = None,
+    absent: str | float | None = None,
+    group: str | None = None,
+    budget: float | accounting.Budget | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    noise_seed: int | None = None,
+    allow: Sequence[str] = (),
+) -> list[Answered]:
+    """Answers the requests that `fit(exchange=folder)` has written, with noisy counts or sums.
+
+    It is for the party that holds the labels. Each id pays the epsilon of every query that names
+    it, and a request that would take one past the ledger's budget is refused. A request that
+    was answered before gets the same answer. The privacy statement is written beside the ledger.
+
+    Args:
+      folder: Holds the requests, and gets the answers. Nothing else is written there.
+      table: The ids and their labels, as `randomize` takes a table. No other column is used.
+      label: The column of the labels, unless one is named label, target, class or y. With
+        `absent` and two classes, a list of ids needs none.
+      id: The column that names each row, as the other party does.
+      ledger: A file that adds up what each id has paid, over all requests of all partners.
+      classes: The public class set, which must be the request's.
+      range: In place of `classes`, the public bounds of labels that are numbers.
+      absent: The label of every id that the table lacks. Being in it is then the secret.
+      group: The column that names each row's person, who then pays for all of their rows.
+      budget: The total epsilon of a new ledger.
+      encoding: See `fit`, which also describes `decimal`, `noise_seed` and `allow`.
+
+    Returns:
+      One entry for each request that had no answer in the folder.
+    """
+    allowed = Allowed.of(allow)
+    hosts.check_alone("answer", allowed)
+    space = label_readers.from_options(classes=classes, range=range)
+    ledger_file = LedgerFile.at(ledger, budget, "sum" if budget else None, allowed)
+    if space is None or ledger_file is None:
+        raise errors.SettingsError(
+            "Give a --ledger, and the labels' --classes or --range."
+        )
+    if absent is not None and group is not None:
+        raise errors.SettingsError(
+            "With --absent, a person's rows would be charged by who is in the table, which is "
+            "the secret. Give the person as --id, with one row each."
+        )
+    folder = Path(folder)
+    _check_apart(folder, [table, ledger])
+    usual = None
+    if absent is not None:
+        named = pa.table({"absent": [str(absent)]})
+        usual = space.encode_cells(named, "absent", allow_empty=False)
+    holder = _Holder(
+        space=space, id=id, label=label, group=group, absent=usual, allowed=allowed
+    )
+    requests = [*map(Request.read, messages.unanswered(folder))]
+    if not requests:
+        return []
+    page = _beside(ledger_file, folders.STATEMENT)
+    storage.check_replaceable(page, [table], statement.is_statement)
+    rows = holder.read(table, encoding, decimal)
+    noise_key = randomness.noise_key(noise_seed)
+    answered = []
+    with storage.locked(_beside(ledger_file, "answers.lock")):
+        for request in requests:
+            answered.append(
+                _answer(request, folder, holder, rows, ledger_file, noise_key)
+            )
+            text = _statement(ledger_file.stored(), holder, name_of(table))
+            storage.write_bytes(page, text.encode())
+    return answered

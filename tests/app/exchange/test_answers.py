@@ -1,0 +1,195 @@
+"""The holder of the labels trusts nothing in a request."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy import stats
+
+import labeldp_jax as ldp
+from labeldp_jax import errors, storage
+from labeldp_jax.app.exchange.messages import Answer, Query, Request
+from labeldp_jax.data.tables import labels
+
+POST = Path("post")
+TWO, RANGE = {"classes": [0, 1]}, {"range": [0.0, 1.0]}
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def query(ids, bags=None, epsilon=1.0, kind="counts", **changes):
+    hashes = labels.identifiers(pa.chunked_array([[*ids]]), "id")
+    bags = np.zeros(len(hashes)) if bags is None else np.asarray(bags)
+    order = np.argsort(hashes)
+    lows = np.zeros(int(bags.max()) + 1)
+    asked = Query(kind, epsilon, hashes[order], bags[order].astype(np.int32), lows)
+    return dataclasses.replace(asked, **changes)
+
+
+def answered(*queries, table=None, space=TWO, **options):
+    """Returns the release of each query."""
+    table = table or {"id": [*range(100)], "y": [0, 1] * 50}
+    request = Request(space, queries)
+    request.write(POST)
+    options = {"id": "id", "ledger": "ledger.json", "budget": 1, **space} | options
+    try:
+        (done,) = ldp.answer(POST, table, **options)
+        return [Answer.read(done.path).releases[request.digest_of(q)] for q in queries]
+    finally:
+        shutil.rmtree(POST)
+
+
+def spent():
+    return storage.read_json(Path("ledger.json"), "ledger")["spent"]["epsilon"]
+
+
+def test_the_same_request_gets_the_same_answer_whatever_has_changed():
+    asked = query(range(100), range(100))
+    (first,) = answered(asked)
+    (again,) = answered(asked, table={"id": [7], "y": [1]})
+    assert (first == again).all() and spent() == 1
+
+
+def test_a_lost_answer_is_not_drawn_again():
+    answered(asked := query(range(100)))
+    shutil.rmtree("ledger.json.answers")
+    with pytest.raises(errors.StorageError, match="drawn"):
+        answered(asked)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        [query(range(50), np.arange(50) % 2, 0.6)],
+        [query([49], epsilon=0.5)],
+        [query(range(49, 100), epsilon=0.5)],
+        [query(range(50, 60), epsilon=0.6), query([59], epsilon=0.6)],
+        [query([99], epsilon=1e4)],
+    ],
+    ids=["other bags", "a bag of one", "one id again", "two queries", "a huge epsilon"],
+)
+def test_no_id_pays_more_than_the_budget(second):
+    answered(query(range(50), epsilon=0.6))
+    with pytest.raises(errors.BudgetExceededError):
+        answered(*second)
+    answered(query(range(50, 100)), query(range(50), epsilon=0.4))
+    assert spent() == 1
+
+
+def test_a_person_pays_for_each_of_their_rows():
+    table = {"id": [*range(6)], "y": [0, 1] * 3, "who": [*"aaabbc"]}
+    options = {"table": table, "group": "who"}
+    answered(query([0, 1, 3], epsilon=0.4), **options)
+    assert spent() == pytest.approx(0.8)
+    with pytest.raises(errors.BudgetExceededError):
+        answered(query([2], epsilon=0.4), **options)
+    with pytest.raises(errors.SettingsError, match="for each user-labels"):
+        answered(query([5], epsilon=0.1), table=table)
+    answered(query([4, 5], epsilon=0.6), **options)
+    assert spent() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        (query([1, 2, 1], [0, 1, 2]), "an id twice"),
+        (query([1, 2], [0, -1], lows=np.zeros(1)), "numbers its bags"),
+        (query([1], [10**6]), "numbers its bags"),
+        (query([1], epsilon=-1.0), "no usable number"),
+        (query([1], epsilon=float("inf")), "damaged"),
+        (query([1], kind="sums"), "do not have"),
+        (query([1], kind="labels"), "do not have"),
+        (query([1], lows=np.zeros(1, np.float32)), "wrong type"),
+        (query([100]), "1 of the 1 ids .* --absent"),
+    ],
+)
+def test_a_faulty_request_is_refused_and_costs_nothing(asked, cause):
+    with pytest.raises(errors.LabelDPError, match=cause):
+        answered(asked)
+    assert not Path("ledger.json").exists()
+
+
+def test_the_labels_must_be_those_of_the_request():
+    with pytest.raises(errors.SettingsError, match="Agree on them"):
+        answered(query([1]), classes=3)
+    with pytest.raises(errors.SettingsError, match="Agree on them"):
+        answered(query([1], kind="sums"), space=RANGE, range=(0, 2))
+
+
+@pytest.mark.parametrize(("low", "width"), [(0.0, 1e-300), (-1e300, 1.0), (0.0, 1e4)])
+@pytest.mark.parametrize("kind", ["sums", "sums of squares", "sums of signs"])
+def test_no_interval_lets_a_label_move_a_sum_by_more_than_one(kind, low, width):
+    asked = query([1], kind=kind, lows=np.array([low]), width=width)
+    sums = [
+        answered(
+            asked,
+            table={"id": [1], "y": [y]},
+            space=RANGE,
+            ledger=f"{y}.json",
+            noise_seed=0,
+        )
+        for y in (0, 1)
+    ]
+    assert abs(sums[0][0] - sums[1][0]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "space", "decay"),
+    [
+        ("counts", TWO, 1),
+        ("counts", {"classes": [0, 1, 2]}, 0.5),
+        ("counts above zero", RANGE, 1),
+    ],
+)
+def test_counts_have_the_noise_of_the_epsilon_that_is_charged(kind, space, decay):
+    table = {"id": [*range(3000)], "y": [1] * 3000}
+    asked = query(range(3000), range(3000), kind=kind)
+    (counts,) = answered(asked, table=table, space=space, noise_seed=0)
+    observed = np.bincount(np.clip(counts[:, 1] - 1, -3, 3) + 3)
+
+    def fit_to(rate):
+        ends = np.r_[0, stats.dlaplace(rate).cdf(np.arange(-3, 3)), 1]
+        return stats.chisquare(observed, 3000 * np.diff(ends)).pvalue
+
+    assert spent() == 1 and fit_to(decay) > 0.01 > 1e-3 > fit_to(1.2 * decay)
+
+
+@pytest.mark.parametrize(("kind", "space"), [("counts", TWO), ("sums", RANGE)])
+def test_an_attack_on_bags_of_one_finds_the_stated_epsilon_and_no_more(kind, space):
+    y = np.arange(8000) % 2
+    table = {"id": [*range(8000)], "y": y}
+    asked = query(range(8000), range(8000), kind=kind)
+    (release,) = answered(asked, table=table, space=space, noise_seed=0)
+    is_flagged = release.reshape(8000, -1)[:, -1] >= 1
+    found = np.log(is_flagged[y == 1].mean() / is_flagged[y == 0].mean())
+    assert found == pytest.approx(1, abs=0.08)
+
+
+def test_who_is_in_the_table_changes_nothing_but_the_noisy_counts(monkeypatch, capsys):
+    monkeypatch.setattr(
+        ldp.mechanisms.BinaryCounts,
+        "release",
+        lambda self, *_: np.ones((2, 2), np.int32),
+    )
+    request, seen = Request(TWO, (query(range(10), np.arange(10) % 2),)), []
+    for place, buyers in enumerate(["", "3\n", "500\n9\n4\n"]):
+        (table := Path(f"{place}.csv")).write_text(f"id\n{buyers}")
+        request.write(folder := Path(f"post{place}"))
+        options = {"id": "id", "absent": 0, "ledger": f"{place}.json", "budget": 1}
+        (done,) = ldp.answer(folder, table, **TWO, **options)
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        seen.append((files, done.guarantee, done.balance, capsys.readouterr()))
+    assert seen == [seen[0]] * 3
+
+
+def test_nothing_private_may_lie_in_the_folder_that_is_passed():
+    with pytest.raises(errors.StorageError, match="shared"):
+        answered(query([1]), ledger=POST / "ledger.json")
+    with pytest.raises(errors.SettingsError, match="Give the person as --id"):
+        answered(query([1]), absent=0, group="who")
