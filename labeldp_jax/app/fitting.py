@@ -524,7 +524,7 @@ def fit(
             input_shape=outcome.predictor.input_shape(data.x.shape[1:]),
             report=report | {"allowed": [*allowed.names], "warnings": concerns},
             _input_dtype=data.x.dtype.name,
-            _network=outcome.predictor,
+            _network=outcome.predictor.in_numpy(),
             _schema=data.schema,
             _private_dir=private and private.resolve(),
             _space=data.space,

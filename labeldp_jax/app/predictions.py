@@ -1,20 +1,29 @@
 """The table of predictions: its columns, and which files it may replace."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-from labeldp_jax import randomness, storage
+from labeldp_jax import storage
+from labeldp_jax._exports import Deferred
 from labeldp_jax.data.images import Images
 from labeldp_jax.data.tables import files, parquet, writing
 from labeldp_jax.errors import DataError, DataWarning
 from labeldp_jax.labels.class_values import match_labels
+
+if TYPE_CHECKING:
+    from labeldp_jax import randomness
+else:
+    randomness = Deferred("labeldp_jax.randomness")
 
 
 def _is_ours(path: Path, has_classes: bool) -> bool:

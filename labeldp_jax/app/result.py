@@ -1,5 +1,7 @@
 """The `Result` of `fit`, a trained model with its guarantee, and its saving and loading."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
@@ -7,17 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import chex
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
-from scipy import special
 
-from labeldp_jax import accounting, array_ops, data, storage, training
-from labeldp_jax.app import predictions, reporting
-from labeldp_jax.app.plots import plot_history
-from labeldp_jax.app.progress import ConsoleProgress
+from labeldp_jax import accounting, array_ops, data, storage
+from labeldp_jax._exports import Deferred
+from labeldp_jax.app import predictions
 from labeldp_jax.app.run import folders
 from labeldp_jax.app.weighting import Exposure, PerRow
 from labeldp_jax.base import Json
@@ -33,10 +30,31 @@ from labeldp_jax.data.pair_layout import PairLayout
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.errors import DataError, SettingsError, StorageError
-from labeldp_jax.learners.predictor import Mixture, PairNetwork
-from labeldp_jax.pretrained import choosing
+from labeldp_jax.predictors.network import Mixture, PairNetwork, log_softmax
 from labeldp_jax.pretrained.items import Embedder
-from labeldp_jax.runtime import hosts
+from labeldp_jax.runtime import forks
+
+if TYPE_CHECKING:
+    import chex
+    import jax
+    import jax.numpy as jnp
+
+    import labeldp_jax.app.progress as console
+    from labeldp_jax import training
+    from labeldp_jax.app import plots, reporting
+    from labeldp_jax.pretrained import choosing
+    from labeldp_jax.runtime import hosts
+else:
+    chex = Deferred("chex")
+    jax = Deferred("jax")
+    jnp = Deferred("jax.numpy")
+    training = Deferred("labeldp_jax.training")
+    reporting = Deferred("labeldp_jax.app.reporting")
+    plots = Deferred("labeldp_jax.app.plots")
+    console = Deferred("labeldp_jax.app.progress")
+    choosing = Deferred("labeldp_jax.pretrained.choosing")
+    hosts = Deferred("labeldp_jax.runtime.hosts")
+
 
 if TYPE_CHECKING:
     import flax.linen as nn
@@ -110,6 +128,18 @@ class Result:
         embedder = self._embedder if self._schema is None else None
         return Layout(shape=shape, embedder=embedder, is_paired=is_paired)
 
+    def _check_runs(self) -> None:
+        """Raises if predicting would hang in this process."""
+        is_pretrained = self._embedder and self._embedder.describe()["name"] is not None
+        if is_pretrained or self._network.needs_jax:
+            forks.check_jax_runs()
+
+    def _plain_row(self, x: object) -> np.ndarray | None:
+        """Returns the features of one dict, if they can be had without reading a table."""
+        if self._schema is None or len(self.input_shape) > 1 or not isinstance(x, dict):
+            return None
+        return self._schema.plain_row(x)
+
     @property
     def params(self) -> chex.ArrayTree:
         """The model's trained parameters, as a pytree; for an ensemble, a tuple of them."""
@@ -131,6 +161,9 @@ class Result:
         training's. For a model with sparse features of ids or text, the last columns hold what
         those add to each class's logit. A pretrained encoder is applied here, and not in `apply`.
         """
+        self._check_runs()
+        if (row := self._plain_row(x)) is not None:
+            return row
         x = _features_of(x, encoding, decimal)
         if self._schema is None or not isinstance(x, pa.Table):
             is_paired = isinstance(self.space, PairReader)
@@ -173,7 +206,7 @@ class Result:
         network = self._network.networks[0]
         shape = self.input_shape[isinstance(network, PairNetwork) :]
         batch = network.encoder(np.zeros((1, *shape), self._input_dtype))
-        return training.own_form(network.model, network.variables, jnp.asarray(batch))
+        return training.own_form(network.module, network.variables, jnp.asarray(batch))
 
     def predict_proba(
         self, x: object, *, encoding: str | None = None, decimal: str | None = None
@@ -184,7 +217,7 @@ class Result:
         logits = self._network.logits(
             self.features(x, encoding=encoding, decimal=decimal)
         )
-        return special.softmax(logits.astype(float), axis=-1)
+        return np.exp(log_softmax(logits.astype(float)))
 
     def predict(
         self,
@@ -200,8 +233,11 @@ class Result:
           exposure: For a model that was trained with exposures, those of the rows or the name of
             their column. By default it is the column that training had.
         """
-        x = _features_of(x, encoding, decimal)
-        outputs = self._network.logits(self.features(x))
+        if self._exposure is not None:
+            x = _features_of(x, encoding, decimal)
+        outputs = self._network.logits(
+            self.features(x, encoding=encoding, decimal=decimal)
+        )
         if self._exposure is not None:
             exposures = self._exposure.of(x, exposure, len(outputs))
             outputs = outputs + self._exposure.offsets(exposures)[:, None]
@@ -222,6 +258,7 @@ class Result:
           items: A table with one of the pair's two columns, and the other columns of training;
             a list of such cells, if there were no others; or an array without the pair's axis.
         """
+        self._check_runs()
         network, layout = self._network.networks[0], self._layout
         if not isinstance(network, PairNetwork):
             raise SettingsError("Only a model of preferences gives rewards.")
@@ -264,11 +301,11 @@ class Result:
         predict = self.predict_proba if len(self.classes) else self.predict
         predictions.write(path, self.classes, predict(x), ids)
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Plots the training curves."""
         if not self.report.get("history"):
             raise SettingsError("This result has no training history to plot.")
-        return plot_history(self.report["history"], self.report["chosen"])
+        return plots.plot_history(self.report["history"], self.report["chosen"])
 
     def save(self, path: folders.PathLike) -> None:
         """Saves the model, the training curves, the report and the privacy statement in a folder.
@@ -326,7 +363,7 @@ def _restored(
     described: Json,
     arrays: dict[str, np.ndarray],
     report: Json,
-    user_module: "nn.Module | None",
+    user_module: nn.Module | None,
     embedder: Embedder | None,
 ) -> Result:
     """Rebuilds a result, and raises unless its parts fit each other."""
@@ -347,12 +384,16 @@ def _restored(
     if not network.weights or not all(0 < w < math.inf for w in network.weights):
         raise ValueError("a network's weight must be above 0")
     weights = network.networks[0].sparse_weights
-    sparse_width = len(schema.column_map().of_sparse) if schema else 0
+    sparse_width = sum(schema.sparse_widths) if schema else 0
     if weights is not None and len(weights) != sparse_width:
         raise ValueError("the ids and n-grams do not fit the network")
     shape = network.input_shape(shape)
-    batch = jax.ShapeDtypeStruct((1, *shape), example.dtype)
-    if jax.eval_shape(network.apply, network.params, batch).shape != (1, space.outputs):
+    if network.needs_jax:
+        batch = jax.ShapeDtypeStruct((1, *shape), example.dtype)
+        outputs = jax.eval_shape(network.apply, network.params, batch)
+    else:
+        outputs = network.logits(np.zeros((1, *shape), example.dtype))
+    if outputs.shape != (1, space.outputs):
         raise ValueError("the classes do not fit the network")
     guarantee = _guarantee(described["guarantee"])
     exposure = Exposure(**described["exposure"]) if described.get("exposure") else None
@@ -406,13 +447,19 @@ def load(
     report = storage.read_json(report_path, "report") if report_path.exists() else {}
     embedder = None
     try:
-        embedder = choosing.restored(described.get("pretrained"), encoder)
-        announced = embedder and embedder.showing(ConsoleProgress(progress).announced)
+        if described.get("pretrained") is not None or encoder is not None:
+            embedder = choosing.restored(described.get("pretrained"), encoder)
+        announced = embedder and embedder.showing(
+            console.ConsoleProgress(progress).announced
+        )
         return _restored(described, arrays, report, user_module, announced)
     except Exception as error:  # An edit can trip any of the libraries that rebuild it.
         is_about_module = user_module is not None or "your own module" in str(error)
         is_about_encoder = encoder is not None and embedder is None
-        if (is_about_module or is_about_encoder) and isinstance(
+        needs_jax = "JAX" in str(error) or isinstance(
+            error.__cause__, ModuleNotFoundError
+        )
+        if (is_about_module or is_about_encoder or needs_jax) and isinstance(
             error, SettingsError | StorageError
         ):
             raise

@@ -11,4 +11,4 @@ from labeldp_jax.array_ops.rows import (
     prefetched,
     take,
 )
-from labeldp_jax.array_ops.trees import flatten, under, unflatten
+from labeldp_jax.array_ops.trees import flatten, nested, under, unflatten

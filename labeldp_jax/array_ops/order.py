@@ -1,14 +1,24 @@
 """Row hashes, and an order by them, so that the order of the input reveals no label."""
 
-from typing import Any
+from __future__ import annotations
 
-import jax
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 import xxhash
-from scipy import sparse
 
+from labeldp_jax._exports import Deferred
 from labeldp_jax.array_ops.rows import chunks
-from labeldp_jax.randomness.samplers import random_words
+
+if TYPE_CHECKING:
+    import jax
+    from scipy import sparse
+
+    from labeldp_jax.randomness import samplers
+else:
+    jax = Deferred("jax")
+    sparse = Deferred("scipy.sparse")
+    samplers = Deferred("labeldp_jax.randomness.samplers")
 
 
 def row_hashes(x: np.ndarray) -> np.ndarray:
@@ -37,7 +47,7 @@ def canonical_order(
     and must be secret. So the hash need not resist collisions.
     """
     hashes = row_hashes(x)
-    ties = random_words(key, len(x))
+    ties = samplers.random_words(key, len(x))
     sparse_hashes = (
         ()
         if sparse_x is None

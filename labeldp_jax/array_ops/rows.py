@@ -1,5 +1,7 @@
 """Lazy arrays, for data too large to copy: they stay where they are, and are read in batches."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import math
@@ -7,13 +9,19 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from labeldp_jax._exports import Deferred
 from labeldp_jax.errors import SettingsError
-from labeldp_jax.runtime import devices
+
+if TYPE_CHECKING:
+    from labeldp_jax.runtime import devices
+else:
+    devices = Deferred("labeldp_jax.runtime.devices")
+
 
 _VALUES_PER_CHUNK = 2**22
 _AHEAD = 4
@@ -65,7 +73,7 @@ class Rows:
     dtype: np.dtype
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Rows":
+    def of(cls, array: np.ndarray) -> Rows:
         """Wraps an array, which may be memory-mapped."""
         return cls(np.asarray(array).__getitem__, array.shape, array.dtype)
 
@@ -99,7 +107,7 @@ class Rows:
     ) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
-    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Rows":
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> Rows:
         """Returns the rows with `change` applied, which must treat each row alone."""
         like = change(self[:1])
         return Rows(
@@ -108,11 +116,11 @@ class Rows:
             like.dtype,
         )
 
-    def reshape(self, _: int, *shape: int) -> "Rows":
+    def reshape(self, _: int, *shape: int) -> Rows:
         """Returns the rows in another shape. The first argument is their number."""
         return self.map(lambda batch: batch.reshape(len(batch), *shape))
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = False) -> "Rows":
+    def astype(self, dtype: DTypeLike, *, copy: bool = False) -> Rows:
         """Returns the rows in another type."""
         return self.map(lambda batch: batch.astype(dtype, copy=False))
 

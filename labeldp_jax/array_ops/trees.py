@@ -1,12 +1,20 @@
 """Pytrees as flat dictionaries of named arrays, and back."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from __future__ import annotations
 
-import jax
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
 import numpy as np
 
+from labeldp_jax._exports import Deferred
 from labeldp_jax.errors import StorageError
+
+if TYPE_CHECKING:
+    import jax
+else:
+    jax = Deferred("jax")
+
 
 _Tree = TypeVar("_Tree")
 
@@ -34,6 +42,15 @@ def unflatten(like: _Tree, arrays: Mapping[str, np.ndarray]) -> _Tree:
                 f"{wanted.get(name, 'absent')} in the model."
             )
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], like)
+
+
+def nested(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Undoes `flatten` of a tree of dicts."""
+    branches = {name.partition("/")[0] for name in arrays}
+    return {
+        b: arrays[b] if b in arrays else nested(under(arrays, b))
+        for b in sorted(branches)
+    }
 
 
 def under(arrays: Mapping[str, np.ndarray], branch: str) -> dict[str, np.ndarray]:

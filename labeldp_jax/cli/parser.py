@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import importlib.util
 import io
 import os
 import sys
@@ -78,6 +79,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def _set_up(arguments: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
     """Sets the process up, and silences the results of all hosts but the first."""
+    if arguments["run"] is predict.run and importlib.util.find_spec("jax") is None:
+        return contextlib.nullcontext()
     from labeldp_jax.runtime import hosts
 
     ldp.setup()

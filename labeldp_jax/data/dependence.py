@@ -4,8 +4,19 @@ The values are int[rows] from 0 up, such as classes. A test counts how often nei
 as a share of how often they would in a random order.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
-from scipy import special
+
+from labeldp_jax._exports import Deferred
+
+if TYPE_CHECKING:
+    from scipy import special
+else:
+    special = Deferred("scipy.special")
+
 
 # Rows outside the commonest value. With fewer, a near match may be chance.
 MIN_EVIDENCE = 10

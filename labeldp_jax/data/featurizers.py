@@ -1,20 +1,27 @@
 """Input featurizers, the first of a chain: from a table, images or an array to checked rows."""
 
+from __future__ import annotations
+
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-from scipy import sparse
 
 from labeldp_jax import array_ops, data, errors
+from labeldp_jax._exports import Deferred
 from labeldp_jax.data.images import MAX_SIDE, Images
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.columns import RULES, Column
 from labeldp_jax.data.tables.schema import Schema
 from labeldp_jax.pretrained.items import Embedder
+
+if TYPE_CHECKING:
+    from scipy import sparse
+else:
+    sparse = Deferred("scipy.sparse")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
-import jax
 import numpy as np
 import pyarrow as pa
 
@@ -105,7 +104,7 @@ class NumberReader(NumberSpace):
     def encode(
         self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
     ) -> np.ndarray:
-        if isinstance(column, jax.Array):
+        if hasattr(column, "__array_namespace__"):
             column = np.asarray(column)
         if isinstance(column, np.ndarray) and column.dtype.kind in "fV":
             column = column.astype(float)  # Arrow lacks some kinds of float.

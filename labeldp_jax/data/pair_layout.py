@@ -1,20 +1,27 @@
 """Features of preference pairs: one schema reads both items, so one reward model takes either."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
 
 from labeldp_jax import array_ops
+from labeldp_jax._exports import Deferred
 from labeldp_jax.data.featurizers import Columns, Layout
 from labeldp_jax.data.tables import files, nested, pair_columns
 from labeldp_jax.data.tables.columns import SECOND_RULES, Column
 from labeldp_jax.data.tables.fields import kind_of
 from labeldp_jax.errors import DataError
+
+if TYPE_CHECKING:
+    from scipy import sparse
+else:
+    sparse = Deferred("scipy.sparse")
 
 
 def _item_name(columns: pair_columns.Names) -> str:
@@ -46,7 +53,7 @@ class PairLayout(Layout):
     @classmethod
     def fit(
         cls, featurizer: Columns, table: pa.Table, columns: pair_columns.Names
-    ) -> "PairLayout":
+    ) -> PairLayout:
         """Fits `featurizer` to all items. A setting for one of `columns` holds for both."""
         name = _item_name(columns)
         keys = {*map(files.key, columns)}

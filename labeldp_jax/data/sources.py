@@ -1,17 +1,27 @@
 """Data sources: from a name, a path or an object to a `Dataset`."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from labeldp_jax.data import fashion_mnist, idx, images, numpy_files, tfds
+from labeldp_jax._exports import Deferred
+from labeldp_jax.data import fashion_mnist, idx, images, numpy_files
 from labeldp_jax.data.dataset import Dataset, Split
 from labeldp_jax.data.tables import files, names, objects, parquet
 from labeldp_jax.errors import DataError, DataWarning
+
+if TYPE_CHECKING:
+    from labeldp_jax.data import tfds
+else:
+    tfds = Deferred("labeldp_jax.data.tfds")
 
 
 def _digits() -> Dataset:
@@ -43,9 +53,13 @@ def is_table(x: object) -> bool:
     )
 
 
+def _is_data_source(source: object) -> bool:
+    return "tensorflow_datasets" in sys.modules and tfds.is_source(source)
+
+
 def is_tabular(source: object) -> bool:
     """Tells whether `source` is a table, dicts, or a path or data source that may hold one."""
-    is_stored = isinstance(source, str | os.PathLike) or tfds.is_source(source)
+    is_stored = isinstance(source, str | os.PathLike) or _is_data_source(source)
     return is_stored or is_table(source) or objects.is_dicts(source)
 
 
@@ -84,7 +98,7 @@ def read(
         line counts as such a row only in a table of one column.
       label: Has no effect, and nor has `ignore`: no warning depends on the cells of any column.
     """
-    if tfds.is_source(source):
+    if _is_data_source(source):
         return tfds.read_source(source)
     if not is_tabular(source):
         return Dataset(Split(source, None))

@@ -297,8 +297,6 @@ def _by_split(source: object) -> "Mapping[str, BaseDataSource]":
 
 def is_source(source: object) -> bool:
     """Tells whether `tfds.data_source` returned this: one split, or a dict of them."""
-    if "tensorflow_datasets" not in sys.modules:
-        return False
     from tensorflow_datasets.core.data_sources.base import BaseDataSource
 
     parts = _by_split(source).values()

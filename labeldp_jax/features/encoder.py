@@ -13,6 +13,7 @@ from labeldp_jax._version import __version__
 from labeldp_jax.base import Arrays, Cache
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.features import patches, scattering, standardize, vectors
+from labeldp_jax.predictors import encoders
 from labeldp_jax.runtime import devices
 
 
@@ -76,17 +77,17 @@ _PRINCIPAL = {"ranked": True, "costly": True, "flat": True}
 FEATURIZERS = {
     kind.name: kind
     for kind in (
-        ArrayFeaturizer("none", lambda _, x: x),
+        ArrayFeaturizer("none", encoders.unchanged),
         ArrayFeaturizer(
-            "standardize", standardize.apply, lambda x, _: standardize.fit(x)
+            "standardize", encoders.standardize, lambda x, _: standardize.fit(x)
         ),
-        ArrayFeaturizer("whiten", vectors.apply, vectors.fit_whiten, **_PRINCIPAL),
-        ArrayFeaturizer("kernel", vectors.apply, vectors.fit_kernel, **_PRINCIPAL),
+        ArrayFeaturizer("whiten", encoders.principal, vectors.fit_whiten, **_PRINCIPAL),
+        ArrayFeaturizer("kernel", encoders.principal, vectors.fit_kernel, **_PRINCIPAL),
         ArrayFeaturizer(
             "patches", patches.apply, patches.fit, **_PRINCIPAL, wants_images=True
         ),
         ArrayFeaturizer("scattering", scattering.apply, flat=True, wants_images=True),
-        ArrayFeaturizer("bytes", lambda _, x: x / 127.5 - 1),
+        ArrayFeaturizer("bytes", encoders.from_bytes),
     )
 }
 

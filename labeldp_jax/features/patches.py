@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax.features import spectrum, standardize
+from labeldp_jax.predictors import encoders
 from labeldp_jax.runtime import devices
 
 _CANVAS = 32
@@ -40,7 +41,7 @@ def _sizes(x: Any) -> _Sizes:
 
 def _canvas(arrays: _Arrays, x: jax.Array) -> jax.Array:
     """Returns standardised 32x32 images; sides of 28 to 32 are padded, not resized."""
-    x = standardize.apply(arrays, x).reshape(*x.shape[:3], -1)
+    x = encoders.standardize(arrays, x).reshape(*x.shape[:3], -1)
     sides = [min(max(side, _CANVAS - 4), _CANVAS) for side in x.shape[1:3]]
     x = jax.image.resize(x, (len(x), *sides, x.shape[3]), "linear")
     margins = [((_CANVAS - s) // 2, (_CANVAS - s + 1) // 2) for s in sides]

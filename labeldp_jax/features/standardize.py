@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from labeldp_jax import array_ops
@@ -23,8 +22,3 @@ def fit(x: np.ndarray) -> dict[str, np.ndarray]:
     variance = mean_of(lambda chunk: np.square(chunk - mean))
     scale = np.sqrt(variance).astype(np.float32)
     return {"mean": np.float32(mean), "scale": np.where(scale > 1e-30, scale, 1)}  # type: ignore[dict-item]
-
-
-def apply(arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    """Standardises a batch."""
-    return (x - arrays["mean"]) / arrays["scale"]

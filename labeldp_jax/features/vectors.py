@@ -1,10 +1,10 @@
 """Encoders of tables and embeddings: `whiten` is linear, and `kernel` is not."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from labeldp_jax.features import spectrum, standardize
+from labeldp_jax.predictors import encoders
 
 _SAMPLE_ROWS = 20_000
 _MAX_COLUMNS = 2048  # Wider rows are projected at random first.
@@ -12,34 +12,8 @@ _MAX_BENT_COLUMNS = 128  # Wider rows are taken for embeddings, whose axes mean 
 _RAMPS = 512
 _WAVES = 768
 _WIDTH = 512
-_CLIP = 6.0
 
-
-def _standardized(arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    x = jnp.clip(standardize.apply(arrays, x.reshape(len(x), -1)), -_CLIP, _CLIP)
-    return x @ arrays["sketch"] if "sketch" in arrays else x
-
-
-def _blocks(arrays: dict[str, jax.Array], x: jax.Array) -> list[jax.Array]:
-    """Returns the columns themselves, waves across them, and ramps along each."""
-    z = _standardized(arrays, x)
-    blocks = [z]
-    if "frequencies" in arrays:
-        blocks.append(jnp.cos(z @ arrays["frequencies"] + arrays["phases"]))
-    if "ramp_columns" in arrays:
-        columns = x.reshape(len(x), -1)[:, arrays["ramp_columns"]]
-        blocks.append(
-            jnp.clip((columns - arrays["ramp_starts"]) / arrays["ramp_widths"], 0, 1)
-        )
-    return blocks
-
-
-@jax.jit
-def _expanded(arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    blocks = _blocks(arrays, x)
-    return jnp.concatenate(
-        [b * arrays["block_scales"][i] for i, b in enumerate(blocks)], 1
-    )
+_expanded = jax.jit(encoders.expanded)
 
 
 def _fit_scales(rng: np.random.Generator, x: np.ndarray) -> dict[str, np.ndarray]:
@@ -91,7 +65,7 @@ def _fit_ramps(rows: np.ndarray) -> dict[str, np.ndarray]:
 
 def _fit_projection(arrays: dict, x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     rows = spectrum.sample(x, _SAMPLE_ROWS)
-    blocks = jax.jit(_blocks)(arrays, spectrum.sample(rows, 2000))
+    blocks = jax.jit(encoders.blocks)(arrays, spectrum.sample(rows, 2000))
     variances = np.array([np.var(np.asarray(block), 0).sum() for block in blocks])
     arrays["block_scales"] = np.where(variances > 1e-9, variances, 1) ** np.float32(
         -0.5
@@ -114,7 +88,7 @@ def fit_kernel(x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
     arrays: dict = _fit_scales(rng, x)
     rows = spectrum.sample(x, _SAMPLE_ROWS)
-    z = np.asarray(_standardized(arrays, spectrum.sample(rows, 2000)))  # type: ignore[arg-type]
+    z = np.asarray(encoders.clipped(arrays, spectrum.sample(rows, 2000)))
     radius = max(np.sqrt(z.var(0).sum()), 1e-6)
     waves = _WAVES * effort
     # Several bandwidths, so that none has to be tuned.
@@ -125,8 +99,3 @@ def fit_kernel(x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     arrays["phases"] = rng.uniform(0, 2 * np.pi, waves).astype(np.float32)
     arrays |= _fit_ramps(rows.reshape(len(rows), -1).astype(np.float32))
     return _fit_projection(arrays, x, effort)
-
-
-def apply(arrays: dict[str, jax.Array], x: jax.Array) -> jax.Array:
-    """Encodes a batch."""
-    return (_expanded(arrays, x) - arrays["centre"]) @ arrays["projection"]

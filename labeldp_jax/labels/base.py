@@ -1,11 +1,21 @@
 """Defines `LabelSpace`, the protocol that every kind of label implements."""
 
-from typing import Any, ClassVar, Protocol
+from __future__ import annotations
 
-import jax
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
 import numpy as np
 
-from labeldp_jax import metrics
+from labeldp_jax._exports import Deferred
+
+if TYPE_CHECKING:
+    import jax
+
+    from labeldp_jax import metrics
+else:
+    jax = Deferred("jax")
+    metrics = Deferred("labeldp_jax.metrics")
+
 
 SCORES = (
     *("test_auc", "test_log_loss", "test_accuracy", "test_majority_baseline"),

@@ -1,15 +1,26 @@
 """Labels that are one of a public set of classes."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import jax
 import numpy as np
-import optax
-from scipy import special
 
-from labeldp_jax import metrics
+from labeldp_jax._exports import Deferred
 from labeldp_jax.labels.base import Scores
+
+if TYPE_CHECKING:
+    import jax
+    import optax
+    from scipy import special
+
+    from labeldp_jax import metrics
+else:
+    jax = Deferred("jax")
+    optax = Deferred("optax")
+    special = Deferred("scipy.special")
+    metrics = Deferred("labeldp_jax.metrics")
 
 
 def _auc(scores: np.ndarray, is_positive: np.ndarray) -> float:

@@ -4,12 +4,14 @@ Labels are scaled to [0, 1]. A loss compares the predicted sum of some rows' lab
 unbiased release of it, in nats. Each function takes NumPy's arrays or JAX's.
 """
 
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, TypeVar
 
-import jax
 import numpy as np
 
-Array = TypeVar("Array", np.ndarray, jax.Array)
+if TYPE_CHECKING:
+    import jax
+
+Array = TypeVar("Array", np.ndarray, "jax.Array")
 
 _MIN_MEAN = 1e-3  # It bounds the Poisson loss of a released number below 0.
 

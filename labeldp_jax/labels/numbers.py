@@ -1,18 +1,29 @@
 """Labels that are numbers in a public range."""
 
+from __future__ import annotations
+
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import jax
 import numpy as np
-from scipy import optimize
 
-from labeldp_jax import metrics
+from labeldp_jax._exports import Deferred
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.labels.base import Scores
 from labeldp_jax.labels.families import FAMILIES, Array, Family, Spread
+
+if TYPE_CHECKING:
+    import jax
+    from scipy import optimize
+
+    from labeldp_jax import metrics
+else:
+    jax = Deferred("jax")
+    optimize = Deferred("scipy.optimize")
+    metrics = Deferred("labeldp_jax.metrics")
+
 
 LARGEST = 1e30
 """Of a score or a range, so that a square of a square is finite."""

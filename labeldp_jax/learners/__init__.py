@@ -8,9 +8,9 @@ from labeldp_jax.learners import additive
 from labeldp_jax.learners.base import Features, Fitted, Learner, Predictor
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.minibatch import NetworkLearner
-from labeldp_jax.learners.predictor import Mixture, Network
 from labeldp_jax.learners.releases import targets_of
 from labeldp_jax.learners.targets import Targets
+from labeldp_jax.predictors.network import Mixture, Network
 
 __all__ = [
     "Learner",

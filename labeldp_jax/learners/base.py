@@ -11,9 +11,9 @@ from scipy import sparse
 
 from labeldp_jax import array_ops, errors, features, training
 from labeldp_jax.base import Json, Progress, Store
-from labeldp_jax.learners.links import Link
-from labeldp_jax.learners.predictor import Network
 from labeldp_jax.learners.targets import Targets
+from labeldp_jax.predictors.links import Link
+from labeldp_jax.predictors.network import Network
 from labeldp_jax.randomness import named_key
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax.labels.families import Family, Spread
-from labeldp_jax.models import additive
+from labeldp_jax.predictors.models import as_logits, width_for
 from labeldp_jax.training.trainer import Loss
 
 _LARGEST_LOGIT = 12.0
@@ -88,12 +88,12 @@ class RowLosses:
     """The `BagLikelihood` of any loss on single rows, such as a randomizer's likelihood."""
 
     def __init__(self, loss: Loss, targets: chex.ArrayTree, num_classes: int) -> None:
-        self.width = additive.width_for(num_classes)
+        self.width = width_for(num_classes)
         self.sizes = np.ones(len(jax.tree.leaves(targets)[0]), int)
         self._targets = jax.device_put(targets)
 
         def total(outputs: jax.Array, targets: chex.ArrayTree) -> tuple[jax.Array, ...]:
-            losses = loss(additive.as_logits(outputs.T, num_classes), targets)
+            losses = loss(as_logits(outputs.T, num_classes), targets)
             return losses.sum(), losses
 
         self._gradient = jax.jit(jax.vmap(jax.grad(total, has_aux=True), (0, None)))
@@ -160,7 +160,7 @@ class Counts:
         variance: float,
         decay: float | None = None,
     ) -> None:
-        self.width = additive.width_for(counts.shape[1])
+        self.width = width_for(counts.shape[1])
         self.sizes = sizes
         self._starts = np.cumsum(sizes) - sizes
         self._variance = np.float32(variance)

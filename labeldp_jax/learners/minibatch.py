@@ -10,8 +10,8 @@ import numpy as np
 
 from labeldp_jax import array_ops, models, training
 from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, check_takes
-from labeldp_jax.learners.links import Affine
 from labeldp_jax.learners.targets import CountTargets, RowTargets, Targets
+from labeldp_jax.predictors.links import Affine
 from labeldp_jax.training.loop import Trained
 
 Validate = Callable[[training.Variables], dict[str, float]]

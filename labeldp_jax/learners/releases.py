@@ -7,9 +7,10 @@ import numpy as np
 
 from labeldp_jax import labels, mechanisms
 from labeldp_jax.labels.families import Spread
-from labeldp_jax.learners import likelihoods, links
+from labeldp_jax.learners import likelihoods
 from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.learners.validation import ClassValidation, NumberValidation
+from labeldp_jax.predictors import links
 
 _MIN_VARIANCE = 1e-8
 _MIN_MEAN = 0.01

@@ -14,10 +14,10 @@ from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs
 from labeldp_jax.learners.likelihoods import BagLikelihood, Slopes
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.minibatch import NetworkLearner
-from labeldp_jax.learners.predictor import PairNetwork
 from labeldp_jax.learners.targets import RowTargets, Targets
 from labeldp_jax.learners.validation import Validator
-from labeldp_jax.models.additive import as_logits
+from labeldp_jax.predictors.models import as_logits
+from labeldp_jax.predictors.network import PairNetwork
 from labeldp_jax.training import modes
 
 

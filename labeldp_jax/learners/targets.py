@@ -13,9 +13,10 @@ import numpy as np
 from scipy import special
 
 from labeldp_jax import errors
-from labeldp_jax.learners import likelihoods, links, totals
+from labeldp_jax.learners import likelihoods, totals
 from labeldp_jax.learners.likelihoods import BagLikelihood
 from labeldp_jax.learners.validation import Validator
+from labeldp_jax.predictors import links
 from labeldp_jax.training.trainer import Loss
 
 

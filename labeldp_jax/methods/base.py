@@ -12,7 +12,7 @@ from labeldp_jax import array_ops, errors, mechanisms, randomness
 from labeldp_jax.base import Json
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.labels import NumberSpace
-from labeldp_jax.learners import Features, Targets, additive, links
+from labeldp_jax.learners import Features, Targets, additive
 from labeldp_jax.learners.additive import folds
 from labeldp_jax.learners.base import (
     Fitted,
@@ -22,6 +22,7 @@ from labeldp_jax.learners.base import (
     check_takes,
     named_rng,
 )
+from labeldp_jax.predictors import links
 from labeldp_jax.private_labels import PrivateLabels
 from labeldp_jax.training import shapes
 

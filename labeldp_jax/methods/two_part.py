@@ -14,7 +14,7 @@ from scipy import special
 
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.labels import NumberSpace
-from labeldp_jax.learners import Features, Learner, links
+from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
 from labeldp_jax.learners.targets import CountTargets
 from labeldp_jax.methods import base
@@ -23,6 +23,7 @@ from labeldp_jax.methods.base import MethodResult
 from labeldp_jax.methods.cluster_counts import counter_for
 from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
 from labeldp_jax.methods.staged_counts import staged_counts
+from labeldp_jax.predictors import links
 from labeldp_jax.private_labels import PrivateLabels
 
 RELEASES = ("total", "total-2", *COUNT_RELEASES)

@@ -39,7 +39,7 @@ from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.base import Json
-from labeldp_jax.learners import Fitted, links, search
+from labeldp_jax.learners import Fitted, search
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.targets import CountTargets, RowTargets
 from labeldp_jax.methods.banded_sums import BagTerms, ReleaseSums
@@ -56,6 +56,7 @@ from labeldp_jax.methods.staged_counts import RELEASES as COUNT_RELEASES
 from labeldp_jax.methods.staged_sums import RELEASES as SUM_RELEASES
 from labeldp_jax.methods.two_part import RELEASES as TWO_PART_RELEASES
 from labeldp_jax.methods.two_part import check_epsilon
+from labeldp_jax.predictors import links
 from labeldp_jax.private_labels import Events
 
 _Central = Callable[..., MethodResult[Fitted]]

@@ -31,12 +31,13 @@ from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.base import Json
-from labeldp_jax.learners import Fitted, predictor
+from labeldp_jax.learners import Fitted
 from labeldp_jax.learners.releases import Moments, number_targets
 from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods.alibi_learner import AlibiLearner
 from labeldp_jax.models.additive import Additive
+from labeldp_jax.predictors.network import mix
 
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -209,7 +210,7 @@ class FromRandomized:
             context.public_key(name), x, dataclasses.replace(targets, name=name)
         )
         both = (logits, second.held_out_logits)
-        mixes = {share: predictor.mix(both, (1 - share, share)) for share in _SHARES}
+        mixes = {share: mix(both, (1 - share, share)) for share in _SHARES}
         share = min(mixes, key=lambda s: validation.score(mixes[s])["validation_loss"])
         networks = (*first.predictor.networks, second.behind(encoder))
         described = {"weight": share, "encoder": encoder.kind, **second.chosen}

@@ -1,18 +1,27 @@
 """The run store: a run's private folder, from which it resumes without drawing its noise again."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import filelock
 import numpy as np
 from numpy.typing import ArrayLike
 
+from labeldp_jax._exports import Deferred
 from labeldp_jax.base import Json, Store
 from labeldp_jax.errors import StorageError
-from labeldp_jax.runtime import hosts
 from labeldp_jax.storage import drafts, files, outputs
+
+if TYPE_CHECKING:
+    from labeldp_jax.runtime import hosts
+else:
+    hosts = Deferred("labeldp_jax.runtime.hosts")
+
 
 _RUN, _LOCK, _DRAFTS = "run.json", "lock", ".*.draft"
 

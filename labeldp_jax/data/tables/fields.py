@@ -4,21 +4,29 @@ A new kind is a class here and an entry in `KINDS`. A new attribute of `Field` n
 default that means what saved models did without it.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from scipy import sparse
 
+from labeldp_jax._exports import Deferred
 from labeldp_jax.data.tables import cells, columns, ngrams
 from labeldp_jax.data.tables.columns import Column
 from labeldp_jax.errors import DataError
 from labeldp_jax.pretrained.items import Embedder
+
+if TYPE_CHECKING:
+    from scipy import sparse
+else:
+    sparse = Deferred("scipy.sparse")
+
 
 MAX_CATEGORIES = 10_000_000
 KEPT_CATEGORIES = 200
@@ -114,7 +122,26 @@ class Field:
         """The number of dense features."""
         return KINDS[self.kind].width(self)
 
-    def for_column(self, column: Column) -> "Field":
+    def plain_feature(
+        self, cell: object, places: Mapping[str, int]
+    ) -> tuple[int, float] | None:
+        """Returns the place and value of a cell's one feature, if it needs no parsing.
+
+        Args:
+          places: That of each of the `categories`.
+        """
+        if (
+            self.kind == "number"
+            and isinstance(cell, int | float)
+            and not self.in_percent
+        ):
+            return (0, cell - self.centre) if abs(cell) <= _HUGE else None
+        if self.kind == "category" and isinstance(cell, str) and not self.arrays:
+            place = places.get(cell.strip().lower()) if cell.isascii() else None
+            return None if place is None else (place, 1.0)
+        return None
+
+    def for_column(self, column: Column) -> Field:
         """Returns the field with the embeddings of a whole column, to be written in parts.
 
         Encoding part by part would show the rows' order to the encoder and its cache.
@@ -123,7 +150,7 @@ class Field:
             return self
         return dataclasses.replace(self, vectors=self.embedder.vectors(column.texts()))
 
-    def for_new_rows(self) -> "Field":
+    def for_new_rows(self) -> Field:
         """Returns the field with each id counted once more, as a training row counts itself."""
         if not self.arrays or "counts" not in self.arrays:
             return self

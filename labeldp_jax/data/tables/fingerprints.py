@@ -5,17 +5,26 @@ That is why none is shared with the readers of features, which are free to impro
 depends on that cell alone.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from scipy import special
 
+from labeldp_jax._exports import Deferred
 from labeldp_jax.data.tables import cells, files, names
+
+if TYPE_CHECKING:
+    from scipy import special
+else:
+    special = Deferred("scipy.special")
+
 
 View = tuple[str, ...]
 """The columns that are hashed together to recognise a row."""

@@ -7,17 +7,19 @@ labels. A strong feature lowers that count, and a copy of the labels all but rem
 Everything here reads true labels. So it only ever refuses, and changes nothing that goes out.
 """
 
+from __future__ import annotations
+
 import functools
 import shlex
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse, special
 
 from labeldp_jax import errors, refusals
+from labeldp_jax._exports import Deferred
 from labeldp_jax.data.dependence import (
     COPY,
     MIN_EVIDENCE,
@@ -29,6 +31,13 @@ from labeldp_jax.data.dependence import (
     is_sorted,
 )
 from labeldp_jax.data.tables import cells, files, fingerprints
+
+if TYPE_CHECKING:
+    from scipy import sparse, special
+else:
+    sparse = Deferred("scipy.sparse")
+    special = Deferred("scipy.special")
+
 
 _MAX_ROWS, _MIN_ROWS, _MAX_CELLS = 4000, 400, 2**20  # Of the sample that is checked.
 _MIN_GROUPS = 50
@@ -80,9 +89,7 @@ class _Labels(NamedTuple):
     are_sorted: bool
 
     @classmethod
-    def of(
-        cls, labels: np.ndarray, groups: np.ndarray | None, columns: int
-    ) -> "_Labels":
+    def of(cls, labels: np.ndarray, groups: np.ndarray | None, columns: int) -> _Labels:
         rows = np.flatnonzero(labels >= 0)
         strata = _strata(labels[rows])
         counts = np.bincount(strata[0])
@@ -123,7 +130,7 @@ class _Column(NamedTuple):
     whole: np.ndarray | None
 
     @classmethod
-    def of(cls, column: pa.ChunkedArray) -> "_Column":
+    def of(cls, column: pa.ChunkedArray) -> _Column:
         coded = pc.dictionary_encode(cells.tidy(column.combine_chunks()))
         texts = coded.dictionary
         codes = coded.indices.fill_null(-1).to_numpy() + 1

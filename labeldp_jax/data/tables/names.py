@@ -1,5 +1,6 @@
 """Column names: how they are matched and checked."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ LABEL_NAMES = ("label", "target", "class", "y")
 _APOSTROPHE = re.compile(r"^'(?=\s*[-=+@])")
 
 
+@functools.lru_cache(maxsize=2 * MAX_COLUMNS)
 def key(name: str) -> str:
     """Returns the form in which "Zip Code " and "zip_code" are the same name."""
     text = unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold()

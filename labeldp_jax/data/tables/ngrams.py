@@ -4,12 +4,22 @@ An n-gram is known by its hash, so a saved model holds none of the text itself. 
 rely on how it is computed, so that must never change.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
+
+from labeldp_jax._exports import Deferred
+
+if TYPE_CHECKING:
+    from scipy import sparse
+else:
+    sparse = Deferred("scipy.sparse")
+
 
 _BUCKETS = 2**22
 _MAX_TERMS = 150_000  # Of each of the two kinds.

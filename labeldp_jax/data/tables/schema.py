@@ -1,17 +1,20 @@
 """A table's schema, which turns it into a matrix of features and is saved with the model."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy import sparse
 
 from labeldp_jax import array_ops
+from labeldp_jax._exports import Deferred
 from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.data import scratch
 from labeldp_jax.data.tables import files
@@ -28,8 +31,16 @@ from labeldp_jax.data.tables.fields import (
     share,
 )
 from labeldp_jax.errors import DataError, DataWarning
-from labeldp_jax.features.column_map import ColumnMap
 from labeldp_jax.pretrained.items import Embedder
+
+if TYPE_CHECKING:
+    from scipy import sparse
+
+    import labeldp_jax.features.column_map as maps
+else:
+    sparse = Deferred("scipy.sparse")
+    maps = Deferred("labeldp_jax.features.column_map")
+
 
 _VALUES_PER_BATCH = 2**23
 
@@ -183,7 +194,7 @@ class Schema:
         text: Sequence[str] = (),
         rules: int = RULES,
         embedder: Embedder | None = None,
-    ) -> "Schema":
+    ) -> Schema:
         """Returns the schema of every named column outside `ignore`, which must hold the label."""
         spellings, ignored = table.column_names, {*map(files.key, ignore)}
         keys = {files.key(name) for name in spellings}
@@ -223,10 +234,42 @@ class Schema:
             fields, {name: fit.reading for name, fit in fitted.items()}, concerns
         )
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """The number of dense features."""
         return sum(field.width for field in self.fields)
+
+    @property
+    def sparse_widths(self) -> list[int]:
+        """The number of sparse features of each field."""
+        return [
+            SPARSE_KINDS[f.kind].sparse_width(f.arrays) if f.arrays else 0
+            for f in self.fields
+        ]
+
+    @functools.cached_property
+    def _places(self) -> list[dict[str, int]]:
+        """The feature of each category, for each field."""
+        return [
+            {name: place for place, name in enumerate(f.categories)}
+            for f in self.fields
+        ]
+
+    def plain_row(self, row: Mapping[str, object]) -> np.ndarray | None:
+        """Returns `features` of one dict of numbers and known categories; else None.
+
+        Such cells need no parsing, which for a single row takes far longer than the model.
+        """
+        cells = {files.key(str(name)): cell for name, cell in row.items()}
+        if len(cells) != len(row):
+            return None
+        x, start = np.zeros((1, self.width), np.float32), 0
+        for field, places in zip(self.fields, self._places, strict=True):
+            if (found := field.plain_feature(cells.get(field.name), places)) is None:
+                return None
+            x[0, start + found[0]] = found[1]
+            start += field.width
+        return x
 
     def features(
         self, table: pa.Table, *, row_by_row: bool = False, name: str = "features"
@@ -293,21 +336,20 @@ class Schema:
         cells = (hashed(texts)[places] for texts, places in coded)
         return np.column_stack([np.concatenate(rest), *cells])
 
-    def column_map(self) -> ColumnMap:
+    def column_map(self) -> maps.ColumnMap:
         """Returns the field that each dense and each sparse feature comes from."""
-        sparse_widths, is_summary = [], []
+        is_summary = []
         for field in self.fields:
             kind = SPARSE_KINDS[field.kind] if field.arrays else None
-            sparse_widths.append(kind.sparse_width(field.arrays or {}) if kind else 0)
             summaries = kind.summary_width(field) if kind else 0
             is_summary.append(np.arange(field.width) < summaries)
         places = np.arange(len(self.fields))
         widths = [field.width for field in self.fields]
         is_embedding = [f.is_embedding or f.kind == "embedding" for f in self.fields]
-        return ColumnMap(
+        return maps.ColumnMap(
             tuple(field.name for field in self.fields),
             np.repeat(places, widths),
-            np.repeat(places, sparse_widths),
+            np.repeat(places, self.sparse_widths),
             np.concatenate(is_summary),
             np.repeat(is_embedding, widths),
         )
@@ -330,7 +372,7 @@ class Schema:
         description: list[dict[str, Any]],
         arrays: Mapping[str, np.ndarray] | None = None,
         embedder: Embedder | None = None,
-    ) -> "Schema":
+    ) -> Schema:
         """Returns the schema that gave this `describe` and these `arrays`."""
         fields = (
             Field(

@@ -28,6 +28,7 @@ from labeldp_jax.learners.likelihoods import BagLikelihood, Sums, Weighted
 from labeldp_jax.learners.targets import BagTargets, RowTargets, Targets
 from labeldp_jax.learners.validation import NumberValidation
 from labeldp_jax.models import additive
+from labeldp_jax.predictors.models import Ramps, Trees
 
 PARTS = ("trees", "sparse-linear")
 
@@ -205,8 +206,8 @@ class AdditiveLearner(BuiltIn):
         shift = folding.level(likelihood, blended)
         bias = (base + shift - np.tensordot(weights, means, 1))[:, 0]
 
-        forest = additive.Trees.blank(likelihood.width)
-        ramps = additive.Ramps.blank()
+        forest = Trees.blank(likelihood.width)
+        ramps = Ramps.blank()
         slopes = np.zeros((0, likelihood.width))
         sparse_weights = None
         width = len(columns.of_features)

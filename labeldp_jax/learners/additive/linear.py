@@ -9,7 +9,7 @@ from labeldp_jax import training
 from labeldp_jax.features import spectrum
 from labeldp_jax.learners.additive.folds import Folds
 from labeldp_jax.learners.likelihoods import BagLikelihood
-from labeldp_jax.models.additive import Ramps
+from labeldp_jax.predictors.models import Ramps
 
 _SCALES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # The prior's spread of a row's logit.
 _GAINS = (1.0, 1.4, 2.0)

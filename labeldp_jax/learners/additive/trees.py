@@ -8,7 +8,7 @@ import numpy as np
 from labeldp_jax import training
 from labeldp_jax.learners.additive.folds import Folds
 from labeldp_jax.learners.likelihoods import BagLikelihood
-from labeldp_jax.models.additive import Trees
+from labeldp_jax.predictors.models import Trees
 
 _MAX_ROUNDS = 400
 _MIN_ROUNDS = 5

@@ -171,7 +171,7 @@ def _train_student(
     name: str,
 ) -> protocol.Student:
     member = members.fixmatch(
-        network.model, recipe, weak=source.weak, strong=source.strong
+        network.module, recipe, weak=source.weak, strong=source.strong
     )
     first = jax.jit(member.init)(context.public_key(name), own, source.shared)
     team = devices.Team.of_all()
@@ -192,7 +192,7 @@ def _train_student(
         )
     chosen = {
         "encoder": network.encoder.kind,
-        "model": models.describe(network.model),
+        "model": models.describe(network.module),
         "recipe": dataclasses.asdict(recipe),
         "step": recipe.steps,
     }

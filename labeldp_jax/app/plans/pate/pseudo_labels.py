@@ -63,11 +63,12 @@ def _train_round(
         half = len(images) // 2
         weak = viewer.weak(weak_key, images[:half])
         strong = viewer.strong(strong_key, images[half:])
-        return encoder.traced(encoder.arrays, jnp.concatenate([weak, strong]))  # type: ignore[arg-type]
+        arrays = jax.tree.map(jnp.asarray, encoder.arrays)
+        return encoder.traced(arrays, jnp.concatenate([weak, strong]))
 
     rows, labels = examples.T
     loss = optax.softmax_cross_entropy_with_integer_labels
-    trainer = recipe.trainer(network.model, loss, len(rows))
+    trainer = recipe.trainer(network.module, loss, len(rows))
     trainer = dataclasses.replace(trainer, augment=augment)
     state = jax.jit(trainer.init)(key, encoder(np.asarray(context.pool[:2])))
     if start := network.variables:
@@ -128,7 +129,7 @@ def train(
         recipe = recipe.replace(learning_rate=_LATER_RATE * recipe.learning_rate)
     chosen = {
         "encoder": network.encoder.kind,
-        "model": models.describe(network.model),
+        "model": models.describe(network.module),
         "recipe": pipeline.recipe.describe(),
         "epoch": history[-1]["epoch"],
         "pseudo_labels": {"shares": [*_SHARES], "first_from": head.chosen},

@@ -1,28 +1,60 @@
 """Predictors: a fitted encoder followed by a trained network, and mixtures of those."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
-import chex
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import numpy as np
-from scipy import sparse, special
 
-from labeldp_jax import array_ops, features, models, training
-from labeldp_jax.base import Cache
-from labeldp_jax.learners import links
-from labeldp_jax.models.additive import Additive
+from labeldp_jax import array_ops
+from labeldp_jax._exports import Deferred
+from labeldp_jax.base import Cache, Json
+from labeldp_jax.labels.families import Array
+from labeldp_jax.predictors import encoders, links
+from labeldp_jax.predictors.encoders import NumpyEncoder
+from labeldp_jax.predictors.models import KINDS, NumpyModel
+from labeldp_jax.runtime import forks
 
-SparseRows: TypeAlias = sparse.csr_array | None
-Rows = TypeVar("Rows", np.ndarray, jax.Array)
+if TYPE_CHECKING:
+    import chex
+    import flax.linen as nn
+    import jax
+    import jax.numpy as jnp
+    from scipy import sparse
+
+    from labeldp_jax import features, models, training
+else:
+    chex = Deferred("chex")
+    nn = Deferred("flax.linen")
+    jax = Deferred("jax")
+    jnp = Deferred("jax.numpy")
+    sparse = Deferred("scipy.sparse")
+    features = Deferred("labeldp_jax.features")
+    models = Deferred("labeldp_jax.models")
+    training = Deferred("labeldp_jax.training")
+
+
+SparseRows: TypeAlias = "sparse.csr_array | None"
 
 _ROWS_PER_CHUNK = 16_384
 _VALUES_PER_CHUNK = 2**25
+
+
+def _has_numpy_form(description: Json) -> bool:
+    return (
+        description["encoder"] in encoders.KINDS
+        and description["model"]["kind"] in KINDS
+    )
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns log-probabilities. SciPy's function would double the time that loading takes."""
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,8 +66,8 @@ class Network:
       link: What turns those into the output for a number, if they are not that.
     """
 
-    encoder: features.Encoder
-    model: nn.Module
+    encoder: features.Encoder | NumpyEncoder
+    model: nn.Module | NumpyModel
     variables: dict[str, Any] = dataclasses.field(repr=False)
     sparse_weights: np.ndarray | None = dataclasses.field(default=None, repr=False)
     link: links.Link | None = None
@@ -45,33 +77,68 @@ class Network:
         """The number of columns that `joined` adds."""
         return 0 if self.sparse_weights is None else self.sparse_weights.shape[1]
 
+    @property
+    def needs_jax(self) -> bool:
+        return not isinstance(self.model, NumpyModel)
+
+    @property
+    def module(self) -> nn.Module:
+        """The model as a flax module."""
+        is_numpy = isinstance(self.model, NumpyModel)
+        return (
+            models.restore(self._described_model)
+            if is_numpy
+            else cast("nn.Module", self.model)
+        )
+
+    @property
+    def _described_model(self) -> Json:
+        model = self.model
+        return (
+            model._asdict() if isinstance(model, NumpyModel) else models.describe(model)
+        )
+
+    def in_numpy(self) -> Self:
+        """Returns a network that predicts with NumPy alone, if its encoder and model can."""
+        if not _has_numpy_form(self.describe()):
+            return self
+        return dataclasses.replace(
+            self,
+            encoder=NumpyEncoder(self.encoder.kind, self.encoder.arrays),
+            model=NumpyModel(**self._described_model),
+            variables=jax.tree.map(np.asarray, self.variables),
+        )
+
     def joined(self, x: np.ndarray, sparse_x: SparseRows) -> np.ndarray:
         """Returns `x`, followed by what `sparse_x` add to each logit if the model reads them."""
         if self.sparse_weights is None or sparse_x is None:
             return x
         return np.hstack([x, sparse_x @ self.sparse_weights], dtype=np.float32)
 
-    def _parted(self, x: Rows) -> tuple[Rows, Rows | float]:
+    def _parted(self, x: Array) -> tuple[Array, Array | float]:
         """Undoes `joined`."""
         if not self.joined_width:
             return x, 0.0
         return x[:, : -self.joined_width], x[:, -self.joined_width :]
 
-    def _linked(self, outputs: Rows) -> Rows:
+    def _linked(self, outputs: Array) -> Array:
         return outputs if self.link is None else self.link(outputs)
 
     def logits(
         self, x: np.ndarray, sparse_x: SparseRows = None, *, cache: Cache | None = None
     ) -> np.ndarray:
         """Returns [rows, classes]. Without `sparse_x`, the rows must be `joined` already."""
-        size = int(np.clip(_VALUES_PER_CHUNK // x[0].size, 1, _ROWS_PER_CHUNK))
+        size = min(max(_VALUES_PER_CHUNK // x[0].size, 1), _ROWS_PER_CHUNK)
         parts = []
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
             chunk = self.joined(x[rows], None if sparse_x is None else sparse_x[rows])
             dense, added = self._parted(chunk)
             encoded = self.encoder(dense, cache=cache)
-            logits = training.predict_logits(self.model, self.variables, encoded)
+            if isinstance(self.model, NumpyModel):
+                logits = self.model.logits(self.variables, encoded)
+            else:
+                logits = training.predict_logits(self.model, self.variables, encoded)
             parts.append(self._linked(logits + added))
         return np.concatenate(parts)
 
@@ -81,7 +148,7 @@ class Network:
         encoded = self.encoder.traced(jax.tree.map(jnp.asarray, self.encoder.arrays), x)
         variables = {**self.variables, "params": params}
         return self._linked(
-            training.eval_logits(self.model, variables, encoded) + added
+            training.eval_logits(self.module, variables, encoded) + added
         )
 
     def describe(self) -> dict[str, Any]:
@@ -89,7 +156,7 @@ class Network:
         link = {} if self.link is None else {"link": links.describe(self.link)}
         return {
             "encoder": self.encoder.kind,
-            "model": models.describe(self.model),
+            "model": self._described_model,
             **link,
         }
 
@@ -110,20 +177,24 @@ class Network:
         arrays: dict[str, np.ndarray],
         example: np.ndarray,
         own: nn.Module | None,
-    ) -> "Network":
+    ) -> Network:
         """Rebuilds a network from both halves and one row of input."""
-        encoder = features.Encoder(
-            description["encoder"], array_ops.under(arrays, "encoder")
-        )
-        model = models.restore(description["model"], own)
+        fitted = description["encoder"], array_ops.under(arrays, "encoder")
         stored = array_ops.under(arrays, "model")
-        batch = encoder.output(example)
         link = links.restore(description["link"]) if "link" in description else None
-        if isinstance(model, Additive):
+        if _has_numpy_form(description):
+            parts = NumpyEncoder(*fitted), NumpyModel(**description["model"])
+            return cls(*parts, array_ops.nested(stored), arrays.get("terms"), link)
+        forks.check_jax_runs()
+        encoder = features.Encoder(*fitted)
+        model = models.restore(description["model"], own)
+        if (
+            description["model"]["kind"] == "additive"
+        ):  # Fitting has sized its variables.
             return cls(
-                encoder, model, model.unpack(stored, batch), arrays.get("terms"), link
+                encoder, model, array_ops.nested(stored), arrays.get("terms"), link
             )
-        like = training.abstract_variables(model, batch)[0]
+        like = training.abstract_variables(model, encoder.output(example))[0]
         return cls(encoder, model, array_ops.unflatten(like, stored), link=link)
 
 
@@ -180,10 +251,18 @@ class Mixture:
     weights: tuple[float, ...] = (1.0,)
 
     @classmethod
-    def of(cls, networks: Sequence[Network], weights: Sequence[float]) -> "Mixture":
+    def of(cls, networks: Sequence[Network], weights: Sequence[float]) -> Mixture:
         """Returns the mixture of those networks that have any weight."""
         kept = [pair for pair in zip(networks, weights, strict=True) if pair[1]]
         return cls(*zip(*kept, strict=True))
+
+    @property
+    def needs_jax(self) -> bool:
+        return any(network.needs_jax for network in self.networks)
+
+    def in_numpy(self) -> Mixture:
+        """Returns it with each network `in_numpy`."""
+        return Mixture(tuple(n.in_numpy() for n in self.networks), self.weights)
 
     def input_shape(self, dense: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the shape of a `joined` row, for dense features of the shape `dense`."""
@@ -235,7 +314,7 @@ class Mixture:
         arrays: dict[str, np.ndarray],
         example: np.ndarray,
         own: nn.Module | None,
-    ) -> "Mixture":
+    ) -> Mixture:
         """Rebuilds a mixture from both halves and one row of input."""
         networks = (
             (PairNetwork if description.get("paired") else Network).restore(
@@ -251,7 +330,7 @@ def mix(logits: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
     if logits[0].shape[1] == 1:
         return np.tensordot(weights, logits, 1)
     parts = [
-        special.log_softmax(part, axis=-1) + math.log(weight)
+        log_softmax(part) + math.log(weight)
         for part, weight in zip(logits, weights, strict=True)
         if weight > 0
     ]

@@ -1,0 +1,1 @@
+"""Fitted models as functions of their arrays. Importing them needs NumPy, and not JAX."""
