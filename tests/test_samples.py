@@ -146,3 +146,28 @@ def test_a_stored_evaluation_keeps_its_figures_and_its_statement():
     found = ldp.Evaluation(ldp.Guarantee(**report["guarantee"]), report)
     assert found.measure("auc").value == report["auc"]["value"]
     assert "epsilon 2 of 3" in found.statement
+
+
+@pytest.mark.filterwarnings("ignore::labeldp_jax.errors.DataWarning")
+def test_a_stored_exchange_is_answered_alike_and_its_run_is_updated(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(
+        shutil.copytree(Path(__file__).parent / "samples/v1-exchange", tmp_path / "a")
+    )
+    answers = {path: path.read_bytes() for path in Path("post").glob("answer-*")}
+    for path in answers:
+        path.unlink()
+    agreed = {"id": "id", "classes": 2}
+    again = ldp.answer("post", "labels.csv", ledger="ledger.json", **agreed)
+    assert {
+        one.path: one.path.read_bytes() for one in again if one.is_repeated
+    } == answers
+    with pytest.raises(ldp.errors.WaitingError):
+        ldp.fit("features.csv", exchange="post", update="first", out="next", **agreed)
+    (new,) = ldp.answer("post", "labels.csv", ledger="ledger.json", **agreed)
+    assert new.balance.startswith("epsilon 1 of 1")
+    result = ldp.fit(
+        "features.csv", exchange="post", update="first", out="next", **agreed
+    )
+    assert result.report["new_rows"] == 20

@@ -90,7 +90,7 @@ def _private_run(
         ),
         ledger_file=ledger_file,
         details=details,
-        ids=data.ids,
+        ids=None if data.hides_features else data.ids,  # The total is published.
         progress=progress,
     )
 

@@ -284,6 +284,33 @@ def test_evaluate_publishes_only_its_release(tmp_path, monkeypatch, kind):
     assert seen == [seen[0]] * len(seen)
 
 
+@pytest.mark.parametrize("about", [{"classes": CLASSES}, {"range": (0, 3)}], ids=str)
+def test_two_parties_pass_only_bags_and_releases(tmp_path, monkeypatch, about):
+    drawn, draw = {}, ldp.PrivateLabels._draw
+    monkeypatch.setattr(
+        ldp.PrivateLabels,
+        "_draw",
+        lambda self, name, *how: drawn.setdefault(name, draw(self, name, *how)),
+    )
+    named = FEATURES[["size", "town"]].assign(id=[f"r{n}" for n in range(ROWS)])
+    agreed, seen = {"id": "id", "noise_seed": 0, **about}, []
+    for labels, order in secrets("two parties", are_numbers="range" in about):
+        held = named[["id"]].assign(ill=labels).iloc[order]
+        with observed(tmp_path / "a") as found:
+            while not Path("out").exists():
+                try:
+                    x = named.iloc[order[::-1]]
+                    ldp.fit(x, epsilon=24.0, exchange="post", out="out", **agreed)
+                except ldp.errors.WaitingError:
+                    ldp.answer(
+                        "post", held, "ill", ledger="ledger", budget=24, **agreed
+                    )
+            found["post"] = {p.name: p.read_bytes() for p in Path("post").iterdir()}
+            found["files"] = published(Path("out"))
+        seen.append(found)
+    assert seen == [seen[0]] * len(seen) and len(seen[0]["post"]) >= 4
+
+
 PROTECT_RECORDS = [
     m for m, entry in registry.METHODS.items() if entry.accepts("public")
 ]

@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -193,3 +194,12 @@ def test_nothing_private_may_lie_in_the_folder_that_is_passed():
         answered(query([1]), ledger=POST / "ledger.json")
     with pytest.raises(errors.SettingsError, match="Give the person as --id"):
         answered(query([1]), absent=0, group="who")
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes"), [("counts", 2), ("counts", 3), ("sums", 1)]
+)
+def test_the_mechanism_of_a_query_passes_its_audit(kind, classes):
+    mechanism = query(range(4), kind=kind).mechanism(classes)
+    found = ldp.audit.mechanism(mechanism, trials=4000, key=jax.random.key(0))
+    assert not found.violated and found.epsilon_lower_bound > 0.5
