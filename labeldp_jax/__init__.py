@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from labeldp_jax._version import __version__
+from labeldp_jax.runtime import forks  # It must be there before any fork.
 
 if TYPE_CHECKING:
     from labeldp_jax import (

@@ -120,6 +120,7 @@ def _train(
     begun: migrations.Begun,
     update: _Update | None,
     exchange: Path | None,
+    overruled: Sequence[str],
 ) -> tuple[Outcome, accounting.Guarantee, Json | None]:
     """Pays for the run and carries out its plan.
 
@@ -195,6 +196,7 @@ def _train(
         about, seen = updating.seen_with(data.ids, update.earlier if update else None)
         about |= updating.terms_of(guarantee, cap, data.space.describe())
         about["method"] = outcome.chosen.get("method", settings.method)
+        about["allowed"] = overruled
         about["guarantee"] = dataclasses.asdict(guarantee)
         updating.keep(store, about, seen, outcome.released, ids)
     return outcome, guarantee, paid.totals if paid else None
@@ -507,9 +509,11 @@ def fit(
     )
     check_out = functools.partial(folders.check_out, may_resume=is_resume)
     with private_run.open_folders(out, check_out, private, identity) as store:
+        inherited = earlier.about["allowed"] if earlier else ()
+        overruled = [*dict.fromkeys([*inherited, *allowed.names])]
         folder = None if exchange is None else Path(exchange)
         outcome, guarantee, totals = _train(
-            settings, plan, data, run, store, console, begun, updated, folder
+            settings, plan, data, run, store, console, begun, updated, folder, overruled
         )
         if not console.recorded:
             for figures in outcome.history or ():
@@ -522,7 +526,7 @@ def fit(
             guarantee=guarantee,
             classes=result.classes_of(data.space),
             input_shape=outcome.predictor.input_shape(data.x.shape[1:]),
-            report=report | {"allowed": [*allowed.names], "warnings": concerns},
+            report=report | {"allowed": overruled, "warnings": concerns},
             _input_dtype=data.x.dtype.name,
             _network=outcome.predictor.in_numpy(),
             _schema=data.schema,

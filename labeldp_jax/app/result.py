@@ -182,6 +182,7 @@ class Result:
         predictions. It includes any fitted encoder, and is differentiable in `params` and `x`.
         A model that was trained with exposures needs `exposure`, float[rows].
         """
+        forks.check_jax_runs()
         if (exposure is None) != (self._exposure is None):
             raise SettingsError("Give an exposure if, and only if, training had one.")
         if x.shape[1:] != self.input_shape:
@@ -201,6 +202,7 @@ class Result:
         That is a trained flax NNX module, the parameters of an `(init, apply)` pair, or a flax
         linen module's variables; see `training.own_form`.
         """
+        forks.check_jax_runs()
         if len(self._network.networks) > 1:
             raise SettingsError("This result averages several models; use its params.")
         network = self._network.networks[0]

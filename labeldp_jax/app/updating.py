@@ -9,7 +9,7 @@ import numpy as np
 
 from labeldp_jax import accounting, array_ops, errors, storage
 from labeldp_jax.app.run import folders
-from labeldp_jax.app.run.ids import Ids, match
+from labeldp_jax.app.run.ids import UNKNOWN, Ids, match
 from labeldp_jax.app.run.store import RunStore, has_run
 from labeldp_jax.base import Arrays, Json
 from labeldp_jax.methods.base import Released
@@ -23,7 +23,8 @@ class Earlier:
     """The releases of a run and of all that it updated, with every id that they have seen.
 
     Attributes:
-      about: The method, the guarantee, the kind of label, the cap, the `views`, and the mean.
+      about: The method, the guarantee, the kind of label, the cap, the `views`, the mean, and
+        the refusals that were overruled.
       seen: The `ids`, sorted, with their `groups` and `fingerprints`. Some were held out or past
         their person's cap, and so are in no bag.
       bags: The `ids` in the bags with each one's `bags`, and the `totals` and `variances`.
@@ -82,13 +83,35 @@ class Earlier:
                 f"{doubt} A label could be released twice. Give ids that stay with their rows, "
                 "and the new rows together with the earlier ones.",
             )
+        # A row that equals one which has gone may be that row, so it is not released either.
+        gone = np.delete(seen["fingerprints"][:, 0], places)
+        is_old |= np.isin(
+            ids.fingerprints(self.about["views"])[:, 0], gone[gone != UNKNOWN]
+        )
         if ids.groups is not None:
             is_old |= np.isin(ids.groups, seen["groups"])
         if is_old.all():
             raise errors.DataError(
                 "The data have no row that the earlier run has not seen."
             )
+        self._check_bags(ids)
         return ~is_old
+
+    def _check_bags(self, ids: Ids) -> None:
+        """Warns if some of the earlier bags lack a row, and raises if all do."""
+        is_missing, bags = ~np.isin(self.bags["ids"], ids.hashes), self.bags["bags"]
+        is_lost = (np.bincount(bags, is_missing) > 0)[bags]
+        if is_lost.all():
+            raise errors.DataError(
+                "Give the earlier rows too, since the model is fitted to all."
+            )
+        if is_lost.any():
+            warnings.warn(
+                f"{is_missing.sum():,} rows of the earlier run are missing, so their bags are left "
+                f"out, with {is_lost.sum():,} rows in all. Give them to keep those.",
+                errors.DataWarning,
+                stacklevel=4,
+            )
 
     def is_in_a_bag(self, ids: Ids) -> np.ndarray:
         """Returns bool[rows] of those that the earlier releases speak of."""
@@ -100,17 +123,6 @@ class Earlier:
         is_there, places = match(ids[order], self.bags["ids"])
         bags = self.bags["bags"]
         is_whole = np.bincount(bags, ~is_there) == 0
-        if not is_whole.any():
-            raise errors.DataError(
-                "Give the earlier rows too, since the model is fitted to all."
-            )
-        if not is_whole.all():
-            warnings.warn(
-                f"{np.sum(~is_there):,} rows of the earlier run are missing, so their bags are "
-                f"left out, with {np.sum(~is_whole[bags]):,} rows in all. Give them to keep those.",
-                errors.DataWarning,
-                stacklevel=2,
-            )
         return Released(
             order[places][is_whole[bags[is_there]]],
             (is_whole.cumsum() - 1)[bags[is_whole[bags]]],

@@ -59,8 +59,15 @@ def test_other_rows_cost_nothing_more_of_the_old():
         (cohort(0).assign(id=cohort(1).id, a=0).drop(columns="a"), {}),
         (cohort(1).rename(columns={"id": "key"}), {"id": "key"}),
         (cohort(1), {"id": None}),
+        (pd.concat([cohort(1), cohort(0)[:1].assign(id="other")]), {}),
     ],
-    ids=["new ids", "new ids and fewer columns", "another column", "no ids"],
+    ids=[
+        "new ids",
+        "new ids and fewer columns",
+        "another column",
+        "no ids",
+        "one new id",
+    ],
 )
 def test_rows_that_may_be_the_same_are_charged_as_such(again, options):
     scored(cohort(0), 0.6)
@@ -134,9 +141,10 @@ def test_an_update_reads_no_old_label():
 
 def test_a_person_who_was_released_is_not_released_again():
     first = cohort(0).assign(who=range(500))
-    ldp.fit(first, **TRAIN, group="who", out="run", noise_seed=0)
+    ldp.fit(first, **TRAIN, group="who", out="run", noise_seed=0, allow="column:a")
     both = pd.concat([first, cohort(1).assign(who=range(300, 800))])
     result = ldp.fit(both, **TRAIN, group="who", update="run", out="next")
+    assert result.report["allowed"] == ["column:a"]
     assert result.report["new_rows"] == 300 and not result.guarantee.secret_noise
 
 
@@ -154,8 +162,11 @@ def test_bags_that_lack_a_row_are_left_out():
 def test_an_update_that_would_release_a_label_twice_is_refused():
     ldp.fit(old := cohort(0), **TRAIN, out="run")
     renamed = old.assign(id=np.r_[old.id[:100], cohort(2).id[100:]])
+    one_renamed = old.assign(id=["other", *old.id[1:]])
     cases = {
         "other ids now": (renamed, {}),
+        "as happens to row numbers": (pd.concat([one_renamed, cohort(1)]), {}),
+        "earlier rows too": (pd.concat([old[:1], cohort(1)]), {}),
         "No id is among": (cohort(1), {}),
         "no row that": (old, {}),
         "needs the epsilon": (pd.concat([old, cohort(1)]), {"epsilon": 2}),

@@ -18,7 +18,7 @@ import pyarrow as pa
 from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness, storage
 from labeldp_jax.app.exchange import messages
 from labeldp_jax.app.exchange.messages import Answer, Request
-from labeldp_jax.app.run import folders, history, statement
+from labeldp_jax.app.run import accounts, folders, history, statement
 from labeldp_jax.app.run.folders import PathLike
 from labeldp_jax.app.run.ids import Ids, match
 from labeldp_jax.app.run.ledger_file import LedgerFile, balance
@@ -149,6 +149,7 @@ class _Holder:
             "label": self.label and files.key(self.label),
             "group": self.group and files.key(self.group),
             "absent": None if self.absent is None else self.absent.item(),
+            "allowed": [*self.allowed.names],
         }
 
 
@@ -239,7 +240,13 @@ def _beside(ledger_file: LedgerFile, suffix: str) -> Path:
 def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
     """Returns the holder's privacy statement, which covers all that the ledger has paid for."""
     unit = contents["protects"], contents["neighbours"]
-    secret = statement.secret(holder.label)
+    columns = sorted(
+        {entry.get("label") or "" for entry in contents["releases"].values()} - {""}
+    )
+    secret = f"the labels in {statement.listed(columns)}" if columns else "the labels"
+    allowed = {
+        n for entry in contents["releases"].values() for n in entry.get("allowed", ())
+    }
     if holder.absent is not None:
         secret += ", and whether an id that was asked about is in the table at all"
     return statement.page(
@@ -252,14 +259,43 @@ def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
             "Secret": secret,
             "Method": "`answer`, with noisy counts or sums in bags of ids",
         },
-        allowed=holder.allowed.names,
+        allowed=sorted(allowed),
         warnings=(),
         trusted="Only the holder of the labels saw them. Whoever sends the requests need not be "
         "trusted: every id that they name is charged, whatever the bags.",
-        unprotected=[],
+        unprotected=[
+            "A row that is asked about under two ids, which pays for each by itself."
+        ],
         balance=balance(contents),
         hides_presence=holder.absent is not None,
     )
+
+
+def _check_ledger(ledger_file: LedgerFile, holder: _Holder, table: _Table) -> None:
+    """Raises if the ledger's earlier releases cannot be counted together with this table's."""
+    releases = ledger_file.stored().get("releases", {})
+    is_hidden = holder.absent is not None
+    # The ids of any other release show who is in the table, and a refusal would pass that on.
+    if any(
+        (entry.get("absent") is not None) != is_hidden for entry in releases.values()
+    ):
+        raise errors.SettingsError(
+            f"Answers with --absent need a ledger of their own, and {ledger_file.path.name} would "
+            "mix them with other releases."
+        )
+    earlier = [
+        rows["ids"]
+        for name, rows in accounts.stored(ledger_file.path, releases).items()
+        if releases[name]["ids"]["column"] == files.key(holder.id)
+    ]
+    if earlier and not (
+        is_hidden or any(match(table.ids, ids)[0].any() for ids in earlier)
+    ):
+        holder.allowed.refuse(
+            "new-ids",
+            "No id in the table is among those released before. If the same rows had other ids "
+            "then, they would pay twice unseen. Give the new rows together with the earlier ones.",
+        )
 
 
 def _check_apart(folder: Path, private: Sequence[object]) -> None:
@@ -311,6 +347,9 @@ def answer(
 
     Returns:
       One entry for each request that had no answer in the folder.
+
+    Raises:
+      ValueError: for the first request that was refused, once the others have been answered.
     """
     allowed = Allowed.of(allow)
     hosts.check_alone("answer", allowed)
@@ -334,19 +373,26 @@ def answer(
     holder = _Holder(
         space=space, id=id, label=label, group=group, absent=usual, allowed=allowed
     )
-    requests = [*map(Request.read, messages.unanswered(folder))]
-    if not requests:
+    if not (paths := messages.unanswered(folder)):
         return []
     page = _beside(ledger_file, folders.STATEMENT)
     storage.check_replaceable(page, [table], statement.is_statement)
     rows = holder.read(table, encoding, decimal)
     noise_key = randomness.noise_key(noise_seed)
-    answered = []
+    answered, refusals = [], []
     with storage.locked(_beside(ledger_file, "answers.lock")):
-        for request in requests:
-            answered.append(
-                _answer(request, folder, holder, rows, ledger_file, noise_key)
-            )
+        _check_ledger(ledger_file, holder, rows)
+        for path in paths:  # One partner's faulty request must not hold up another's.
+            try:
+                request = Request.read(path)
+                answered.append(
+                    _answer(request, folder, holder, rows, ledger_file, noise_key)
+                )
+            except errors.LabelDPError as error:
+                refusals.append(type(error)(f"{path.name} was not answered. {error}"))
+        if answered:
             text = _statement(ledger_file.stored(), holder, name_of(table))
             storage.write_bytes(page, text.encode())
+    if refusals:
+        raise refusals[0]
     return answered

@@ -30,8 +30,7 @@ REVEALS = (
 
 def _not_askable() -> NoReturn:
     raise errors.SettingsError(
-        "The holder of the labels answers only counts and sums in bags. For numbers, leave "
-        "out --weight."
+        "The holder of the labels answers only counts and sums in bags."
     )
 
 
@@ -122,12 +121,15 @@ class AskedLabels(RunLabels):
     ) -> np.ndarray:
         """Returns the answer to one query, which the private folder keeps from then on."""
         order = np.argsort(self._ids[rows])
+        # Bags are numbered by their first ids. Their own numbers tell which of them are alike.
+        firsts = np.unique(terms.bags[order], return_index=True)[1]
+        numbers = firsts.argsort().argsort()
         query = Query(
             terms.kind,
             float(mechanism.epsilon),
             self._ids[rows][order],
-            terms.bags[order].astype(np.int32),
-            terms.lows.astype(float),
+            numbers[terms.bags[order]].astype(np.int32),
+            terms.lows[firsts.argsort()].astype(float),
             float(terms.width),
         )
         digest = Request(self._described, ()).digest_of(query)
@@ -146,7 +148,7 @@ class AskedLabels(RunLabels):
                 raise errors.DataError(
                     f"An answer in {self._folder} does not fit its request."
                 )
-            return release
+            return release[numbers]
 
         secrecy = self._store.once(
             f"{name}-secret", lambda: [bool(answer and answer.secret_noise)]

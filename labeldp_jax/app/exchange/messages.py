@@ -127,14 +127,14 @@ class Request(NamedTuple):
                 Query(**(fields | array_ops.under(arrays, str(place))))
                 for place, fields in enumerate(listed)
             )
-            num_classes = len(labels["classes"]) if "classes" in labels else None
+            num_classes = len(labels["classes"]) if "classes" in labels.keys() else None  # noqa: SIM118
             if fault := next(
                 filter(None, (q.fault(num_classes) for q in queries)), None
             ):
                 raise ValueError(fault)
         except ValueError as error:
             raise errors.DataError(f"The request {path} {error}.") from None
-        except (KeyError, TypeError, ZeroDivisionError):
+        except (AttributeError, KeyError, TypeError, ZeroDivisionError):
             raise errors.DataError(
                 f"The request {path} lacks some of its parts."
             ) from None

@@ -107,6 +107,8 @@ def plan(
         raise SettingsError(
             f"{title} needs the labels themselves. With --exchange, use auto, {', '.join(OF_BAGS)}."
         )
+    if info.is_remote and kind == "numbers" and "weight" in info.weighted_by:
+        raise SettingsError("With --exchange, numbers take no weight; leave it out.")
     chosen = method.plan(_own_options(method, given), budget, info, spec)
 
     def run(context: Context, secret: RunLabels) -> Outcome:

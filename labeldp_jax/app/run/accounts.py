@@ -33,7 +33,7 @@ def stored(ledger: Path, releases: Mapping[str, Json]) -> dict[str, Arrays]:
     for name, entry in releases.items():
         if "ids" in entry and (path := path_of(ledger, name)).exists():
             rows = storage.read_arrays(path)
-            if len(rows["ids"]) >= entry["ids"]["rows"]:
+            if len(rows["ids"]) >= max(entry["ids"]["rows"], entry.get("rows", 0)):
                 found[name] = rows
     return found
 

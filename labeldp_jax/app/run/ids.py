@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
+from scipy import special
 
 from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.data.images import Images
@@ -25,6 +26,7 @@ UNKNOWN = 0
 """In place of a fingerprint that was never taken."""
 # The share of numbered rows whose cells may change for the most part.
 _MAX_CHANGED = 0.25
+_BY_CHANCE = 1e-4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +142,7 @@ class Ids:
         has_stayed = _have_stayed(before[places], now[is_old])
         left = np.delete(before, places[has_stayed], axis=0)
         arrived = np.delete(now, np.flatnonzero(is_old)[has_stayed], axis=0)
-        if _have_moved(left, arrived):
+        if _have_moved(left, arrived) or _has_one_moved(before, now, left, arrived):
             return "Rows that were released before have other ids now, as happens to row numbers."
         if self.are_numbered and np.sum(~has_stayed) > _MAX_CHANGED * len(has_stayed):
             return "The ids look like row numbers, and many of their rows are not what they were."
@@ -186,6 +188,23 @@ def _have_moved(left: np.ndarray, arrived: np.ndarray) -> bool:
         if fingerprints.overlap(*known) or (view == 0 and fingerprints.covered(*known)):
             return True
     return False
+
+
+def _has_one_moved(
+    before: np.ndarray, now: np.ndarray, left: np.ndarray, arrived: np.ndarray
+) -> bool:
+    """Tells whether more rows turn up whole under other ids than twins among all would explain.
+
+    Where no two rows of either table are alike, one is enough.
+    """
+    if not before.shape[1] or UNKNOWN in before[:, 0] or UNKNOWN in now[:, 0]:
+        return False
+    counts = [np.unique(rows[:, 0], return_counts=True)[1] for rows in (before, now)]
+    twins = sum(float(count @ (count - 1.0)) for count in counts)
+    chance = twins / (len(before) ** 2 + len(now) ** 2)
+    matches = np.isin(arrived[:, 0], left[:, 0]).sum()
+    expected = 2 * chance * len(left) * len(arrived)
+    return bool(matches and special.pdtrc(matches - 1, expected) < _BY_CHANCE)
 
 
 def _can_compare(before: np.ndarray, now: np.ndarray) -> bool:

@@ -53,7 +53,7 @@ def spent():
 def test_the_same_request_gets_the_same_answer_whatever_has_changed():
     asked = query(range(100), range(100))
     (first,) = answered(asked)
-    (again,) = answered(asked, table={"id": [7], "y": [1]})
+    (again,) = answered(asked, table={"id": [7], "y": [0]})
     assert (first == again).all() and spent() == 1
 
 
@@ -203,3 +203,29 @@ def test_the_mechanism_of_a_query_passes_its_audit(kind, classes):
     mechanism = query(range(4), kind=kind).mechanism(classes)
     found = ldp.audit.mechanism(mechanism, trials=4000, key=jax.random.key(0))
     assert not found.violated and found.epsilon_lower_bound > 0.5
+
+
+@pytest.mark.parametrize("order", [(None, 0), (0, None)])
+def test_answers_that_hide_presence_share_no_ledger_with_others(order):
+    answered(query([1], epsilon=0.1), absent=order[0])
+    for asked in (1, 2, 500):
+        with pytest.raises(errors.SettingsError, match="a ledger of their own"):
+            answered(query([asked], epsilon=0.2), absent=order[1])
+
+
+def test_the_same_labels_under_other_ids_are_not_taken_for_new():
+    answered(query(range(100)))
+    renamed = {"id": [*range(100, 200)], "y": [0, 1] * 50}
+    with pytest.raises(errors.DataError, match="--allow new-ids"):
+        answered(query(range(100, 200)), table=renamed)
+
+
+def test_a_faulty_request_holds_up_no_other():
+    Request("labels", (query([1], kind="sums"),)).write(POST)
+    sound = Request(TWO, (query([1]),))
+    sound.write(POST)
+    with pytest.raises(errors.DataError, match="lacks some of its parts"):
+        ldp.answer(
+            POST, {"id": [1], "y": [0]}, id="id", ledger="l.json", budget=1, **TWO
+        )
+    assert sound.path(POST, "answer").exists()

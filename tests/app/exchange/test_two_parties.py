@@ -112,6 +112,8 @@ def test_a_request_tells_neither_the_order_of_the_rows_nor_a_feature():
     (first,), (second,) = (messages.unanswered(Path(n)) for n in ("first", "second"))
     assert first.read_bytes() == second.read_bytes()
     (query,) = messages.Request.read(first).queries
+    firsts = np.unique(query.bags, return_index=True)[1]
+    assert len(firsts) > 3 and (np.diff(firsts) > 0).all()
     assert not query.lows.any() and query.about == {
         "kind": "counts",
         "epsilon": 1,
@@ -134,7 +136,7 @@ def test_an_update_asks_only_for_new_ids():
     both = pd.concat([new, old])
     exchanged(old[["id", "a"]], old, "bought", CLASSES, **QUICK)
     result, rounds = exchanged(
-        both[["id", "a"]], new, "bought", CLASSES, out="next", update="run", **QUICK
+        both[["id", "a"]], both, "bought", CLASSES, out="next", update="run", **QUICK
     )
     assert (rounds, result.report["new_rows"], result.guarantee.epsilon) == (1, 400, 1)
     assert sum(stage["rows"] for stage in result.report["chosen"]["stages"]) == 1000
@@ -147,6 +149,7 @@ def test_an_update_asks_only_for_new_ids():
         ({"out": None}, "needs --out"),
         ({"y": "b"}, "other party's"),
         ({"method": "alibi"}, "needs the labels themselves"),
+        ({"classes": None, "range": (0, 1), "weight": np.ones(100)}, "take no weight"),
         ({"mechanism": "rr"}, "takes no mechanism"),
         ({"ledger": "l.json", "budget": 1}, "takes no ledger"),
         ({"encoder": "none", "model": "mlp"}, "takes no encoder none"),
