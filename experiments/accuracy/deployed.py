@@ -58,8 +58,8 @@ def two_parties(x, y, kind, options, scratch):
 
 def randomized(x, y, kind, options, scratch):
     """The holder hands over randomized labels, and `auto` learns from those."""
-    method = "rr" if "classes" in kind else "unbiased"
-    return ldp.fit(x, y, method=method, **kind, **options)
+    mechanism = "rr" if "classes" in kind else "unbiased"
+    return ldp.fit(x, y, mechanism=mechanism, **kind, **options)
 
 
 def weekly(x, y, kind, options, scratch):
