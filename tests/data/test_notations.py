@@ -87,7 +87,8 @@ def test_labels_with_two_readings_need_the_mark(table_of, column, delimiter):
 
 def test_the_public_range_rules_a_reading_out(table_of):
     assert labels(table_of(["3.125", "2"], "\t"), 10) == pytest.approx([3.125, 2])
-    assert labels(table_of(["25,000", "1,200.50"]), 1000).tolist() == [1000, 1000]
+    with pytest.raises(DataError, match="--decimal"):
+        labels(table_of(["25,000", "1,200.50"]), 1000)
 
 
 def test_no_label_changes_the_number_that_another_gets(table_of):

@@ -172,7 +172,8 @@ def _readings(
     if (np.isnan(first) & ~np.isnan(second)).any():
         return values, is_open
     if (np.isnan(second) & ~np.isnan(first)).any():
-        return values, np.zeros(len(text), bool)
+        is_unlikely = np.abs(first) > np.maximum(_FAR_OUTSIDE * bound, np.abs(second))
+        return values, is_open & is_unlikely
     # No cell shows a mark. The usual one is trusted where it parts decimals and not thousands,
     # if the delimiter vouches for it or the range rules the other reading out.
     is_vouched = np.full(len(text), notation.delimiter in ",;")
