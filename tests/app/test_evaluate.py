@@ -119,7 +119,7 @@ def test_numbers_are_read_cell_by_cell_and_clipped():
     found = ldp.evaluate("guess", "a.csv", range=(0, 7), epsilon=1e9)
     assert found.measure("rmse").value == pytest.approx(3**0.5, abs=1e-3)
     Path("a.csv").write_text("guess;label\n1,5;1,5\n2,5;2.500\n")
-    with pytest.raises(errors.DataError, match=r"row 2 .* can be read as two"):
+    with pytest.raises(errors.DataError, match="row 2 can be read as two"):
         ldp.evaluate("guess", "a.csv", range=(0, 7), epsilon=1)
 
 

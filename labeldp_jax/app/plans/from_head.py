@@ -24,6 +24,7 @@ _MAX_ODDS_FOR_A_PRIOR, _MAX_ODDS_FOR_ROUNDS = 9.0, 3.0
 _EPOCHS_A_ROUND = 4
 _MIXUP_IN_ROUNDS = 0.5
 _HELD_OUT_BAGS = 0.05
+_CLOSE = 0.02  # The share by which a loss may be higher and still count as level.
 _GAINS = (0.5, 0.7, 1.0, 1.4, 2.0)
 
 
@@ -153,6 +154,7 @@ class FromHead:
         }
         # Noisy data tell small differences apart poorly, and those mostly favour the network.
         is_worse = is_clearly_worse(losses["network"], losses["head"])
+        is_worse |= bool(losses["network"].sum() > (1 + _CLOSE) * losses["head"].sum())
         kept = "head" if is_worse else "network"
         context.progress.say(f"keeping the {kept}, by held-out noisy data")
         rows = len(validator.rows)
