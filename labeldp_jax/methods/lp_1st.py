@@ -55,6 +55,8 @@ def lp_1st(
             raise errors.SettingsError(
                 "Scale the labels and the grid to run from 0 to 1."
             )
+    elif loss is not None:
+        raise errors.SettingsError("loss is for numbers; leave it out for classes.")
     else:
         check_post_processing(post_processing, mechanisms.checked_randomizer(mechanism))
 

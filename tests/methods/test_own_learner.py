@@ -140,6 +140,13 @@ def test_bad_arguments_spend_nothing(changes, message):
     assert labels.guarantee().epsilon == 0
 
 
+def test_a_loss_for_numbers_is_refused_for_classes_before_any_release():
+    labels = ldp.PrivateLabels(Y, chacha_key(0))
+    with pytest.raises(errors.SettingsError, match="loss is for numbers"):
+        methods.lp_1st(KEY, labels, X, Blank(), mechanism=SUBSET, loss="poisson")
+    assert labels.guarantee().epsilon == 0
+
+
 def test_staged_sums_have_the_noise_of_the_stated_epsilon():
     x = np.random.default_rng(0).normal(size=(40_000, 2)).astype("f4")
     labels = ldp.PrivateLabels(np.zeros(len(x)), chacha_key(0))
