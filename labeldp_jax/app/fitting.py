@@ -177,9 +177,8 @@ def _train(
         context = dataclasses.replace(
             context, earlier=earlier, new_rows=np.flatnonzero(is_new)
         )
-        y = (
-            y * is_new
-        )  # The other labels have been paid for once, and no release may read them.
+        # The other labels have been paid for once, and no release may read them.
+        y = y * is_new
     if paid is None:
         assert exchange is not None
         described = answering.described(data.space)

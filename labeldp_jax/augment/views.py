@@ -44,9 +44,8 @@ def rand_augment(key: jax.Array, images: jax.Array) -> jax.Array:
     keys = jax.random.split(key, 4)
     shape = (len(images), 2)
     operations = jax.random.randint(keys[0], shape, 0, len(OPERATIONS), jnp.int32)
-    operations *= jax.random.bernoulli(
-        keys[1], 0.5, shape
-    )  # Operation 0 is the identity.
+    # Operation 0 is the identity.
+    operations *= jax.random.bernoulli(keys[1], 0.5, shape)
     levels = jax.random.randint(keys[2], shape, 1, 10, jnp.int32)
     signs = jax.random.rademacher(keys[3], shape, jnp.int32)
 

@@ -48,9 +48,8 @@ def in_words(measures: Json, *, is_brief: bool = False) -> list[str]:
     if "auc" not in names and "accuracy" in names:
         names.sort(key=lambda name: name != "accuracy")
     elif is_brief and "average_precision" in names:
-        names.remove(
-            "accuracy"
-        )  # Never to predict a rare event is nearly always right.
+        # Never to predict a rare event is nearly always right.
+        names.remove("accuracy")
     lines = [_of_measure(name, measures) for name in names]
     return lines + [
         f"{_line('lift', lift, '{:.2f}')} in the top {lift['top']:.1%} of scores"

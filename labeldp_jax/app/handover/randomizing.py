@@ -265,9 +265,8 @@ def randomize(
         max_rows_per_group=cap,
         keeps_order=bool(keep_order),
     )
-    _ = (
-        manifest.randomizer
-    )  # It refuses an unknown mechanism before a long file is read.
+    # This refuses an unknown mechanism before a long file is read.
+    _ = manifest.randomizer
     path = None if out is None else Path(out)
     if id is not None and ledger_file is None:
         raise errors.SettingsError(
