@@ -188,9 +188,8 @@ class Network:
         forks.check_jax_runs()
         encoder = features.Encoder(*fitted)
         model = models.restore(description["model"], own)
-        if (
-            description["model"]["kind"] == "additive"
-        ):  # Fitting has sized its variables.
+        if description["model"]["kind"] == "additive":
+            # Fitting has sized its variables.
             return cls(
                 encoder, model, array_ops.nested(stored), arrays.get("terms"), link
             )

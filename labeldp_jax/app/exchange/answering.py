@@ -72,10 +72,8 @@ class _Holder:
     allowed: Allowed
 
     def _labels(self, batch: pa.Table, first_row: int) -> np.ndarray:
-        space, usual = (
-            self.space,
-            {*map(files.key, batch.column_names)} & {*files.LABEL_NAMES},
-        )
+        space = self.space
+        usual = {*map(files.key, batch.column_names)} & {*files.LABEL_NAMES}
         is_list = self.label is None and not usual and space.outputs == 2
         if is_list and self.absent is not None:
             return np.repeat(1 - self.absent, len(batch))

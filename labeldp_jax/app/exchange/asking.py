@@ -105,10 +105,10 @@ class AskedLabels(RunLabels):
         rows: np.ndarray | None,
         summands: Callable[[np.ndarray], Iterable[mechanisms.Summand]],
     ) -> np.ndarray:
-        is_pure = isinstance(mechanism, mechanisms.BoundedSums)
-        if not (is_pure and isinstance(summands, BagTerms) and rows is not None):
+        if not isinstance(mechanism, mechanisms.BoundedSums):
             _not_askable()
-        assert isinstance(mechanism, mechanisms.BoundedSums)
+        if not isinstance(summands, BagTerms) or rows is None:
+            _not_askable()
         return self._asked(name, mechanism, rows, summands, summands.lows.shape)
 
     def _asked(
