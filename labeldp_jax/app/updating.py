@@ -95,6 +95,13 @@ class Earlier:
                 "The data have no row that the earlier run has not seen."
             )
         self._check_bags(ids)
+        if left_out := is_old.sum() - len(places):
+            warnings.warn(
+                f"{left_out:,} rows with new ids are left out, since they may have paid before. "
+                "Each is of a person in the earlier run, or equals a row of it that has gone.",
+                errors.DataWarning,
+                stacklevel=3,
+            )
         return ~is_old
 
     def _check_bags(self, ids: Ids) -> None:

@@ -143,9 +143,18 @@ def test_a_person_who_was_released_is_not_released_again():
     first = cohort(0).assign(who=range(500))
     ldp.fit(first, **TRAIN, group="who", out="run", noise_seed=0, allow="column:a")
     both = pd.concat([first, cohort(1).assign(who=range(300, 800))])
-    result = ldp.fit(both, **TRAIN, group="who", update="run", out="next")
+    with pytest.warns(errors.DataWarning, match="200 rows with new ids are left out"):
+        result = ldp.fit(both, **TRAIN, group="who", update="run", out="next")
     assert result.report["allowed"] == ["column:a"]
     assert result.report["new_rows"] == 300 and not result.guarantee.secret_noise
+
+
+def test_a_row_that_equals_one_which_has_gone_is_left_out_with_a_warning():
+    ldp.fit(old := cohort(0), **TRAIN, out="run")
+    both = pd.concat([old.assign(id=["other", *old.id[1:]]), cohort(1)])
+    with pytest.warns(errors.DataWarning, match="^1 rows with new ids are left out"):
+        result = ldp.fit(both, **TRAIN, update="run", out="next", allow="new-ids")
+    assert result.report["new_rows"] == 500
 
 
 def test_bags_that_lack_a_row_are_left_out():
