@@ -29,6 +29,7 @@ from labeldp_jax.methods.alibi import Alibi, AlibiState, posterior_loss_of
 from labeldp_jax.methods.alibi_on_counts import AlibiOnCountsState, first_state
 from labeldp_jax.methods.alibi_on_counts import loss as loss_on_counts
 from labeldp_jax.methods.alibi_on_counts import step as step_on_counts
+from labeldp_jax.models import FastCNN
 from labeldp_jax.randomness import named_key
 from labeldp_jax.training import loop
 from labeldp_jax.training.trainer import StepInfo, TrainState
@@ -257,11 +258,14 @@ class AlibiLearner(NetworkLearner):
         prior = cast(np.ndarray, self.prior)
         steps = self.recipe.steps_per_epoch(len(targets.rows))
         so_far = loop.Trained({}, 0, [])
+        # Predicting on shifted views would add a third to the time of each round.
+        is_fast = isinstance(self.model, FastCNN)
+        unshifted = self.model.clone(shift=False) if is_fast else self.model
 
         def posteriors(number: int) -> np.ndarray:
             if not number:
                 return _posteriors(targets, prior)
-            logits = training.predict_logits(self.model, so_far.variables, x)
+            logits = training.predict_logits(unshifted, so_far.variables, x)
             odds = _ODDS[min(number, len(_ODDS) - 1)]
             return _posteriors(targets, recalibrated(logits, prior, odds))
 

@@ -24,6 +24,12 @@ def _shrunk(images: jax.Array) -> jax.Array:
     return nn.avg_pool(images, (factor, factor), (factor, factor))
 
 
+def _with_shifts(images: jax.Array) -> jax.Array:
+    """Appends the images as they look when moved by a pixel, each way along the diagonal."""
+    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+    return jnp.concatenate([images, padded[:, :-2, :-2], padded[:, 2:, 2:]])
+
+
 def _frequencies(images: jax.Array) -> jax.Array:
     """Returns the cosine transform of the 2x2 patch at each pixel, over space and colour.
 
@@ -58,11 +64,13 @@ class FastCNN(nn.Module):
 
     Attributes:
       mirror: Whether a prediction averages the logits of the image and its mirror image.
+      shift: Whether it also averages over two shifts by a pixel, which triples its time.
     """
 
     num_classes: int
     widths: tuple[int, ...] = (32, 96, 128)
     mirror: bool = False
+    shift: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -72,8 +80,10 @@ class FastCNN(nn.Module):
             raise SettingsError(
                 f"fast-cnn needs images of {least} pixels a side or more. Use cnn."
             )
-        views = 2 if self.mirror and not train else 1
-        if views == 2:
+        rows = len(x)
+        if self.shift and not train:
+            x = _with_shifts(x)
+        if self.mirror and not train:
             x = jnp.concatenate([x, x[:, :, ::-1]])
 
         norm = functools.partial(
@@ -99,4 +109,4 @@ class FastCNN(nn.Module):
             self.num_classes, use_bias=False, kernel_init=nn.initializers.normal(1.0)
         )
         logits = head(x.max((1, 2))) / self.widths[-1]
-        return logits.reshape(views, -1, self.num_classes).mean(0)
+        return logits.reshape(-1, rows, self.num_classes).mean(0)

@@ -47,6 +47,28 @@ def test_a_mirroring_model_averages_the_two_views():
     np.testing.assert_allclose(found, np.mean(views, 0), atol=1e-5)
 
 
+def test_a_shifting_model_averages_three_views_but_trains_on_one():
+    x = stripes(4)[0]
+    plain, shifting = FastCNN(**THIN), FastCNN(**THIN, shift=True)
+    variables = jax.jit(plain.init)(KEY, x)
+    places = (
+        [0, 1, 2, 3, 4, 5, 6, 7],
+        [1, 0, 1, 2, 3, 4, 5, 6],
+        [1, 2, 3, 4, 5, 6, 7, 6],
+    )
+    views = [jax.jit(plain.apply)(variables, x[:, p][:, :, p]) for p in places]
+    assert np.abs(views[0] - views[1]).max() > 1e-3
+    found = jax.jit(shifting.apply)(variables, x)
+    np.testing.assert_allclose(found, np.mean(views, 0), atol=1e-5)
+
+    def in_training(model):
+        return model.apply(variables, x, train=True, mutable="batch_stats")[0]
+
+    np.testing.assert_array_equal(
+        *map(jax.jit(in_training, static_argnums=0), (plain, shifting))
+    )
+
+
 def test_only_images_that_look_the_same_mirrored_may_be_mirrored():
     assert patches.looks_the_same_mirrored(
         np.random.default_rng(0).normal(size=(500, 8, 8, 3))

@@ -185,8 +185,8 @@ class Spec:
         if kind == "linear" and featurizer.ranked and not self.wants_steps:
             solver = LinearLearner(passes=self.recipe.get("epochs", search.PASSES))
         is_named = self.model == "fast-cnn"
-        if is_named and recipe.flip:
-            model = model.clone(mirror=True)
+        if is_named:
+            model = model.clone(mirror=recipe.flip, shift=recipe.crop > 0)
         may_mirror = is_named and is_augmented and "flip" not in self.recipe
         return Pipeline(
             featurizer, self.effort, model, recipe, solver, may_mirror=may_mirror
