@@ -22,7 +22,8 @@ ALIBI = {"method": "alibi", "effort": "high", **FAST}
 AUTO = {"effort": "high"}
 RUNS = {
     "cifar10-counts-1": {"method": "cluster-counts", "epsilon": 1, "epochs": 5, **FAST},
-    **{f"cifar10-alibi-{e}": {"epsilon": e, **ALIBI} for e in (1, 2.1, 8)},
+    **{f"cifar10-alibi-{e}": {"epsilon": e, **ALIBI} for e in (1, 8)},
+    "cifar10-alibi-2.1": {"epsilon": 2.1, "epochs": 40, **ALIBI},
     "cifar10-auto-1": {"epsilon": 1, **AUTO},
     "cifar100-auto-3": {"epsilon": 3, **AUTO},
     **{f"fashion_mnist-auto-{e}": {"epsilon": e, **AUTO} for e in (1, 4)},
