@@ -6,6 +6,7 @@ names it.
 """
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,11 +54,12 @@ class Answered(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """The holder's rows, sorted by id."""
+    """The holder's rows, sorted by id, and the column of their labels if they have one."""
 
     ids: np.ndarray
     y: np.ndarray
     groups: np.ndarray | None
+    label: str | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,22 +73,28 @@ class _Holder:
     absent: np.ndarray | None
     allowed: Allowed
 
-    def _labels(self, batch: pa.Table, first_row: int) -> np.ndarray:
-        space = self.space
-        usual = {*map(files.key, batch.column_names)} & {*files.LABEL_NAMES}
-        is_list = self.label is None and not usual and space.outputs == 2
-        if is_list and self.absent is not None:
-            return np.repeat(1 - self.absent, len(batch))
-        label = space.find(batch, self.label)
+    def _label_of(self, batch: pa.Table) -> str | None:
+        """Returns the column of the labels, or None for a plain list of one class's ids."""
+        may_be_list = self.absent is not None and self.space.outputs == 2
+        if may_be_list and self.label is None and batch.num_columns == 1:
+            return None
+        label = self.space.find(batch, self.label)
         if files.key(label) in (files.key(self.id), files.key(self.group or "")):
             raise errors.DataError("The label cannot be an id or a group.")
+        return label
+
+    def _labels(self, batch: pa.Table, label: str | None, first_row: int) -> np.ndarray:
+        if label is None:
+            assert self.absent is not None
+            return np.repeat(1 - self.absent, len(batch))
+        space = self.space
         space.check_cells(batch, label)
         return space.encode_cells(batch, label, allow_empty=False, first_row=first_row)
 
     def read(self, source: object, encoding: str | None, decimal: str | None) -> _Table:
         """Reads the table a batch at a time, and keeps only hashes and labels."""
         parts: list[tuple[np.ndarray, ...]] = []
-        done = 0
+        done, label = 0, self.label
         may_be_empty = self.absent is not None
         for batch in files.batches(
             source, Reading(encoding), may_be_empty=may_be_empty
@@ -97,17 +105,18 @@ class _Holder:
                 files.find(batch.column_names, n) for n in (self.id, self.group) if n
             ]
             hashes = (labels.identifiers(batch[name], name, done + 1) for name in names)
-            y = self._labels(files.with_decimal(batch, decimal), done + 1)
+            label = self._label_of(batch)
+            y = self._labels(files.with_decimal(batch, decimal), label, done + 1)
             parts.append((y, *hashes))
             done += len(batch)
         if not parts:
-            return _Table(np.zeros(0, np.uint64), np.zeros(0), None)
+            return _Table(np.zeros(0, np.uint64), np.zeros(0), None, label)
         y, ids, *groups = map(np.concatenate, zip(*parts, strict=True))
         del parts
         order = np.argsort(ids)
         if not np.diff(ids[order]).all():
             raise errors.DataError(str(labels.repeated_id(ids, self.id)))
-        return _Table(ids[order], y[order], groups[0][order] if groups else None)
+        return _Table(ids[order], y[order], groups[0][order] if groups else None, label)
 
     def as_asked(self, request: Request, y: np.ndarray) -> np.ndarray:
         """Returns the labels with their classes in the request's order, if it has the same."""
@@ -139,12 +148,18 @@ class _Holder:
             )
         return table.y[places], None if table.groups is None else table.groups[places]
 
-    @property
-    def fields(self) -> Json:
-        """What the ledger keeps of an answer."""
+    def digest_of(self, request: Request) -> str:
+        """Tells an answer from all others. The same bags may be asked of another column."""
+        label = self.label and files.key(self.label)
+        if label is None or label in files.LABEL_NAMES:
+            return request.digest
+        return hashlib.sha256(f"{request.digest} {label}".encode()).hexdigest()
+
+    def fields(self, table: _Table) -> Json:
+        """Returns what the ledger keeps of an answer."""
         return {
             "command": "answer",
-            "label": self.label and files.key(self.label),
+            "label": table.label and files.key(table.label),
             "group": self.group and files.key(self.group),
             "absent": None if self.absent is None else self.absent.item(),
             "allowed": [*self.allowed.names],
@@ -207,8 +222,9 @@ def _answer(
     noise_key: jax.Array,
 ) -> Answered:
     """Charges for a request, keeps its answer beside the ledger, and only then hands that over."""
-    name = f"answer {request.digest}"
-    kept = request.path(_beside(ledger_file, "answers"), _ANSWER)
+    digest = holder.digest_of(request)
+    name = f"answer {digest}"
+    kept = messages.path_of(_beside(ledger_file, "answers"), _ANSWER, digest)
     is_repeated = name in ledger_file.exports() and kept.exists()
     if not is_repeated:
         asked = np.unique(np.concatenate([query.ids for query in request.queries]))
@@ -217,7 +233,7 @@ def _answer(
         noises = [query.mechanism(holder.space.outputs) for query in request.queries]
         ids = Ids(files.key(holder.id), asked, groups)
         ids, guarantee = _cost(request, ids, randomness.is_secret(noise_key))
-        ledger_file.charge(name, guarantee, holder.fields, ids)
+        ledger_file.charge(name, guarantee, holder.fields(table), ids)
         ledger_file.claim(name, _ANSWER, None)
         _draw(request, noises, asked, y, noise_key).write(kept, private=True)
     drawn = Answer.read(kept)
@@ -269,26 +285,17 @@ def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
     )
 
 
-def _check_ledger(ledger_file: LedgerFile, holder: _Holder, table: _Table) -> None:
-    """Raises if the ledger's earlier releases cannot be counted together with this table's."""
+def _check_ids(ledger_file: LedgerFile, holder: _Holder, table: _Table) -> None:
+    """Raises if the table may hold the rows of the ledger's earlier releases under other ids."""
+    if holder.absent is not None:
+        return  # Who is in the table is the secret, so nothing may turn on it.
     releases = ledger_file.stored().get("releases", {})
-    is_hidden = holder.absent is not None
-    # The ids of any other release show who is in the table, and a refusal would pass that on.
-    if any(
-        (entry.get("absent") is not None) != is_hidden for entry in releases.values()
-    ):
-        raise errors.SettingsError(
-            f"Answers with --absent need a ledger of their own, and {ledger_file.path.name} would "
-            "mix them with other releases."
-        )
     earlier = [
         rows["ids"]
         for name, rows in accounts.stored(ledger_file.path, releases).items()
         if releases[name]["ids"]["column"] == files.key(holder.id)
     ]
-    if earlier and not (
-        is_hidden or any(match(table.ids, ids)[0].any() for ids in earlier)
-    ):
+    if earlier and not any(match(table.ids, ids)[0].any() for ids in earlier):
         holder.allowed.refuse(
             "new-ids",
             "No id in the table is among those released before. If the same rows had other ids "
@@ -347,7 +354,7 @@ def answer(
       One entry for each request that had no answer in the folder.
 
     Raises:
-      ValueError: for the first request that was refused, once the others have been answered.
+      ValueError: if any request was refused, once the others have been answered.
     """
     allowed = Allowed.of(allow)
     hosts.check_alone("answer", allowed)
@@ -379,7 +386,7 @@ def answer(
     noise_key = randomness.noise_key(noise_seed)
     answered, refusals = [], []
     with storage.locked(_beside(ledger_file, "answers.lock")):
-        _check_ledger(ledger_file, holder, rows)
+        _check_ids(ledger_file, holder, rows)
         for path in paths:  # One partner's faulty request must not hold up another's.
             try:
                 request = Request.read(path)
@@ -392,5 +399,6 @@ def answer(
             text = _statement(ledger_file.stored(), holder, name_of(table))
             storage.write_bytes(page, text.encode())
     if refusals:
-        raise refusals[0]
+        said = [*map(str, refusals), *(f"Send back {one.path}." for one in answered)]
+        raise type(refusals[0])(" ".join(said))
     return answered

@@ -106,7 +106,7 @@ class Request(NamedTuple):
 
     def path(self, folder: Path, kind: str) -> Path:
         """Returns where the "request" or the "answer" lies."""
-        return folder / f"{kind}-{self.digest[:16]}.safetensors"
+        return path_of(folder, kind, self.digest)
 
     def write(self, folder: Path) -> Path:
         """Writes the request into `folder`, and returns its path."""
@@ -127,14 +127,13 @@ class Request(NamedTuple):
                 Query(**(fields | array_ops.under(arrays, str(place))))
                 for place, fields in enumerate(listed)
             )
-            num_classes = len(labels["classes"]) if "classes" in labels.keys() else None  # noqa: SIM118
-            if fault := next(
-                filter(None, (q.fault(num_classes) for q in queries)), None
-            ):
-                raise ValueError(fault)
+            classes = labels.get("classes")
+            for query in queries:
+                if fault := query.fault(None if classes is None else len(classes)):
+                    raise ValueError(fault)
         except ValueError as error:
             raise errors.DataError(f"The request {path} {error}.") from None
-        except (AttributeError, KeyError, TypeError, ZeroDivisionError):
+        except (AttributeError, KeyError, TypeError):
             raise errors.DataError(
                 f"The request {path} lacks some of its parts."
             ) from None
@@ -155,6 +154,11 @@ class Answer(NamedTuple):
     def read(cls, path: Path) -> "Answer":
         about, releases = _read(path, "answer")
         return cls(releases, about.get("secret_noise") is True)
+
+
+def path_of(folder: Path, kind: str, digest: str) -> Path:
+    """Returns where the "request" or the "answer" with this digest lies."""
+    return folder / f"{kind}-{digest[:16]}.safetensors"
 
 
 def answers(folder: Path) -> Iterator[Answer]:

@@ -15,7 +15,8 @@ from labeldp_jax import storage
 from labeldp_jax.app.run.ids import Ids, match
 from labeldp_jax.base import Arrays, Json
 
-_PEOPLE = ("user-labels", "user")
+OF_PEOPLE = ("user-labels", "user")
+"""The units of a ledger that charges persons."""
 
 
 def path_of(ledger: Path, name: str) -> Path:
@@ -42,6 +43,7 @@ def _are_trusted(ids: Ids, entry: Json, rows: Arrays) -> bool:
     """Tells whether a row that is in both `ids` and an earlier release is known to be."""
     if entry["ids"]["column"] != ids.column:
         return True  # Releases by different columns are added up anyway.
+    ids = ids.among or ids
     is_old, places = match(rows["ids"], ids.hashes)
     has_groups = "groups" in rows and ids.groups is not None
     if has_groups and (rows["groups"][places] != ids.owners[is_old]).any():
@@ -52,17 +54,20 @@ def _are_trusted(ids: Ids, entry: Json, rows: Arrays) -> bool:
     )
 
 
-def enter(
-    releases: Mapping[str, Json], rows_of: dict[str, Arrays], name: str, ids: Ids
-) -> None:
+def enter(contents: Json, rows_of: dict[str, Arrays], name: str, ids: Ids) -> None:
     """Adds `ids` to the release `name`, in its entry and in `rows_of`; or makes it everyone's."""
+    releases = contents["releases"]
     entry = releases[name]
+    is_trusted = all(
+        _are_trusted(ids, releases[n], rows) for n, rows in rows_of.items()
+    )
     about = entry.pop("ids", None) or {"column": ids.column, "views": ids.views}
     before = rows_of.pop(name, None)
-    if about["column"] != ids.column or ("rows" in about and before is None):
+    has_lost_rows = "rows" in about and before is None
+    if not is_trusted or has_lost_rows or about["column"] != ids.column:
         return
-    if not all(_are_trusted(ids, releases[n], rows) for n, rows in rows_of.items()):
-        return
+    if contents["protects"] in OF_PEOPLE and not entry.get("group"):
+        return  # Groups without a name may be numbered anew for each release.
     rows = {"ids": ids.hashes, "fingerprints": ids.fingerprints(about["views"])}
     optional = {"groups": ids.groups, "epsilons": ids.epsilons}
     rows |= {field: array for field, array in optional.items() if array is not None}
@@ -109,11 +114,11 @@ def _dearest(
 
 def of_the_dearest(contents: Json, rows_of: Mapping[str, Arrays]) -> list[Json]:
     """Returns entries of a ledger whose total is at least what any one row or person has paid."""
-    is_by_person = contents["protects"] in _PEOPLE
+    is_by_person = contents["protects"] in OF_PEOPLE
     counted = []
     by_column: dict[tuple[str, str | None], list[str]] = {}
     for name, entry in contents["releases"].items():
-        if name not in rows_of or (is_by_person and not entry.get("group")):
+        if name not in rows_of:
             counted.append(entry)
         else:
             columns = entry["ids"]["column"], entry["group"] if is_by_person else None

@@ -40,6 +40,7 @@ class Ids:
       table: The rows without their ids and their labels; None if nothing else is known of them.
       are_numbered: Whether the ids are consecutive numbers, as row numbers are.
       epsilons: What each row pays, if not all pay the same.
+      among: The whole table that these rows are a part of, which shows better where ids stayed.
     """
 
     column: str
@@ -48,6 +49,7 @@ class Ids:
     table: pa.Table | None = None
     are_numbered: bool = False
     epsilons: np.ndarray | None = None
+    among: "Ids | None" = None
 
     @classmethod
     def of(
@@ -120,6 +122,20 @@ class Ids:
             self._taken[repr(views)] = hashes
         return self._taken[repr(views)]
 
+    def have_left(
+        self, ids: np.ndarray, before: np.ndarray, views: Views
+    ) -> np.ndarray:
+        """Returns bool[earlier rows] of those whose id is missing here, or names another row.
+
+        It takes the arguments of `doubt`.
+        """
+        is_old, places = match(ids, self.hashes)
+        have_left = np.ones(len(ids), bool)
+        have_left[places] = ~_have_stayed(
+            before[places], self.fingerprints(views)[is_old]
+        )
+        return have_left
+
     def doubt(
         self,
         ids: np.ndarray,
@@ -139,10 +155,12 @@ class Ids:
             return None
         now = self.fingerprints(views)
         is_old, places = match(ids, self.hashes)
-        has_stayed = _have_stayed(before[places], now[is_old])
-        left = np.delete(before, places[has_stayed], axis=0)
-        arrived = np.delete(now, np.flatnonzero(is_old)[has_stayed], axis=0)
-        if _have_moved(left, arrived) or _has_one_moved(before, now, left, arrived):
+        have_left = self.have_left(ids, before, views)
+        has_stayed = ~have_left[places]
+        have_arrived = ~is_old
+        have_arrived[is_old] = ~has_stayed
+        have_moved = _have_moved(before[have_left], now[have_arrived])
+        if have_moved or _has_one_moved(*joined(before, now), have_left, have_arrived):
             return "Rows that were released before have other ids now, as happens to row numbers."
         if self.are_numbered and np.sum(~has_stayed) > _MAX_CHANGED * len(has_stayed):
             return "The ids look like row numbers, and many of their rows are not what they were."
@@ -175,6 +193,15 @@ def match(stored_ids: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return is_old, places[is_old]
 
 
+def joined(before: np.ndarray, now: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns one fingerprint a row of both tables, uint64[rows], by the views that both have.
+
+    If they have none in common, all rows look alike.
+    """
+    is_known = (before != UNKNOWN).all(0) & (now != UNKNOWN).all(0)
+    return before.sum(1, where=is_known), now.sum(1, where=is_known)
+
+
 def _have_stayed(before: np.ndarray, now: np.ndarray) -> np.ndarray:
     """Tells which rows kept at least half their fingerprints. A row's cells may change a little."""
     is_known = (before != UNKNOWN) & (now != UNKNOWN)
@@ -191,18 +218,17 @@ def _have_moved(left: np.ndarray, arrived: np.ndarray) -> bool:
 
 
 def _has_one_moved(
-    before: np.ndarray, now: np.ndarray, left: np.ndarray, arrived: np.ndarray
+    before: np.ndarray, now: np.ndarray, have_left: np.ndarray, have_arrived: np.ndarray
 ) -> bool:
     """Tells whether more rows turn up whole under other ids than twins among all would explain.
 
     Where no two rows of either table are alike, one is enough.
     """
-    if not before.shape[1] or UNKNOWN in before[:, 0] or UNKNOWN in now[:, 0]:
-        return False
-    counts = [np.unique(rows[:, 0], return_counts=True)[1] for rows in (before, now)]
+    left, arrived = before[have_left], now[have_arrived]
+    counts = [np.unique(rows, return_counts=True)[1] for rows in (before, now)]
     twins = sum(float(count @ (count - 1.0)) for count in counts)
     chance = twins / (len(before) ** 2 + len(now) ** 2)
-    matches = np.isin(arrived[:, 0], left[:, 0]).sum()
+    matches = np.isin(arrived, left).sum()
     expected = 2 * chance * len(left) * len(arrived)
     return bool(matches and special.pdtrc(matches - 1, expected) < _BY_CHANCE)
 

@@ -69,6 +69,10 @@ def _people(entry: Entry) -> People:
     return People(entry.get("group"), **entry.get("people") or {})
 
 
+def _hides_presence(entry: Entry) -> bool:
+    return entry.get("absent") is not None
+
+
 def _contradictions(charged: Entry, entry: Entry) -> list[str]:
     """Returns the fields in which `entry` is not the release that was `charged`."""
     exempt = [field for field in _SINCE_VERSION_2 if field not in charged]
@@ -223,7 +227,7 @@ class LedgerFile:
             self._add(contents, name, entry)
             rows_of = accounts.stored(self.path, releases)
             if ids is not None and may_be_by_id:
-                accounts.enter(releases, rows_of, name, ids)
+                accounts.enter(contents, rows_of, name, ids)
             spent = _spent(contents, accounts.of_the_dearest(contents, rows_of), rule)
             budget = stored_budget(**contents["budget"])
         except (KeyError, TypeError, AttributeError) as error:
@@ -250,8 +254,14 @@ class LedgerFile:
                 f"{self.path} counts epsilon for each {unit} ({neighbours}), "
                 "which this release does not protect."
             )
-        if unit in ("user-labels", "user"):
-            others = [e for n, e in contents["releases"].items() if n != name]
+        others = [e for n, e in contents["releases"].items() if n != name]
+        # The ids of any other release show who is in the table, and the total would pass that on.
+        if any(_hides_presence(other) != _hides_presence(entry) for other in others):
+            raise errors.SettingsError(
+                f"Answers with --absent need a ledger of their own, and {self.path.name} would "
+                "mix them with other releases."
+            )
+        if unit in accounts.OF_PEOPLE:
             self._check_people(_people(entry), map(_people, others))
 
     def _add(self, contents: Json, name: str, entry: Entry) -> None:

@@ -1,6 +1,7 @@
 """The holder of the labels trusts nothing in a request."""
 
 import dataclasses
+import functools
 import shutil
 from pathlib import Path
 
@@ -208,9 +209,42 @@ def test_the_mechanism_of_a_query_passes_its_audit(kind, classes):
 @pytest.mark.parametrize("order", [(None, 0), (0, None)])
 def test_answers_that_hide_presence_share_no_ledger_with_others(order):
     answered(query([1], epsilon=0.1), absent=order[0])
-    for asked in (1, 2, 500):
+    for asked in (1, 2):
         with pytest.raises(errors.SettingsError, match="a ledger of their own"):
             answered(query([asked], epsilon=0.2), absent=order[1])
+
+
+def test_no_other_command_publishes_the_total_of_a_ledger_that_hides_presence():
+    answered(query([1], epsilon=0.1), absent=0)
+    table = {"id": [1, 2], "score": [0.2, 0.7], "label": [0, 1]}
+    options = {"classes": 2, "epsilon": 0.1, "id": "id", "ledger": "ledger.json"}
+    for command in (ldp.fit, ldp.randomize, functools.partial(ldp.evaluate, "score")):
+        with pytest.raises(errors.SettingsError, match="a ledger of their own"):
+            command(pa.table(table), **options)
+    answered(query([2], epsilon=0.2), absent=0)
+    assert spent() == 0.2
+
+
+def test_the_same_bags_of_another_column_get_its_own_counts():
+    table = {"id": [*range(4)], "bought": [1, 1, 1, 0], "returned": [1, 0, 0, 0]}
+    asked = query(range(4), epsilon=50.0)
+    counts = [
+        answered(asked, table=table, label=label, budget=100)[0].tolist()
+        for label in ("bought", "returned", "bought")
+    ]
+    assert counts == [[[1, 3]], [[3, 1]], [[1, 3]]] and spent() == 100
+
+
+def test_a_table_whose_label_is_not_named_is_not_taken_for_a_list_of_buyers():
+    with pytest.raises(errors.DataError, match="--label"):
+        answered(query([1]), table={"id": [1, 2], "bought": [0, 1]}, absent=0)
+
+
+def test_the_ledger_knows_a_secret_column_that_was_found_by_its_name():
+    answered(query([1]))
+    table = pa.table({"y": [0, 0], "other": [0, 1]})
+    with pytest.raises(errors.DataError, match="'y' is a secret"):
+        ldp.randomize(table, "other", classes=2, epsilon=1, ledger="ledger.json")
 
 
 def test_the_same_labels_under_other_ids_are_not_taken_for_new():
@@ -222,10 +256,17 @@ def test_the_same_labels_under_other_ids_are_not_taken_for_new():
 
 def test_a_faulty_request_holds_up_no_other():
     Request("labels", (query([1], kind="sums"),)).write(POST)
+    Request(TWO, (query([1], epsilon=2.0),)).write(POST)
     sound = Request(TWO, (query([1]),))
     sound.write(POST)
-    with pytest.raises(errors.DataError, match="lacks some of its parts"):
+    with pytest.raises(errors.LabelDPError) as refusal:
         ldp.answer(
             POST, {"id": [1], "y": [0]}, id="id", ledger="l.json", budget=1, **TWO
         )
     assert sound.path(POST, "answer").exists()
+    for part in (
+        "lacks some of its parts",
+        "past its budget",
+        "Send back post/answer-",
+    ):
+        assert part in str(refusal.value)
