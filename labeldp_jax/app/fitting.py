@@ -1,218 +1,170 @@
-"""Training in one call: `fit` reads the data, plans and runs a method, and saves the result."""
+"""Training in one call: `fit` pays for a prepared run, carries it out, and saves the result."""
 
 import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness, training
+from labeldp_jax import accounting, array_ops, mechanisms, randomness, training
 from labeldp_jax.app import inputs, reading, reporting, result, updating
 from labeldp_jax.app.exchange import answering
 from labeldp_jax.app.exchange.asking import AskedLabels
-from labeldp_jax.app.inputs import Inputs
-from labeldp_jax.app.plans.base import Context, MethodFunction, Outcome, Plan, refuse
-from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import folders, migrations, people, private_run
+from labeldp_jax.app.plans.base import Context, MethodFunction, Outcome
+from labeldp_jax.app.preparing import Prepared, prepare
+from labeldp_jax.app.run import folders, people, private_run
 from labeldp_jax.app.run.budget import PlannedGuarantee
-from labeldp_jax.app.run.history import History
 from labeldp_jax.app.run.labels import Records, RunLabels
-from labeldp_jax.app.run.ledger_file import LedgerFile
-from labeldp_jax.app.run.private_run import PrivateRun
-from labeldp_jax.app.run.store import RunStore, has_run
-from labeldp_jax.app.settings import Settings
-from labeldp_jax.app.updating import Earlier
+from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.app.weighting import PerRow
-from labeldp_jax.base import Json, Progress
+from labeldp_jax.base import Json
 from labeldp_jax.labels.class_values import Classes
-from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
-_STOP_AFTER_CHECKS = "stop after checks"
 
-
-class _Checked(Exception):
-    """Leaves `fit` with its `Inputs`, before anything is drawn or written."""
-
-
-class _Update(NamedTuple):
-    """The releases that a run keeps, and bool[rows] of the rows that none of them has seen."""
-
-    earlier: Earlier
-    is_new: np.ndarray
-
-    def paying(self, data: Inputs) -> Inputs:
-        """Returns the rows that the run is charged for."""
-        assert data.ids is not None
-        return data._replace(
-            x=array_ops.take(data.x, np.flatnonzero(self.is_new)),
-            y=data.y[self.is_new],
-            groups=None if data.groups is None else data.groups[self.is_new],
-            table=None if data.table is None else data.table.filter(self.is_new),
-            fingerprints={},
-            ids=data.ids.of_rows(self.is_new),
-        )
-
-
-def _private_run(
-    settings: Settings,
-    plan: Plan,
-    data: Inputs,
-    ledger_file: LedgerFile | None,
-    group: object,
-    progress: ConsoleProgress,
-) -> PrivateRun:
-    """Describes the cost of training on true labels. `group` is the user's argument."""
-    details: Json = {"method": settings.method, "mu": plan.planned.mu}
-    if ledger_file is not None:
-        features = data.comparable()["features"]
-        details |= people.ledger_fields(group, data.groups, features)
-    noise_seed = settings.noise_seed
-    if noise_seed is None and plan.releases == ():
-        noise_seed = settings.seed  # A run with nothing to hide can repeat exactly.
-    return PrivateRun(
-        command="train",
-        planned=plan.planned,
-        # Each host has a key of its own, and only what the leader draws is kept or used.
-        noise_key=randomness.noise_key(noise_seed),
-        history=History.of(
-            data.x if data.table is None else data.table,
-            data.y,
-            data.space,
-            data.origin.label,
-            looks_back=progress.enabled and hosts.is_leader(),
-        ),
-        ledger_file=ledger_file,
-        details=details,
-        ids=None if data.hides_features else data.ids,  # The total is published.
-        progress=progress,
-    )
-
-
-def _row_order(
-    noise_key: jax.Array, data: Inputs, cap: int | None, update: _Update | None
-) -> np.ndarray:
+def _row_order(prepared: Prepared, noise_key: jax.Array) -> np.ndarray:
     """Returns the places of the rows to use, in an order that says nothing of the input's."""
+    data = prepared.data
     order_key = randomness.named_key(noise_key, "order")
     order = array_ops.canonical_order(order_key, data.x, data.sparse_x)
-    if update is not None:
-        assert data.ids is not None
-        order = order[(update.is_new | update.earlier.is_in_a_bag(data.ids))[order]]
+    if prepared.update is not None:
+        order = order[prepared.update.is_used[order]]
     if data.groups is None:
         return order
     cap_key = randomness.named_key(noise_key, "cap")
-    return order[people.within_cap(cap_key, data.groups[order], cap or 1)]
+    cap = prepared.settings.max_rows_per_group or 1
+    return order[people.within_cap(cap_key, data.groups[order], cap)]
 
 
-def _train(
-    settings: Settings,
-    plan: Plan,
-    data: Inputs,
-    run: PrivateRun | None,
-    store: RunStore,
-    progress: Progress,
-    begun: migrations.Begun,
-    update: _Update | None,
-    exchange: Path | None,
-    overruled: Sequence[str],
-) -> tuple[Outcome, accounting.Guarantee, Json | None]:
-    """Pays for the run and carries out its plan.
-
-    Args:
-      run: None for labels with a manifest, which were paid for when they were randomized,
-        and for those that another party answers for in the folder `exchange`.
-
-    Returns:
-      What the method made, the guarantee of all that it drew, and any ledger's totals.
-    """
-    paid = run.pay(store) if run else None
-    noise_key = run.noise_key if run else randomness.noise_key(settings.noise_seed)
-    cap = settings.max_rows_per_group
-    order = store.once("order", lambda: _row_order(noise_key, data, cap, update))
+def _context(
+    prepared: Prepared, order: np.ndarray, x: np.ndarray, store: RunStore
+) -> Context:
+    """Returns the public inputs of the plan, for the rows in `order`, whose features are `x`."""
+    data, progress = prepared.data, prepared.progress
+    pool, groups = x, None
+    if data.hides_features:
+        blank = np.zeros((1, *x.shape[1:]), x.dtype)
+        pool = blank if data.public is None else data.public
     if data.groups is not None:
         progress.say(
             f"groups: {len(order):,} of the {len(data.y):,} labels are within the cap"
         )
-    x = array_ops.take(data.x, order)
-    y = data.y[order]
-    sparse_x = None if data.sparse_x is None else data.sparse_x[order]
-    pool = x
-    if data.hides_features:
-        blank = np.zeros((1, *x.shape[1:]), x.dtype)
-        pool = blank if data.public is None else data.public
-    groups = None
-    if data.groups is not None and not (data.hides_features or begun.is_of_first_plans):
-        groups = people.numbered(data.groups[order])
+        if not (data.hides_features or prepared.begun.is_of_first_plans):
+            groups = people.numbered(data.groups[order])
+    earlier = new_rows = None
+    if (update := prepared.update) is not None:
+        earlier = update.earlier.released(update.ids.hashes[order])
+        new_rows = np.flatnonzero(update.is_new[order])
+        progress.say(
+            f"update: {len(new_rows):,} new rows, beside {len(earlier.rows):,} released"
+        )
     of_rows = {name: values[order] for name, values in data.weighted_by.items()}
-    context = Context(
+    return Context(
         pool,
         len(x),
-        jax.random.key(settings.seed),
+        jax.random.key(prepared.settings.seed),
         store,
         progress,
-        sparse_x=sparse_x,
+        handed_over=None if data.manifest is None else data.y[order],
+        sparse_x=None if data.sparse_x is None else data.sparse_x[order],
         groups=groups,
         weights=of_rows.get("weight"),
         offsets=data.exposure and data.exposure.offsets(of_rows["exposure"]),
+        earlier=earlier,
+        new_rows=new_rows,
     )
+
+
+def _train(
+    prepared: Prepared, store: RunStore
+) -> tuple[Outcome, accounting.Guarantee, Json | None]:
+    """Pays for the run and carries out its plan.
+
+    Returns:
+      What the method made, the guarantee of all that it drew, and any ledger's totals.
+    """
+    settings, data, plan = prepared.settings, prepared.data, prepared.plan
+    run, earlier = prepared.run, prepared.earlier
+    paid = run.pay(store) if run else None
+    noise_key = run.noise_key if run else randomness.noise_key(settings.noise_seed)
+    order = store.once("order", lambda: _row_order(prepared, noise_key))
+    x, y = array_ops.take(data.x, order), data.y[order]
+    context = _context(prepared, order, x, store)
     if data.manifest is not None:
-        progress.say(data.manifest.paid)
-        context = dataclasses.replace(context, handed_over=y)
+        prepared.progress.say(data.manifest.paid)
         no_labels = RunLabels(Records(y[:0]), PlannedGuarantee(), (), noise_key)
         return plan.run(context, no_labels), data.manifest.guarantee, None
 
-    ids = np.zeros(0, np.uint64) if data.ids is None else data.ids.hashes[order]
-    if update is not None:
-        is_new = update.is_new[order]
-        earlier = update.earlier.released(ids)
-        progress.say(
-            f"update: {is_new.sum():,} new rows, beside {len(earlier.rows):,} released"
-        )
-        context = dataclasses.replace(
-            context, earlier=earlier, new_rows=np.flatnonzero(is_new)
-        )
-        # The other labels have been paid for once, and no release may read them.
-        y = y * is_new
+    if prepared.update is not None:
+        # These labels have been paid for once, and no release may read them.
+        y[~prepared.update.is_new[order]] = 0
     if paid is None:
-        assert exchange is not None
-        described = answering.described(data.space)
+        assert prepared.exchange is not None and data.ids is not None
         labels: RunLabels = AskedLabels(
-            exchange, ids, described, plan.planned, plan.releases, noise_key, store
+            prepared.exchange,
+            data.ids.hashes[order],
+            answering.described(data.space),
+            plan.planned,
+            plan.releases,
+            noise_key,
+            store,
         )
     else:
         records = Records(y, x if data.hides_features else None, order)
         labels = paid.labels(records, plan.releases)
     outcome, guarantee = plan.run(context, labels), labels.guarantee()
-    if update is not None and not update.earlier.guarantee.secret_noise:
+    if earlier is not None and not earlier.guarantee.secret_noise:
         guarantee = dataclasses.replace(guarantee, secret_noise=False)
-    if data.ids is not None and outcome.released is not None and store.is_lasting:
-        about, seen = updating.seen_with(data.ids, update.earlier if update else None)
-        about |= updating.terms_of(guarantee, cap, data.space.describe())
-        about["method"] = outcome.chosen.get("method", settings.method)
-        about["allowed"] = overruled
-        about["guarantee"] = dataclasses.asdict(guarantee)
-        updating.keep(store, about, seen, outcome.released, ids)
+    # Every host must take this branch or none, though only the leader's store has the folder.
+    if prepared.private and data.ids is not None and outcome.released is not None:
+        updating.keep(
+            store,
+            data,
+            order,
+            outcome.released,
+            earlier,
+            method=outcome.chosen.get("method", settings.method),
+            guarantee=guarantee,
+            cap=settings.max_rows_per_group,
+            allowed=prepared.allowed,
+        )
     return outcome, guarantee, paid.totals if paid else None
 
 
-def _check_exchange(settings: Settings, private: Path | None, ledger: object) -> None:
-    """Raises if a run whose labels are another party's has a setting that it cannot honour."""
-    if private is None:
-        raise errors.SettingsError(
-            "A run that waits for answers needs --out or --private-dir."
-        )
-    refuse(
-        "With --exchange",
-        ledger=ledger,
-        mechanism=settings.own.get("mechanism"),
-        post_processing=settings.own.get("post_processing"),
-        validation_fraction=settings.recipe.get("validation_fraction") or None,
+def _result(prepared: Prepared, store: RunStore, start: float) -> result.Result:
+    """Trains, and reports on the run that began at the clock's `start`."""
+    data, update, progress = prepared.data, prepared.update, prepared.progress
+    outcome, guarantee, totals = _train(prepared, store)
+    if not progress.recorded:
+        for figures in outcome.history or ():
+            progress.record(figures)
+    report = reporting.build(
+        prepared.settings, data, prepared.plan, outcome, guarantee, totals, start
+    )
+    report |= {
+        "exchange": prepared.exchange is not None,
+        "new_rows": None if update is None else int(update.is_new.sum()),
+        "allowed": prepared.allowed,
+        "warnings": prepared.concerns,
+    }
+    return result.Result(
+        guarantee=guarantee,
+        classes=result.classes_of(data.space),
+        input_shape=outcome.predictor.input_shape(data.x.shape[1:]),
+        report=report,
+        _input_dtype=data.x.dtype.name,
+        _network=outcome.predictor.in_numpy(),
+        _schema=data.schema,
+        _private_dir=prepared.private and prepared.private.resolve(),
+        _space=data.space,
+        _embedder=data.embedder,
+        _exposure=data.exposure,
     )
 
 
@@ -375,175 +327,36 @@ def fit(
       ValueError: a subclass from `labeldp_jax.errors`, for bad input, before any
         noise is drawn or file written.
     """
+    named = {name: value for name, value in locals().items() if name != "options"}
     start = time.perf_counter()
-    private = folders.private_path(out, private_dir)
-    begun = migrations.begun(private)
-    begun_with = reading.begun_with(private)
-    console = ConsoleProgress(progress, callback)
-    stops_after_checks = options.pop(_STOP_AFTER_CHECKS, False)
-    with hosts.all_or_none():
-        common = {
-            "method": method,
-            "epsilon": epsilon,
-            "delta": delta,
-            "mechanism": mechanism,
-            "post_processing": post_processing,
-            "model": model,
-            "encoder": encoder,
-            "effort": effort,
-            "seed": seed,
-            "noise_seed": noise_seed,
-            "max_rows_per_group": people.check_cap(group, max_rows_per_group),
-        }
-        earlier = None if update is None else Earlier.read(update)
-        if earlier is not None:
-            if method not in ("auto", earlier.about["method"]):
-                raise errors.SettingsError(
-                    "An update has its run's method; leave it out."
-                )
-            common["method"] = earlier.about["method"]
-            common["epsilon"] = earlier.about["epsilon"] if epsilon is None else epsilon
-        settings = Settings.of(common | options)
-        if exchange is not None:
-            hosts.check_alone("A run with an exchange")
-            _check_exchange(settings, private, ledger)
-        if callback is not None and settings.method in ("dp-sgd", "pd-sgd"):
-            raise errors.SettingsError(
-                f"The method {settings.method} publishes no figure of its steps, so it "
-                "takes no callback."
-            )
-        allowed = Allowed.of(allow)
-        hosts.check_joined(allowed)
-        ledger_file = LedgerFile.at(ledger, budget, composition, allowed)
-        manifest = reading.find_manifest(x, manifest, epsilon)
-        how_to_read = reading.Reading(
-            range=range,
-            loss=loss,
-            pair=pair,
-            chosen=chosen,
-            rejected=rejected,
-            ignore=ignore,
-            categorical=categorical,
-            text=text,
-            encoding=encoding,
-            decimal=decimal,
-            id=id,
-            group=group,
-            weight=weight,
-            exposure=exposure,
-            allow_unlabelled=allow_unlabelled,
-            image_size=image_size,
-            private_features=settings.hides_features,
-            is_protected=settings.method != "none",
-            is_remote=exchange is not None,
-            needs_ids=exchange is not None or update is not None,
-            allow=allowed.names,
-            **begun_with,
-        ).with_encoder(encoder, options.get("bfloat16"), console)
-        data = inputs.check(
-            x,
-            y,
-            classes,
-            how_to_read,
-            test=test,
-            public=public,
-            votes=votes,
-            manifest=manifest,
-            test_manifest=test_manifest,
-        )
-        info = data.info(settings.max_rows_per_group)
-        info = dataclasses.replace(info, begun=begun, is_remote=exchange is not None)
-        updated = None
-        if earlier is not None:
-            assert data.ids is not None
-            updated = _Update(earlier, earlier.is_new(data.ids, allowed))
-            info = dataclasses.replace(info, new_rows=int(updated.is_new.sum()))
-        plan = settings.plan(info)
-        if earlier is not None:
-            cap = settings.max_rows_per_group
-            earlier.check(
-                updating.terms_of(plan.planned.guarantee, cap, data.space.describe())
-            )
-        private = folders.private_folder(out, private_dir, [ledger])
-        is_resume = has_run(private)
-        if not is_resume:
-            people.check_default_cap(data.groups, max_rows_per_group)
-        if plan.planned.guarantee.epsilon is not None:
-            data.check_overlaps(allowed)
-        concerns = reporting.concerns(plan.planned.guarantee, settings, data)
-        run = None
-        if data.manifest is None and exchange is None:
-            paying = updated.paying(data) if updated else data
-            run = _private_run(settings, plan, paying, ledger_file, group, console)
-            concerns += run.check(
-                data.public_columns, "--ignore", may_be_paid=is_resume
-            )
-        data = data._replace(table=None)
-        pa.default_memory_pool().release_unused()  # A large table is no longer needed.
-        data.say_columns(console)
-        if settings.method == "auto" and encoder is None:
-            data.suggest_encoder(console)
-        if not plan.reads_sparse:
-            data.warn_of_dense_use()
-        data.warn_of_unnamed_test()
-        private_run.warn(concerns)
+    prepared = prepare(**named, **options)
+    pa.default_memory_pool().release_unused()  # A large table is no longer needed.
+    data, plan = prepared.data, prepared.plan
+    data.say_columns(prepared.progress)
+    if prepared.settings.method == "auto" and encoder is None:
+        data.suggest_encoder(prepared.progress)
+    if not plan.reads_sparse:
+        data.warn_of_dense_use()
+    data.warn_of_unnamed_test()
+    private_run.warn(prepared.concerns)
 
-    if stops_after_checks:
-        raise _Checked(data)
-    identity = settings.describe() | data.space.describe() | begun.identity
-    identity["releases"] = plan.releases or ()
-    if private is not None or hosts.are_many():
-        identity |= data.digests()
-    if how_to_read.needs_ids and data.ids is not None:
-        identity["ids"] = array_ops.digest(data.ids.hashes)
-        identity["update"] = earlier and earlier.digest
-        identity["exchange"] = exchange is not None
     hosts.check_same(
         {
-            "ledger": ledger_file is None,
+            "ledger": ledger is None,
             "out": out is None,
             "versions": reporting.versions(),
             "guarantee": dataclasses.asdict(plan.planned.guarantee),
         }
     )
-    check_out = functools.partial(folders.check_out, may_resume=is_resume)
-    with private_run.open_folders(out, check_out, private, identity) as store:
-        inherited = earlier.about["allowed"] if earlier else ()
-        overruled = [*dict.fromkeys([*inherited, *allowed.names])]
-        folder = None if exchange is None else Path(exchange)
-        outcome, guarantee, totals = _train(
-            settings, plan, data, run, store, console, begun, updated, folder, overruled
-        )
-        if not console.recorded:
-            for figures in outcome.history or ():
-                console.record(figures)
-        report = reporting.build(
-            settings, data, plan, outcome, guarantee, totals, start
-        )
-        report |= {"exchange": exchange is not None, "new_rows": info.new_rows}
-        fitted = result.Result(
-            guarantee=guarantee,
-            classes=result.classes_of(data.space),
-            input_shape=outcome.predictor.input_shape(data.x.shape[1:]),
-            report=report | {"allowed": overruled, "warnings": concerns},
-            _input_dtype=data.x.dtype.name,
-            _network=outcome.predictor.in_numpy(),
-            _schema=data.schema,
-            _private_dir=private and private.resolve(),
-            _space=data.space,
-            _embedder=data.embedder,
-            _exposure=data.exposure,
-        )
+    check_out = functools.partial(folders.check_out, may_resume=prepared.is_resume)
+    identity = prepared.identity()
+    with private_run.open_folders(out, check_out, prepared.private, identity) as store:
+        fitted = _result(prepared, store, start)
         if out is not None:
             hosts.by_leader(lambda: result.write(fitted, Path(out)))
     return fitted
 
 
-def check(x: object, y: ArrayLike | None, **options: Any) -> Inputs:
+def check(x: object, y: ArrayLike | None, **options: Any) -> inputs.Inputs:
     """Makes every check that `fit` would before it spends, and returns the data as it read them."""
-    options[_STOP_AFTER_CHECKS] = True
-    try:
-        fit(x, y, **options)
-    except _Checked as checked:
-        return checked.args[0]
-    raise AssertionError("fit went past its checks.")
+    return prepare(x, y, **options).data

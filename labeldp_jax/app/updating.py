@@ -3,15 +3,19 @@
 import dataclasses
 import json
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from labeldp_jax import accounting, array_ops, errors, storage
+from labeldp_jax.app.inputs import Inputs
 from labeldp_jax.app.run import folders
-from labeldp_jax.app.run.ids import UNKNOWN, Ids, match
+from labeldp_jax.app.run.ids import Ids, joined, match
 from labeldp_jax.app.run.store import RunStore, has_run
 from labeldp_jax.base import Arrays, Json
+from labeldp_jax.data.tables import fingerprints
 from labeldp_jax.methods.base import Released
 from labeldp_jax.refusals import Allowed
 
@@ -58,51 +62,77 @@ class Earlier:
     def guarantee(self) -> accounting.Guarantee:
         return accounting.Guarantee(**self.about["guarantee"])
 
-    def check(self, terms: Json) -> None:
-        """Raises unless an update has the same `terms_of` as the run."""
-        if changed := [
-            name for name, value in terms.items() if self.about[name] != value
-        ]:
-            raise errors.SettingsError(
-                f"An update needs the {changed[0]} of the run that it updates, which is "
-                f"{self.about[changed[0]]}."
-            )
+    def settings(self, method: object, epsilon: object) -> Json:
+        """Returns the method and the epsilon of an update, given those that the user named."""
+        if method not in ("auto", self.about["method"]):
+            raise errors.SettingsError("An update has its run's method; leave it out.")
+        return {
+            "method": self.about["method"],
+            "epsilon": self.about["epsilon"] if epsilon is None else epsilon,
+        }
 
-    def is_new(self, ids: Ids, allowed: Allowed) -> np.ndarray:
-        """Returns bool[rows] of those whose id and whose person no release has seen."""
-        seen = self.seen
-        is_old, places = match(seen["ids"], ids.hashes)
-        doubt = ids.doubt(seen["ids"], seen["fingerprints"], self.about["views"])
-        if not is_old.any():
-            doubt = "No id is among those of the earlier run."
-        elif (seen["groups"][places] != ids.owners[is_old]).any():
-            doubt = "Rows that were released before have another group now."
-        if doubt:
+    def check(
+        self, guarantee: accounting.Guarantee, cap: int | None, data: Inputs
+    ) -> None:
+        """Raises unless one guarantee would hold for the rows of the run and of its update."""
+        before = self.about | {"delta": self.guarantee.delta}
+        terms = _terms(guarantee, cap, data) | {"delta": guarantee.delta}
+        for name, value in terms.items():
+            if before[name] != value:
+                raise errors.SettingsError(
+                    f"An update needs the {name} of the run that it updates, which is "
+                    f"{before[name]}."
+                )
+
+    def update(self, data: Inputs, allowed: Allowed) -> "Update":
+        """Finds the rows whose id and whose person no release has seen.
+
+        Fingerprints only ever refuse. They cover ignored columns, which may follow the labels,
+        so they must not choose the rows of a release.
+        """
+        ids = data.ids
+        assert ids is not None
+        has_new_id = ~np.isin(ids.hashes, self.seen["ids"])
+        is_new = has_new_id.copy()
+        if ids.groups is not None:
+            is_new &= ~np.isin(ids.groups, self.seen["groups"])
+        if doubt := self._doubt(ids, is_new):
             allowed.refuse(
                 "new-ids",
                 f"{doubt} A label could be released twice. Give ids that stay with their rows, "
                 "and the new rows together with the earlier ones.",
             )
-        # A row that equals one which has gone may be that row, so it is not released either.
-        gone = np.delete(seen["fingerprints"][:, 0], places)
-        is_old |= np.isin(
-            ids.fingerprints(self.about["views"])[:, 0], gone[gone != UNKNOWN]
-        )
-        if ids.groups is not None:
-            is_old |= np.isin(ids.groups, seen["groups"])
-        if is_old.all():
+        if not is_new.any():
             raise errors.DataError(
                 "The data have no row that the earlier run has not seen."
             )
         self._check_bags(ids)
-        if left_out := is_old.sum() - len(places):
+        if left_out := np.sum(has_new_id & ~is_new):
             warnings.warn(
-                f"{left_out:,} rows with new ids are left out, since they may have paid before. "
-                "Each is of a person in the earlier run, or equals a row of it that has gone.",
+                f"{left_out:,} rows with new ids are left out, since their persons have paid "
+                "in the earlier run.",
                 errors.DataWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return ~is_old
+        return Update(self, ids, is_new)
+
+    def _doubt(self, ids: Ids, is_new: np.ndarray) -> str | None:
+        """Returns why a row that seems new may have been released before, if one may."""
+        seen, views = self.seen, self.about["views"]
+        is_old, places = match(seen["ids"], ids.hashes)
+        if not is_old.any():
+            return "No id is among those of the earlier run."
+        if (seen["groups"][places] != ids.owners[is_old]).any():
+            return "Rows that were released before have another group now."
+        if doubt := ids.doubt(seen["ids"], seen["fingerprints"], views):
+            return doubt
+        before, now = joined(seen["fingerprints"], ids.fingerprints(views))
+        gone = before[ids.have_left(seen["ids"], seen["fingerprints"], views)]
+        if count := np.isin(now[is_new], gone).sum():
+            return f"{count:,} rows with new ids cannot be told from earlier rows that have gone."
+        if fingerprints.overlap(before, now[is_new]):
+            return "Rows that were released before are there again under new ids."
+        return None
 
     def _check_bags(self, ids: Ids) -> None:
         """Warns if some of the earlier bags lack a row, and raises if all do."""
@@ -117,12 +147,8 @@ class Earlier:
                 f"{is_missing.sum():,} rows of the earlier run are missing, so their bags are left "
                 f"out, with {is_lost.sum():,} rows in all. Give them to keep those.",
                 errors.DataWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
-
-    def is_in_a_bag(self, ids: Ids) -> np.ndarray:
-        """Returns bool[rows] of those that the earlier releases speak of."""
-        return np.isin(ids.hashes, self.bags["ids"])
 
     def released(self, ids: np.ndarray) -> Released:
         """Returns the bags by the places of their rows among `ids`, without any that lack one."""
@@ -139,14 +165,54 @@ class Earlier:
         )
 
 
-def terms_of(guarantee: accounting.Guarantee, cap: int | None, space: Json) -> Json:
-    """Returns what an update shares with its run, so that one guarantee holds for all rows."""
+class Update(NamedTuple):
+    """The releases that a run keeps, the ids of its rows, and bool[rows] of the new ones."""
+
+    earlier: Earlier
+    ids: Ids
+    is_new: np.ndarray
+
+    @property
+    def is_used(self) -> np.ndarray:
+        """bool[rows] of those that are new, or in a bag of the earlier releases."""
+        return self.is_new | np.isin(self.ids.hashes, self.earlier.bags["ids"])
+
+    def paying(self, data: Inputs, allowed: Allowed) -> Inputs:
+        """Returns the rows that the run is charged for."""
+        # Only if they were checked here can the old rows show a ledger that the others are new.
+        among = None if "new-ids" in allowed else self.ids
+        return data._replace(
+            x=array_ops.take(data.x, np.flatnonzero(self.is_new)),
+            y=data.y[self.is_new],
+            groups=None if data.groups is None else data.groups[self.is_new],
+            table=None if data.table is None else data.table.filter(self.is_new),
+            fingerprints={},
+            ids=dataclasses.replace(self.ids.of_rows(self.is_new), among=among),
+        )
+
+
+def _terms(guarantee: accounting.Guarantee, cap: int | None, data: Inputs) -> Json:
+    """Returns what an update shares with its run, in the form in which that is stored."""
+    space = data.space.describe()
     terms = {"epsilon": guarantee.epsilon, "max_rows_per_group": cap, "labels": space}
     return json.loads(json.dumps(terms))
 
 
-def seen_with(ids: Ids, earlier: Earlier | None) -> tuple[Json, Arrays]:
-    """Returns the `views`, and the `Earlier.seen` of a run on `ids`."""
+def keep(
+    store: RunStore,
+    data: Inputs,
+    order: np.ndarray,
+    released: Released,
+    earlier: Earlier | None,
+    *,
+    method: str,
+    guarantee: accounting.Guarantee,
+    cap: int | None,
+    allowed: Sequence[str],
+) -> None:
+    """Stores what `Earlier.read` finds of a finished run, which took its rows in `order`."""
+    ids = data.ids
+    assert ids is not None
     views = earlier.about["views"] if earlier else ids.views
     seen = {
         "ids": ids.hashes,
@@ -156,19 +222,21 @@ def seen_with(ids: Ids, earlier: Earlier | None) -> tuple[Json, Arrays]:
     if earlier is not None:
         seen = {name: np.concatenate([seen[name], earlier.seen[name]]) for name in seen}
     firsts = np.unique(seen["ids"], return_index=True)[1]
-    return {"views": views}, {name: array[firsts] for name, array in seen.items()}
-
-
-def keep(
-    store: RunStore, about: Json, seen: Arrays, released: Released, ids: np.ndarray
-) -> None:
-    """Stores a finished run's releases. `ids` are those of its rows, in their order."""
-    text = json.dumps(storage.header(_NAME) | about | {"mean": released.mean})
+    seen = {name: array[firsts] for name, array in seen.items()}
     bags = {
-        "ids": ids[released.rows],
+        "ids": ids.hashes[order][released.rows],
         "bags": released.bags,
         "totals": released.totals,
         "variances": released.variances,
     }
-    arrays = array_ops.flatten({"seen": seen, "bags": bags})
-    store.put(_NAME, arrays | {"about": np.frombuffer(text.encode(), np.uint8)})
+    about = {
+        **storage.header(_NAME),
+        **_terms(guarantee, cap, data),
+        "views": views,
+        "method": method,
+        "allowed": allowed,
+        "guarantee": dataclasses.asdict(guarantee),
+        "mean": released.mean,
+    }
+    text = np.frombuffer(json.dumps(about).encode(), np.uint8)
+    store.put(_NAME, array_ops.flatten({"seen": seen, "bags": bags}) | {"about": text})

@@ -13,6 +13,8 @@ import labeldp_jax as ldp
 from labeldp_jax import errors
 from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.app.run.ledger_file import LedgerFile
+from labeldp_jax.app.run.store import RunStore
+from labeldp_jax.runtime import hosts
 
 LEDGER = {"ledger": "ledger.json", "budget": 1}
 TRAIN = {"classes": 2, "id": "id", "epsilon": 1, "model": "sparse-linear"}
@@ -29,6 +31,18 @@ def cohort(week, rows=500):
     y = (a + rng.normal(0, 0.5, rows) > 0).astype(int)
     ids = [f"{week}-{n}" for n in rng.permutation(rows)]
     return pd.DataFrame({"id": ids, "a": a, "b": b, "y": y})
+
+
+def alike(week):
+    return cohort(week).round({"a": 0, "b": 0})
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The private folder of a run on all of the first cohort."""
+    folder = tmp_path_factory.mktemp("private")
+    ldp.fit(cohort(0), **TRAIN, private_dir=folder, noise_seed=0, validation_fraction=0)
+    return folder
 
 
 def summary():
@@ -94,6 +108,25 @@ def test_a_person_with_new_rows_pays_again():
     scored(cohort(1).assign(who=[f"p{n}" for n in range(500, 1000)]), 0.6, group="who")
 
 
+def test_a_row_that_changes_its_person_within_a_release_makes_it_everyones():
+    book = LedgerFile.at("ledger.json", 1)
+    cost = ldp.Guarantee("user-labels", "replace-one", 0.6, 0.0, True)
+
+    def charge(name, row, person):
+        ids = Ids("id", *np.uint64([[row], [person]]))
+        book.charge(name, cost, {"group": "who"}, ids)
+
+    charge("series", row=1, person=1)
+    charge("series", row=1, person=2)
+    with pytest.raises(errors.BudgetExceededError):
+        charge("scores", row=2, person=2)
+
+
+def test_groups_without_a_name_leave_nothing_more_for_new_ids():
+    scored(cohort(0), 0.75, group=np.arange(500))
+    assert summary()["left_for_new_ids"] == 0.25
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_total_is_that_of_the_dearest_row(seed):
     rng = np.random.default_rng(seed)
@@ -127,12 +160,11 @@ def test_weekly_updates_spend_one_epsilon_and_learn_from_all():
     assert np.mean(result.predict(cohort(9)) == cohort(9).y) > 0.82
 
 
-def test_an_update_reads_no_old_label():
-    ldp.fit(cohort(0), **TRAIN, out="run")
+def test_an_update_reads_no_old_label(run):
     predictions = []
-    for place, old in enumerate([cohort(0), cohort(0).assign(y=lambda t: 1 - t.y)]):
+    for old in (cohort(0), cohort(0).assign(y=lambda t: 1 - t.y)):
         both = pd.concat([old, cohort(1)])
-        result = ldp.fit(both, **TRAIN, update="run", out=f"next{place}", noise_seed=0)
+        result = ldp.fit(both, **TRAIN, update=run, noise_seed=0)
         predictions.append(
             (result.predict_proba(both).tolist(), result.report["quality"])
         )
@@ -149,32 +181,61 @@ def test_a_person_who_was_released_is_not_released_again():
     assert result.report["new_rows"] == 300 and not result.guarantee.secret_noise
 
 
-def test_a_row_that_equals_one_which_has_gone_is_left_out_with_a_warning():
-    ldp.fit(old := cohort(0), **TRAIN, out="run")
-    both = pd.concat([old.assign(id=["other", *old.id[1:]]), cohort(1)])
-    with pytest.warns(errors.DataWarning, match="^1 rows with new ids are left out"):
-        result = ldp.fit(both, **TRAIN, update="run", out="next", allow="new-ids")
+def test_no_ignored_column_chooses_the_rows_of_an_update():
+    old, new = (alike(week).assign(amount=lambda t: 9 * t.y) for week in (0, 1))
+    options = {**TRAIN, "ignore": ["amount"]}
+    ldp.fit(old, **options, out="run", validation_fraction=0)
+    both = pd.concat([old[1:], new])
+    with pytest.raises(errors.DataError, match="earlier rows that have gone"):
+        ldp.fit(both, **options, update="run")
+    with pytest.warns(errors.DataWarning, match="missing"):
+        result = ldp.fit(both, **options, update="run", allow="new-ids")
     assert result.report["new_rows"] == 500
 
 
-def test_bags_that_lack_a_row_are_left_out():
-    ldp.fit(cohort(0), **TRAIN, out="run", validation_fraction=0)
+def test_rows_that_are_much_alike_are_updated_at_one_epsilon():
+    ldp.fit(old := alike(0), **TRAIN, **LEDGER, out="run")
+    both = pd.concat([old, alike(1)])
+    # The first row takes a new id, and leaves its own to a row that is unlike it.
+    swapped = pd.concat([both, old[:1].assign(a=-5, b=-5)])
+    swapped["id"] = ["other", *swapped.id[1:]]
+    with pytest.raises(errors.DataError, match="earlier rows that have gone"):
+        ldp.fit(swapped, **TRAIN, update="run")
+    with pytest.raises(errors.BudgetExceededError):
+        ldp.fit(both, **TRAIN, **LEDGER, update="run", allow="new-ids")
+    ldp.fit(both, **TRAIN, **LEDGER, update="run")
+    assert [release["ids"] for release in summary()["releases"]] == [500, 500]
+
+
+def test_every_host_stores_as_often_as_the_leader(monkeypatch):
+    stored, options = [], {**TRAIN, "noise_seed": 0, "validation_fraction": 0}
+    monkeypatch.setattr(RunStore, "put", lambda _, name, arrays: stored.append(name))
+    ldp.fit(cohort(0), **options, private_dir="first")
+    by_the_leader, stored[:] = [*stored], []
+    monkeypatch.setattr(hosts, "is_leader", lambda: False)
+    ldp.fit(cohort(0), **options, private_dir="second")
+    assert stored == by_the_leader and "released" in stored
+
+
+def test_bags_that_lack_a_row_are_left_out(run):
     with pytest.warns(
         errors.DataWarning, match="1 rows of the earlier run are missing"
     ):
         result = ldp.fit(
-            pd.concat([cohort(0)[1:], cohort(1)]), **TRAIN, update="run", out="next"
+            pd.concat([cohort(0)[1:], cohort(1)]), **TRAIN, update=run, noise_seed=0
         )
     assert 450 < result.report["chosen"]["stages"][0]["rows"] < 500
 
 
-def test_an_update_that_would_release_a_label_twice_is_refused():
-    ldp.fit(old := cohort(0), **TRAIN, out="run")
+def test_an_update_that_would_release_a_label_twice_is_refused(run):
+    old = cohort(0)
     renamed = old.assign(id=np.r_[old.id[:100], cohort(2).id[100:]])
     one_renamed = old.assign(id=["other", *old.id[1:]])
     cases = {
         "other ids now": (renamed, {}),
         "as happens to row numbers": (pd.concat([one_renamed, cohort(1)]), {}),
+        "have other ids": (pd.concat([one_renamed, cohort(1)]).drop(columns="b"), {}),
+        "there again": (pd.concat([old, renamed[100:150], cohort(1)]), {}),
         "earlier rows too": (pd.concat([old[:1], cohort(1)]), {}),
         "No id is among": (cohort(1), {}),
         "no row that": (old, {}),
@@ -184,7 +245,7 @@ def test_an_update_that_would_release_a_label_twice_is_refused():
     }
     for cause, (table, options) in cases.items():
         with pytest.raises(errors.LabelDPError, match=cause):
-            ldp.fit(table, **TRAIN | {"update": "run", "out": "next"} | options)
+            ldp.fit(table, **TRAIN | {"update": run, "out": "next"} | options)
     assert not Path("next.private").exists()
 
 
