@@ -35,7 +35,13 @@ class LabelReader(LabelSpace, Protocol):
     def check_cells(self, table: pa.Table, label: str) -> None:
         """Raises if a cell that was cut short may hold another row's label."""
 
-    def encode(self, column: np.ndarray | pa.ChunkedArray, *, name: str) -> np.ndarray:
+    def encode(
+        self,
+        column: np.ndarray | pa.ChunkedArray,
+        *,
+        name: str,
+        decimal: str | None = None,
+    ) -> np.ndarray:
         """Returns the encoded labels, [rows]: positions of classes, or scaled numbers."""
 
     def encode_cells(
@@ -64,7 +70,11 @@ class ClassReader(ClassSpace):
         label_cells.check_classes_apart(table, label, self.spellings)
 
     def encode(
-        self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
+        self,
+        column: np.ndarray | pa.ChunkedArray,
+        *,
+        name: str = "label",
+        decimal: str | None = None,
     ) -> np.ndarray:
         """Returns class positions, int[rows]. Numbers beside named classes are positions."""
         return encode_labels(column, self.spellings, name=name)
@@ -102,7 +112,11 @@ class NumberReader(NumberSpace):
         multiline.check_labels(table, label, is_label)
 
     def encode(
-        self, column: np.ndarray | pa.ChunkedArray, *, name: str = "label"
+        self,
+        column: np.ndarray | pa.ChunkedArray,
+        *,
+        name: str = "label",
+        decimal: str | None = None,
     ) -> np.ndarray:
         if hasattr(column, "__array_namespace__"):
             column = np.asarray(column)
@@ -112,11 +126,13 @@ class NumberReader(NumberSpace):
             column = np.asarray(column)[:, 0]
         if np.ndim(column) != 1:
             raise DataError(f"Expected one {name} a row, got shape {np.shape(column)}.")
-        return self.encode_cells(files.read({name: column}), name, allow_empty=False)
+        table = files.read({name: column}, decimal=decimal)
+        return self.encode_cells(table, name, allow_empty=False)
 
     def encode_cells(
         self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
     ) -> np.ndarray:
+        label_cells.check_unparsed(table, label)
         numbers = label_cells.numbers(
             table[label],
             files.notation(table.schema, label),

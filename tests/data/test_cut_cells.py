@@ -21,6 +21,7 @@ CUT = {
     "last row": ('age,ill,note\n1,no,a\n2,no,"secret', 3),
     "stray quote": (f'age,note,ill\n{ROWS}4,"secret, fe,yes\n{ROWS}5,mole 1",no\n', 14),
     "next row": (f'age,note,ill\n{ROWS}4,"secret, fe,yes\n5,mole 1",no\n', 14),
+    "blank rows": (f'age,note,ill\n{ROWS}4,"secret,yes\n \n,\n5,mole 1",no\n', 14),
     "rest lost": ('ill,note\n\nno,"secret\nyes,mole 1"\n', 3),
     "well-formed quote": ('note,ill\na,no\n"secret,yes\n"b",no\n', 3),
     "own line": ('a,ill,b\nx,no,y\n"secret,yes,"c,no,d"\n', 3),

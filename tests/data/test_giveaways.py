@@ -265,6 +265,13 @@ def test_a_copy_is_found_in_any_form_of_array(form):
         ldp.fit(form(np.c_[NOISE[2], TWO]), TWO, classes=2, **FAST)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_no_rows_get_an_error_and_no_warning():
+    model = ldp.LabelDPClassifier(2, epsilon=1, estimator=dummy.DummyClassifier())
+    with pytest.raises(DataError):
+        model.fit(np.zeros((0, 3)), TWO[:0])
+
+
 def test_a_wrapped_estimator_takes_frames_that_our_readers_would_not():
     x = pd.DataFrame(
         {"a": NOISE[1], "A": NOISE[2], "b": pd.arrays.SparseArray(NOISE[1])}

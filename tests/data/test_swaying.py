@@ -1,6 +1,7 @@
 """No label or private record decides a header, an encoding, a type or a warning."""
 
 import datetime
+import io
 import warnings
 
 import numpy as np
@@ -14,7 +15,7 @@ from pyarrow import parquet
 import labeldp_jax as ldp
 from labeldp_jax.app import reading
 from labeldp_jax.data import records
-from labeldp_jax.data.label_readers import ClassReader
+from labeldp_jax.data.label_readers import ClassReader, NumberReader
 from labeldp_jax.data.tables import files, writing
 from labeldp_jax.errors import DataError, DataWarning
 
@@ -124,6 +125,87 @@ def test_merged_structs_do_not_tell_the_first_part(tmp_path):
     column = files.read(tmp_path)["m"]
     assert column.type.value_type.names == ["a", "b"]
     assert column.to_pylist() == [[{"a": None, "b": 1}], [{"a": 1, "b": None}]]
+
+
+def first_label(source):
+    space = NumberReader.of((0, 1e5))
+    encoded = space.encode_cells(
+        files.read(source, decimal=","), "y", allow_empty=False
+    )
+    return space.unscaled(encoded.astype(float))[0]
+
+
+@pytest.mark.parametrize("other", [datetime.timedelta(seconds=3), 3.5, "3,5"])
+def test_a_duration_in_a_sheet_is_its_seconds_whatever_the_other_labels(
+    tmp_path, other
+):
+    book = openpyxl.Workbook()
+    for row in (["x", "y"], [1, datetime.timedelta(seconds=12.345)], [2, other]):
+        book.active.append(row)
+    book.save(path := tmp_path / "a.xlsx")
+    with warnings.catch_warnings(action="error"):
+        assert first_label(path) == pytest.approx(12.345)
+
+
+@pytest.mark.parametrize("other", [2.5, "2,5"])
+def test_a_float_stays_one_behind_a_column_that_is_dropped(other):
+    columns = {"__index_level_0__": [0, 1], "y": [1.125, other]}
+    assert first_label(columns) == pytest.approx(1.125)
+
+
+def test_the_label_that_keeps_pandas_from_parsing_respells_no_other():
+    def parsed(*cells):
+        lines = ["x;y", *(f"0;{cell}" for cell in cells)]
+        return pd.read_csv(io.StringIO("\n".join(lines)), sep=";")
+
+    assert first_label(parsed("1.125", "2")) == pytest.approx(1.125)
+    with pytest.raises(DataError, match="Convert it to numbers"):
+        first_label(parsed("1.125", "2,5"))
+    assert first_label(parsed("1.125,5", "2,5")) == pytest.approx(1125.5)
+
+
+def test_labels_apart_from_their_table_take_the_named_mark():
+    space = NumberReader.of((0, 1e5))
+    encoded = space.encode(["1.125", "2,5"], decimal=",")
+    assert space.unscaled(encoded.astype(float)) == pytest.approx([1125, 2.5])
+
+
+def released_pairs(table):
+    return ldp.randomize(table, chosen="a", rejected="b", epsilon=1, noise_seed=0).table
+
+
+@pytest.mark.parametrize("last", ["1,z", "z,1"])
+def test_one_preference_respells_no_item_in_a_dict_of_series(last):
+    frame = pd.read_csv(io.StringIO(f"a,b\n7.0,x\n8.0,y\n{last}"))
+    table = released_pairs(dict(frame.items()))
+    assert {*table["a"].to_pylist(), *table["b"].to_pylist()} == {*"781xyz"}
+
+
+def test_one_preference_does_not_choose_the_type_of_the_items(tmp_path):
+    def saved(fields, is_swapped):
+        def item(text, count):
+            return [dict.fromkeys(fields[:count], text)]
+
+        last = [item("r", 3), item("s", 2)][:: -1 if is_swapped else 1]
+        columns = {"a": [item("p", 3), last[0]], "b": [item("q", 2), last[1]]}
+        parquet.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+        return path
+
+    one, other = (released_pairs(saved("klm", swap)) for swap in (False, True))
+    assert str(one.schema) == str(other.schema)
+    assert released_pairs(saved("mlk", True))["a"].type.value_type.names == [*"mlk"]
+    with pytest.raises(DataError, match="different types"):
+        released_pairs(saved("mlk", False))
+
+
+def test_a_table_that_was_read_before_still_has_its_hidden_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["x", "y"], [1, 0], [2, 1]):
+        book.active.append(row)
+    book.active.row_dimensions[2].hidden = True
+    book.save(path := tmp_path / "a.xlsx")
+    with pytest.raises(DataError, match="hidden-rows"):
+        randomize(ldp.data.read(path).train.x)
 
 
 def test_a_partitioned_folder_warns_alike_whatever_the_labels(tmp_path):

@@ -19,9 +19,8 @@ RULES = 3
 """Adds percents as fractions, lists, records, and text that is written without spaces."""
 
 STYLES = {"number": (".", ","), "date": ("day-first", "month-first")}
-_MIN_PARSED = (
-    0.8  # The share of cells that must parse, in a column of numbers or dates.
-)
+# The share of cells that must parse, in a column of numbers or dates.
+_MIN_PARSED = 0.8
 _LARGE_BYTES = 2**27  # Normalised, such text could pass the 2 GiB of Arrow's string.
 _FEW = 10  # So few distinct numbers beside a word, as in 1, 2, "more", are categories.
 
@@ -138,8 +137,7 @@ class Column:
 
     @functools.cached_property
     def _has_digit(self) -> np.ndarray:
-        has_digit = pc.match_substring_regex(self._text, r"\pN")
-        return np.asarray(has_digit.fill_null(False))
+        return cells.matches(self._text, r"\pN")
 
     def _parse_numbers(self, decimal: str) -> np.ndarray:
         text = self._text

@@ -10,7 +10,7 @@ import pyarrow as pa
 from labeldp_jax.data.tables.names import check_names
 from labeldp_jax.errors import DataError
 
-# What a table remembers of the text file that it came from. None of it may be published.
+# What a table remembers of the file that it came from. None of it may be published.
 _METADATA = (
     b"partitions",
     b"delimiter",
@@ -22,6 +22,8 @@ _METADATA = (
     b"decimal",
     b"typed",
     b"dotted",
+    b"strings",
+    b"hidden rows",
 )
 
 
@@ -62,15 +64,10 @@ def _plain_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(_plain_type(column.type))
 
 
-def is_index(name: str) -> bool:
-    """Tells whether pandas stored its index under this name."""
-    return name.startswith("__index_level_")
-
-
 def plain(table: pa.Table) -> pa.Table:
     """Drops what can tell the rows' first order: pandas' index, and dictionaries."""
-    names = table.column_names
-    table = table.select([i for i, name in enumerate(names) if not is_index(name)])
+    is_index = [name.startswith("__index_level_") for name in table.column_names]
+    table = table.select([place for place, skip in enumerate(is_index) if not skip])
     return pa.table([*map(_plain_column, table.columns)], names=table.column_names)
 
 

@@ -359,6 +359,8 @@ def check_matrix(
     x: np.ndarray | sparse.csr_array, classes: np.ndarray, allowed: refusals.Allowed
 ) -> None:
     """Raises if a column of the array [rows, features] follows from each row's class."""
+    if not len(classes):
+        return
     rows = np.sort(_sample(classes, _MIN_ROWS))
     x, classes = x[rows], classes[rows]
     x = x.toarray() if sparse.issparse(x) else x  # type: ignore[union-attr]

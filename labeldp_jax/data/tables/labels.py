@@ -15,6 +15,7 @@ from labeldp_jax.labels.class_values import Classes, match_labels, unknown_label
 
 UNLABELLED = -1
 _FAR_OUTSIDE = 10  # A label this many times the range is not meant.
+_FLOAT_OR_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}([eE][+-]?\d+)?\s*$"
 
 
 def check_header(label: str, classes: Classes | None) -> None:
@@ -208,6 +209,24 @@ def _from_text(
             f"Some {name}s are written as 12 and some as 12%, which is 0.12. Write all in one way."
         )
     return values
+
+
+def check_unparsed(table: pa.Table, label: str) -> None:
+    """Raises if the labels would be other numbers, had a parser taken them all for floats.
+
+    One label such as 2,5 makes pandas keep the whole column as text.
+    """
+    column, notation = table[label], files.notation(table.schema, label)
+    if notation.decimal != "," or not cells.is_text(column):
+        return
+    if files.is_from_text(table) or notation.has_floats or notation.is_dotted:
+        return
+    if pc.any(pc.match_substring_regex(column, _FLOAT_OR_THOUSANDS)).as_py():
+        raise DataError(
+            f"The column {label.strip()!r} has text such as 1.234, which is over a thousand with "
+            "a decimal comma, but not where a parser makes floats of the column. Convert it to "
+            "numbers, or give the CSV file."
+        )
 
 
 def numbers(

@@ -52,7 +52,9 @@ class MultilineCell(NamedTuple):
         is_row_start = self.place == self.width - 1 and not last
         if len(start) != self.place + 1 and not is_row_start:
             return [], [], []
-        own = [line.split(self.delimiter) for line in (first, *filter(None, middle))]
+        # The reader skips a line of nothing but these, however many cells it has.
+        filled = (line for line in middle if line.strip(f' \t"{self.delimiter}'))
+        own = [line.split(self.delimiter) for line in (first, *filled)]
         rows = []
         while len(own) > 1 and len(own[-1]) == self.width:
             rows.append(own.pop())

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -83,9 +83,9 @@ def typed_columns(schema: pa.Schema) -> frozenset[str]:
     return _listed((schema.metadata or {}).get(b"typed", b"[]"))
 
 
-def has_type_marks(schema: pa.Schema) -> bool:
-    """Tells whether the source gave each cell a type of its own, and not each column."""
-    return b"typed" in (schema.metadata or {})
+def string_columns(schema: pa.Schema) -> frozenset[str]:
+    """Returns the columns in which each cell had a type of its own, and that was string."""
+    return _listed((schema.metadata or {}).get(b"strings", b"[]"))
 
 
 def dotted_columns(schema: pa.Schema) -> frozenset[str]:
@@ -109,7 +109,9 @@ def type_marks(sorts: Collection[tuple[str, str]]) -> dict[str, str]:
         for mark in ("typed", "dotted")
     }
     with_strings = {name for name, sort in sorts if sort in ("string", "dotted")}
-    marked["json"] = {name for name, _ in sorts} - with_strings
+    every = {name for name, _ in sorts}
+    marked["json"] = every - with_strings
+    marked["strings"] = every - marked["typed"]
     return {mark: json.dumps(sorted(names)) for mark, names in marked.items()}
 
 
@@ -225,13 +227,14 @@ def _as_column(cells: Any) -> Any:
     return _column([*cells]) if is_loose else cells
 
 
-def _marked(table: pa.Table, columns: Iterable[object]) -> pa.Table:
+def _marked(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
     """Returns the table with `type_marks` for the lists among `columns` that became text."""
     sorts = {
         (field.name, sort)
-        for field, cells in zip(table.schema, columns, strict=False)
-        if pa.types.is_string(field.type) and isinstance(cells, list | tuple)
-        for sort in map(sort_of, cells)
+        for field in table.schema
+        if field.type in (pa.string(), pa.null())
+        and isinstance(columns[field.name], list | tuple)
+        for sort in map(sort_of, columns[field.name])
     }
     marks = type_marks(sorts)
     del marks["json"]
@@ -241,13 +244,14 @@ def _marked(table: pa.Table, columns: Iterable[object]) -> pa.Table:
 def from_dicts(source: Dicts) -> pa.Table:
     """Reads one row, a dict of columns, or a list of rows. A cell left out is missing."""
     if isinstance(source, Mapping) and all(map(_is_column, source.values())):
-        columns = {str(name): _as_column(cells) for name, cells in source.items()}
-        return _marked(frames.from_memory(columns), source.values())
+        columns = {str(name): cells for name, cells in source.items()}
+        arrays = {name: _as_column(cells) for name, cells in columns.items()}
+        return _marked(frames.from_memory(arrays), columns)
     rows = [source] if isinstance(source, Mapping) else source
     if not all(isinstance(row, Mapping) for row in rows):
         raise DataError("Some rows of the list are dicts and some are not. Give dicts.")
     rows = [{str(name): cell for name, cell in row.items()} for row in rows]
     header = names.united(map(tuple, rows))
     names.check_names(header)
-    cells = [[row.get(name) for row in rows] for name in header]
-    return _marked(pa.table([*map(_column, cells)], header), cells)
+    columns = {name: [row.get(name) for row in rows] for name in header}
+    return _marked(pa.table([*map(_column, columns.values())], header), columns)

@@ -88,23 +88,38 @@ def _swapped(
     return [pa.chunked_array(side, pair[0].type) for side in sides]
 
 
+def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedArray]:
+    """Returns both columns of lists or records in the type of all their items.
+
+    One preference can decide whether the two types differ. So they are united only if that
+    leaves the order of fields, and the width of offsets, as equal types would have them.
+    """
+    first, second = (column.type for column in pair)
+    are_plain = all(
+        dtype == frames.orderless(dtype) and "large_" not in str(dtype)
+        for dtype in (first, second)
+    )
+    if first == second:
+        # Equal types may name the entries of a list in different ways.
+        dtype = frames.orderless(first) if are_plain else first
+        return [column.cast(dtype) for column in pair]
+    if are_plain:
+        items = [cell for column in pair for cell in column.to_pylist()]
+        with contextlib.suppress(pa.ArrowException, ValueError):
+            both = pa.table([frames.settled(pa.array(items), items)], [""])[0]
+            return [both[: len(pair[0])], both[len(pair[0]) :]]
+    raise DataError(
+        f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
+        "types. Give both one type, or save the table as JSON Lines."
+    )
+
+
 def in_one_type(table: pa.Table, names: Names) -> pa.Table:
-    """Returns the table with both columns of lists or records in the type of all their items."""
+    """Returns the table with one type for both columns of items, if they are nested."""
     pair = _pair(table, names)
-    is_nested = any(pa.types.is_nested(column.type) for column in pair)
-    if not is_nested or pair[0].type == pair[1].type:
+    if not any(pa.types.is_nested(column.type) for column in pair):
         return table
-    items = [cell for column in pair for cell in column.to_pylist()]
-    try:
-        both = pa.table([frames.settled(pa.array(items), items)], [""])[0]
-    except (pa.ArrowException, ValueError):
-        raise DataError(
-            f"The columns {names[0]!r} and {names[1]!r} hold lists or records of different "
-            "types. Give both one type, or convert them to text."
-        ) from None
-    for name, column in zip(
-        names, (both[: len(table)], both[len(table) :]), strict=True
-    ):
+    for name, column in zip(names, _of_one_type(pair, names), strict=True):
         spelling = files.find(table.column_names, name)
         table = table.set_column(table.column_names.index(spelling), spelling, column)
     return table
@@ -145,11 +160,9 @@ def may_be_numbers(table: pa.Table, names: Names) -> bool:
 
     The answer does not depend on which item of a pair is in which column.
     """
-    spellings = [files.find(table.column_names, name) for name in names]
-    is_typed = bool({*spellings} & objects.typed_columns(table.schema))
-    are_strings = all(cells.is_text(table[name]) for name in spellings)
+    spellings = {files.find(table.column_names, name) for name in names}
     # Where a tool has typed whole columns, their types depend on the preferences.
-    if are_strings and not is_typed and objects.has_type_marks(table.schema):
+    if spellings <= objects.string_columns(table.schema):
         return False
     has_number = np.zeros(len(table), bool)
     for column in _pair(table, names):

@@ -5,6 +5,7 @@ import itertools
 import posixpath
 import statistics
 import string
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,10 +31,15 @@ def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in (".xlsx", ".xlsm", ".ods")
 
 
-def _text(cell: object) -> str:
+def _value(cell: object) -> object:
+    """Returns a cell as a number, a string or None. A duration is a number of seconds."""
     if isinstance(cell, datetime.timedelta):
-        cell = cell.total_seconds()
-    return objects.text(cell) or ""
+        return cell.total_seconds()
+    return cell if type(cell) in (int, float) else str(cell) or None
+
+
+def _text(cell: object) -> str:
+    return objects.text(_value(cell)) or ""
 
 
 def _local(name: str) -> str:
@@ -154,7 +160,9 @@ def _sheet(path: Path, request: Request) -> tuple["CalamineSheet", bool]:
             first = next((s for s in listed if s.visible == visible), listed[0]).name
             filled = [*_filled_rows(path, first)]
             _check_extent(path, filled)
-            sheet = book.get_sheet_by_name(first)
+            # From 0.12 it warns that its default for merged cells will change. Either will do.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                sheet = book.get_sheet_by_name(first)
     except (
         calamine.CalamineError,
         zipfile.BadZipFile,
@@ -188,13 +196,6 @@ def _used(sheet: "CalamineSheet") -> tuple[int, int]:
     return height, width
 
 
-def _sort_of(cell: object) -> str:
-    """Returns `objects.sort_of` a cell. Only a number is spelt as JSON would spell it."""
-    if cell == "":
-        return objects.sort_of(None)
-    return objects.sort_of(cell if type(cell) in (int, float) else str(cell))
-
-
 def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     """Yields the rows under the header, which is found as in a text table."""
     sheet, has_hidden_rows = _sheet(path, request)
@@ -214,7 +215,7 @@ def batches(path: Path, request: Request) -> Iterator[pa.Table]:
     is_certain = dialect.is_certain(header, [*itertools.chain(*titles)])
     sorts: set[tuple[str, str]] = set()
     for row in rows(line):
-        sorts.update(zip(header, map(_sort_of, row), strict=True))
+        sorts.update(zip(header, map(objects.sort_of, map(_value, row)), strict=True))
     metadata = {
         "header": "certain" if is_certain else "uncertain",
         "titles": str(len(titles)),

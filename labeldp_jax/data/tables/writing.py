@@ -94,9 +94,8 @@ def for_text(table: pa.Table, places: Sequence[int]) -> pa.Table:
             raise DataError(
                 f"Text cannot hold the column {field.name!r}. Drop it, or write Parquet."
             )
-        if pa.types.is_duration(
-            field.type
-        ):  # Arrow would write a count without its unit.
+        if pa.types.is_duration(field.type):
+            # Arrow would write a count without its unit.
             seconds = pa.array(durations(columns[place]), from_pandas=True)
             columns[place] = pa.chunked_array([seconds])
         elif pa.types.is_nested(field.type):
