@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from labeldp_jax import randomness
 from labeldp_jax.accounting import DpEvent
 from labeldp_jax.mechanisms import protocol, tables
 
@@ -62,6 +63,7 @@ class RRWithPrior:
         has been paid for.
         """
         chex.assert_type(labels, int)
+        randomness.check_unshared(key, (labels, prior))
         prior = jnp.ones(self.num_classes) if prior is None else jnp.asarray(prior)
         prior = jnp.broadcast_to(prior, (*labels.shape, self.num_classes))
         ranks = jnp.argsort(jnp.argsort(-prior, axis=-1), axis=-1)

@@ -3,6 +3,7 @@
 from labeldp_jax.randomness.discrete import discrete_laplace
 from labeldp_jax.randomness.keys import (
     check_public,
+    check_unshared,
     is_secret,
     named_key,
     noise_key,

@@ -6,6 +6,7 @@ import math
 import secrets
 from typing import Any, NoReturn
 
+import chex
 import jax
 import jax.extend.random
 import jax.numpy as jnp
@@ -118,3 +119,27 @@ def check_public(key: jax.Array) -> None:
     """
     if is_secret(key):
         raise SettingsError("The first key is public; use jax.random.key(seed).")
+
+
+@jax.custom_batching.custom_vmap
+def _watch_lanes(key: jax.Array, private: chex.ArrayTree) -> None:
+    """Does nothing, but shows its rule what each `vmap` maps, in compiled code too."""
+
+
+@_watch_lanes.def_vmap
+def _check_lanes(
+    _: int, is_mapped: list, key: jax.Array, private: chex.ArrayTree
+) -> tuple[None, None]:
+    if not is_mapped[0]:
+        raise SettingsError(
+            "Under vmap, one secret key would give every lane the same noise, which "
+            "cancels between them. Split the key outside, and map over its parts too."
+        )
+    return _watch_lanes(key, private), None
+
+
+def check_unshared(key: jax.Array, private: chex.ArrayTree) -> None:
+    """Raises if a `vmap` maps the `private` values, but not the secret key of their noise."""
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(private))
+    if is_traced and is_secret(key):
+        _watch_lanes(key, private)

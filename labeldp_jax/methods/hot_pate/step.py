@@ -241,7 +241,7 @@ class HotPateMethod:
         """Releases a token from the noisy histogram of `votes`, if the attempt is paid for."""
         design = self.design
         histogram = jnp.zeros((1, design.vocabulary), jnp.int32)
-        histogram = histogram.at[0, jnp.concatenate(votes)].add(1)
+        histogram = _refuse_vmap(histogram.at[0, jnp.concatenate(votes)].add(1))
         token = design.aggregator.aggregate(noise_key, histogram).labels[0]
 
         fallback = NO_ANSWER if public_token is None else public_token

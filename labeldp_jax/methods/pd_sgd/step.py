@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from labeldp_jax import training
+from labeldp_jax import randomness, training
 from labeldp_jax.mechanisms import PrivacyTest
 from labeldp_jax.methods import keyed_state, one_noise
 from labeldp_jax.runtime import devices
@@ -87,6 +87,7 @@ class PdSgd:
         It holds one other gradient at a time, and stops when the outcome is certain.
         """
         keyed_state.check_bare_step(self.trainer, x, targets)
+        randomness.check_unshared(key, (state, test, x, targets))
         return self.propose(key, state, test, x, targets)
 
     def propose(
