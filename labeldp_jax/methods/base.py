@@ -34,6 +34,7 @@ Say = Callable[[str], None]
 
 # All columns together have a variance of about 1, so unlike weights are cut apart first.
 _SCALE_OF_WEIGHTS = 4.0
+_NEARLY_ALL = 0.75  # `fit` leaves out fewer rows than this does, to score the model on.
 
 
 def silent(line: str) -> None:
@@ -186,6 +187,29 @@ def hold_out(
     if groups is not None:
         end = np.argmax(groups[order] == groups[order[end]]).item()
     return np.sort(order[end:]), np.sort(order[:end])
+
+
+def rows_to_split(rows: np.ndarray | None, count: int) -> int:
+    """Returns the number of rows of which a method's `validation_fraction` is a share.
+
+    It is that of `rows`. If those are nearly all it is `count`, as under `fit`, whose
+    fraction is a share of the whole data set.
+    """
+    used = len(rows_or_all(rows, count))
+    return count if used >= _NEARLY_ALL * count else used
+
+
+def split_for_validation(
+    key: jax.Array,
+    labels: PrivateLabels,
+    fraction: float,
+    groups: np.ndarray | None,
+    rows: np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sorted `rows` that a method trains on, and those that choose its model."""
+    used = rows_to_split(rows, len(labels)) / len(labels)
+    of_all = used * errors.fraction("validation_fraction", fraction)
+    return hold_out(key, len(labels), of_all, labels.once, groups, rows)
 
 
 def cut_into_bags(

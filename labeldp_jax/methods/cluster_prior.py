@@ -13,9 +13,7 @@ import numpy as np
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
-from labeldp_jax.learners.targets import (
-    RowTargets,
-)
+from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.learners.validation import ClassValidation
 from labeldp_jax.mechanisms.counts import noise_variance
 from labeldp_jax.methods import base
@@ -61,8 +59,8 @@ def cluster_prior(
     base.check_arguments(key, labels, x, learner, RowTargets)
     for_prior, for_labels = split_epsilon(errors.positive("epsilon", epsilon))
     with_prior = mechanisms.RRWithPrior(epsilon=for_labels, num_classes=num_classes)
-    rows, held_out = base.hold_out(
-        key, len(x), validation_fraction, labels.once, Features.of(x).groups, rows
+    rows, held_out = base.split_for_validation(
+        key, labels, validation_fraction, Features.of(x).groups, rows
     )
 
     count = how_many(len(rows), num_classes, noise_variance(for_prior / 2))

@@ -11,9 +11,7 @@ import numpy as np
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
-from labeldp_jax.learners.targets import (
-    LabelSumTargets,
-)
+from labeldp_jax.learners.targets import LabelSumTargets
 from labeldp_jax.methods import base
 from labeldp_jax.methods.base import MethodResult
 from labeldp_jax.private_labels import PrivateLabels
@@ -44,6 +42,8 @@ def label_sums(
     if mechanism is None:
         epsilon = errors.positive("epsilon", epsilon)  # type: ignore[arg-type]
         mechanism = gaussian_sums(epsilon, delta, num_classes)
+    elif delta:
+        raise errors.SettingsError("A mechanism has its own noise; leave out delta.")
     else:
         mechanism = base.checked_totals(mechanism, "features", num_classes, epsilon)
 

@@ -11,9 +11,7 @@ from labeldp_jax.labels import NumberSpace
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
 from labeldp_jax.learners.releases import number_targets
-from labeldp_jax.learners.targets import (
-    RowTargets,
-)
+from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.mechanisms.post_processing import check_post_processing
 from labeldp_jax.methods import base
 from labeldp_jax.methods.base import MethodResult
@@ -55,13 +53,17 @@ def lp_1st(
             raise errors.SettingsError(
                 "Scale the labels and the grid to run from 0 to 1."
             )
+        if post_processing != "posterior":
+            raise errors.SettingsError(
+                "post_processing is for classes; leave it out for numbers."
+            )
     elif loss is not None:
         raise errors.SettingsError("loss is for numbers; leave it out for classes.")
     else:
         check_post_processing(post_processing, mechanisms.checked_randomizer(mechanism))
 
-    rows, held_out = base.hold_out(
-        key, len(x), validation_fraction, labels.once, Features.of(x).groups, rows
+    rows, held_out = base.split_for_validation(
+        key, labels, validation_fraction, Features.of(x).groups, rows
     )
     release = labels.release("release", mechanism)
     if isinstance(mechanism, mechanisms.NumberRandomizer):

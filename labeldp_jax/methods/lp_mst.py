@@ -13,9 +13,7 @@ from scipy import special
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
-from labeldp_jax.learners.targets import (
-    RowTargets,
-)
+from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.learners.validation import ClassValidation
 from labeldp_jax.methods import base
 from labeldp_jax.methods.base import MethodResult
@@ -70,10 +68,11 @@ def lp_mst(
         stage, and choose among the stages' models.
     """
     base.check_arguments(key, labels, x, learner, RowTargets)
-    check_rows(len(x), errors.integer("stages", stages, 1), validation_fraction)
+    count = base.rows_to_split(rows, len(x))
+    check_rows(count, errors.integer("stages", stages, 1), validation_fraction)
     without_prior, with_prior = stage_mechanisms(epsilon, num_classes)
     split = functools.partial(
-        base.hold_out, key, len(x), validation_fraction, labels.once, rows=rows
+        base.split_for_validation, key, labels, validation_fraction, rows=rows
     )
     rows, held_out = split(Features.of(x).groups)
     if not len(held_out):  # One person has more rows than are held out.

@@ -19,9 +19,7 @@ from labeldp_jax.labels import NumberSpace
 from labeldp_jax.labels.numbers import MAX_LEVELLED
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, Predictor, PredictorT
-from labeldp_jax.learners.targets import (
-    SumTargets,
-)
+from labeldp_jax.learners.targets import SumTargets
 from labeldp_jax.methods import banded_sums, base
 from labeldp_jax.methods.banded_sums import BagTerms, Band, ReleaseSums, Stage, Total
 from labeldp_jax.methods.base import MethodResult
@@ -63,6 +61,8 @@ def staged_sums(
     base.check_arguments(key, labels, x, learner, SumTargets)
     space = NumberSpace.of(range, loss)
     rows = base.new_rows(rows, len(x), earlier)
+    if earlier is not None and earlier.totals.ndim != 1:
+        raise errors.SettingsError("The earlier release holds counts, and not sums.")
     count = len(x) if earlier is None else len(rows)
     shares = Shares.of(errors.positive("epsilon", epsilon), count)
     staging = _Staging(key, ReleaseSums(labels, space), x, learner)

@@ -57,6 +57,8 @@ def two_part(
     space = NumberSpace.of(range, loss)
     check_epsilon(epsilon)
     rows = base.new_rows(rows, len(x), earlier)
+    if earlier is not None and (earlier.totals.ndim != 2 or earlier.mean is None):
+        raise errors.SettingsError("The earlier release was not made by two_part.")
     weights, release = Features.of(x).weights_of(rows), ReleaseSums(labels, space)
     if earlier is None and not labels.is_remote:
         total, spent = _total(release, epsilon, rows, weights)

@@ -14,6 +14,8 @@ from scipy import stats
 
 import labeldp_jax as ldp
 from labeldp_jax import errors, methods
+from labeldp_jax.app.plans import central
+from labeldp_jax.methods.base import Released
 
 KEY = jax.random.key(0)
 X, Y = wedges(3000)
@@ -140,11 +142,65 @@ def test_bad_arguments_spend_nothing(changes, message):
     assert labels.guarantee().epsilon == 0
 
 
-def test_a_loss_for_numbers_is_refused_for_classes_before_any_release():
+ON_A_GRID = ldp.mechanisms.GridLaplace(epsilon=1, grid=[0, 1])
+SUMS = ldp.mechanisms.LabelSums(ldp.mechanisms.Gaussian(stddev=1, num_classes=3))
+OF_NUMBERS = {"epsilon": 1, "range": (0, 2)}
+
+
+def one_bag(totals, mean=None):
+    return Released(np.arange(9), np.zeros(9, int), np.array([totals]), [9.0], mean)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("lp_1st", {"mechanism": SUBSET, "loss": "poisson"}, "for numbers"),
+        (
+            "lp_1st",
+            {"mechanism": ON_A_GRID, "post_processing": "argmax"},
+            "for classes",
+        ),
+        ("label_sums", {"mechanism": SUMS, "delta": 1e-9, "num_classes": 3}, "delta"),
+        ("lp_mst", {"epsilon": 1, "num_classes": 3, "rows": np.arange(9)}, "9 rows"),
+        ("staged_sums", {**OF_NUMBERS, "earlier": one_bag([4, 5], 0.5)}, "not sums"),
+        ("two_part", {**OF_NUMBERS, "earlier": one_bag(4.0, 0.5)}, "not made by"),
+        ("two_part", {**OF_NUMBERS, "earlier": one_bag([4, 5])}, "not made by"),
+    ],
+)
+def test_what_a_method_cannot_use_is_refused_before_any_release(name, options, message):
     labels = ldp.PrivateLabels(Y, chacha_key(0))
-    with pytest.raises(errors.SettingsError, match="loss is for numbers"):
-        methods.lp_1st(KEY, labels, X, Blank(), mechanism=SUBSET, loss="poisson")
+    with pytest.raises(errors.LabelDPError, match=message):
+        getattr(methods, name)(KEY, labels, X, Blank(), **options)
     assert labels.guarantee().epsilon == 0
+
+
+@pytest.mark.parametrize("name", ["lp_1st", "lp_mst", "cluster_prior"])
+def test_of_a_few_rows_a_method_holds_out_its_fraction_and_trains_on_the_rest(name):
+    labels, rows = ldp.PrivateLabels(Y, chacha_key(0)), np.arange(0, 3000, 16)[:150]
+    how = (
+        {"mechanism": SUBSET} if name == "lp_1st" else {"epsilon": 2, "num_classes": 3}
+    )
+    targets = getattr(methods, name)(KEY, labels, X, Blank(), rows=rows, **how).targets
+    assert (len(targets.rows), len(targets.validation.rows)) == (135, 15)
+    assert {*targets.rows, *targets.validation.rows} == {*rows}
+
+
+def test_the_count_by_which_auto_chooses_two_part_has_the_noise_that_it_pays_for():
+    y = np.resize([0, 0, 0, -1, 1e-6, 0.5, 7], 700)  # Three in seven are above zero.
+    how = {"epsilon": 2.0, "range": (0, 1), "rows": np.arange(700), "say": print}
+    draws = []
+    for key in jax.random.split(chacha_key(0), 1000):
+        labels = ldp.PrivateLabels(y, key)
+        # With no learner, the chosen method stops before it spends.
+        with pytest.raises(errors.SettingsError, match="method fit"):
+            central._by_share_above_zero(KEY, labels, X[:700], None, **how)
+        draws.extend(labels.releases["above-zero"])
+    scale = 1 / labels.guarantee().epsilon
+    right, narrower = (
+        stats.kstest(np.abs(np.array(draws) - 300), "expon", (0, s)).pvalue
+        for s in (scale, scale / 1.25)
+    )
+    assert right > 1e-2 > 1e-4 > narrower
 
 
 def test_staged_sums_have_the_noise_of_the_stated_epsilon():
