@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from labeldp_jax import errors
+from labeldp_jax import errors, randomness
 from labeldp_jax.accounting import filters, units
 from labeldp_jax.accounting.events import (
     Charges,
@@ -180,10 +180,11 @@ class Accountant:
         affordable = self._covers(spent, count * dearest)
         left = units.minus(spent.left, units.times(dearest, answered, count))
         left = units.minus(left, units.times(cheapest, count - answered, count))
+        is_secret = isinstance(key, jax.Array) and randomness.is_secret(key)
         return Account(
             left=jnp.where(where & affordable, left, spent.left),
             overdrawn=spent.overdrawn | (where & ~affordable),
-            secret_noise=spent.secret_noise & (~where | _is_secret(key)),
+            secret_noise=spent.secret_noise & (~where | is_secret),
             terms=jnp.asarray(spent.terms),
         )
 
@@ -307,8 +308,3 @@ def check_answered(answers: Answered) -> jax.Array:
             "Give the Answers that aggregate returned, with booleans in from_teachers."
         )
     return jnp.asarray(answered).reshape(-1)
-
-
-def _is_secret(key: jax.Array | None) -> bool:
-    """Tells secrecy by the key's type, so that accounting need not import the samplers."""
-    return str(getattr(key, "dtype", None)) == "key<secret>"

@@ -322,11 +322,6 @@ def lane_kinds(ledger: Ledger) -> tuple[lanes.Kinds, jax.Array]:
     return kinds, jnp.stack([records.is_kind(leaf, kind) for kind, _ in kinds])
 
 
-def own_event(ledger: Ledger) -> Event | None:
-    """Returns the event of the last run that was charged to a ledger that is no stack."""
-    return lanes.Lane(_record(ledger), ledger.entries).kind[1]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Static:
     """A ledger's part of a tree's structure.

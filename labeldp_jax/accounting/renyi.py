@@ -10,26 +10,15 @@ ORDERS = np.concatenate(
 """The orders of Papernot et al. (2018), and those below 2 of Malek et al. (2021)."""
 
 
-def conversion(
-    orders: np.ndarray, delta: float, *, classic: bool = False
-) -> np.ndarray:
-    """Returns what is added to Renyi DP at each order to make it an epsilon at `delta`.
-
-    The default conversion is that of Balle et al. (2020). `classic` is
-    Mironov's (2017), which the first two PATE papers use.
-    """
+def conversion(orders: np.ndarray, delta: float) -> np.ndarray:
+    """Returns what is added to Renyi DP to make it an epsilon at `delta` (Balle et al., 2020)."""
     added = -math.log(delta) / (orders - 1)
-    if classic:
-        return added
     return added + np.log1p(-1 / orders) - np.log(orders) / (orders - 1)
 
 
-def renyi_epsilon(
-    rdp: np.ndarray, orders: np.ndarray, delta: float, *, classic: bool = False
-) -> np.ndarray:
+def renyi_epsilon(rdp: np.ndarray, orders: np.ndarray, delta: float) -> np.ndarray:
     """Returns epsilon for [..., orders] of Renyi DP, at the best order."""
-    epsilons = rdp + conversion(orders, delta, classic=classic)
-    return np.maximum(epsilons.min(-1), 0.0)
+    return np.maximum((rdp + conversion(orders, delta)).min(-1), 0.0)
 
 
 def pure_renyi_dp(epsilon: float, orders: np.ndarray) -> np.ndarray:

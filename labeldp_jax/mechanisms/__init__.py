@@ -16,7 +16,6 @@ from labeldp_jax.mechanisms.gaussian import Gaussian
 from labeldp_jax.mechanisms.label_sums import LabelSums
 from labeldp_jax.mechanisms.laplace import Laplace
 from labeldp_jax.mechanisms.losses import (
-    AccuracyEstimate,
     estimate_accuracy,
     marginal_loss,
     posterior,
@@ -31,12 +30,7 @@ from labeldp_jax.mechanisms.numbers import (
 )
 from labeldp_jax.mechanisms.pair_losses import debiased_pair_loss, pair_loss
 from labeldp_jax.mechanisms.plausibility import PrivacyTest
-from labeldp_jax.mechanisms.post_processing import (
-    POST_PROCESSINGS,
-    project_to_simplex,
-    release_loss,
-    soft_targets,
-)
+from labeldp_jax.mechanisms.post_processing import POST_PROCESSINGS, release_loss
 from labeldp_jax.mechanisms.protocol import (
     Likelihood,
     Mechanism,

@@ -125,6 +125,14 @@ def check_aggregator(
         )
 
 
+def check_teachers(aggregator: Aggregator, teachers: int) -> None:
+    """Raises if the aggregator was built for another number of teachers."""
+    if (built_for := getattr(aggregator, "num_teachers", teachers)) != teachers:
+        raise errors.SettingsError(
+            f"The aggregator is for {built_for} teachers, but there are {teachers}."
+        )
+
+
 def describe_aggregator(aggregator: object) -> dict[str, str | float | None]:
     """Returns the name of an aggregator's class and its public numeric fields, for JSON.
 

@@ -21,14 +21,10 @@ from labeldp_jax.methods.hot_pate.step import HotPateMethod, HotPateState, hot_p
 from labeldp_jax.methods.label_sums import label_sums
 from labeldp_jax.methods.lp_1st import lp_1st
 from labeldp_jax.methods.lp_mst import lp_mst
-from labeldp_jax.methods.pate import (
-    PateMethod,
-    PateState,
-    StudentState,
-    choose_queries,
-    pate,
-)
+from labeldp_jax.methods.pate import PateMethod, pate
 from labeldp_jax.methods.pate_fm import pate_fm
+from labeldp_jax.methods.pate_pool import choose_queries
+from labeldp_jax.methods.pate_state import PateState, StudentState
 from labeldp_jax.methods.pd_sgd.step import PdSgd
 from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState, pd_sgd
 from labeldp_jax.methods.staged_counts import staged_counts

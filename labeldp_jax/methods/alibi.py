@@ -30,9 +30,8 @@ from labeldp_jax.methods import alibi_parts
 from labeldp_jax.training import parallel
 from labeldp_jax.training.trainer import Augment, Loss, Mix
 
-_Targets = tuple[
-    chex.ArrayTree, ...
-]  # A batch's release and rows, and a prior's input.
+_Targets = tuple[chex.ArrayTree, ...]
+"""A batch's release and rows, and a prior's input."""
 
 
 class AlibiState(NamedTuple):

@@ -1,8 +1,5 @@
 """What ALIBI on labels and on counts share: the one release, its checks, and a given prior."""
 
-import functools
-from collections.abc import Callable
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -15,6 +12,7 @@ from labeldp_jax.accounting.ledger import charge
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.methods import sweeps
+from labeldp_jax.methods.state import compiled_init
 from labeldp_jax.private_labels import PrivateLabels
 from labeldp_jax.runtime import hosts
 
@@ -87,11 +85,6 @@ def _first_rows(features: np.ndarray | jax.ShapeDtypeStruct) -> chex.ArrayTree:
     return np.asarray(features)[[0, min(1, len(features) - 1)]]
 
 
-@functools.lru_cache(maxsize=8)
-def _compiled_init(trainer: training.Trainer) -> Callable[..., training.TrainState]:
-    return jax.jit(trainer.init)
-
-
 def first_train_state(
     trainer: training.Trainer,
     num_classes: int,
@@ -115,7 +108,7 @@ def first_train_state(
     batch = jax.tree.map(_first_rows, x)
     training.check_logits(trainer.model, batch, num_classes)
     randomness.check_public(key)
-    return _compiled_init(trainer)(key, batch), rows
+    return compiled_init(trainer)(key, batch), rows
 
 
 def release(

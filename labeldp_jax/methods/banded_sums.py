@@ -14,9 +14,7 @@ from labeldp_jax import mechanisms
 from labeldp_jax.labels import NumberSpace
 from labeldp_jax.labels.families import Family, Spread, Squared
 from labeldp_jax.learners import likelihoods
-from labeldp_jax.learners.targets import (
-    SumTargets,
-)
+from labeldp_jax.learners.targets import SumTargets
 from labeldp_jax.methods.base import Released
 from labeldp_jax.private_labels import PrivateLabels
 

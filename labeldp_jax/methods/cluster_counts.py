@@ -14,9 +14,7 @@ import numpy as np
 from labeldp_jax import errors, features, mechanisms
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT, named_rng
-from labeldp_jax.learners.targets import (
-    CountTargets,
-)
+from labeldp_jax.learners.targets import CountTargets
 from labeldp_jax.mechanisms.counts import noise_variance
 from labeldp_jax.methods import base
 from labeldp_jax.methods.base import MethodResult

@@ -13,7 +13,7 @@ from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels.class_values import encode_labels
 from labeldp_jax.methods import one_noise
 from labeldp_jax.methods.dp_sgd.clipping import check_precision
-from labeldp_jax.methods.state import STATIC, State, has_shapes
+from labeldp_jax.methods.state import STATIC, State, compiled_init, has_shapes
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import parallel
 from labeldp_jax.training.forward import Variables
@@ -105,4 +105,4 @@ def first_train_state(
     check_variables(variables)
     if trainer.loss is LOSS and not has_shapes(y):
         encode_labels(y, logits.shape[-1])
-    return jax.jit(trainer.init)(key, blank)
+    return compiled_init(trainer)(key, blank)

@@ -10,7 +10,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Self
 
 import chex
 import jax
@@ -19,111 +18,21 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from labeldp_jax import (
-    accounting,
-    array_ops,
-    errors,
-    features,
-    mechanisms,
-    randomness,
-    training,
-)
+from labeldp_jax import accounting, array_ops, errors, mechanisms, randomness, training
 from labeldp_jax.accounting import traces
 from labeldp_jax.accounting.events import charges_of
 from labeldp_jax.accounting.filters import Composition
 from labeldp_jax.accounting.guarantee import Unit, warn_of_large_delta
 from labeldp_jax.accounting.ledger import blank, charge
-from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.base import Progress, Store
 from labeldp_jax.labels.class_values import encode_labels
-from labeldp_jax.learners.base import named_rng
+from labeldp_jax.mechanisms import voting
 from labeldp_jax.mechanisms.aggregators import StudentView
-from labeldp_jax.methods import one_noise, sweeps
-from labeldp_jax.methods.state import STATIC, State, checked_key, has_shapes, mark
+from labeldp_jax.methods import one_noise, pate_pool, sweeps
+from labeldp_jax.methods.pate_state import PateState, StudentState, check_restored
+from labeldp_jax.methods.state import checked_key, has_shapes
 from labeldp_jax.runtime import hosts
 from labeldp_jax.training import members, parallel, shapes
-
-_ROWS_PER_QUERY = 100  # The most that are clustered to choose the queries.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class _Accounted(State):
-    account: accounting.Account
-    accountant: accounting.Accountant | None = dataclasses.field(metadata=STATIC)
-    ledger: accounting.Ledger | None = None
-
-    def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
-        """Returns the guarantee: any earlier spending, and all of the budget, spent or not."""
-        if self.accountant is not None and np.ndim(self.account.overdrawn) == 0:
-            whole = ((self.accountant.event, 1),)
-            if self.ledger is None or (delta is None and self.ledger.entries == whole):
-                return self.accountant.guarantee(self.account)
-        if self.ledger is None:
-            raise errors.SettingsError(
-                "Without their ledgers, lanes have no guarantee."
-            )
-        if np.any(self.account.overdrawn):
-            raise errors.BudgetExceededError("An overdrawn account has no guarantee.")
-        return self.ledger.guarantee(delta)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class PateState(_Accounted):
-    """The state of PATE's querying stage: the teachers' votes, the answers and the account.
-
-    Its `votes` and `noise_key` are PRIVATE. So are its `queries`, if the pool's order follows
-    the labels. The guarantee covers the rest. Orbax and `flax.serialization` save the votes,
-    but not the key, and restore the state with a fresh one.
-
-    Attributes:
-      account: What the queries so far have left of the budget.
-      accountant: The `Accountant` that keeps that account.
-      ledger: Any earlier spending, and the whole of this budget.
-      votes: int[queries, classes] of the teachers' exact counts.
-      noise_key: The source of all noise. Whoever has it can remove the noise.
-      queries: The row of the pool that each query is about, in the order of asking.
-      labels: The answer to each query so far, or `NO_ANSWER`.
-      taken: How many have been asked.
-      pool_mark: If records are protected, a digest of the public pool that `init` got.
-        Otherwise zeros.
-    """
-
-    accountant: accounting.Accountant = dataclasses.field(metadata=STATIC)
-    votes: jax.Array = dataclasses.field(repr=False)
-    noise_key: jax.Array | None = dataclasses.field(repr=False)
-    queries: jax.Array
-    labels: jax.Array
-    taken: jax.Array
-    pool_mark: jax.Array | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class StudentState(_Accounted):
-    """The training state of PATE's student, with the answers that it learns from.
-
-    It holds no vote, no secret and no position of a row, and the guarantee covers all of it.
-    A FixMatch student reads the pool by position, so give it one whose order does not follow
-    the labels.
-
-    Attributes:
-      account: What was left of the budget after those answers.
-      accountant: The `Accountant` that keeps that account; None once it is stacked.
-      ledger: Any earlier spending, and the whole of this budget.
-      train: The member's state: for a model, a `TrainState`.
-      examples: The rows of the pool that were answered, and their answers.
-      taken: The steps so far.
-    """
-
-    train: chex.ArrayTree
-    examples: members.Examples
-    taken: jax.Array
-
-    def _released(self) -> chex.ArrayTree:
-        return self.examples[1]
-
-    def _as_lane(self) -> Self:
-        return self.replace(accountant=None)
-
 
 _refuse_vmap = traces.vmap_guard(
     "Under vmap, many answers would be charged as one. Carry the state from each to "
@@ -137,64 +46,6 @@ def _check_concrete(*arguments: object) -> None:
             "Of PATE's stages, only ask, step and logits run under jit, vmap or scan. "
             "Pass the others concrete keys and data."
         )
-
-
-def _is_one_array(x: object) -> bool:
-    """Tells features that NumPy can convert, such as a list of rows, from a pytree of them."""
-    return isinstance(x, list) or jax.tree_util.all_leaves([x])
-
-
-def _rows(x: chex.ArrayTree, name: str) -> chex.ArrayTree:
-    """Checks features but keeps their type, which one record must not decide for the rest."""
-
-    def checked(array: ArrayLike) -> np.ndarray:
-        if isinstance(array, jax.ShapeDtypeStruct):
-            raise errors.DataError(
-                f"Given labels, PATE needs the values of the {name}."
-            )
-        array_ops.check_features(array, name=name)
-        return np.asarray(array)
-
-    return jax.tree.map(checked, x, is_leaf=_is_one_array)
-
-
-def _row_shapes(x: chex.ArrayTree) -> chex.ArrayTree:
-    return jax.tree.map(lambda array: array.shape[1:], x)
-
-
-def _pool_mark(pool: chex.ArrayTree) -> np.ndarray:
-    return mark(array_ops.digest(*jax.tree.leaves(pool)).encode())
-
-
-def _check_records(x: chex.ArrayTree, pool: chex.ArrayTree | None) -> None:
-    private = jax.tree.leaves(x, _is_one_array)
-    if any(
-        not isinstance(a, np.ndarray | jax.Array) or a.dtype == object for a in private
-    ):
-        raise errors.DataError(
-            "Give private records as an array of one type, which no record may decide."
-        )
-    public = jax.tree.leaves(pool, _is_one_array)
-    pairs = [*zip(map(np.asarray, public), private, strict=False)]
-    if any(np.shares_memory(*p) for p in pairs) or all(
-        np.array_equal(*p) for p in pairs
-    ):
-        raise errors.SettingsError(
-            "To protect records, give a pool of public rows that are not among x."
-        )
-
-
-def _shuffled(key: jax.Array, noise_key: jax.Array, pool: chex.ArrayTree) -> np.ndarray:
-    """Returns the rows of the pool in a random order that their positions do not affect.
-
-    A public shuffle of positions would tell where each of the student's examples stood,
-    and rows are often sorted by label.
-    """
-    if not isinstance(pool, np.ndarray):
-        pool = np.column_stack([*map(row_hashes, jax.tree.leaves(pool))])
-    order = array_ops.canonical_order(randomness.named_key(noise_key, "pool"), pool)
-    shuffle_key = randomness.named_key(key, "queries")
-    return order[np.asarray(jax.random.permutation(shuffle_key, len(pool)))]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -270,19 +121,15 @@ class PateMethod:
         self._charged(ledger, noise_key)  # It refuses before any teacher is trained.
         for_records = self.accountant.protects == "record"
         if for_records:
-            _check_records(x, pool)
-        x = _rows(x, "features")
+            pate_pool.check_records(x, pool)
+        x = pate_pool.checked_rows(x, "features")
         y = encode_labels(y, self.num_classes)
         if (rows := training.count_rows(x)) != len(y):
             raise errors.DataError(f"Got {rows} rows of features and {len(y)} labels.")
-        pool = x if pool is None else _rows(pool, "pool's rows")
-        if _row_shapes(pool) != _row_shapes(x):
-            raise errors.DataError(
-                f"A row of the pool has the shape {_row_shapes(pool)}, and one of x "
-                f"{_row_shapes(x)}."
-            )
+        pool = x if pool is None else pate_pool.checked_rows(pool, "pool's rows")
+        pate_pool.check_alike(x, pool)
         if queries is None:
-            queries = _shuffled(key, noise_key, pool)
+            queries = pate_pool.shuffled(key, noise_key, pool)
         queries = shapes.row_numbers(np.asarray(queries), training.count_rows(pool))
         shards = self.shard(noise_key, rows)
         asked = shapes.take(pool, queries)
@@ -292,7 +139,7 @@ class PateMethod:
         state = self.begin(noise_key, votes, queries, account=account, ledger=ledger)
         if not for_records:
             return state
-        return state.replace(pool_mark=jnp.asarray(_pool_mark(pool)))
+        return state.replace(pool_mark=jnp.asarray(pate_pool.digest(pool)))
 
     def _template(self, queries: int) -> PateState:
         return PateState(
@@ -470,7 +317,7 @@ class PateMethod:
         one_noise.check_devices("Ask once, outside the map.")
         is_secret = state.ledger is not None and state.ledger.secret_noise
         noise_key = checked_key(state.noise_key, must_be_secret=is_secret)
-        _check_restored(state)
+        check_restored(state)
         go = state.accountant.can_afford(state.account, self.aggregator)
         go &= state.taken < len(state.votes)
         key = jax.random.fold_in(noise_key, state.taken)
@@ -503,7 +350,7 @@ class PateMethod:
             rows = labels = np.zeros(len(state.queries), np.int32)
             pool = training.example_batch(pool)
         else:
-            pool = _rows(pool, "pool's rows")
+            pool = pate_pool.checked_rows(pool, "pool's rows")
             rows, labels = self._answered(state, pool)
         examples = jax.tree.map(jnp.asarray, (shapes.take(pool, rows), labels))
         train = jax.jit(self.student.init)(key, examples, {"pool": pool})
@@ -523,7 +370,7 @@ class PateMethod:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows of the pool that have an answer, and their answers."""
         is_marked = state.pool_mark is not None and np.any(state.pool_mark)
-        if is_marked and np.any(state.pool_mark != _pool_mark(pool)):
+        if is_marked and np.any(state.pool_mark != pate_pool.digest(pool)):
             raise errors.SettingsError(
                 "The student is public, so give it the pool that init got, and never x."
             )
@@ -554,7 +401,7 @@ class PateMethod:
     def _step(
         self, state: StudentState, pool: chex.ArrayTree | None
     ) -> tuple[StudentState, training.StepInfo]:
-        _check_restored(state)
+        check_restored(state)
         if self.student.step is None:
             return state, training.StepInfo(jnp.float32(0))
         shared = None if pool is None else {"pool": pool}
@@ -569,13 +416,6 @@ class PateMethod:
     def logits(self, state: StudentState, x: chex.ArrayTree) -> jax.Array:
         """Returns the student's logits in evaluation mode."""
         return self.student.output(state.train, x)
-
-
-def _check_restored(state: _Accounted) -> None:
-    if state.ledger is not None and not state.ledger.entries:
-        raise errors.SettingsError(
-            "This state is a template. Restore a checkpoint into it first."
-        )
 
 
 def _seed(key: jax.Array, use: str) -> np.ndarray:
@@ -691,31 +531,6 @@ def pate(
     )
 
 
-def choose_queries(key: jax.Array, pool: np.ndarray, count: int) -> np.ndarray:
-    """Returns int[count] of rows to ask PATE's teachers about, in the order of asking.
-
-    They are the centres of clusters, which teach a student more than random rows do. It reads
-    no label, and takes the order of the pool as public.
-
-    Args:
-      key: A public key.
-      pool: float[rows, columns] of public features, with the strongest columns first.
-      count: The number of queries. If that is over half of the pool, they are random rows.
-    """
-    rng = named_rng(key, "queries")
-    rows = rng.permutation(len(pool))
-    if 2 * count > len(pool):
-        return rows[:count]
-    rows = rows[: _ROWS_PER_QUERY * count]
-    strongest = pool[rows, :100]
-    clusters = features.cluster(rng, strongest, count)
-    centres = features.cluster_means(strongest, clusters, clusters.max() + 1)
-    nearest = np.argsort(np.square(strongest - centres[clusters]).sum(1), kind="stable")
-    central = rows[nearest[np.unique(clusters[nearest], return_index=True)[1]]]
-    spare = rows[~np.isin(rows, central)]
-    return np.concatenate([rng.permutation(central), spare])[:count]
-
-
 def into_shards(order: np.ndarray, teachers: int) -> np.ndarray:
     """Returns [teachers, shard] of disjoint rows; the remainder is unused."""
     return order[: len(order) // teachers * teachers].reshape(teachers, -1)
@@ -736,10 +551,7 @@ def check_aggregator(
     """Raises unless `aggregator` can be priced, and fits such votes."""
     needs_view = isinstance(aggregator, mechanisms.InteractiveGNMax)
     mechanisms.check_aggregator(aggregator, None if needs_view else num_classes)
-    if (built_for := getattr(aggregator, "num_teachers", teachers)) != teachers:
-        raise errors.SettingsError(
-            f"The aggregator is for {built_for} teachers, but there are {teachers}."
-        )
+    voting.check_teachers(aggregator, teachers)
 
 
 def _aggregate(

@@ -17,9 +17,7 @@ from labeldp_jax import mechanisms
 from labeldp_jax.features import bags as cutting
 from labeldp_jax.learners import Features, Learner
 from labeldp_jax.learners.base import Inputs, PredictorT
-from labeldp_jax.learners.targets import (
-    CountTargets,
-)
+from labeldp_jax.learners.targets import CountTargets
 from labeldp_jax.methods import base
 from labeldp_jax.methods.base import MethodResult
 from labeldp_jax.methods.cluster_counts import (

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import flax.serialization
 import jax
 import numpy as np
 
-from labeldp_jax import randomness
+from labeldp_jax import randomness, training
 from labeldp_jax.errors import SettingsError
+from labeldp_jax.runtime import devices
 
 STATIC = {"static": True}
 """The metadata of a field that belongs to the tree's structure."""
@@ -55,6 +56,12 @@ def checked_key(noise_key: jax.Array | None, *, must_be_secret: bool) -> jax.Arr
             f"Go on {remedy}"
         )
     return noise_key
+
+
+@functools.lru_cache(maxsize=8)
+def compiled_init(trainer: training.Trainer) -> Callable[..., training.TrainState]:
+    """Returns `trainer.init` under jit, so that many runs of one method compile it once."""
+    return jax.jit(trainer.init)
 
 
 def has_shapes(tree: object) -> bool:
@@ -100,9 +107,7 @@ def _fields(state: State) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _is_typed_key(value: object) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(
-        value.dtype, jax.dtypes.prng_key
-    )
+    return isinstance(value, jax.Array) and devices.is_key(value)
 
 
 def _seeded(state: State) -> jax.Array | None:

@@ -14,17 +14,13 @@ from labeldp_jax.errors import SettingsError
 _State = TypeVar("_State")
 
 
-def run_mark(noise_key: jax.Array, *parts: str | np.ndarray | jax.Array) -> str:
+def run_mark(noise_key: jax.Array, *parts: np.ndarray | jax.Array) -> str:
     """Returns a public digest of a noise key and of what else decides a run's noisy outputs.
 
     It hashes a child of the key that draws no noise, so it tells nothing of the noise.
     """
     child = jax.random.key_data(randomness.named_key(noise_key, "mark"))
-    arrays = [
-        np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else part
-        for part in (child, *parts)
-    ]
-    return array_ops.digest(*map(np.asarray, arrays))
+    return array_ops.digest(*map(np.asarray, (child, *parts)))
 
 
 def _is_ledger(node: object) -> bool:

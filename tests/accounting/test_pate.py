@@ -134,10 +134,7 @@ def test_whole_runs(run):
     rdp = orders * (
         len(run["votes"]) / 2 / run["sigma1"] ** 2 + answers / run["sigma2"] ** 2
     )
-    close(
-        renyi.renyi_epsilon(rdp, orders, run["delta"], classic=True),
-        worst["epsilon_classic"],
-    )
+    close(renyi.renyi_epsilon(rdp, orders, run["delta"]), worst["epsilon_improved"])
     exact = analyse(run, max_answers=answers).worst_case_epsilon
     assert 0.88 * worst["epsilon_improved"] < exact < worst["epsilon_improved"]
 

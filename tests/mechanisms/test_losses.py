@@ -7,6 +7,7 @@ from helpers import Erasure, chacha_key
 from scipy import optimize, special
 
 from labeldp_jax import errors, mechanisms
+from labeldp_jax.mechanisms.post_processing import project_to_simplex, soft_targets
 
 LOGITS, LIKELIHOOD = 3 * np.random.default_rng(0).normal(size=(2, 6, 5)).astype("f")
 
@@ -53,9 +54,7 @@ def test_the_interval_covers_the_true_accuracy():
 
 
 def test_projection_is_the_nearest_distribution():
-    for row, found in zip(
-        LOGITS / 5, mechanisms.project_to_simplex(LOGITS / 5), strict=True
-    ):
+    for row, found in zip(LOGITS / 5, project_to_simplex(LOGITS / 5), strict=True):
         shift = optimize.brentq(
             lambda t, row=row: np.maximum(row - t, 0).sum() - 1, -9, 9
         )
@@ -74,7 +73,7 @@ def test_projection_is_the_nearest_distribution():
     ],
 )
 def test_post_processings_by_hand(name, expected):
-    targets = mechanisms.soft_targets(
+    targets = soft_targets(
         name,
         mechanisms.Gaussian(stddev=2.0, num_classes=3),
         jnp.array([[1, 0.5, -1]]),
@@ -89,9 +88,7 @@ def test_a_rows_target_does_not_depend_on_its_batch():
     release = mechanism.randomize(chacha_key(1), jnp.arange(5))
 
     def targets(rows):
-        return mechanisms.soft_targets(
-            "softmax", mechanism, release[rows], logits=None, rows=rows
-        )
+        return soft_targets("softmax", mechanism, release[rows], logits=None, rows=rows)
 
     np.testing.assert_allclose(
         targets(jnp.array([3, 1]))[0], targets(jnp.arange(5))[3], rtol=1e-6
@@ -101,4 +98,4 @@ def test_a_rows_target_does_not_depend_on_its_batch():
 @pytest.mark.parametrize("name", ["argmax", "bogus"])
 def test_an_impossible_post_processing_is_refused(name):
     with pytest.raises(errors.SettingsError, match=name):
-        mechanisms.soft_targets(name, Erasure(3), None, logits=None, rows=None)
+        soft_targets(name, Erasure(3), None, logits=None, rows=None)

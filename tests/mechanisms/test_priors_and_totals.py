@@ -13,6 +13,7 @@ from scipy import stats
 
 from labeldp_jax import errors, mechanisms
 from labeldp_jax.mechanisms import counts, tables
+from labeldp_jax.mechanisms.post_processing import soft_targets
 
 EPSILONS = [0.001, 0.1, 1, 8, 44, 87, 1000]
 PRIOR = jnp.array([0.1, 0.6, 0.3])
@@ -172,9 +173,7 @@ def test_label_sums_get_the_noise_of_their_event():
 def test_the_debiased_loss_has_the_clean_loss_as_its_mean():
     mechanism = mechanisms.RandomizedResponse(epsilon=0.5, num_classes=3)
     log_probs, law = jax.nn.log_softmax(jnp.array([0.3, -1, 2])), np.exp([0, 0.5, 0])
-    targets = mechanisms.soft_targets(
-        "debiased", mechanism, jnp.arange(3), logits=None, rows=None
-    )
+    targets = soft_targets("debiased", mechanism, jnp.arange(3), logits=None, rows=None)
     assert float(law / law.sum() @ targets @ log_probs) == pytest.approx(
         float(log_probs[1]), rel=1e-4
     )

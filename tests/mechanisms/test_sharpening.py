@@ -10,6 +10,7 @@ from labeldp_jax import errors, mechanisms
 
 NAN, INF = np.nan, np.inf
 SETTINGS = {"contrast": 1.5, "min_p": 0.05, "top_p": 0.9}
+sharpen = jax.jit(functools.partial(mechanisms.sharpen, **SETTINGS))
 
 
 def law(logits):
@@ -71,7 +72,6 @@ def test_a_token_that_the_public_model_rules_out_counts_as_its_least_likely():
     ],
 )
 def test_a_broken_row_is_still_a_law_and_leaves_the_others_bit_identical(row, possible):
-    sharpen = jax.jit(functools.partial(mechanisms.sharpen, **SETTINGS))
     logits = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
     before = np.asarray(sharpen(logits, np.zeros(3)))
     after = np.asarray(sharpen(np.float32([row, *logits[1:]]), np.zeros(3)))

@@ -13,7 +13,6 @@ import numpy as np
 import optax
 
 from labeldp_jax import accounting, errors, randomness, training
-from labeldp_jax.accounting.gaussian import check_delta
 from labeldp_jax.accounting.guarantee import Neighbours, warn_of_large_delta
 from labeldp_jax.accounting.ledger import blank, charge
 from labeldp_jax.methods import keyed_state, one_noise, sweeps
@@ -57,7 +56,7 @@ class DpSgdState(keyed_state.KeyedState):
     def guarantee(self, delta: float | None = None) -> accounting.Guarantee:
         """Returns the privacy guarantee of all the steps that were paid for."""
         if delta is not None:
-            _check_delta(delta, self.rows)
+            warn_of_large_delta(delta, self.rows, stacklevel=2)
         return self.ledger.guarantee(delta)
 
     def _events(self) -> list[accounting.SampledGaussianEvent]:
@@ -162,17 +161,7 @@ class DpSgdMethod:
         rows, ledger = training.count_rows(x), ledger or self.empty_ledger()
         if not has_shapes(y):
             return self.begin(train, noise_key, rows, ledger)
-        event = self.event(rows, ledger.neighbours)
-        return DpSgdState(
-            train=train,
-            noise_key=None,
-            taken=jnp.int32(0),
-            rows=rows,
-            steps=jnp.int32(0),
-            event=event,
-            event_mark=jnp.asarray(_mark(event)),
-            ledger=blank(ledger.protects, ledger.neighbours),
-        )
+        return _template(train, rows, self.event(rows, ledger.neighbours), ledger)
 
     def begin(
         self,
@@ -187,8 +176,6 @@ class DpSgdMethod:
                 f"This run protects a {self.protect}, and the ledger a "
                 f"{ledger.protects}. Make them agree."
             )
-        if ledger.budget is not None:  # `guarantee` states its delta by default.
-            check_delta(ledger.budget.delta)
         event = self.event(rows, ledger.neighbours)
         use = f"dp-sgd {ledger.entries} {event} {self.steps}"
         noise_key = keyed_state.run_key(noise_key, train, use)
@@ -199,15 +186,8 @@ class DpSgdMethod:
             secret_noise=randomness.is_secret(noise_key),
             run=sweeps.run_mark(noise_key),
         )
-        return DpSgdState(
-            train=train,
-            noise_key=noise_key,
-            taken=jnp.int32(0),
-            rows=rows,
-            steps=jnp.int32(self.steps),
-            event=event,
-            event_mark=jnp.asarray(_mark(event)),
-            ledger=ledger,
+        return _template(train, rows, event, ledger).replace(
+            noise_key=noise_key, steps=jnp.int32(self.steps), ledger=ledger
         )
 
     def step(
@@ -303,7 +283,7 @@ class DpSgdMethod:
 
     def _calibrated(self, rows: int, rate: float, replaces: bool) -> float:
         assert self.budget is not None
-        _check_delta(self.budget.delta, rows)
+        warn_of_large_delta(self.budget.delta, rows, stacklevel=2)
         return accounting.calibrate_sampled(
             epsilon=self.budget.epsilon,
             delta=self.budget.delta,
@@ -313,9 +293,23 @@ class DpSgdMethod:
         )
 
 
-def _check_delta(delta: float, rows: int) -> None:
-    check_delta(delta)
-    warn_of_large_delta(delta, rows, stacklevel=3)
+def _template(
+    train: training.TrainState,
+    rows: int,
+    event: accounting.SampledGaussianEvent,
+    like: accounting.Ledger,
+) -> DpSgdState:
+    """Returns a state that has no key, and has paid for no step."""
+    return DpSgdState(
+        train=train,
+        noise_key=None,
+        taken=jnp.int32(0),
+        rows=rows,
+        steps=jnp.int32(0),
+        event=event,
+        event_mark=jnp.asarray(_mark(event)),
+        ledger=blank(like.protects, like.neighbours),
+    )
 
 
 def _mark(event: accounting.SampledGaussianEvent) -> np.ndarray:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from labeldp_jax import accounting, errors, mechanisms
+from labeldp_jax import accounting, errors, mechanisms, randomness
 from labeldp_jax.accounting import composition
 from labeldp_jax.accounting.events import Charges, charges_of
 from labeldp_jax.accounting.moved_vote import MovedVoteEvent
 from labeldp_jax.accounting.target_charging import target_charged
-from labeldp_jax.mechanisms import counts, tokens
+from labeldp_jax.mechanisms import counts, tokens, voting
 
 _AGGREGATORS: dict[str, Callable[..., mechanisms.Aggregator]] = {
     "plurality": mechanisms.Homogeneous,
@@ -60,10 +60,7 @@ def _user_charges(
 ) -> Charges:
     """Checks the user's aggregator, and returns the cost of all the attempts."""
     mechanisms.check_aggregator(aggregator, vocabulary)
-    if (built_for := getattr(aggregator, "num_teachers", teachers)) != teachers:
-        raise errors.SettingsError(
-            f"The aggregator is for {built_for} teachers, but there are {teachers}."
-        )
+    voting.check_teachers(aggregator, teachers)
     # Each attempt is a call of its own, so no discount for a batch applies.
     return [(event, count * attempts) for event, count in charges_of(aggregator, 1, 1)]
 
@@ -139,7 +136,7 @@ def choose(
         sigma = accounting.calibrate_gaussian(
             epsilon=budget.epsilon, delta=delta, l2_sensitivity=2**0.5, count=attempts
         )
-        stddev = max(sigma, 0.1)
+        stddev = max(sigma, randomness.MIN_RELATIVE_STDDEV)
         level = {"sigma": stddev}
     else:
         level = {"epsilon": _laplace_epsilon(budget, attempts, max_hits)}
