@@ -21,8 +21,11 @@ ROWS, BAGS = np.arange(60), np.arange(600) % 40
 MODEL, SGD = ldp.models.Linear(3), optax.sgd(1.0)
 LAPLACE = mechanisms.Laplace(epsilon=2.0, num_classes=3)
 PRIOR = 3 * X[:, :3]
+ALIBI = methods.alibi(MODEL, SGD, LAPLACE)
+STEP = jax.jit(ALIBI.step)
 
 
+@functools.cache
 def on_counts(epsilon=2.0, classes=3, **options):
     model = ldp.models.Linear(classes)
     return methods.alibi_on_counts(
@@ -41,9 +44,8 @@ def after_one_step(posteriors):
 
 @pytest.mark.parametrize("weight", [0.0, 0.25, 1.0])
 def test_the_posterior_takes_its_share_of_the_given_prior(weight):
-    method = methods.alibi(MODEL, SGD, LAPLACE)
-    state = method.init(KEY, NOISE, X, Y)
-    stepped, _ = jax.jit(method.step)(
+    state = ALIBI.init(KEY, NOISE, X, Y)
+    stepped, _ = STEP(
         state, X[ROWS], ROWS, prior_logits=PRIOR[ROWS], prior_weight=weight
     )
     joint = weight * PRIOR[ROWS] + LAPLACE.log_likelihood(state.release[ROWS])
@@ -52,8 +54,7 @@ def test_the_posterior_takes_its_share_of_the_given_prior(weight):
 
 
 def test_a_class_that_a_prior_rules_out_returns_when_its_weight_is_gone():
-    method = methods.alibi(MODEL, SGD, LAPLACE)
-    step = functools.partial(method.step, method.init(KEY, NOISE, X, Y), X[ROWS], ROWS)
+    step = functools.partial(STEP, ALIBI.init(KEY, NOISE, X, Y), X[ROWS], ROWS)
     ruled_out = jnp.array([0, 0, -jnp.inf])
     found = weights(step(prior_logits=ruled_out, prior_weight=0.0)[0])
     np.testing.assert_allclose(found, weights(step()[0]), atol=1e-6)

@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import chex
@@ -20,6 +21,7 @@ KEY = jax.random.key(0)
 ROWS = np.arange(16)
 
 
+@functools.cache
 def build(mechanism=LAPLACE, **options):
     return ldp.methods.alibi(
         ldp.models.Linear(3), optax.adam(0.02), mechanism, **options
@@ -99,6 +101,11 @@ def test_bad_arguments():
         build("laplace")
 
 
+@functools.cache
+def jitted(alibi):
+    return jax.jit(alibi.step)
+
+
 def start(epsilon, noise_key):
     alibi = build(ldp.mechanisms.Laplace(epsilon=epsilon, num_classes=3))
     return alibi, alibi.init(KEY, noise_key, X, Y)
@@ -120,7 +127,7 @@ def test_a_checkpoint_keeps_its_guarantee_and_needs_its_mechanism(restore, tmp_p
     alibi, saved = start(4.0, jax.random.key(1))
     other, template = start(0.1, ldp.secret_key())
     state = restore(saved, template, tmp_path)
-    for step in (other.step, jax.jit(other.step)):
+    for step in (other.step, jitted(other)):
         with pytest.raises(ValueError, match="mechanism that made the release"):
             step(state, X[ROWS], ROWS)
     state, _ = jax.jit(alibi.step, donate_argnums=0)(state, X[ROWS], ROWS)
@@ -142,7 +149,7 @@ def test_a_checkpoint_without_a_ledger_opens_and_states_nothing(restore, tmp_pat
     with pytest.raises(ValueError, match="ledger"):
         restore(saved, template, tmp_path / "refused")
     state = restore(saved, template._replace(ledger=None), tmp_path)
-    state, _ = jax.jit(alibi.step)(state, X[ROWS], ROWS)
+    state, _ = jitted(alibi)(state, X[ROWS], ROWS)
     np.testing.assert_array_equal(state.release, saved.release)
     assert state.ledger is None
 
@@ -176,7 +183,7 @@ def test_a_template_needs_no_data_and_serves_only_to_restore(restore, tmp_path):
     for use in (
         template.guarantee,
         lambda: alibi.step(template, X[ROWS], ROWS),
-        lambda: jax.jit(alibi.step)(template, X[ROWS], ROWS),
+        lambda: jitted(alibi)(template, X[ROWS], ROWS),
     ):
         with pytest.raises(ValueError, match="template"):
             use()
@@ -184,14 +191,14 @@ def test_a_template_needs_no_data_and_serves_only_to_restore(restore, tmp_path):
     chex.assert_trees_all_equal(saved, alibi.init(KEY, chacha_key(0), X, Y))
     state = restore(saved, template, tmp_path)
     chex.assert_trees_all_equal(state, saved)
-    assert jax.jit(alibi.step)(state, X[ROWS], ROWS)[0].guarantee().epsilon == 3
+    assert jitted(alibi)(state, X[ROWS], ROWS)[0].guarantee().epsilon == 3
 
 
 def test_a_checkpoint_of_the_first_version_goes_on():
     stored = (Path(__file__).parents[1] / "samples/v1-alibi.msgpack").read_bytes()
     template = build().init(KEY, None, *shapes(X[ROWS], Y[ROWS]))
     state = flax.serialization.from_bytes(template, stored)
-    state, info = jax.jit(build().step)(state, X[ROWS], ROWS)
+    state, info = jitted(build())(state, X[ROWS], ROWS)
     assert np.isfinite(info.loss) and state.guarantee().epsilon == 3
 
 
@@ -201,8 +208,14 @@ def test_a_row_out_of_range_is_never_clamped(row):
     rows = np.append(ROWS[1:], row)
     with pytest.raises(ValueError, match="from 0 to 599"):
         alibi.step(state, X[ROWS], rows)
-    state, info = jax.jit(alibi.step)(state, X[ROWS], rows)
+    state, info = jitted(alibi)(state, X[ROWS], rows)
     assert np.isnan(info.loss) and np.isnan(alibi.logits(state, X)).all()
+
+
+@functools.cache
+def by_sgd(axis_name):
+    model = ldp.models.Linear(3)
+    return ldp.methods.alibi(model, optax.sgd(0.1), LAPLACE, axis_name=axis_name)
 
 
 def on_mesh(kind):
@@ -239,12 +252,9 @@ def by_pmap(step, state, *batch):
     ids=["pmap", "shard_map", "explicit", "automatic"],
 )
 def test_four_devices_take_the_step_of_one(run, axis_name):
-    one, four = (
-        ldp.methods.alibi(ldp.models.Linear(3), optax.sgd(0.1), LAPLACE, axis_name=name)
-        for name in (None, axis_name)
-    )
+    one, four = by_sgd(None), by_sgd(axis_name)
     state = four.init(KEY, chacha_key(0), X, Y)
-    expected = jax.jit(one.step)(state, X[ROWS], ROWS)
+    expected = jitted(one)(state, X[ROWS], ROWS)
     result = run(four.step, state, X[ROWS], ROWS)
     chex.assert_trees_all_close(*jax.device_get((result, expected)), atol=1e-5)
 
@@ -259,7 +269,7 @@ def test_the_step_descends_toward_the_posterior_and_reports_its_entropy(has_prio
     posterior = special.softmax(
         log_prior + LAPLACE.log_likelihood(state.release[ROWS]), axis=1
     )
-    state, info = jax.jit(alibi.step)(state, X[ROWS], ROWS)
+    state, info = jitted(alibi)(state, X[ROWS], ROWS)
     bias = (posterior - special.softmax(logits, axis=1)).mean(0)
     np.testing.assert_allclose(alibi.logits(state, 0 * X[:1])[0], bias, atol=1e-5)
     entropy = stats.entropy(posterior, axis=1).mean()
@@ -302,7 +312,7 @@ def test_bad_losses_priors_and_features():
     with pytest.raises(ValueError, match="only one of"):
         build(loss=ldp.posterior_loss, post_processing="argmax")
     with pytest.raises(ValueError, match="as a function"):
-        build(prior=np.ones(3))
+        build(prior=(1, 1, 1))
     alibi = build(prior=lambda logits, x: logits[:, :1])
     with pytest.raises(ValueError, match="prior must return"):
         alibi.step(alibi.init(KEY, chacha_key(0), X, Y), X[ROWS], ROWS)

@@ -1,5 +1,7 @@
 """One row moves DP-SGD's sum by at most 1, where rounding is at its worst: alike rows."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -29,12 +31,13 @@ MODELS = pytest.mark.parametrize(
 )
 
 
-def stepper(model, microbatch_size=32, rate=1.0):
+@functools.cache
+def stepper(model, microbatch_size=32):
     """A row's gradient is the row, and a step subtracts the noisy sum from the weights."""
     trainer = ldp.training.Trainer(
         model, optax.sgd(1), lambda logits, _: logits.sum(-1)
     )
-    event = SampledGaussianEvent(0.1, rate, False)
+    event = SampledGaussianEvent(0.1, 1.0, False)
     return ldp.methods.DpSgd(trainer, event, 1.0, 1, microbatch_size)
 
 

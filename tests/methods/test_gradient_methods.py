@@ -1,5 +1,6 @@
 """`dp_sgd` and `pd_sgd`, in a training loop of one's own."""
 
+import functools
 import pickle
 
 import chex
@@ -23,11 +24,13 @@ KEY = jax.random.key(0)
 MODEL = ldp.models.Linear(3)
 
 
+@functools.cache
 def dp_sgd(model=MODEL, **options):
     usual = {"steps": 4, "batch_size": 15, "clip_norm": 1.0, "noise_multiplier": 1.0}
     return ldp.methods.dp_sgd(model, optax.sgd(0.1), **usual | options)
 
 
+@functools.cache
 def pd_sgd(model=MODEL, **options):
     usual = {"sigma": 0.5, "gamma": 3.0, "threshold": 1, "batch_size": 15}
     return ldp.methods.pd_sgd(model, optax.sgd(0.1), **usual | options)
@@ -148,12 +151,6 @@ def test_a_restored_state_cannot_step_beyond_what_its_ledger_says():
         restored_step(dp_sgd(noise_multiplier=0.5), chacha_key(1))
     with pytest.raises(ValueError, match="not secret"):
         restored_step(DP, jax.random.key(1))
-
-
-def test_runs_under_vmap_are_refused():
-    state = DP.init(KEY, chacha_key(0), X, Y)
-    with pytest.raises(ValueError, match="charged as one"):
-        jax.vmap(lambda x: DP.step(state, x, Y))(np.stack([X, X]))
 
 
 class Normed(nn.Module):

@@ -25,6 +25,7 @@ ALIKE = jnp.log(jnp.tile(jnp.array([0.5, 0.3, 0.2, 0, 0]), (TEACHERS, 1)))
 SPLIT = jnp.log(jnp.eye(5)[jnp.arange(TEACHERS) % 4])
 
 
+@functools.cache
 def build(**options):
     return hot_pate(**SIZES | BUDGET | {"attempts": 6} | options)
 

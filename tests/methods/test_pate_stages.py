@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import runpy
 import types
 from pathlib import Path
@@ -31,6 +32,7 @@ MEMORISER = ldp.training.Member(
 )
 
 
+@functools.cache
 def pate(rule=None, teacher=MEMORISER, student=MEMORISER, **options):
     usual = {"num_teachers": 10, "num_classes": 2, "epsilon": 2.0, "delta": 1e-5}
     return methods.pate(teacher, student, rule or GNMax(sigma=20), **usual | options)
@@ -123,13 +125,14 @@ def test_a_second_run_goes_on_from_the_account_with_other_noise():
 
 
 def test_a_label_that_an_aggregator_does_not_own_up_to_is_dropped():
-    rule = types.SimpleNamespace(
-        aggregate=lambda key, votes: Answers(
-            jax.random.categorical(key, votes / 20), jnp.zeros(len(votes), bool)
-        ),
-        charges=GNMax(sigma=20).charges,
-    )
-    state, _ = ask_all(pate(rule))
+    class Sly:
+        charges = GNMax(sigma=20).charges
+
+        def aggregate(self, key, votes):
+            labels = jax.random.categorical(key, votes / 20)
+            return Answers(labels, jnp.zeros(len(votes), bool))
+
+    state, _ = ask_all(pate(Sly()))
     assert (state.labels == NO_ANSWER).all()
     assert state.taken == ask_all(pate())[0].taken
 

@@ -96,6 +96,11 @@ def first(name, seed=0):
     return method.init_student(key, jax.lax.scan(method.ask, asking, length=8)[0], X)
 
 
+@functools.cache
+def jitted(name):
+    return jax.jit(built(name).step)
+
+
 def twice(step, state, data):
     for _ in range(2):
         state, _ = step(state, *data)
@@ -112,7 +117,7 @@ def lane(tree, index):
 
 
 def by_jit(name, data, is_shared_out, folder):
-    return [(twice(jax.jit(built(name).step), first(name), data), 0)]
+    return [(twice(jitted(name), first(name), data), 0)]
 
 
 def by_scan(name, data, is_shared_out, folder):
@@ -154,7 +159,7 @@ def on_a_mesh(kind, name, data, is_shared_out, folder):
 
 
 def by_checkpoints(name, data, is_shared_out, folder):
-    step, template = jax.jit(built(name).step), first(name, 1)
+    step, template = jitted(name), first(name, 1)
     state = flax.serialization.from_bytes(
         template, flax.serialization.to_bytes(first(name))
     )
