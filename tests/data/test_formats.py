@@ -145,6 +145,11 @@ def test_categories_of_polars_and_pandas_are_text():
     assert read(bins) == {"a": ["(0, 10]", "(10, 20]", None]}
 
 
+def test_a_slice_of_records_with_an_empty_field_is_read():
+    cells = [{"content": f"text {n}", "name": None} for n in range(6)]
+    assert read(pa.table({"a": cells})[:3]) == {"a": cells[:3]}
+
+
 def test_dicts_are_rows_or_columns():
     assert read({"a": 1.5, "b": "x"}) == {"a": [1.5], "b": ["x"]}
     assert read({"a": np.arange(2), "b": ["x", 2.0]}) == {"a": [0, 1], "b": ["x", "2"]}

@@ -45,6 +45,11 @@ def _plain_type(dtype: pa.DataType, *, keep_dictionaries: bool = False) -> pa.Da
     return pa.map_(*fields[0].type) if pa.types.is_map(dtype) else pa.list_(fields[0])
 
 
+def _cast(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
+    # Cast to its own type, a slice of structs with a field of nulls comes out invalid.
+    return column if column.type == dtype else column.cast(dtype)
+
+
 def enlarged(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Returns a column whose text and lists, at any depth, may pass 2 GiB in one chunk."""
 
@@ -55,13 +60,13 @@ def enlarged(column: pa.ChunkedArray) -> pa.ChunkedArray:
             return pa.large_list(large(dtype.value_type))
         return pa.large_string() if pa.types.is_string(dtype) else dtype
 
-    return column.cast(large(column.type))
+    return _cast(column, large(column.type))
 
 
 def _plain_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
     # Arrow cannot decode a dictionary of views, as polars makes them, in one step.
-    column = column.cast(_plain_type(column.type, keep_dictionaries=True))
-    return column.cast(_plain_type(column.type))
+    column = _cast(column, _plain_type(column.type, keep_dictionaries=True))
+    return _cast(column, _plain_type(column.type))
 
 
 def plain(table: pa.Table) -> pa.Table:

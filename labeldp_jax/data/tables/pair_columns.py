@@ -102,7 +102,7 @@ def _of_one_type(pair: list[pa.ChunkedArray], names: Names) -> list[pa.ChunkedAr
     if first == second:
         # Equal types may name the entries of a list in different ways.
         dtype = frames.orderless(first) if are_plain else first
-        return [column.cast(dtype) for column in pair]
+        return [pa.chunked_array(column.chunks, dtype) for column in pair]
     if are_plain:
         items = [cell for column in pair for cell in column.to_pylist()]
         with contextlib.suppress(pa.ArrowException, ValueError):
