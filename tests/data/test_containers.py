@@ -154,10 +154,13 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def assert_read_alike(schema, table, expected):
-    x, sparse_x = schema.features(table), schema.sparse_x(table)
-    np.testing.assert_allclose(x, schema.features(expected), rtol=1e-6, atol=1e-6)
-    assert abs(sparse_x - schema.sparse_x(expected)).max() < 1e-6
+def encoded(schema, table):
+    return schema.features(table), schema.sparse_x(table)
+
+
+def assert_alike(found, expected):
+    np.testing.assert_allclose(found[0], expected[0], rtol=1e-6, atol=1e-6)
+    assert abs(found[1] - expected[1]).max() < 1e-6
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -168,13 +171,13 @@ def test_training_on_any_container_reads_every_other_alike(seed):
     assert {f.name: f.kind for f in first.fields} == {
         name: kind for name, (kind, _) in COLUMNS.items()
     }
+    expected = encoded(first, tables[0])
     for table in tables[1:]:
-        assert_read_alike(first, table, tables[0])
+        assert_alike(encoded(first, table), expected)
     other = Schema.fit(tables[3 + 3 * seed], ignore=["y"])
-    assert_read_alike(other, tables[0], tables[4])
-    np.testing.assert_allclose(
-        other.features(tables[0]), first.features(tables[0]), atol=1e-5
-    )
+    by_other = encoded(other, tables[0])
+    assert_alike(by_other, encoded(other, tables[4]))
+    np.testing.assert_allclose(by_other[0], expected[0], atol=1e-5)
 
 
 def test_the_features_are_the_values():
@@ -203,18 +206,25 @@ def test_predictions_agree_and_a_row_is_one_dict():
     np.testing.assert_allclose(result.predict_proba(rows[0]), expected[:1], atol=1e-5)
 
 
-@pytest.mark.parametrize("out", ["out.csv", "out.jsonl", "out.parquet"])
-def test_a_release_holds_the_same_table_and_is_verified(out):
+@pytest.fixture(scope="module")
+def fitted():
+    """Some rows, their schema, and their features."""
     rows = made(4)
-    expected = files.read(rows)
-    schema = Schema.fit(expected, ignore=["y"])
+    table = files.read(rows)
+    schema = Schema.fit(table, ignore=["y"])
+    return rows, schema, encoded(schema, table)
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl", "out.parquet"])
+def test_a_release_holds_the_same_table_and_is_verified(fitted, out):
+    rows, schema, expected = fitted
     labels = set()
     for place, save in enumerate(CONTAINERS):
         path = f"{place}{out}"
         options = {"noise_seed": 0, "keep_order": True, "out": path}
         release = ldp.randomize(save(rows), "y", classes=2, epsilon=1, **options)
         table = files.read(path)
-        assert_read_alike(schema, table, expected)
+        assert_alike(encoded(schema, table), expected)
         labels.add(release.manifest.decode(table, ldp.refusals.NOTHING)[0].tobytes())
     assert len(labels) == 1
 

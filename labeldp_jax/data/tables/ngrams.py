@@ -56,7 +56,13 @@ def _characters(texts: pa.Array) -> sparse.csr_array:
     shape = len(texts), len(words.dictionary)
     uses = sparse.csr_array((np.ones(len(words), np.float32), places), shape)
     distinct = words.dictionary.to_pylist()
-    return uses @ _hashed(distinct, analyzer="char_wb", ngram_range=(2, 4))
+    runs = _hashed(distinct, analyzer="char_wb", ngram_range=(2, 4))
+    # A product takes time for each of its columns, so it gets only the buckets in use.
+    buckets, columns = np.unique(runs.indices, return_inverse=True)
+    shape = len(distinct), len(buckets)
+    counts = uses @ sparse.csr_array((runs.data, columns, runs.indptr), shape)
+    spread = counts.data, buckets[counts.indices], counts.indptr
+    return sparse.csr_array(spread, (len(texts), _BUCKETS))
 
 
 _COUNTERS = {"words": _words, "characters": _characters}
