@@ -15,7 +15,7 @@ from labeldp_jax._exports import Deferred
 from labeldp_jax.data.featurizers import Columns, Layout
 from labeldp_jax.data.tables import files, nested, pair_columns
 from labeldp_jax.data.tables.columns import SECOND_RULES, Column
-from labeldp_jax.data.tables.fields import kind_of
+from labeldp_jax.data.tables.text_kinds import kind_of
 from labeldp_jax.errors import DataError
 
 if TYPE_CHECKING:

@@ -93,6 +93,11 @@ def test_a_saved_category_in_a_floats_spelling_still_matches():
         assert schema.features(pa.table({"a": cells})).tolist() == [[1, 0], [0, 1]]
 
 
+def test_a_saved_column_of_no_known_kind_is_named():
+    with pytest.raises(ValueError, match="'a' has no valid kind"):
+        Schema.restore([{"name": "a", "kind": "colour"}])
+
+
 def test_ids_and_texts_read_alike_as_integers_and_floats():
     whole = labels.identifiers(pa.chunked_array([[12345678901, 7]]), "id")
     mixed = labels.identifiers(pa.chunked_array([[12345678901, 7, 0.5]]), "id")
@@ -115,7 +120,7 @@ def test_the_labels_length_does_not_choose_the_header(tmp_path):
     for label in ("no", "no" + " " * 3000):
         rows = [f"1,{label},,"] * 150 + ["1,no,2,3"]
         (path := tmp_path / "a.csv").write_text("\n".join(["a,ill,,", *rows]))
-        header_lines.append(dialect.sniff(path).skipped)
+        header_lines.append(dialect.sniff(path, "utf-8").skipped)
     assert header_lines[0] == header_lines[1]
 
 

@@ -147,7 +147,7 @@ def test_a_fault_is_named(tmp_path, text, cause):
 
 
 def test_limits(monkeypatch):
-    monkeypatch.setattr("labeldp_jax.data.tables.fields.MAX_CATEGORIES", 1_000)
+    monkeypatch.setattr("labeldp_jax.data.tables.text_kinds.MAX_CATEGORIES", 1_000)
     with pytest.raises(DataError, match="the limit is 1,000"):
         Schema.fit(pa.table({"name": [f"n{i}" for i in range(1_001)]}), ignore=[])
     with pytest.raises(DataError, match="5,000 columns"):

@@ -183,7 +183,7 @@ def is_certain(header: list[str], rivals: list[str]) -> bool:
     return not ({*map(names.key, header)} & {*map(names.key, rivals)}) - {""}
 
 
-def sniff(path: Path, codec: str = "utf-8") -> Dialect:
+def sniff(path: Path, codec: str) -> Dialect:
     """Finds the dialect from the start of the file, and checks the quotes in all of it."""
     lines = _first_lines(path, codec)
     if declared := re.fullmatch(rb'"?sep=([\t -~])"?\s*', lines[0]):

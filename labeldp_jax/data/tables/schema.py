@@ -19,16 +19,14 @@ from labeldp_jax.array_ops.order import row_hashes
 from labeldp_jax.data import scratch
 from labeldp_jax.data.tables import files
 from labeldp_jax.data.tables.columns import FIRST_RULES, RULES, AmbiguousError, Column
-from labeldp_jax.data.tables.fields import (
-    KINDS,
-    SPARSE_KINDS,
+from labeldp_jax.data.tables.fields import Field, Fitted, Kind, SparseKind, share
+from labeldp_jax.data.tables.numeric_kinds import Dates, Numbers, Vectors
+from labeldp_jax.data.tables.text_kinds import (
+    Categories,
     Embedded,
-    Field,
-    Fitted,
-    Kind,
+    Text,
     hashed,
     kind_of,
-    share,
 )
 from labeldp_jax.errors import DataError, DataWarning
 from labeldp_jax.pretrained.items import Embedder
@@ -42,6 +40,15 @@ else:
     maps = Deferred("labeldp_jax.features.column_map")
 
 
+_SPARSE_KINDS: dict[str, SparseKind] = {"category": Categories(), "text": Text()}
+KINDS: dict[str, Kind] = {
+    "number": Numbers("number"),
+    "time": Numbers("time"),
+    "date": Dates("date"),
+    "vector": Vectors(),
+    "embedding": Embedded(),
+    **_SPARSE_KINDS,
+}
 _VALUES_PER_BATCH = 2**23
 
 
@@ -184,6 +191,11 @@ class Schema:
     readings: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
     concerns: Sequence[str] = dataclasses.field(default=(), compare=False)
 
+    def __post_init__(self) -> None:
+        for field in self.fields:
+            if field.kind not in KINDS:
+                raise ValueError(f"the column {field.name!r} has no valid kind")
+
     @classmethod
     def fit(
         cls,
@@ -235,15 +247,20 @@ class Schema:
         )
 
     @functools.cached_property
+    def _widths(self) -> list[int]:
+        """The number of dense features of each field."""
+        return [KINDS[field.kind].width(field) for field in self.fields]
+
+    @property
     def width(self) -> int:
         """The number of dense features."""
-        return sum(field.width for field in self.fields)
+        return sum(self._widths)
 
     @property
     def sparse_widths(self) -> list[int]:
         """The number of sparse features of each field."""
         return [
-            SPARSE_KINDS[f.kind].sparse_width(f.arrays) if f.arrays else 0
+            _SPARSE_KINDS[f.kind].sparse_width(f.arrays) if f.arrays else 0
             for f in self.fields
         ]
 
@@ -264,11 +281,13 @@ class Schema:
         if len(cells) != len(row):
             return None
         x, start = np.zeros((1, self.width), np.float32), 0
-        for field, places in zip(self.fields, self._places, strict=True):
+        for field, places, width in zip(
+            self.fields, self._places, self._widths, strict=True
+        ):
             if (found := field.plain_feature(cells.get(field.name), places)) is None:
                 return None
             x[0, start + found[0]] = found[1]
-            start += field.width
+            start += width
         return x
 
     def features(
@@ -285,13 +304,13 @@ class Schema:
         if not row_by_row:
             fields = [field.for_new_rows() for field in _settled(fields, columns)]
         fields = [*map(Field.for_column, fields, columns)]
-        ends = np.cumsum([field.width for field in fields])
+        ends = np.cumsum(self._widths)
         lost = np.zeros(len(fields), int)
 
         def written(rows: int, columns: Iterable[Column]) -> np.ndarray:
             x = np.zeros((rows, ends[-1]), np.float32)
             for place, (field, column) in enumerate(zip(fields, columns, strict=True)):
-                out = x[:, ends[place] - field.width : ends[place]]
+                out = x[:, ends[place] - self._widths[place] : ends[place]]
                 lost[place] += KINDS[field.kind].write(field, column, out)
             return x
 
@@ -315,7 +334,7 @@ class Schema:
         """Returns float32[rows, sparse features] of ids and n-grams, or None without any."""
         fields = [field for field in self.fields if field.arrays]
         blocks = [
-            SPARSE_KINDS[field.kind].sparse_x(field, column)
+            _SPARSE_KINDS[field.kind].sparse_x(field, column)
             for field, column in zip(fields, _columns_of(table, fields), strict=True)
         ]
         return sparse.hstack(blocks, format="csr") if blocks else None
@@ -339,19 +358,18 @@ class Schema:
     def column_map(self) -> maps.ColumnMap:
         """Returns the field that each dense and each sparse feature comes from."""
         is_summary = []
-        for field in self.fields:
-            kind = SPARSE_KINDS[field.kind] if field.arrays else None
+        for field, width in zip(self.fields, self._widths, strict=True):
+            kind = _SPARSE_KINDS[field.kind] if field.arrays else None
             summaries = kind.summary_width(field) if kind else 0
-            is_summary.append(np.arange(field.width) < summaries)
+            is_summary.append(np.arange(width) < summaries)
         places = np.arange(len(self.fields))
-        widths = [field.width for field in self.fields]
         is_embedding = [f.is_embedding or f.kind == "embedding" for f in self.fields]
         return maps.ColumnMap(
             tuple(field.name for field in self.fields),
-            np.repeat(places, widths),
+            np.repeat(places, self._widths),
             np.repeat(places, self.sparse_widths),
             np.concatenate(is_summary),
-            np.repeat(is_embedding, widths),
+            np.repeat(is_embedding, self._widths),
         )
 
     def describe(self) -> list[dict[str, Any]]:
