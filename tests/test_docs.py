@@ -3,6 +3,7 @@ from pathlib import Path
 
 import build_api
 import pytest
+import surface
 
 import labeldp_jax as ldp
 
@@ -41,12 +42,28 @@ def test_links_lead_somewhere(page):
         )
 
 
-def test_the_code_that_the_privacy_page_names_exists():
-    folders = ROOT, ROOT / "labeldp_jax"
-    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/privacy.md").read_text())
-    assert (
-        paths and [p for p in paths if not any((f / p).exists() for f in folders)] == []
+@pytest.mark.parametrize("name", ["privacy.md", "architecture.md"])
+def test_the_code_that_a_page_names_exists(name):
+    sources = [*ROOT.glob("labeldp_jax/**/*.py"), *ROOT.glob("tests/**/*.py")]
+    paths = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / name).read_text())
+    assert paths
+    assert [p for p in paths if not any(source.match(p) for source in sources)] == []
+
+
+def test_the_flags_that_the_manual_names_exist():
+    manual = "".join(
+        p.read_text() for p in ROOT.glob("docs/*.md") if p.name != "results.md"
     )
+    code = " ".join(re.findall(r"`([^`\n]+)`", manual))
+    named = {*re.findall(r"(?<![\w=-])--[a-z][\w-]*", code)}
+    known = {flag for flags in surface.flags().values() for flag in flags}
+    assert named - known == {"--preload"}  # That one is gunicorn's.
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_commands_stand_in_the_blocks_that_are_run(page):
+    others = re.sub(r"```sh\n.*?```", "", page.read_text(), flags=re.DOTALL)
+    assert re.findall(r"(?m)^[ $]*labeldp [a-z].*", others) == []
 
 
 def test_the_reference_follows_the_docstrings():
