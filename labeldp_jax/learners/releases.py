@@ -4,6 +4,7 @@ from typing import Protocol
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labeldp_jax import labels, mechanisms
 from labeldp_jax.labels.families import Spread
@@ -11,6 +12,7 @@ from labeldp_jax.learners import likelihoods
 from labeldp_jax.learners.targets import RowTargets
 from labeldp_jax.learners.validation import ClassValidation, NumberValidation
 from labeldp_jax.predictors import links
+from labeldp_jax.training import shapes
 
 _MIN_VARIANCE = 1e-8
 _MIN_MEAN = 0.01
@@ -91,6 +93,14 @@ def _parted(
     count: int, rows: np.ndarray | None, held_out: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns those of `rows` that are not held out, and the held-out ones."""
-    held_out = np.asarray(() if held_out is None else held_out, int)
+    held_out = _row_numbers("held_out", () if held_out is None else held_out, count)
     others = np.delete(np.arange(count), held_out)
-    return others if rows is None else np.intersect1d(others, rows), held_out
+    if rows is None:
+        return others, held_out
+    return np.intersect1d(others, _row_numbers("rows", rows, count)), held_out
+
+
+def _row_numbers(name: str, rows: ArrayLike, count: int) -> np.ndarray:
+    """Returns int[n] of rows below `count`, where n may be 0."""
+    rows = np.asarray(rows)
+    return (shapes.row_numbers(rows, count, name) if rows.size else rows).astype(int)

@@ -37,6 +37,11 @@ def count_rows(x: chex.ArrayTree) -> int:
     return common_length("The features", x)
 
 
+def count_rows_or_zero(x: chex.ArrayTree) -> int:
+    """Returns the number of rows of features that may have none."""
+    return count_rows(x) if any(lengths(x)) else 0
+
+
 def example_batch(x: chex.ArrayTree) -> chex.ArrayTree:
     """Returns two rows of zeros like `x`, a pytree of arrays or `ShapeDtypeStruct`s.
 
@@ -65,17 +70,17 @@ def padded_batches(x: chex.ArrayTree, size: int) -> Iterator[chex.ArrayTree]:
     return (jax.tree.unflatten(structure, one) for one in zip(*batches, strict=True))
 
 
-def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:
+def row_numbers(rows: np.ndarray, count: int, name: str = "rows") -> np.ndarray:
     """Returns `rows` as an array, if they are some of the numbers below `count`."""
     rows = np.asarray(rows)
     if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
         raise DataError(
-            "rows must be a vector of one or more row numbers, got "
+            f"{name} must be a vector of one or more row numbers, got "
             f"{rows.dtype} of shape {rows.shape}. For a mask, use numpy.flatnonzero."
         )
     if rows.min() < 0 or rows.max() >= count:
         raise DataError(
-            f"rows must be from 0 to {count - 1}, got {rows.min()} to {rows.max()}."
+            f"{name} must be from 0 to {count - 1}, got {rows.min()} to {rows.max()}."
         )
     return rows
 
@@ -83,6 +88,5 @@ def row_numbers(rows: np.ndarray, count: int) -> np.ndarray:
 def check_rows(rows: jax.Array, count: int) -> None:
     """Raises unless `rows` are numbers below `count`. A trace shows only their form."""
     is_traced = isinstance(rows, jax.core.Tracer)
-    row_numbers(
-        np.zeros(rows.shape, rows.dtype) if is_traced else np.asarray(rows), count
-    )
+    values = np.zeros(rows.shape, rows.dtype) if is_traced else np.asarray(rows)
+    row_numbers(values, count)
