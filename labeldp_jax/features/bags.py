@@ -38,10 +38,9 @@ class Space:
         """Returns the space of the public rows `x`."""
         rows = np.asarray(spectrum.sample(x, _SAMPLE_ROWS), np.float32)
         is_flag = ((rows == 0) | (rows == 1)).all(0)
+        is_number = ~is_flag & ~is_embedding & (np.ptp(rows, axis=0) > 0)
         knots = {}
-        for column in np.flatnonzero(
-            ~is_flag & ~is_embedding & (np.ptp(rows, axis=0) > 0)
-        ):
+        for column in np.flatnonzero(is_number):
             values = np.sort(rows[:, column]).astype(float)
             ranks = values.searchsorted(values) + values.searchsorted(values, "right")
             places = (_standard(ranks) + _standard(values).clip(-_CLIP, _CLIP)) / 4
@@ -122,13 +121,11 @@ def cut(
         sizes = sizes[~is_done]
         places = _along_top_direction(rng, points[order], sizes)
         owners = np.repeat(np.arange(len(sizes)), sizes)
-        order = order[
-            np.argsort(4 * owners + np.arctan(places, dtype=float), stable=True)
-        ]
+        by_bag_and_place = 4 * owners + np.arctan(places, dtype=float)
+        order = order[np.argsort(by_bag_and_place, stable=True)]
         left = np.bincount(owners, places < 0).astype(int)
         least = np.minimum(sizes // 8, np.ceil(0.3 * sizes / loads[~is_done])).clip(1)
         is_uncut = (left == 0) | (left == sizes)
-        left = np.where(is_uncut, sizes // 2, left.clip(least, sizes - least)).astype(
-            int
-        )
+        bounded = left.clip(least, sizes - least).astype(int)
+        left = np.where(is_uncut, sizes // 2, bounded)
         sizes = np.stack([left, sizes - left], 1).ravel()

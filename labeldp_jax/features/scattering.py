@@ -19,16 +19,13 @@ def _wavelets(scale: int) -> np.ndarray:
     width, frequency = 0.8 * 2**scale, 0.75 * np.pi / 2**scale
     y, x = np.meshgrid(*[np.fft.fftfreq(_SIDE, 1 / _SIDE)] * 2, indexing="ij")
     angles = (np.pi * np.arange(_ANGLES) / _ANGLES)[:, None, None]
-    along, across = (
-        x * np.cos(angles) + y * np.sin(angles),
-        y * np.cos(angles) - x * np.sin(angles),
-    )
+    along = x * np.cos(angles) + y * np.sin(angles)
+    across = y * np.cos(angles) - x * np.sin(angles)
     envelope = np.exp(-(along**2 + across**2 / 4) / (2 * width**2))
     envelope /= envelope.sum((1, 2), keepdims=True)
     wave = envelope * np.exp(1j * frequency * along)
-    return np.fft.fft2(wave - envelope * wave.sum((1, 2), keepdims=True)).real.astype(
-        np.float32
-    )
+    centred = wave - envelope * wave.sum((1, 2), keepdims=True)
+    return np.fft.fft2(centred).real.astype(np.float32)
 
 
 def _pooled(maps: jax.Array, cells: int) -> jax.Array:

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from labeldp_jax.features import spectrum, standardize
+from labeldp_jax.features import ramps, spectrum, standardize
 from labeldp_jax.predictors import encoders
 
 _SAMPLE_ROWS = 20_000
@@ -34,46 +34,24 @@ def _fit_scales(rng: np.random.Generator, x: np.ndarray) -> dict[str, np.ndarray
 
 def _fit_ramps(rows: np.ndarray) -> dict[str, np.ndarray]:
     """Places ramps between quantiles of each column that has over two values."""
-    values = [np.unique(column) for column in rows.T]
-    bent = [index for index, distinct in enumerate(values) if len(distinct) > 2]
-    if (
-        not bent
-        or rows.shape[1] > 4 * _MAX_BENT_COLUMNS
-        or len(bent) > _MAX_BENT_COLUMNS
-    ):
+    if rows.shape[1] > 4 * _MAX_BENT_COLUMNS:
         return {}
-    levels = np.linspace(0, 1, min(_RAMPS // len(bent) // 2, 8) + 1)
-    ramps = []
-    for index in bent:
-        # Quantiles of the distinct values reach the tail of a column of mostly zeros.
-        knots = np.unique(
-            [
-                np.quantile(v, levels, method="nearest")
-                for v in (rows[:, index], values[index])
-            ]
-        )
-        ramps += [
-            (index, *ramp) for ramp in zip(knots[:-1], np.diff(knots), strict=True)
-        ]
-    columns, starts, widths = zip(*ramps, strict=True)
-    return {
-        "ramp_columns": np.array(columns, np.int32),
-        "ramp_starts": np.array(starts, np.float32),
-        "ramp_widths": np.maximum(np.array(widths, np.float32), 1e-30),
-    }
+    bent = [index for index, column in enumerate(rows.T) if len(np.unique(column)) > 2]
+    if not 0 < len(bent) <= _MAX_BENT_COLUMNS:
+        return {}
+    placed = ramps.between_quantiles(rows, bent, min(_RAMPS // len(bent) // 2, 8))
+    return {f"ramp_{name}": array for name, array in placed._asdict().items()}
 
 
 def _fit_projection(arrays: dict, x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     rows = spectrum.sample(x, _SAMPLE_ROWS)
     blocks = jax.jit(encoders.blocks)(arrays, spectrum.sample(rows, 2000))
     variances = np.array([np.var(np.asarray(block), 0).sum() for block in blocks])
-    arrays["block_scales"] = np.where(variances > 1e-9, variances, 1) ** np.float32(
-        -0.5
-    )
+    variances = np.where(variances > 1e-9, variances, 1)
+    arrays["block_scales"] = variances ** np.float32(-0.5)
     expanded = np.asarray(_expanded(arrays, rows))
-    return arrays | spectrum.fit(
-        expanded, min(spectrum.width(len(x), effort), _WIDTH * effort)
-    )
+    most = min(spectrum.width(len(x), effort), _WIDTH * effort)
+    return arrays | spectrum.fit(expanded, most)
 
 
 @jax.default_matmul_precision("highest")
@@ -93,9 +71,8 @@ def fit_kernel(x: np.ndarray, effort: int) -> dict[str, np.ndarray]:
     waves = _WAVES * effort
     # Several bandwidths, so that none has to be tuned.
     bandwidths = np.geomspace(1, 3, waves) / radius
-    arrays["frequencies"] = (rng.normal(size=(z.shape[1], waves)) * bandwidths).astype(
-        np.float32
-    )
+    frequencies = rng.normal(size=(z.shape[1], waves)) * bandwidths
+    arrays["frequencies"] = frequencies.astype(np.float32)
     arrays["phases"] = rng.uniform(0, 2 * np.pi, waves).astype(np.float32)
     arrays |= _fit_ramps(rows.reshape(len(rows), -1).astype(np.float32))
     return _fit_projection(arrays, x, effort)

@@ -69,8 +69,8 @@ class NetworkLearner(BuiltIn):
     def _link(self, targets: RowTargets | CountTargets) -> Affine | None:
         """Returns what standardises numbers, since steps cannot resolve a small part of a range.
 
-        The outputs of a user's own module keep their meaning, as do those of a checkpoint that
-        was begun without a link.
+        The outputs of a user's own module keep their meaning. So do those of a checkpoint under
+        the targets' plain name, which was trained without a link: one with a link has another.
         """
         if not isinstance(targets, RowTargets) or targets.standard is None:
             return None

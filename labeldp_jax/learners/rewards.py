@@ -62,10 +62,6 @@ def _by_trees(
     )
 
 
-def _from_leads(leads: np.ndarray) -> np.ndarray:
-    return np.pad(leads, ((0, 0), (1, 0)))
-
-
 class _OfLeads(NamedTuple):
     """A `Validator` of the difference between two rewards, made from one that takes both."""
 
@@ -76,10 +72,10 @@ class _OfLeads(NamedTuple):
         return self.of_both.rows
 
     def losses(self, logits: np.ndarray) -> np.ndarray:
-        return self.of_both.losses(_from_leads(logits))
+        return self.of_both.losses(as_logits(logits, 2))
 
     def score(self, logits: np.ndarray) -> dict[str, float]:
-        return self.of_both.score(_from_leads(logits))
+        return self.of_both.score(as_logits(logits, 2))
 
 
 def _by_head(
@@ -93,9 +89,8 @@ def _by_head(
         validation=targets.validation and _OfLeads(targets.validation),
     )
     fitted = learner.fit(key, x.dense[:, 1] - x.dense[:, 0], of_differences)
-    return dataclasses.replace(
-        fitted, held_out_logits=_from_leads(fitted.held_out_logits)
-    )
+    logits = as_logits(fitted.held_out_logits, 2)
+    return dataclasses.replace(fitted, held_out_logits=logits)
 
 
 class _Paired(nn.Module):

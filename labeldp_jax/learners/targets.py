@@ -222,10 +222,8 @@ class CountValidation(NamedTuple):
 
     def score(self, logits: np.ndarray) -> dict[str, float]:
         """Returns the `validation_loss` in nats a row."""
-        return {
-            "validation_loss": float(self.losses(logits).sum(dtype=float))
-            / len(self.rows)
-        }
+        total = float(self.losses(logits).sum(dtype=float))
+        return {"validation_loss": total / len(self.rows)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -256,9 +254,8 @@ class LabelSumTargets(_Targets):
     @functools.cached_property
     def measurements(self) -> totals.Measurements:
         """The sums, with the variance of each given the features."""
-        of_labels = totals.label_variance(self.num_outputs) * np.square(
-            self.design
-        ).sum(0)
+        squares = np.square(self.design).sum(0)
+        of_labels = totals.label_variance(self.num_outputs) * squares
         sums = self.sums.astype(np.float32)
         return totals.Measurements(sums, self.variance + of_labels, self.design)
 

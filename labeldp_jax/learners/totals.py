@@ -67,10 +67,8 @@ def _match_shares(
     """
     if totals.bags is None:
         return weights
-    counts, design = (
-        np.asarray(totals.values).sum(0, dtype=float),
-        np.asarray(totals.design),
-    )
+    counts = np.asarray(totals.values).sum(0, dtype=float)
+    design = np.asarray(totals.design)
     # The sum over classes is public.
     counts += (design.sum() - counts.sum()) / len(counts)
     if np.sqrt(np.sum(totals.variances)) > _PRECISE * counts.min():

@@ -10,6 +10,7 @@ import numpy as np
 
 from labeldp_jax.base import Arrays, Cache
 from labeldp_jax.labels.families import Array
+from labeldp_jax.predictors.models import Ramps
 
 _CLIP = 6.0
 
@@ -30,14 +31,11 @@ def blocks(arrays: Mapping[str, Array], x: Array) -> list[Array]:
     z = clipped(arrays, x)
     found = [z]
     if "frequencies" in arrays:
-        found.append(
-            z.__array_namespace__().cos(z @ arrays["frequencies"] + arrays["phases"])
-        )
+        angles = z @ arrays["frequencies"] + arrays["phases"]
+        found.append(z.__array_namespace__().cos(angles))
     if "ramp_columns" in arrays:
-        columns = x.reshape(len(x), -1)[:, arrays["ramp_columns"]]
-        found.append(
-            ((columns - arrays["ramp_starts"]) / arrays["ramp_widths"]).clip(0, 1)
-        )
+        ramps = Ramps._make(arrays[f"ramp_{name}"] for name in Ramps._fields)
+        found.append(ramps.of(x.reshape(len(x), -1)))
     return found
 
 

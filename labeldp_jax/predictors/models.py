@@ -65,6 +65,11 @@ class Ramps(NamedTuple):
         """Returns an empty set of ramps."""
         return cls(np.zeros(0, np.int32), *np.zeros((2, 0), np.float32))
 
+    @classmethod
+    def joined(cls, *parts: "Ramps") -> "Ramps":
+        """Returns the ramps of all the parts, in order."""
+        return cls(*map(np.concatenate, zip(cls.blank(), *parts, strict=True)))
+
     def of(self, x: Array) -> Array:
         """Returns each ramp's value for each row of `x`, [rows, ramps]."""
         return ((x[:, self.columns] - self.starts) / self.widths).clip(0, 1)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
@@ -84,19 +84,15 @@ class Network:
     @property
     def module(self) -> nn.Module:
         """The model as a flax module."""
-        is_numpy = isinstance(self.model, NumpyModel)
-        return (
-            models.restore(self._described_model)
-            if is_numpy
-            else cast("nn.Module", self.model)
-        )
+        if isinstance(self.model, NumpyModel):
+            return models.restore(self._described_model)
+        return self.model
 
     @property
     def _described_model(self) -> Json:
-        model = self.model
-        return (
-            model._asdict() if isinstance(model, NumpyModel) else models.describe(model)
-        )
+        if isinstance(self.model, NumpyModel):
+            return self.model._asdict()
+        return models.describe(self.model)
 
     def in_numpy(self) -> Self:
         """Returns a network that predicts with NumPy alone, if its encoder and model can."""

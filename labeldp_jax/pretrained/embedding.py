@@ -13,11 +13,12 @@ import numpy as np
 
 from labeldp_jax import array_ops, data, errors
 from labeldp_jax._version import __version__
+from labeldp_jax.base import Progress
 from labeldp_jax.data.images import Images
 from labeldp_jax.features.encoder import is_planar
 from labeldp_jax.pretrained import sentences, vision
 from labeldp_jax.pretrained.checkpoint import FIRST_RULES, RULES, Checkpoint
-from labeldp_jax.pretrained.items import Bar, Distinct, Item, Items, no_bar
+from labeldp_jax.pretrained.items import Bar, Distinct, Item, Items
 from labeldp_jax.runtime import devices
 from labeldp_jax.storage import cache, hub
 
@@ -143,7 +144,7 @@ class Pretrained:
 
     reads_data = False
     _is_private = False
-    _bar: Bar = staticmethod(no_bar)
+    _bar: Bar = Progress().bar
 
     def __init__(
         self,

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from labeldp_jax import array_ops, errors
+from labeldp_jax.base import Progress
 from labeldp_jax.data import pictures
 from labeldp_jax.data.images import MAX_SIDE
-from labeldp_jax.pretrained.items import Bar, Distinct, Items, no_bar
+from labeldp_jax.pretrained.items import Bar, Distinct, Items
 
 _BATCH_SIZE = 64
 _DEFAULT_SIDE = 224
@@ -28,7 +29,7 @@ class FunctionEmbedder:
     function: Callable[[Any], ArrayLike] | None
     image_size: int | None = None
     is_private: bool = False
-    bar: Bar = dataclasses.field(default=no_bar, compare=False)
+    bar: Bar = dataclasses.field(default=Progress().bar, compare=False)
 
     description = "your own encoder"
 

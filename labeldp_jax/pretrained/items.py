@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -14,12 +14,6 @@ Items: TypeAlias = Sequence[str] | Sequence[File] | np.ndarray
 
 Bar = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], None]]]
 """Maps a title and a total to a progress bar, which yields what advances it by one."""
-
-
-@contextlib.contextmanager
-def no_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields a progress bar that shows nothing."""
-    yield lambda: None
 
 
 class Embedder(Protocol):

@@ -13,7 +13,7 @@ from scipy import sparse, special
 from labeldp_jax import array_ops, errors, features
 from labeldp_jax.base import Json
 from labeldp_jax.errors import DataWarning
-from labeldp_jax.labels.numbers import MAX_LEVELLED, NumberSpace
+from labeldp_jax.labels.numbers import MAX_LEVELLED
 from labeldp_jax.learners.additive import folds as folding
 from labeldp_jax.learners.additive import linear, trees
 from labeldp_jax.learners.base import (
@@ -28,7 +28,7 @@ from labeldp_jax.learners.likelihoods import BagLikelihood, Sums, Weighted
 from labeldp_jax.learners.targets import BagTargets, RowTargets, Targets
 from labeldp_jax.learners.validation import NumberValidation
 from labeldp_jax.models import additive
-from labeldp_jax.predictors.models import Ramps, Trees
+from labeldp_jax.predictors.models import Ramps, Trees, as_logits
 
 PARTS = ("trees", "sparse-linear")
 
@@ -62,14 +62,13 @@ def rows_to_learn(
 
 
 def _levelled(
-    key: jax.Array,
-    fitted: Fitted,
-    x: Features,
-    rows: np.ndarray,
-    estimates: np.ndarray,
-    space: NumberSpace,
+    key: jax.Array, fitted: Fitted, x: Features, rows: np.ndarray, targets: RowTargets
 ) -> Fitted:
-    """Shifts a model of numbers so that its mean prediction is that of the labels' `estimates`."""
+    """Shifts a model of numbers so that its mean prediction is that of the labels' estimates."""
+    if not isinstance(targets.validation, NumberValidation):
+        return fitted
+    space = targets.validation.space
+    estimates = np.asarray(targets.values_of(rows))
     mean = np.average(estimates, weights=x.weights_of(rows))
     sample = np.sort(named_rng(key, "level").permutation(rows)[:MAX_LEVELLED])
     outputs = fitted.logits(x[sample]) + x.offsets_of(sample)[:, None]
@@ -78,11 +77,6 @@ def _levelled(
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
     return amounts / (amounts.sum() or 1)
-
-
-def _as_logits(outputs: np.ndarray, num_outputs: int) -> np.ndarray:
-    """Gives the first of two classes, which has no output, the logit 0."""
-    return np.pad(outputs, ((0, 0), (num_outputs - outputs.shape[1], 0)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -115,13 +109,8 @@ class AdditiveLearner(BuiltIn):
         else:
             rows, held_out, likelihood = targets.rows, 0, targets.likelihood
         fitted = self.learn(key, x, rows, likelihood, targets.num_outputs, held_out)
-        if isinstance(targets, RowTargets) and isinstance(
-            targets.validation, NumberValidation
-        ):
-            estimates = np.asarray(targets.values_of(rows))
-            fitted = _levelled(
-                key, fitted, x, rows, estimates, targets.validation.space
-            )
+        if isinstance(targets, RowTargets):
+            fitted = _levelled(key, fitted, x, rows, targets)
         return dataclasses.replace(
             fitted, held_out_logits=fitted.held_out_logits[:held_out]
         )
@@ -141,9 +130,8 @@ class AdditiveLearner(BuiltIn):
         surely left out of a fold.
         """
         self.progress.say(f"fitting {' and '.join(self.parts)} to {len(rows):,} rows")
-        x = np.asarray(array_ops.take(inputs.dense, rows), np.float32).reshape(
-            len(rows), -1
-        )
+        x = np.asarray(array_ops.take(inputs.dense, rows), np.float32)
+        x = x.reshape(len(rows), -1)
         columns = inputs.columns or features.ColumnMap.numbered(x.shape[1])
         if inputs.sparse_x is None or "sparse-linear" not in self.parts:
             columns = columns.without_sparse()
@@ -223,9 +211,8 @@ class AdditiveLearner(BuiltIn):
             slopes = weights[-1] * ridge.weights
             bias = bias + weights[-1] * ridge.bias
             if len(ridge.sparse_weights):
-                sparse_weights = _as_logits(
-                    weights[-1] * ridge.sparse_weights, num_outputs
-                )
+                sparse_weights = weights[-1] * ridge.sparse_weights
+                sparse_weights = as_logits(sparse_weights, num_outputs)
             owners = np.append(ramps.columns, np.arange(width, len(importance)))
             variances = np.bincount(owners, ridge.variances, len(importance))
             importance += spreads[-1] * _shares(variances)
@@ -240,7 +227,7 @@ class AdditiveLearner(BuiltIn):
         return Fitted(
             model,
             model.pack(forest, ramps, slopes, bias),
-            _as_logits((blended + shift).T, num_outputs),
+            as_logits((blended + shift).T, num_outputs),
             chosen,
             history,
             sparse_weights,

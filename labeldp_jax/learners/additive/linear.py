@@ -7,6 +7,7 @@ from scipy import optimize, sparse
 
 from labeldp_jax import training
 from labeldp_jax.features import spectrum
+from labeldp_jax.features.ramps import between_quantiles
 from labeldp_jax.learners.additive.folds import Folds
 from labeldp_jax.learners.likelihoods import BagLikelihood
 from labeldp_jax.predictors.models import Ramps
@@ -26,9 +27,10 @@ class Ridge(NamedTuple):
 
     Attributes:
       weights: [ramps, width].
-      term_weights: [terms, width].
+      sparse_weights: [sparse features, width].
       bias: [width].
-      variances: The variance that each ramp, and then each term, adds to the outputs.
+      outputs: [folds, width, rows].
+      variances: What each ramp, and then each sparse feature, adds to the outputs' variance.
     """
 
     ramps: Ramps
@@ -42,19 +44,12 @@ class Ridge(NamedTuple):
 
 
 def _place_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
-    """Places as many as fit between quantiles, of the rows and of their distinct values."""
+    """Places as many as fit between the columns' quantiles."""
+    if len(columns) > _MAX_RAMPS:
+        return Ramps.blank()
     room = min(_MAX_RAMPS, _MAX_VALUES // len(x)) // max(len(columns), 1)
-    levels = np.linspace(0, 1, np.clip(room // 2, 1, _QUANTILES) + 1)
-    rows = spectrum.sample(x, _SAMPLE_ROWS)
-    parts = [Ramps.blank()]
-    for column in columns if len(columns) <= _MAX_RAMPS else ():
-        values = rows[:, column]
-        quantiles = np.quantile(values, levels, method="nearest")
-        of_distinct = np.quantile(np.unique(values), levels, method="nearest")
-        knots = np.union1d(quantiles, of_distinct)
-        widths = np.diff(knots).clip(1e-30)
-        parts.append(Ramps(np.full(len(widths), column, np.int32), knots[:-1], widths))
-    return Ramps(*map(np.concatenate, zip(*parts, strict=True)))
+    pieces = np.clip(room // 2, 1, _QUANTILES)
+    return between_quantiles(spectrum.sample(x, _SAMPLE_ROWS), columns, pieces)
 
 
 def _straight_ramps(x: np.ndarray, columns: np.ndarray) -> Ramps:
@@ -186,7 +181,7 @@ def fit(
     bias = bias[:, 0] - of_ramps @ design.ramp_means - of_block @ design.block_means
     # A flag is a ramp from 0 to 1.
     steps = Ramps(flags, np.zeros(len(flags), "f4"), np.ones(len(flags), "f4"))
-    ramps = Ramps(*map(np.concatenate, zip(ramps, steps, strict=True)))
+    ramps = Ramps.joined(ramps, steps)
     places = np.append(np.arange(len(ramps.columns)), len(ramps.columns) + seen)
     full = np.zeros(
         (len(ramps.columns) + sparse_x.shape[1], likelihood.width), np.float32
