@@ -34,10 +34,6 @@ def consistency_loss(
     return jnp.where(is_confident, losses, 0), is_confident
 
 
-def _count_rows(view: chex.ArrayTree) -> int:
-    return shapes.count_rows(view) if any(shapes.lengths(view)) else 0
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FixMatch:
     """The settings and the pure training step of FixMatch, a semi-supervised method.
@@ -151,7 +147,8 @@ class FixMatch:
     ) -> tuple[TrainState, StepInfo]:
         own_key = parallel.own_key(trainer.step_key(state), trainer.axis_name)
         keys = jax.random.split(own_key, 3)
-        labelled, unlabelled = _count_rows(views.labelled), _count_rows(views.weak)
+        sizes = [*map(shapes.count_rows_or_zero, views)]
+        labelled, unlabelled, _ = sizes
 
         def logits(variables: Variables) -> tuple[list[Any], Variables]:
             def apply(key: jax.Array, x: chex.ArrayTree) -> tuple[jax.Array, Variables]:
@@ -163,14 +160,13 @@ class FixMatch:
                 return jnp.split(joined, [labelled, labelled + unlabelled]), updated
             # Apart, the weak view needs no backward pass, and teachers can share it.
             return [
-                apply(key, view)[0] if _count_rows(view) else None
-                for key, view in zip(keys, views, strict=True)
+                apply(key, view)[0] if size else None
+                for key, view, size in zip(keys, views, sizes, strict=True)
             ], {}
 
         def objective(params: optax.Params) -> tuple[jax.Array, Variables, Figures]:
-            (supervised, weak, strong), updated = logits(
-                {**state.variables, "params": params}
-            )
+            variables = {**state.variables, "params": params}
+            (supervised, weak, strong), updated = logits(variables)
             loss = trainer.loss(supervised, labels).mean()
             if not unlabelled:
                 return loss, updated, {}

@@ -34,12 +34,10 @@ def abstract_variables(
     model: nn.Module, x: chex.ArrayTree
 ) -> tuple[Variables, jax.ShapeDtypeStruct]:
     """Returns the shapes of the variables and of the logits, computing neither."""
-    variables = jax.eval_shape(
-        functools.partial(init_variables, model), jax.random.key(0), x
-    )
-    return variables, jax.eval_shape(
-        functools.partial(eval_logits, model), variables, x
-    )
+    init = functools.partial(init_variables, model)
+    variables = jax.eval_shape(init, jax.random.key(0), x)
+    logits = jax.eval_shape(functools.partial(eval_logits, model), variables, x)
+    return variables, logits
 
 
 def check_logits(model: nn.Module, batch: chex.ArrayTree, num_classes: int) -> None:
@@ -53,7 +51,7 @@ def check_logits(model: nn.Module, batch: chex.ArrayTree, num_classes: int) -> N
         )
 
 
-def _halved(value: jax.Array) -> jax.Array:
+def _in_bfloat16(value: jax.Array) -> jax.Array:
     return value.astype(jnp.bfloat16) if value.dtype == jnp.float32 else value
 
 
@@ -73,7 +71,7 @@ def train_logits(
     batch norm takes its statistics over the rows of all devices.
     """
     if bfloat16:
-        params, x = jax.tree.map(_halved, (variables["params"], x))
+        params, x = jax.tree.map(_in_bfloat16, (variables["params"], x))
         variables = {**variables, "params": params}
     with bridged(True, parallel.names(axis_name)):
         logits, updated = model.apply(
@@ -139,9 +137,8 @@ def predict_logits(model: Model, variables: Variables, x: chex.ArrayTree) -> np.
 
     `x` is an array, or a pytree of arrays whose first axis is the rows.
     """
-    if not any(shapes.lengths(x)):
+    if not (count := shapes.count_rows_or_zero(x)):
         raise DataError("There are no rows to predict.")
-    count = shapes.count_rows(x)
     apply = _compiled(as_module(model))
     variables = jax.device_put(variables)
     size = rows_per_batch(x, accelerated=not devices.on_cpu())

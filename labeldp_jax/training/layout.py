@@ -1,5 +1,6 @@
 """The layout of an ensemble's members on one host's devices: the fastest form, by backend."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -21,19 +22,12 @@ _ASSUMED_BYTES = 2**33  # For a device that does not tell its memory.
 # On a CPU these spread themselves over XLA's thread pool, and block a thread of it meanwhile.
 # Called from as many threads as the pool has, they can wait for each other for ever.
 _SELF_THREADED = {
-    *(
-        "cholesky",
-        "eig",
-        "eigh",
-        "fft",
-        "geqrf",
-        "householder_product",
-        "lu",
-        "qr",
-        "svd",
-    ),
-    *("triangular_solve", "tridiagonal_solve"),
+    *("cholesky", "lu", "triangular_solve", "tridiagonal_solve"),
+    *("geqrf", "householder_product", "qr"),
+    *("eig", "eigh", "fft", "svd"),
 }
+# In a trace of so many members, their own values are those with an axis of that length.
+_TRACED_MEMBERS = 101
 
 _Tree = TypeVar("_Tree")
 
@@ -148,10 +142,14 @@ def _for_accelerator(work: Work, devices: list[jax.Device]) -> Layout:
 
 
 def _equations(jaxpr: jax.extend.core.Jaxpr) -> list[jax.extend.core.JaxprEqn]:
-    nested = [
-        e for inner in jax.extend.core.subjaxprs(jaxpr) for e in _equations(inner)
-    ]
-    return [*jaxpr.eqns, *nested]
+    inner = map(_equations, jax.extend.core.subjaxprs(jaxpr))
+    return [*jaxpr.eqns, *itertools.chain.from_iterable(inner)]
+
+
+def _count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _for_cpu(work: Work, devices: list[jax.Device]) -> Layout:
@@ -162,25 +160,18 @@ def _for_cpu(work: Work, devices: list[jax.Device]) -> Layout:
     ) -> jax.Array:
         return work.output(work.step(work.init(data, shared), data, shared), batch)
 
-    # In a trace of 101 members, their own values are those with an axis of that length.
     trace = jax.make_jaxpr(jax.vmap(life, (0, None, None)))
-    jaxpr = trace(work.data_shapes(101), work.shared, work.batch).jaxpr
+    jaxpr = trace(work.data_shapes(_TRACED_MEMBERS), work.shared, work.batch).jaxpr
     equations = _equations(jaxpr)
     values = [*jaxpr.invars, *(v for e in equations for v in e.outvars)]
     shapes = [getattr(value.aval, "shape", ()) for value in values]
-    member_bytes = max(
-        4 * sum(math.prod(shape) for shape in shapes if 101 in shape) // 101, 1
-    )
+    own_values = sum(math.prod(shape) for shape in shapes if _TRACED_MEMBERS in shape)
+    member_bytes = max(4 * own_values // _TRACED_MEMBERS, 1)
     is_small = member_bytes < _SMALL_BYTES
 
-    cores = (
-        len(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else os.cpu_count()
-    )
     primitives = {equation.primitive.name for equation in equations}
     may_thread = len(devices) == 1 and is_small and not primitives & _SELF_THREADED
-    threads = min(cores or 1, _MAX_THREADS) if may_thread else 1
+    threads = min(_count_cores(), _MAX_THREADS) if may_thread else 1
     # XLA's CPU convolution is several times slower under vmap, and in a loop.
     if "conv_general_dilated" in primitives:
         return Layout(devices, 1, threads, 1)

@@ -12,7 +12,7 @@ from scipy import optimize
 
 from labeldp_jax import errors
 from labeldp_jax.runtime import devices
-from labeldp_jax.training.forward import Variables
+from labeldp_jax.training.adapters import Variables
 
 _BIAS_SCALE = 2.0
 _LINE_SEARCH_FAILED = 2  # SciPy's status.
@@ -134,9 +134,8 @@ class LinearSolver:
         x = self._columns(self._width if columns is None else min(columns, self._width))
         shape = (x.shape[1] + 1, self._num_classes)
         used = np.r_[: x.shape[1], -1]
-        precision = np.full(
-            (shape[0], 1), (self._squares[:-1].sum() + 1e-12) / scale**2
-        )
+        total_square = self._squares[:-1].sum() + 1e-12
+        precision = np.full((shape[0], 1), total_square / scale**2)
         precision[-1] = _BIAS_SCALE**-2
         units = ((curvature * self._squares)[used, None] + precision) ** -0.5
         targets = self._team.copy(targets)
@@ -144,9 +143,8 @@ class LinearSolver:
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             weights = flat.reshape(shape) * units
             gradient, losses = self._gradient(weights.astype(np.float32), x, targets)
-            value = (
-                np.asarray(losses).sum(dtype=float) + (precision * weights**2).sum() / 2
-            )
+            prior = (precision * weights**2).sum() / 2
+            value = np.asarray(losses).sum(dtype=float) + prior
             return value, ((np.asarray(gradient) + precision * weights) * units).ravel()
 
         first = np.zeros(shape)

@@ -175,9 +175,8 @@ def run_epochs(
             average = jax.tree.map(np.array, state.average)
             # Hosts may differ in rounding, and must all stop at the same epoch.
             scores = validate(average) if validate else {}
-            entry |= zip(
-                scores, map(float, hosts.leaders([*scores.values()])), strict=True
-            )
+            agreed = map(float, hosts.leaders([*scores.values()]))
+            entry |= zip(scores, agreed, strict=True)
             if not all(map(math.isfinite, entry.values())):
                 if not so_far.history:
                     raise SettingsError(

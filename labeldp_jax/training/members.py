@@ -4,9 +4,10 @@ Unless a member says otherwise, the data that it alone trains on, `own` in `trai
 is a pair of features and labels. For `supervised`, each may be any pytree of arrays.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import chex
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 
 from labeldp_jax import augment, errors
 from labeldp_jax.training import parallel, shapes
-from labeldp_jax.training.adapters import Model
+from labeldp_jax.training.adapters import Model, Variables
 from labeldp_jax.training.fixmatch import FixMatch
 from labeldp_jax.training.forward import eval_logits
 from labeldp_jax.training.recipe import Recipe
@@ -30,6 +31,14 @@ Scale = Callable[[jax.Array], jax.Array]
 
 Examples = tuple[chex.ArrayTree, chex.ArrayTree]
 """One member's features and labels."""
+
+_Best = tuple[jax.Array, Variables]
+"""The lowest held-out loss so far, and the average that had it."""
+
+_Epochs = tuple[TrainState, jax.Array, _Best]
+"""The state of `by_recipe`, with this epoch's order of the rows in the middle."""
+
+_Tree = TypeVar("_Tree")
 
 
 def _count_rows(examples: Examples) -> int:
@@ -109,7 +118,7 @@ def _bytes_to_unit(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x
 
 
-def _unchanged(x: jax.Array) -> jax.Array:
+def _unchanged(x: _Tree) -> _Tree:
     return x
 
 
@@ -213,51 +222,40 @@ def by_recipe(
     steps = recipe.steps_per_epoch(rows - held_out)
     size = min(recipe.batch_size, rows - held_out)
 
-    def init(key: jax.Array, own: Any, x: jax.Array) -> Any:
+    def init(key: jax.Array, own: Examples, x: jax.Array) -> _Epochs:
         state = trainer.init(key, x[:2])
-        return (
-            state,
-            jnp.arange(held_out, rows),
-            (jnp.float32(jnp.inf), jax.tree.map(jnp.copy, state.average)),
-        )
+        best = jnp.float32(jnp.inf), jax.tree.map(jnp.copy, state.average)
+        return state, jnp.arange(held_out, rows), best
 
-    def step(carried: Any, number: jax.Array, own: Any, x: jax.Array) -> Any:
+    def step(
+        carried: _Epochs, number: jax.Array, own: Examples, x: jax.Array
+    ) -> tuple[_Epochs, jax.Array]:
         state, order, best = carried
 
-        def batch(places: Any) -> tuple[jax.Array, Any]:
-            return x[own[0][places]], jax.tree.map(lambda array: array[places], own[1])
+        def batch(places: jax.Array | slice) -> Examples:
+            indices, targets = shapes.take(own, places)
+            return x[indices], targets
 
-        def better(best: Any) -> Any:
-            inputs, targets = batch(slice(held_out))
-            score = (
-                judge(trainer.logits(state, inputs), targets).mean()
-                if held_out
-                else jnp.float32(0)
-            )
-            return jax.tree.map(
-                lambda new, old: jnp.where(score <= best[0], new, old),
-                (score, state.average),
-                best,
-            )
+        def shuffled(order: jax.Array) -> jax.Array:
+            return jax.random.permutation(_data_key(trainer, state), order)
+
+        def better(best: _Best) -> _Best:
+            score = jnp.float32(0)
+            if held_out:
+                inputs, targets = batch(slice(held_out))
+                score = judge(trainer.logits(state, inputs), targets).mean()
+            choose = functools.partial(jnp.where, score <= best[0])
+            return jax.tree.map(choose, (score, state.average), best)
 
         place = number % steps
-        order = jax.lax.cond(
-            place == 0,
-            lambda: jax.random.permutation(_data_key(trainer, state), order),
-            lambda: order,
-        )
-        state, info = trainer.step(
-            state, *batch(jax.lax.dynamic_slice(order, (place * size,), (size,)))
-        )
-        return (
-            state,
-            order,
-            jax.lax.cond(place == steps - 1, better, lambda best: best, best),
-        ), info.loss
+        order = jax.lax.cond(place == 0, shuffled, _unchanged, order)
+        places = jax.lax.dynamic_slice(order, (place * size,), (size,))
+        state, info = trainer.step(state, *batch(places))
+        best = jax.lax.cond(place == steps - 1, better, _unchanged, best)
+        return (state, order, best), info.loss
 
-    return Member(
-        init,
-        lambda carried, x: eval_logits(trainer.model, carried[2][1], x),
-        step,
-        recipe.epochs * steps,
-    )
+    def output(carried: _Epochs, x: jax.Array) -> jax.Array:
+        _, _, (_, variables) = carried
+        return eval_logits(trainer.model, variables, x)
+
+    return Member(init, output, step, recipe.epochs * steps)

@@ -74,7 +74,7 @@ def decayed(params: optax.Params) -> chex.ArrayTree:
 
 def _check_targets(x: chex.ArrayTree, targets: chex.ArrayTree) -> None:
     """Raises unless some target has a row for each input. Others may be constants."""
-    rows = shapes.count_rows(x) if any(shapes.lengths(x)) else 0
+    rows = shapes.count_rows_or_zero(x)
     lengths = [length for length in shapes.lengths(targets) if length is not None]
     if rows == 0 or (lengths and rows not in lengths):
         raise errors.DataError(
@@ -191,9 +191,8 @@ class Trainer:
             losses = self.loss(logits, targets)
             if blend is not None and np.ndim(blend.share):
                 _check_row_losses(losses, len(logits), "mixup", flat=True)
-            if parallel.names(
-                self.axis_name
-            ):  # A total and a mean combine differently.
+            if parallel.names(self.axis_name):
+                # Over devices, a total and a mean would combine differently.
                 _check_row_losses(losses, shapes.count_rows(x), "axis_name", flat=False)
             figures = measure(jax.lax.stop_gradient(logits), targets) if measure else {}
             return losses, dict(figures)

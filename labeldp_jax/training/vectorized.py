@@ -61,9 +61,9 @@ class Member(NamedTuple):
             raise SettingsError("This member takes no steps: its init solves it.")
         step = self.step.function if isinstance(self.step, InformingStep) else self.step
         state, info = parallel.step_on_any_mesh(step, state, number, own, shared)
-        return state, info if isinstance(info, StepInfo) else StepInfo(
-            jnp.float32(info)
-        )
+        if isinstance(info, StepInfo):
+            return state, info
+        return state, StepInfo(jnp.float32(info))
 
 
 class Group(NamedTuple):
