@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from labeldp_jax import array_ops
 from labeldp_jax.features import spectrum, standardize
 from labeldp_jax.predictors import encoders
 from labeldp_jax.runtime import devices
@@ -18,6 +19,7 @@ from labeldp_jax.runtime import devices
 _CANVAS = 32
 _THRESHOLD = 0.4
 _IMAGES_IN_CACHE = 16
+_BATCH_SIZE = 256
 _SAMPLE_ROWS = 12_000
 _ODD_WEIGHT = 0.3
 
@@ -191,9 +193,10 @@ def _fit_layers(x: np.ndarray, effort: int) -> _Arrays:
 
 
 def _all_summaries(arrays: _Arrays, x: np.ndarray) -> np.ndarray:
-    batches = np.arange(-(-len(x) // 256) * 256).reshape(-1, 256) % len(x)
+    size = min(_BATCH_SIZE, 1 << (len(x) - 1).bit_length())
+    batches = array_ops.padded_batches(x, size)
     arrays = jax.device_put(arrays)
-    parts = devices.fetched(_summaries(arrays, x[rows]) for rows in batches)
+    parts = devices.fetched(_summaries(arrays, batch) for batch in batches)
     return np.concatenate([*parts])[: len(x)]
 
 
@@ -242,13 +245,11 @@ def fit(x: np.ndarray, effort: int) -> _Arrays:
         mean, variances, axes = spectrum.components(summaries, most)
         scales = (weight**2 * variances) ** 0.25 / np.sqrt(variances)
         arrays[f"{name}_centre"] = mean / balance
-        arrays[f"{name}_projection"] = (balance[:, None] * axes * scales).astype(
-            np.float32
-        )
+        projection = balance[:, None] * axes * scales
+        arrays[f"{name}_projection"] = projection.astype(np.float32)
         spreads.append(weight**2 * variances)
-    arrays["order"] = np.argsort(-np.concatenate(spreads), kind="stable")[:most].astype(
-        np.int32
-    )
+    strongest = np.argsort(-np.concatenate(spreads), kind="stable")[:most]
+    arrays["order"] = strongest.astype(np.int32)
     return arrays
 
 

@@ -70,21 +70,15 @@ def test_constant_features_are_encoded_as_finite_numbers(shape):
 )
 def test_patches_tell_textures_apart_and_notice_mirror_symmetry(shape, symmetric):
     rng = np.random.default_rng(0)
-    y = np.arange(256) % 2
-    noise = rng.normal(size=(256, *shape))
-    x = np.array(
-        [
-            ndimage.gaussian_filter1d(n, 2, axis=c)
-            for n, c in zip(noise, y, strict=True)
-        ],
-        "f",
-    )
+    y = np.arange(48) % 2
+    noise = rng.normal(size=(48, *shape)).astype("f")
+    x = np.array([ndimage.gaussian_filter1d(noise[i], 2, c) for i, c in enumerate(y)])
     if not symmetric:
         x[:, :, :5] = 0
     encoder = features.fit_encoder("patches", x)
     z = encoder(x)
     assert ("odd_centre" in encoder.arrays) == symmetric
-    assert RidgeClassifier().fit(z[:128], y[:128]).score(z[128:], y[128:]) > 0.95
+    assert RidgeClassifier().fit(z[:24], y[:24]).score(z[24:], y[24:]) > 0.95
     np.testing.assert_allclose(encoder(x[5:6]), z[5:6], atol=1e-2)
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +18,8 @@ THIN = {"num_classes": 3, "widths": (16, 16)}
 def stripes(rows, seed=0):
     """Noisy colour images whose stripes lie flat, stand upright or are missing."""
     rng = np.random.default_rng(seed)
-    y, waves = (
-        rng.integers(3, size=rows),
-        np.sin(np.arange(8) * 2 + rng.random((rows, 1)) * 7),
-    )
+    y = rng.integers(3, size=rows)
+    waves = np.sin(np.arange(8) * 2 + rng.random((rows, 1)) * 7)
     x = rng.normal(size=(rows, 8, 8, 3))
     x += ((y == 0)[:, None] * waves)[:, :, None, None]
     x += ((y == 1)[:, None] * waves)[:, None, :, None]
@@ -37,36 +37,50 @@ def test_it_takes_any_size_and_has_the_weights_of_its_description(shape):
     assert logits.shape == (2, 100)
 
 
-def test_a_mirroring_model_averages_the_two_views():
-    x = stripes(4)[0]
-    variables = jax.jit(FastCNN(**THIN).init)(KEY, x)
-    plain = jax.jit(FastCNN(**THIN).apply)
-    views = plain(variables, x), plain(variables, x[:, :, ::-1])
-    found = jax.jit(FastCNN(**THIN, mirror=True).apply)(variables, x)
+IMAGES = stripes(4)[0]
+PLAIN, SHIFTING = FastCNN(**THIN), FastCNN(**THIN, shift=True)
+
+
+@pytest.fixture(scope="module")
+def variables():
+    """Weights like a network's first, drawn by NumPy since that compiles nothing."""
+    rng = np.random.default_rng(0)
+    like = jax.eval_shape(PLAIN.init, KEY, IMAGES)
+    return jax.tree.map_with_path(
+        lambda path, leaf: np.float32(
+            (path[-1].key == "var") + 0.1 * rng.standard_normal(leaf.shape)
+        ),
+        like,
+    )
+
+
+def moved(places):
+    return IMAGES[:, places][:, :, places]
+
+
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        (FastCNN(**THIN, mirror=True), [IMAGES[:, :, ::-1]]),
+        (SHIFTING, [moved([1, 0, 1, 2, 3, 4, 5, 6]), moved([1, 2, 3, 4, 5, 6, 7, 6])]),
+    ],
+    ids=["mirror", "shift"],
+)
+def test_a_prediction_is_the_mean_over_its_views(variables, model, others):
+    views = [
+        *map(functools.partial(jax.jit(PLAIN.apply), variables), [IMAGES, *others])
+    ]
     assert np.abs(views[0] - views[1]).max() > 1e-3
+    found = jax.jit(model.apply)(variables, IMAGES)
     np.testing.assert_allclose(found, np.mean(views, 0), atol=1e-5)
 
 
-def test_a_shifting_model_averages_three_views_but_trains_on_one():
-    x = stripes(4)[0]
-    plain, shifting = FastCNN(**THIN), FastCNN(**THIN, shift=True)
-    variables = jax.jit(plain.init)(KEY, x)
-    places = (
-        [0, 1, 2, 3, 4, 5, 6, 7],
-        [1, 0, 1, 2, 3, 4, 5, 6],
-        [1, 2, 3, 4, 5, 6, 7, 6],
-    )
-    views = [jax.jit(plain.apply)(variables, x[:, p][:, :, p]) for p in places]
-    assert np.abs(views[0] - views[1]).max() > 1e-3
-    found = jax.jit(shifting.apply)(variables, x)
-    np.testing.assert_allclose(found, np.mean(views, 0), atol=1e-5)
+def test_a_shifting_model_trains_on_one_view(variables):
+    def program(model):
+        apply = functools.partial(model.apply, train=True, mutable="batch_stats")
+        return jax.jit(apply).lower(variables, IMAGES).as_text()
 
-    def in_training(model):
-        return model.apply(variables, x, train=True, mutable="batch_stats")[0]
-
-    np.testing.assert_array_equal(
-        *map(jax.jit(in_training, static_argnums=0), (plain, shifting))
-    )
+    assert program(SHIFTING) == program(PLAIN)
 
 
 def test_only_images_that_look_the_same_mirrored_may_be_mirrored():
@@ -84,7 +98,7 @@ def test_muon_rescales_filters_and_steps_by_a_nearly_orthogonal_matrix():
         for _ in range(2)
     )
     optimizer = training.optimizers.muon(lambda _: 0.1, 10, 0.0)
-    updates, _ = optimizer.update(grads, optimizer.init(params), params)
+    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
     rescaled = 2 * params["filters"] / np.linalg.norm(params["filters"].ravel())
     step = (rescaled - optax.apply_updates(params, updates)["filters"]).reshape(36, 4)
     left, _, right = np.linalg.svd(grads["filters"].reshape(36, 4), full_matrices=False)

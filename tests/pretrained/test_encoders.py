@@ -136,8 +136,11 @@ def test_a_kill_loses_one_chunk_and_a_subset_is_found(monkeypatch, encoded):
 
 
 def mixing(batch):
-    """It lets each row's place and its neighbours into its vector."""
-    rows = np.reshape(batch, (len(batch), -1))[:, :6] / 255
+    """It lets each row's place and its neighbours into its vector.
+
+    That is as wide as the vectors of `SEEING`, so their fits share compiled programs.
+    """
+    rows = np.reshape(batch, (len(batch), -1))[:, :16] / 255
     return rows + rows.mean(0) + np.arange(len(rows))[:, None] / 100
 
 
@@ -225,7 +228,7 @@ def test_an_audit_encodes_its_rows_once(encoded):
 
 def test_a_saved_model_names_its_weights_and_refuses_others(capsys):
     shutil.copytree(TINY / "dinov2", "weights")
-    folder = save_images("photos", PIXELS[:60], LABELS[:60])
+    folder = save_images("photos", PIXELS, LABELS)
     flags = "--classes 2 --epsilon 4 --image-size 12 --encoder pretrained:weights"
     assert cli.main(f"train --data {folder} {flags} --out run".split()) == 0
     assert "encoding images" in capsys.readouterr().err
@@ -384,7 +387,11 @@ def test_a_model_of_private_records_caches_none_later_either():
     assert not cached() and "encoder" in result.statement
 
 
-@pytest.mark.parametrize("encoder", [SEEING, lambda batch: 255 - batch[:, 0, 0]])
+def corner(batch):
+    return 255 - batch[:, :4, :4, 0].reshape(-1, 16)
+
+
+@pytest.mark.parametrize("encoder", [SEEING, corner], ids=["pretrained", "own"])
 def test_evaluate_encodes_once(encoder):
     result = ldp.fit(PIXELS, LABELS, encoder=encoder, **RUN)
     accuracy = ldp.evaluate(result, PIXELS, LABELS, epsilon=1e3).measure("accuracy")

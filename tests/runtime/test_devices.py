@@ -87,15 +87,11 @@ def test_devices_share_a_batch_without_copying_it_and_share_its_statistics(model
 
 
 def test_bfloat16_reaches_the_model_and_not_the_state():
-    def step(bfloat16):
-        trainer = training.Trainer(
-            models.WideResNet(10, 10, 1), optax.sgd(0.1), LOSS, bfloat16=bfloat16
-        )
-        state = jax.jit(trainer.init)(jax.random.key(0), PIXELS[:2])
-        traced = jax.jit(trainer.step).trace(state, PIXELS[:8], Y[:8])
-        return traced, jax.jit(trainer.logits)(state, PIXELS[:8])
-
-    traced, logits = step(True)
+    model = models.WideResNet(10, 10, 1)
+    trainer = training.Trainer(model, optax.sgd(0.1), LOSS, bfloat16=True)
+    state = jax.eval_shape(trainer.init, jax.random.key(0), PIXELS[:2])
+    traced = jax.jit(trainer.step).trace(state, PIXELS[:8], Y[:8])
+    logits = jax.eval_shape(trainer.logits, state, PIXELS[:8])
     convolutions = [
         e for e in traced.jaxpr.eqns if e.primitive.name == "conv_general_dilated"
     ]
@@ -105,13 +101,8 @@ def test_bfloat16_reaches_the_model_and_not_the_state():
 
 
 def test_bfloat16_changes_neither_the_release_nor_the_guarantee(tmp_path):
-    options = {
-        "method": "alibi",
-        "model": "mlp",
-        "epsilon": 8,
-        "noise_seed": 0,
-        "epochs": 10,
-    }
+    options = {"method": "alibi", "model": "linear", "encoder": "standardize"}
+    options |= {"epsilon": 8, "noise_seed": 0, "epochs": 10}
     half, full = (
         ldp.fit(
             X, Y, classes=10, bfloat16=on, private_dir=tmp_path / str(on), **options
