@@ -8,8 +8,9 @@ from helpers import Erasure, blobs, wedges
 from scipy import special
 
 import labeldp_jax as ldp
-from labeldp_jax import storage
-from labeldp_jax.app.plans import choosing
+from labeldp_jax import features, labels, storage
+from labeldp_jax.app.plans import choosing, mixing
+from labeldp_jax.app.plans.base import DataInfo
 from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.learners import search as head
 
@@ -138,6 +139,21 @@ def test_a_network_is_averaged_in_where_the_head_falls_short(tmp_path, monkeypat
     y = x[:, 0] * x[:, 1] > 0
     fit(x, y, classes=2, epsilon=8, test=None, encoder=None, out=tmp_path / "run")
     assert np.mean(ldp.load(tmp_path / "run").predict(x) == y) > 0.9
+
+
+def test_at_a_high_effort_embeddings_get_a_network_beside_their_head():
+    columns = features.ColumnMap.numbered(8, is_embedding=True)
+    info = DataInfo(5000, labels.ClassSpace(np.arange(3)), (8,), "float32", columns)
+    head, network = mixing.best_pipelines(choosing.Spec(effort=2), info)
+    assert head.is_linear_head and isinstance(network.model, ldp.models.MLP)
+
+
+def test_no_network_is_averaged_in_without_rows_to_weigh_it_by(monkeypatch):
+    monkeypatch.setattr(choosing, "FEW_ROWS", 100)
+    monkeypatch.setattr(choosing, "default_encoder", lambda info: "whiten")
+    grouping = {"group": np.arange(3000) // 375, "max_rows_per_group": 375}
+    result = fit(epsilon=3000, encoder=None, epochs=2, **grouping)
+    assert "averaged_with" not in result.report["chosen"]
 
 
 def test_skewed_classes_keep_their_rate():

@@ -23,10 +23,6 @@ from labeldp_jax.mechanisms.cluster_counts import contrast_variance
 from labeldp_jax.mechanisms.counts import MIN_EPSILON, noise_variance
 from labeldp_jax.methods.cluster_counts import how_many
 
-_CENTRAL = {
-    "label-sums": central.LABEL_SUMS.plan,
-    "cluster-counts": central.CLUSTER_COUNTS.plan,
-}
 _BY_TOTALS = {"features": "label-sums", "clusters": "cluster-counts"}
 _MIN_FOR_SINGLE_NUMBERS = 3.5
 _LITTLE_NOISE_FOR_TREES = 0.15
@@ -43,9 +39,8 @@ def _has_plain_encoder(spec: Spec) -> bool:
 def _by_settings(own: options.Alibi, spec: Spec) -> tuple[str, str] | None:
     """Returns the method and the reason for it, if the user's settings leave only one."""
     if isinstance(own.mechanism, mechanisms.Totals):
-        return _BY_TOTALS[
-            mechanisms.checked_totals(own.mechanism).over
-        ], "you named a mechanism"
+        over = mechanisms.checked_totals(own.mechanism).over
+        return _BY_TOTALS[over], "you named a mechanism"
     if own.mechanism is not None:
         return "alibi", "you named a mechanism"
     if own.post_processing is not None:
@@ -126,11 +121,7 @@ _Choice = tuple[str, str, Plan]
 
 
 def _randomized(
-    usual: str,
-    own: options.Alibi,
-    budget: RunBudget,
-    info: DataInfo,
-    spec: Spec,
+    usual: str, own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> Plan:
     asked = usual if own.mechanism is None else own.mechanism
     mechanism = local.randomizer(asked, budget, info)
@@ -142,19 +133,22 @@ def _for_classes(
     own: options.Alibi, budget: RunBudget, info: DataInfo, spec: Spec
 ) -> _Choice:
     name, reason = _by_settings(own, spec) or _as_begun(budget, info, spec)
+    if name in _BY_TOTALS.values():
+        refuse("With totals", post_processing=own.post_processing)
     if name != "label-sums":
         spec = spec.at_its_effort(info, own.post_processing)
     if name == "staged-counts":
         refuse_settings(own)
         chosen = central.STAGED_COUNTS.plan(options.Nothing(), budget, info, spec)
-    elif name in _CENTRAL:
-        refuse("With totals", post_processing=own.post_processing)
-        if name == "label-sums":
-            refuse_settings(own)
-        asked = options.Counts(
+    elif name == "label-sums":
+        refuse_settings(own)
+        of_sums = options.Central(mechanism=own.mechanism)
+        chosen = central.LABEL_SUMS.plan(of_sums, budget, info, spec)
+    elif name == "cluster-counts":
+        of_counts = options.Counts(
             mechanism=own.mechanism, prior=own.prior, rounds=own.rounds
         )
-        chosen = _CENTRAL[name](asked, budget, info, spec)
+        chosen = central.CLUSTER_COUNTS.plan(of_counts, budget, info, spec)
     else:
         usual = "subset" if name == "subset" else "laplace"
         chosen = _randomized(usual, own, budget, info, spec)

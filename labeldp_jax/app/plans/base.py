@@ -166,11 +166,11 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(
-        cls, network: learners.Network, fitted: learners.Fitted, info: Json
+        cls, fitted: learners.Fitted, encoder: features.Encoder, info: Json
     ) -> "Outcome":
         """Returns the outcome of one model, which the method describes by `info`."""
-        chosen = {**info, "encoder": network.encoder.kind, **fitted.chosen}
-        return cls(learners.Mixture((network,)), chosen, history=fitted.history)
+        chosen = {**info, "encoder": encoder.kind, **fitted.chosen}
+        return cls(learners.Mixture((fitted.behind(encoder),)), chosen, fitted.history)
 
 
 class AuditEnsemble(NamedTuple):

@@ -15,14 +15,7 @@ import numpy as np
 import optax
 from scipy import special
 
-from labeldp_jax import (
-    accounting,
-    labels,
-    learners,
-    mechanisms,
-    methods,
-    options,
-)
+from labeldp_jax import accounting, labels, mechanisms, methods, options
 from labeldp_jax.app.plans import choosing, held_out, numbers
 from labeldp_jax.app.plans.base import (
     BUDGET,
@@ -38,7 +31,6 @@ from labeldp_jax.app.plans.from_head import FromHead, refuse_settings
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.app.run.budget import PlannedGuarantee, RunBudget
 from labeldp_jax.app.run.labels import RunLabels
-from labeldp_jax.base import Json
 from labeldp_jax.learners import Fitted, search
 from labeldp_jax.learners.linear_head import LinearLearner
 from labeldp_jax.learners.targets import CountTargets, RowTargets
@@ -84,8 +76,8 @@ def _head_and_student(spec: Spec, info: DataInfo) -> tuple[Pipeline, Pipeline | 
 
 def _distil(
     context: Context, student: Pipeline, space: labels.LabelSpace, outputs: np.ndarray
-) -> tuple[learners.Network, Json]:
-    """Fits the student to a head's [rows, outputs], and returns it with what it chose."""
+) -> Outcome:
+    """Fits the student to a head's [rows, outputs]."""
     context.progress.say("distilling the linear head into the model")
     encoder, x = student.encode(context)
     standard = None
@@ -103,7 +95,7 @@ def _distil(
         standard=standard,
     )
     fitted = student.learner(context).fit(context.public_key("student"), x, targets)
-    return fitted.behind(encoder), {"encoder": encoder.kind, **fitted.chosen}
+    return Outcome.of(fitted, encoder, {})
 
 
 def _plan(
@@ -111,7 +103,6 @@ def _plan(
     releases: tuple[str, ...],
     planned: PlannedGuarantee,
     holding: held_out.HeldOut,
-    space: labels.LabelSpace,
     pipeline: Pipeline,
     student: Pipeline | FromHead | None,
 ) -> Plan:
@@ -127,16 +118,16 @@ def _plan(
             context.key, secret, x, learner, rows=rows, say=say, **kept_from
         )
         fitted = as_fitted(result)
-        outcome = Outcome.of(fitted.behind(encoder), fitted, result.info)
+        outcome = Outcome.of(fitted, encoder, result.info)
         if isinstance(student, FromHead):
             assert isinstance(result.targets, CountTargets)
             outcome = student.fit(context, fitted, encoder, x, result.targets)
             outcome = outcome._replace(chosen=result.info | outcome.chosen)
         elif student is not None:
-            network, chosen = _distil(context, student, space, result.logits(x))
+            distilled = _distil(context, student, holding.space, result.logits(x))
             outcome = outcome._replace(
-                predictor=learners.Mixture((network,)),
-                chosen=outcome.chosen | {"student": chosen},
+                predictor=distilled.predictor,
+                chosen=outcome.chosen | {"student": distilled.chosen},
             )
         outcome = outcome._replace(released=result.released)
         return holding.scored(outcome, context, secret, kept)
@@ -165,7 +156,7 @@ def _of_class_totals(
     holding = held_out.for_sums(spec, budget, info, beside_gaussian=is_gaussian)
     planned = budget.plan(Events.of(priced_as), *holding.events)
     method = functools.partial(method, num_classes=info.num_classes)
-    return _plan(method, (release,), planned, holding, info.space, head, student)
+    return _plan(method, (release,), planned, holding, head, student)
 
 
 def _cluster_counts(
@@ -212,7 +203,7 @@ def _staged_counts(
     method = functools.partial(
         methods.staged_counts, epsilon=epsilon, num_classes=info.num_classes
     )
-    return _plan(method, COUNT_RELEASES, planned, holding, info.space, pipeline, None)
+    return _plan(method, COUNT_RELEASES, planned, holding, pipeline, None)
 
 
 def _of_numbers(
@@ -248,7 +239,7 @@ def _of_numbers(
                 stage["band"] *= space.span
         return result
 
-    return _plan(bound, releases, planned, holding, space, pipeline, student)
+    return _plan(bound, releases, planned, holding, pipeline, student)
 
 
 def _two_part(

@@ -272,12 +272,11 @@ class Spec:
                 raise SettingsError("Pairs take no flip or crop; leave them out.")
             reward = labels.NumberSpace(0, 1)
             info = dataclasses.replace(info, space=reward, shape=info.shape[1:])
-        pipeline = (
-            self.for_table(info)
-            if self.names_additive
-            or ((may_lean or info.weighted_by) and self.leans_additive(info))
-            else self.choose(info, prefer_head=prefer_head)
-        )
+        leans = (may_lean or info.weighted_by) and self.leans_additive(info)
+        if self.names_additive or leans:
+            pipeline = self.for_table(info)
+        else:
+            pipeline = self.choose(info, prefer_head=prefer_head)
         return dataclasses.replace(pipeline, is_paired=is_paired)
 
     def _model(self, info: DataInfo, rows: int, encoder: str | None) -> nn.Module:

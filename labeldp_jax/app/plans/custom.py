@@ -5,12 +5,7 @@ import functools
 import inspect
 from collections.abc import Mapping
 
-from labeldp_jax import (
-    accounting,
-    labels,
-    options,
-)
-from labeldp_jax.app.plans import local
+from labeldp_jax import accounting, labels, options
 from labeldp_jax.app.plans.base import (
     BUDGET,
     EPOCHS,
@@ -27,7 +22,7 @@ from labeldp_jax.app.run.labels import RunLabels
 from labeldp_jax.app.run.store import RunStore
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners import Fitted
-from labeldp_jax.methods.base import MethodResult
+from labeldp_jax.methods.base import MethodResult, as_fitted
 from labeldp_jax.private_labels import Events
 
 
@@ -57,9 +52,9 @@ def _plan(
         learner = pipeline.learner(dataclasses.replace(context, store=RunStore()))
         result = function(context.key, secret, x, learner, **keywords)
         if isinstance(result, Fitted):
-            return Outcome.of(result.behind(encoder), result, {})
+            return Outcome.of(result, encoder, {})
         if isinstance(result, MethodResult) and isinstance(result.predictor, Fitted):
-            return local.outcome_of(encoder, result)
+            return Outcome.of(as_fitted(result), encoder, result.info)
         raise SettingsError(
             "Your method must return what the given learner's fit returned, or a "
             "MethodResult of that, since no other model can be saved."

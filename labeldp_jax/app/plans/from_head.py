@@ -128,7 +128,7 @@ class FromHead:
         )
 
         context.progress.say("training the network on the same release")
-        own_encoder, images = self.network.encode(context)
+        its_encoder, its_x = self.network.encode(context)
         by_alibi = AlibiLearner(
             model=self.network.model,
             recipe=self.network.recipe,
@@ -138,13 +138,13 @@ class FromHead:
         learner = self.network.learner(context, by_alibi)
         name = "network"
         fitted = learner.fit(
-            context.public_key(name), images, dataclasses.replace(targets, name=name)
+            context.public_key(name), its_x, dataclasses.replace(targets, name=name)
         )
         about: Json = {"rounds": self.rounds}
         if self.has_prior:
             about |= {"prior": {"encoder": encoder.kind, **head.chosen}}
         if not self.may_keep_head or (validator := targets.validator) is None:
-            return Outcome.of(fitted.behind(own_encoder), fitted, about)
+            return Outcome.of(fitted, its_encoder, about)
 
         # Each is scored at its best temperature, which has no bearing on its accuracy.
         both = {"head": logits[validator.rows], "network": fitted.held_out_logits}
@@ -161,8 +161,8 @@ class FromHead:
         means = {kind: float(found.sum()) / rows for kind, found in losses.items()}
         choice = {"kept": kept, "held_out_losses": means}
         if kept == "head":
-            return Outcome.of(head.behind(encoder), head, choice)
-        return Outcome.of(fitted.behind(own_encoder), fitted, about | choice)
+            return Outcome.of(head, encoder, choice)
+        return Outcome.of(fitted, its_encoder, about | choice)
 
 
 def _with_held_out_bags(context: Context, targets: CountTargets) -> CountTargets:

@@ -2,17 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from labeldp_jax import (
-    features,
-    mechanisms,
-    methods,
-    options,
-)
+from labeldp_jax import mechanisms, methods, options
 from labeldp_jax.app.plans import choosing, held_out
 from labeldp_jax.app.plans.base import (
     ALL_KINDS,
@@ -91,10 +87,33 @@ def _alibi(
     return randomizing(mechanism, budget, info, pipelines, spec, own)
 
 
-def outcome_of(encoder: features.Encoder, result: MethodResult[Fitted]) -> Outcome:
-    """Returns the outcome of a method's model."""
-    fitted = as_fitted(result)
-    return Outcome.of(fitted.behind(encoder), fitted, result.info)
+def _in_stages(
+    method: Callable[..., MethodResult[Fitted]],
+    releases: tuple[str, ...],
+    planned: PlannedGuarantee,
+    holding: held_out.HeldOut,
+    pipeline: Pipeline,
+) -> Plan:
+    """Returns the plan of a `method` that randomizes only the rows that it is given."""
+
+    def run(context: Context, secret: RunLabels) -> Outcome:
+        encoder, x = pipeline.encode(context)
+        rows, kept = context.split(holding.fraction)
+        result = method(
+            context.key,
+            secret,
+            x,
+            pipeline.learner(context),
+            num_classes=holding.space.outputs,
+            validation_fraction=pipeline.recipe.validation_fraction,
+            rows=rows,
+            say=context.progress.say,
+        )
+        outcome = Outcome.of(as_fitted(result), encoder, result.info)
+        return holding.scored(outcome, context, secret, kept)
+
+    releases += holding.releases
+    return Plan(planned, releases, run, reads_sparse=pipeline.reads_sparse)
 
 
 def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
@@ -102,31 +121,12 @@ def _lp_mst(own: options.LpMst, budget: RunBudget, info: DataInfo, spec: Spec) -
     epsilon = budget.pure()
     first, later = stage_mechanisms(epsilon, info.num_classes)
     pipeline = spec.any_kind(info, prefer_head=True)
-    fraction = pipeline.recipe.validation_fraction
-    check_rows(info.rows, own.stages, fraction)
+    check_rows(info.rows, own.stages, pipeline.recipe.validation_fraction)
     holding = held_out.for_release(spec, info, first)._replace(mechanism=first)
-
-    def run(context: Context, secret: RunLabels) -> Outcome:
-        encoder, x = pipeline.encode(context)
-        rows, kept = context.split(holding.fraction)
-        result = methods.lp_mst(
-            context.key,
-            secret,
-            x,
-            pipeline.learner(context),
-            epsilon=epsilon,
-            num_classes=info.num_classes,
-            stages=own.stages,
-            validation_fraction=fraction,
-            rows=rows,
-            say=context.progress.say,
-        )
-        return holding.scored(outcome_of(encoder, result), context, secret, kept)
-
-    stages = (f"stage-{stage + 1}" for stage in range(own.stages))
-    releases = (*stages, *holding.releases)
+    method = functools.partial(methods.lp_mst, epsilon=epsilon, stages=own.stages)
+    releases = tuple(f"stage-{stage + 1}" for stage in range(own.stages))
     planned = budget.plan(Events.of(first), Events.of(later))
-    return Plan(planned, releases, run, reads_sparse=pipeline.reads_sparse)
+    return _in_stages(method, releases, planned, holding, pipeline)
 
 
 def _cluster_prior(
@@ -138,32 +138,16 @@ def _cluster_prior(
     with_prior = mechanisms.RRWithPrior(epsilon=for_labels, num_classes=num_classes)
     pipeline = spec.choose(info, prefer_head=True)
     choosing.check_ranked(pipeline.featurizer.name)
-    fraction = pipeline.recipe.validation_fraction
     events = [Events.of(counter_for(for_prior, num_classes), with_prior)]
     subset = mechanisms.SubsetSelection(epsilon=epsilon, num_classes=num_classes)
     holding = held_out.for_release(spec, info, subset)._replace(mechanism=subset)
-    if holding.rows or int(fraction * info.rows):
+    if holding.rows or int(pipeline.recipe.validation_fraction * info.rows):
         events.append(Events.of(subset))
-
-    def run(context: Context, secret: RunLabels) -> Outcome:
-        encoder, x = pipeline.encode(context)
-        rows, kept = context.split(holding.fraction)
-        result = methods.cluster_prior(
-            context.key,
-            secret,
-            x,
-            pipeline.learner(context),
-            epsilon=epsilon,
-            num_classes=num_classes,
-            validation_fraction=fraction,
-            mechanism=info.begun.counter,
-            rows=rows,
-            say=context.progress.say,
-        )
-        return holding.scored(outcome_of(encoder, result), context, secret, kept)
-
-    releases = ("counts", "release", "validation", *holding.releases)
-    return Plan(budget.plan(*events), releases, run)
+    method = functools.partial(
+        methods.cluster_prior, epsilon=epsilon, mechanism=info.begun.counter
+    )
+    releases = ("counts", "release", "validation")
+    return _in_stages(method, releases, budget.plan(*events), holding, pipeline)
 
 
 def _on_a_release(

@@ -50,15 +50,12 @@ def best_pipelines(spec: Spec, info: DataInfo) -> list[Pipeline]:
         info.rows >= choosing.FEW_ROWS and first.recipe.validation_fraction >= 0.01
     )
     is_quick = spec.effort > 1 or not (info.is_image or info.is_embedded)
-    if (
-        is_open
-        and first.is_linear_head
-        and not first.is_paired
-        and can_weigh
-        and is_quick
-    ):
-        return [first, spec.choose(info, prefer_head=False)]
-    return [first]
+    is_head = first.is_linear_head and not first.is_paired
+    if not (is_open and is_head and can_weigh and is_quick):
+        return [first]
+    if info.is_embedded:  # An open model would be the head again.
+        spec = dataclasses.replace(spec, model="mlp")
+    return [first, spec.choose(info, prefer_head=False)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,11 +87,8 @@ class FromRandomized:
         plain = cls(mechanism, holding, pipelines, own.post_processing)
         network = pipelines[0]
         is_posterior = own.post_processing in (None, "posterior")
-        if (
-            network.solver is not None
-            or info.space.kind != "classes"
-            or not is_posterior
-        ):
+        is_of_classes = info.space.kind == "classes"
+        if not (network.solver is None and is_of_classes and is_posterior):
             refuse_settings(own)
             return plain
         from_head = FromHead.plan(network, mechanism, own, info, spec)
@@ -187,24 +181,20 @@ class FromRandomized:
     ) -> Outcome:
         if not isinstance(self.space, labels.NumberSpace):
             info = {"post_processing": self._post_processing, **info}
-        outcome = Outcome.of(fitted.behind(encoder), fitted, info)
         if self.from_head is not None:
             outcome = self.from_head.fit(context, fitted, encoder, x, targets)
-            outcome = outcome._replace(chosen=info | outcome.chosen)
-        if len(self.pipelines) > 1:
-            outcome = self._mixed(context, targets, outcome, fitted.held_out_logits)
-        return outcome
+            return outcome._replace(chosen=info | outcome.chosen)
+        outcome = Outcome.of(fitted, encoder, info)
+        return self._mixed(context, targets, outcome, fitted.held_out_logits)
 
     def _mixed(
         self, context: Context, targets: RowTargets, first: Outcome, logits: np.ndarray
     ) -> Outcome:
-        """Fits the second pipeline, and mixes it in. `logits` are the first's, held out."""
-        pipeline, validation, name = (
-            self.pipelines[1],
-            targets.validation,
-            "checkpoint-2",
-        )
-        assert validation is not None
+        """Fits any second pipeline, and mixes it in. `logits` are the first's, held out."""
+        # Taking whole persons can leave no row to choose the weights by.
+        if len(self.pipelines) == 1 or (validation := targets.validator) is None:
+            return first
+        pipeline, name = self.pipelines[1], "checkpoint-2"
         encoder, x = pipeline.encode(context)
         second = self._learner(context, pipeline).fit(
             context.public_key(name), x, dataclasses.replace(targets, name=name)
@@ -224,11 +214,8 @@ class FromRandomized:
     ) -> Lineup | None:
         """Returns the plan's `lineup`, if it trains one network of classes for all its epochs."""
         pipeline, *others = self.pipelines
-        if (
-            others
-            or self.space.kind != "classes"
-            or isinstance(pipeline.model, Additive)
-        ):
+        is_one_network = not (others or isinstance(pipeline.model, Additive))
+        if not is_one_network or self.space.kind != "classes":
             return None
         keeps_best = not (pipeline.recipe.patience or pipeline.recipe.keeps_last)
         if pipeline.featurizer.costly or pipeline.may_mirror or not keeps_best:

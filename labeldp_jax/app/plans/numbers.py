@@ -6,19 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from labeldp_jax import (
-    labels,
-    mechanisms,
-    options,
-)
+from labeldp_jax import labels, mechanisms, options
 from labeldp_jax.app.plans import held_out, local
-from labeldp_jax.app.plans.base import (
-    Context,
-    DataInfo,
-    Method,
-    Outcome,
-    Plan,
-)
+from labeldp_jax.app.plans.base import Context, DataInfo, Method, Outcome, Plan
 from labeldp_jax.app.plans.choosing import Spec
 from labeldp_jax.app.plans.mixing import FromRandomized, best_pipelines
 from labeldp_jax.app.run.budget import RunBudget
@@ -29,9 +19,8 @@ from labeldp_jax.methods.base import what_is_left
 from labeldp_jax.private_labels import Events
 
 _MAX_FOR_THE_PRIOR = 0.2
-_MIN_FOR_A_PRIOR = (
-    2.0  # Below this epsilon, the best unbiased table hardly depends on one.
-)
+# Below this epsilon, the best unbiased table hardly depends on a prior.
+_MIN_FOR_A_PRIOR = 2.0
 
 
 def space_of(info: DataInfo) -> labels.NumberSpace:

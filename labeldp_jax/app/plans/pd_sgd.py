@@ -19,11 +19,8 @@ from labeldp_jax.methods.pd_sgd.trainable import PdSgdMethod, PdSgdState
 from labeldp_jax.runtime import devices, hosts
 
 
-def _file(
-    store: RunStore,
-    test: PrivacyTest,
-    rejected: float,
-    updates: np.ndarray,
+def _write_rejections(
+    store: RunStore, test: PrivacyTest, rejected: float, updates: np.ndarray
 ) -> None:
     if store.folder is not None:
         content = {
@@ -123,7 +120,9 @@ def plan(own: options.PdSgd, _: RunBudget, info: DataInfo, spec: Spec) -> Plan:
             )
             rejected = 1 - int(last.step) / steps
             counts = access.in_input_order(updates)
-            hosts.by_leader(lambda: _file(context.store, test, rejected, counts))
+            hosts.by_leader(
+                lambda: _write_rejections(context.store, test, rejected, counts)
+            )
             if not last.step:
                 raise errors.SettingsError(
                     "Every step was rejected. Raise sigma or gamma, or leave them to the tuner."

@@ -18,6 +18,8 @@ from labeldp_jax.methods.pate import check_aggregator
 from labeldp_jax.options import Teachers
 from labeldp_jax.private_labels import Events
 
+MAX_TEACHERS = 20_000
+
 _TEACHERS_PER_SIGMA = 15  # With fewer, the noise often outvotes a plurality.
 _ANSWERS_PER_CLASS = (30, 300)  # What a student needs, and past which it gains little.
 _CHECK_SHARE = 0.2  # Of the budget, for the threshold step.
@@ -51,19 +53,11 @@ class Design(NamedTuple):
 
         Each query is a call of its own, so an aggregator gets no discount for a batch.
         """
-        answer, silence = (
-            charges_of(self.aggregator, 1, answers) for answers in (1, 0)
-        )
-        one_by_one = _tally(
-            [(event, count * self.max_answers) for event, count in answer]
-            + [
-                (e, count * (self.max_queries - self.max_answers))
-                for e, count in silence
-            ]
-        )
-        return (
-            [*one_by_one.items()] if one_by_one - _tally(self._stated) else self._stated
-        )
+        silences = self.max_queries - self.max_answers
+        one_by_one = _tally(charges_of(self.aggregator, 1, 1), self.max_answers)
+        one_by_one += _tally(charges_of(self.aggregator, 1, 0), silences)
+        is_understated = one_by_one - _tally(self._stated)
+        return [*one_by_one.items()] if is_understated else self._stated
 
 
 def is_given(aggregator: object) -> bool:
@@ -114,7 +108,7 @@ def _useful_answers(classes: int, room: int) -> tuple[int, int]:
     return wanted, min(plenty, max(wanted, 5_000))
 
 
-def _size(
+def _teachers_and_answers(
     options: Teachers,
     law: _NoiseLaw,
     rows: int,
@@ -149,7 +143,7 @@ def choose(
     rows: int,
     pool: int,
     classes: int,
-    most_teachers: int = 20_000,
+    most_teachers: int = MAX_TEACHERS,
 ) -> Design:
     """Fills in what `options` leave open. The caller's ledger checks the result.
 
@@ -161,7 +155,7 @@ def choose(
         raise SettingsError(f"There are only {pool} rows to ask about; lower the caps.")
     if is_given(options.aggregator):
         usual = max(1, min(rows // max(2 * classes, 20), most_teachers))
-        return _around(options, budget, rows, pool, classes, usual)
+        return _for_fixed_noise(options, budget, rows, pool, classes, usual)
     kind = _kind_of(options, budget.delta)
     checks = kind not in ("gnmax", "lnmax")
     if not checks and options.max_queries is not None:
@@ -175,23 +169,21 @@ def choose(
     elif kind == "lnmax":
         total, law = math.inf, _NoiseLaw(2 / budget.pure(), 1.0)
     else:  # Gaussian steps add up their squared sensitivities over variances.
-        total = (
-            accounting.calibrate_gaussian(
-                epsilon=budget.gaussian(),
-                delta=budget.delta,
-                l2_sensitivity=1,
-            )
-            ** -2
+        stddev = accounting.calibrate_gaussian(
+            epsilon=budget.gaussian(), delta=budget.delta, l2_sensitivity=1
         )
+        total = stddev**-2
         law = _NoiseLaw(math.sqrt(2 / total / (1 - _CHECK_SHARE * checks)), 0.5)
-    teachers, answers = _size(options, law, rows, classes, room, most_teachers)
+    teachers, answers = _teachers_and_answers(
+        options, law, rows, classes, room, most_teachers
+    )
     queries = options.max_queries or min(2 * answers if checks else answers, pool)
     answers = min(answers, queries)
 
     threshold, sigma1, sigma2 = options.threshold, options.sigma1, options.sigma2
     if checks:
         loads = (queries * (4 if kind == "margin" else 1), 2 * answers)
-        sigma1, sigma2 = _share(total, loads, sigma1, sigma2)
+        sigma1, sigma2 = _split_budget(total, loads, sigma1, sigma2)
         if threshold is None:
             threshold = teachers * (0.3 + 0.5 / classes if kind == "confident" else 0.1)
         if threshold > teachers + 2 * sigma1:
@@ -206,11 +198,13 @@ def choose(
     return Design(teachers, rule, queries, answers, rounds)
 
 
-def _tally(charges: Charges) -> collections.Counter[accounting.Event]:
-    return sum((collections.Counter({e: n}) for e, n in charges), collections.Counter())
+def _tally(charges: Charges, times: int = 1) -> collections.Counter[accounting.Event]:
+    """Returns how often each event occurs in so many repeats of the `charges`."""
+    counts = (collections.Counter({event: times * n}) for event, n in charges)
+    return sum(counts, collections.Counter())
 
 
-def _around(
+def _for_fixed_noise(
     options: Teachers,
     budget: RunBudget,
     rows: int,
@@ -264,7 +258,7 @@ def _around(
     return with_answers(max(affordable, 1))
 
 
-def _share(
+def _split_budget(
     total: float, loads: tuple[int, int], sigma1: float | None, sigma2: float | None
 ) -> tuple[float, float]:
     """Makes the sum of load / sigma^2 come to `total`; an open sigma gets what remains."""

@@ -31,6 +31,7 @@ from labeldp_jax.training import members
 
 _TEACHER_LENGTH = 12.0  # Of a head's rows: enough for it to grow sure in a short run.
 _STUDENT_RATE = 1 / 7  # The encoder's rows are longer than that.
+_MAX_TEACHERS = 1000
 _RULE = ("threshold", "sigma1", "sigma2")
 
 
@@ -167,18 +168,18 @@ def _train_student(
     network: Network,
     recipe: training.FixMatch,
     source: views.Source,
-    own: Any,
+    examples: tuple[np.ndarray, np.ndarray],
     name: str,
 ) -> protocol.Student:
     member = members.fixmatch(
         network.module, recipe, weak=source.weak, strong=source.strong
     )
-    first = jax.jit(member.init)(context.public_key(name), own, source.shared)
+    first = jax.jit(member.init)(context.public_key(name), examples, source.shared)
     team = devices.Team.of_all()
-    own, shared = team.copy((own, source.shared))
+    examples, shared = team.copy((examples, source.shared))
     step = team.jit(member.step, donate_argnums=0)  # type: ignore[arg-type]
     state, losses = training.run_steps(
-        lambda state, number: step(state, number, own, shared),
+        lambda state, number: step(state, number, examples, shared),
         first,
         recipe.steps,
         team=team,
@@ -197,11 +198,8 @@ def _train_student(
         "step": recipe.steps,
     }
     history = [{"step": end, "train_loss": loss} for end, loss in losses.items()]
-    return protocol.Student(
-        dataclasses.replace(network, variables=state.average),
-        chosen,
-        history,
-    )
+    trained = dataclasses.replace(network, variables=state.average)
+    return protocol.Student(trained, chosen, history)
 
 
 def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> Plan:
@@ -269,20 +267,16 @@ def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> 
         def teachers(
             access: PaidRecords, shards: np.ndarray, queries: np.ndarray
         ) -> protocol.Teachers:
-            (encoder, their_pool), source = (
-                fitted[teacher.featurizer.name],
-                source_of(teacher.featurizer.name),
-            )
+            encoder, their_pool = fitted[teacher.featurizer.name]
+            source = source_of(teacher.featurizer.name)
             asked, rows = their_pool[queries], shards.ravel()
             if teacher.featurizer.ranked:
                 scale = teacher_rows(their_pool, 64, 0.5)
                 source = source.through(lambda x: _TEACHER_LENGTH * scale(x))
                 asked = _TEACHER_LENGTH * scale(asked)
-            # The shards' order is secret, so their views stay out of the cache.
             x = source.labelled(
                 np.asarray(access.features(context.pool, rows)),
                 access.encoded(encoder, their_pool, rows),
-                False,
             )
             member = members.fixmatch(
                 teacher.model, teacher_recipe, weak=source.weak, strong=source.strong
@@ -293,11 +287,9 @@ def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> 
         def train_student(
             rows: np.ndarray, labels: np.ndarray, name: str
         ) -> protocol.Student:
-            (encoder, its_pool), source = (
-                fitted[student.featurizer.name],
-                source_of(student.featurizer.name),
-            )
-            x = source.labelled(context.pool[rows], its_pool[rows], False)
+            encoder, its_pool = fitted[student.featurizer.name]
+            source = source_of(student.featurizer.name)
+            x = source.labelled(context.pool[rows], its_pool[rows])
             blank = Network(encoder, student.model, {})
             examples = x, labels.astype(np.int32)
             first = _train_student(
@@ -318,14 +310,8 @@ def plan(own: options.PateFm, budget: RunBudget, info: DataInfo, spec: Spec) -> 
             train_student,
         )
 
-    return protocol.plan(
-        own,
-        budget,
-        info,
-        spec,
-        lambda _: protocol.Prepared(build_models),
-        most_teachers=1000,
-    )
+    prepared = protocol.Prepared(build_models)
+    return protocol.plan(own, budget, info, spec, lambda _: prepared, _MAX_TEACHERS)
 
 
 METHOD = Method(

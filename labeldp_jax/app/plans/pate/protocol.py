@@ -90,9 +90,8 @@ def _queries(context: Context, encoded: np.ndarray | None, count: int) -> np.nda
 
     def choose() -> np.ndarray:
         if encoded is None:
-            return named_rng(context.key, "queries").permutation(len(context.pool))[
-                :count
-            ]
+            rng = named_rng(context.key, "queries")
+            return rng.permutation(len(context.pool))[:count]
         return methods.choose_queries(context.key, encoded, count)
 
     return context.store.once("queries", choose)
@@ -139,7 +138,7 @@ def plan(
     info: DataInfo,
     spec: Spec,
     prepare: Callable[[design.Design], Prepared],
-    **limits: int,
+    most_teachers: int,
 ) -> Plan:
     """Fixes the design and its guarantee. `prepare` checks the models against it."""
     holding = _held_out(own, budget, info, spec)
@@ -152,7 +151,12 @@ def plan(
         )
     pool = info.public_rows or info.rows
     chosen = design.choose(
-        own, budget, rows=rows, pool=pool, classes=info.num_classes, **limits
+        own,
+        budget,
+        rows=rows,
+        pool=pool,
+        classes=info.num_classes,
+        most_teachers=most_teachers,
     )
     build_models, other_guarantees = prepare(chosen)
     cost = Events(tuple(chosen.charges))

@@ -144,17 +144,15 @@ def ask(
         capped = dataclasses.replace(method, accountant=_capped(left))
         draw = functools.partial(_draw, capped, votes[rows], queries[rows], expected)
         drawn[rows] = access.draw(name, design.describe(), draw)
-    answers = mechanisms.Answers(drawn[:, 0], drawn[:, 1].astype(bool))
+    answered = drawn[:, 1].astype(bool)
     student = views[:, :-1] / design.teachers if is_interactive else None
     hosts.by_leader(
-        lambda: _file(
-            context.store, design, votes, drawn[:, 1].astype(bool), student, delta
-        )
+        lambda: _write_analysis(context.store, design, votes, answered, student, delta)
     )
-    return answers
+    return mechanisms.Answers(drawn[:, 0], answered)
 
 
-def _file(
+def _write_analysis(
     store: RunStore,
     design: Design,
     votes: np.ndarray,
@@ -165,11 +163,8 @@ def _file(
     """Writes the inputs of `labeldp account`, and what it would say, privately."""
     if store.folder is None:
         return
-    for name, array in {
-        "votes": votes,
-        "answered": answered,
-        "student": student,
-    }.items():
+    arrays = {"votes": votes, "answered": answered, "student": student}
+    for name, array in arrays.items():
         if array is not None:
             np.save(content := io.BytesIO(), array, allow_pickle=False)
             storage.write_bytes(
@@ -185,10 +180,7 @@ def _file(
             student=student,
         )
         warning = "PRIVATE: this depends on the votes."
-        content_json = {"warning": warning, **found.summary()}
+        summary = {"warning": warning, **found.summary()}
         storage.write_json(
-            store.folder / "analysis.json",
-            "analysis",
-            content_json,
-            private=True,
+            store.folder / "analysis.json", "analysis", summary, private=True
         )

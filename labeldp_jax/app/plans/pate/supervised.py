@@ -196,14 +196,9 @@ def plan(own: options.Pate, budget: RunBudget, info: DataInfo, spec: Spec) -> Pl
             def train_student(
                 rows: np.ndarray, labels: np.ndarray, name: str
             ) -> protocol.Student:
+                x, classes = pool.dense[rows], info.num_classes
                 return _train_student(
-                    context,
-                    student,
-                    encoder,
-                    pool.dense[rows],
-                    labels,
-                    info.num_classes,
-                    name,
+                    context, student, encoder, x, labels, classes, name
                 )
 
             ranked = their_pool.dense if their_encoder.featurizer.ranked else None
@@ -211,16 +206,9 @@ def plan(own: options.Pate, budget: RunBudget, info: DataInfo, spec: Spec) -> Pl
 
         return protocol.Prepared(models, others)
 
-    limits = {} if is_solved else {"most_teachers": _MAX_NETWORKS}
-    return protocol.plan(own, budget, info, spec, prepare, **limits)
+    most_teachers = design.MAX_TEACHERS if is_solved else _MAX_NETWORKS
+    return protocol.plan(own, budget, info, spec, prepare, most_teachers)
 
 
-_TAKES = (
-    *BUDGET,
-    *STEPS,
-    "optimizer",
-    "mixup",
-    "validation_fraction",
-    *protocol.INPUTS,
-)
-METHOD = Method(plan, options.Pate, _TAKES)
+_RECIPE = (*STEPS, "optimizer", "mixup", "validation_fraction")
+METHOD = Method(plan, options.Pate, (*BUDGET, *_RECIPE, *protocol.INPUTS))

@@ -26,14 +26,14 @@ class Source(NamedTuple):
     """The inputs of `members.fixmatch`, for one encoder.
 
     Attributes:
-      labelled: Maps images, their plain encoding and whether they are public to the
-        rows that `weak` takes.
+      labelled: Maps images and their plain encoding to the rows that `weak` takes.
+        It caches nothing, since the images or their order may be secret.
     """
 
     shared: dict[str, Any]
     weak: View
     strong: View
-    labelled: Callable[[np.ndarray, np.ndarray, bool], np.ndarray]
+    labelled: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
     def through(self, change: Rows) -> "Source":
         """Returns a source of encoded views with `change` applied to each."""
@@ -82,17 +82,11 @@ class Views:
 
             return make
 
-        shared = {
-            "pool": np.asarray(context.pool),
-            "scales": encoder.arrays,
-        }
-        return Source(shared, live(self.weak), live(self.strong), lambda x, *_: x)
+        shared = {"pool": np.asarray(context.pool), "scales": encoder.arrays}
+        return Source(shared, live(self.weak), live(self.strong), lambda x, _: x)
 
     def _stored(
-        self,
-        context: Context,
-        encoder: features.Encoder,
-        encoded: np.ndarray,
+        self, context: Context, encoder: features.Encoder, encoded: np.ndarray
     ) -> Source:
         """An encoder is too slow to run at each step, so a row keeps a few views.
 
@@ -103,22 +97,15 @@ class Views:
             view: Augment, name: str, images: np.ndarray, is_public: bool
         ) -> np.ndarray:
             make, key = jax.jit(view), context.public_key(name)
-            parts = [
-                encoder(
-                    np.asarray(
-                        make(
-                            jax.random.fold_in(key, start),
-                            images[start : start + _ROWS_PER_CHUNK],
-                        )
-                    ),
-                    cache=storage.cached if is_public else None,
-                )
-                for start in range(0, len(images), _ROWS_PER_CHUNK)
-            ]
+            cache, parts = storage.cached if is_public else None, []
+            for start in range(0, len(images), _ROWS_PER_CHUNK):
+                chunk = images[start : start + _ROWS_PER_CHUNK]
+                viewed = make(jax.random.fold_in(key, start), chunk)
+                parts.append(encoder(np.asarray(viewed), cache=cache))
             return np.concatenate(parts)
 
         def labelled(
-            images: np.ndarray, plain: np.ndarray, is_public: bool
+            images: np.ndarray, plain: np.ndarray, is_public: bool = False
         ) -> np.ndarray:
             return np.stack([plain, encode(self.weak, "weak", images, is_public)], 1)
 
