@@ -138,11 +138,8 @@ class Posteriors:
 
     def __post_init__(self) -> None:
         _check_if_set(self, _count, "rounds")
-        if not isinstance(self.prior, str | None) or self.prior not in (
-            None,
-            "head",
-            "none",
-        ):
+        is_named = isinstance(self.prior, str) and self.prior in ("head", "none")
+        if not (self.prior is None or is_named):
             raise errors.SettingsError(
                 f"prior must be head or none, got {self.prior!r}."
             )

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import numpy as np
 
-from labeldp_jax._exports import Deferred
+from labeldp_jax.base import Json
 
 if TYPE_CHECKING:
     import jax
 
     from labeldp_jax import metrics
-else:
-    jax = Deferred("jax")
-    metrics = Deferred("labeldp_jax.metrics")
 
 
 SCORES = (
@@ -39,8 +36,8 @@ class LabelSpace(Protocol):
     def outputs(self) -> int:
         """The numbers that a model gives for one row."""
 
-    def describe(self) -> dict[str, Any]:
-        """Returns the fields of a model's file from which `restored` rebuilds it."""
+    def describe(self) -> Json:
+        """Returns the fields of a model's file from which it is rebuilt."""
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns each row's loss on an encoded label without noise."""
@@ -58,7 +55,7 @@ class LabelSpace(Protocol):
         basis: str,
         epsilon: float,
         groups: np.ndarray | None = None,
-    ) -> metrics.Json:
+    ) -> Json:
         """Returns the main measures with intervals; see `metrics.quality`."""
 
     def score_release(
@@ -67,5 +64,5 @@ class LabelSpace(Protocol):
         unbiased: np.ndarray,
         basis: str,
         groups: np.ndarray | None = None,
-    ) -> tuple[Scores, metrics.Json]:
+    ) -> tuple[Scores, Json]:
         """Returns `score` and `quality` from a randomizer's one-hot rows or moments."""

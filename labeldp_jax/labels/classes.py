@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from labeldp_jax._exports import Deferred
+from labeldp_jax.base import Json
 from labeldp_jax.labels.base import Scores
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
     from labeldp_jax import metrics
 else:
-    jax = Deferred("jax")
     optax = Deferred("optax")
     special = Deferred("scipy.special")
     metrics = Deferred("labeldp_jax.metrics")
@@ -41,7 +41,7 @@ class ClassSpace:
     def outputs(self) -> int:
         return len(self.values)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         return {"classes": self.values.tolist()}
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
@@ -69,7 +69,7 @@ class ClassSpace:
         basis: str,
         epsilon: float,
         groups: np.ndarray | None = None,
-    ) -> metrics.Json:
+    ) -> Json:
         return metrics.quality(source, outputs, basis, epsilon, groups)
 
     def score_release(
@@ -78,7 +78,7 @@ class ClassSpace:
         unbiased: np.ndarray,
         basis: str,
         groups: np.ndarray | None = None,
-    ) -> tuple[Scores, metrics.Json]:
+    ) -> tuple[Scores, Json]:
         source = metrics.Randomized(unbiased)
         quality = metrics.quality(source, outputs, basis, groups=groups)
         scores = {

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
 from labeldp_jax._exports import Deferred
+from labeldp_jax.base import Json
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.labels.base import Scores
 from labeldp_jax.labels.families import FAMILIES, Array, Family, Spread
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
     from labeldp_jax import metrics
 else:
-    jax = Deferred("jax")
     optimize = Deferred("scipy.optimize")
     metrics = Deferred("labeldp_jax.metrics")
 
@@ -74,7 +74,7 @@ class NumberSpace:
     def family(self) -> Family:
         return FAMILIES[self.loss_name]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         return {"classes": None, "range": [self.low, self.high], "loss": self.loss_name}
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ class NumberSpace:
         return self.low + self.span * scaled
 
     def unscaled_moments(self, moments: np.ndarray) -> np.ndarray:
-        """The same for a randomizer's `moments` of scaled labels."""
+        """Returns a randomizer's [rows, 3] of `moments` in the units of the range."""
         values, squares, biases = moments.T
         low, span = self.low, self.span
         of_squares = low**2 + 2 * low * span * values + span**2 * squares
@@ -129,9 +129,7 @@ class NumberSpace:
             "test_mae": float(self.span * np.abs(errors).mean()),
         }
 
-    def _in_own_units(
-        self, measures: metrics.Json, basis: str, rows: int
-    ) -> metrics.Json:
+    def _in_own_units(self, measures: Json, basis: str, rows: int) -> Json:
         def stretched(figures: Scores) -> Scores:
             return {
                 name: value and self.span * value for name, value in figures.items()
@@ -152,9 +150,9 @@ class NumberSpace:
         basis: str,
         epsilon: float,
         groups: np.ndarray | None = None,
-    ) -> metrics.Json:
-        rubric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
-        (measures,) = metrics.judge(source, [rubric], groups)
+    ) -> Json:
+        metric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
+        (measures,) = metrics.judge(source, [metric], groups)
         return self._in_own_units(measures, basis, len(outputs))
 
     def score_release(
@@ -163,10 +161,10 @@ class NumberSpace:
         unbiased: np.ndarray,
         basis: str,
         groups: np.ndarray | None = None,
-    ) -> tuple[Scores, metrics.Json]:
+    ) -> tuple[Scores, Json]:
         """No estimate of the absolute error is unbiased, so there is none."""
-        rubric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
-        measures = rubric.of_moments(unbiased, groups)
+        metric = metrics.Numbers(self.means(outputs.astype(float)), 0, 1)
+        measures = metric.of_moments(unbiased, groups)
         quality = self._in_own_units(measures, basis, len(outputs))
         scores = {f"test_{name}": quality[name]["value"] for name in ("r2", "rmse")}
         return scores, quality

@@ -4,7 +4,6 @@ A `Metric` turns public predictions into questions about the labels, and the ans
 measures. A `Source` answers them: from true labels, from a release, or with fresh noise.
 """
 
-from labeldp_jax.base import Json
 from labeldp_jax.metrics.base import Metric, Source, judge
 from labeldp_jax.metrics.classes import for_classes
 from labeldp_jax.metrics.intervals import Estimate
