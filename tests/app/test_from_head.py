@@ -165,12 +165,8 @@ def test_rounds_use_the_mixup_that_the_report_gives(given, used, monkeypatch):
 
 
 def test_a_resumed_run_does_not_report_the_score_of_another_model(tmp_path):
-    options = {
-        "method": "cluster-counts",
-        "validation_fraction": 0.2,
-        **SMALL,
-        **NETWORK,
-    }
+    head = {"method": "cluster-counts", "encoder": "whiten", "prior": None}
+    options = SMALL | head | {"validation_fraction": 0.2}
     first, again = (ldp.fit(X, Y, private_dir=tmp_path, **options) for _ in range(2))
     assert first.report["quality"] == again.report["quality"] is not None
     # The folder of a version that trained otherwise holds other logits.

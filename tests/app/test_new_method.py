@@ -13,7 +13,7 @@ from labeldp_jax import errors, mechanisms, randomness
 from labeldp_jax.app.run.labels import PaidRecords
 from labeldp_jax.learners.linear_head import LinearLearner
 
-X, Y = wedges(1000)
+X, Y = wedges(600)
 
 
 def in_halves(key, labels, x, learner, *, epsilon, num_classes, overlap=0, name="half"):

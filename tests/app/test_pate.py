@@ -141,7 +141,7 @@ def test_one_changed_label_changes_one_teacher_and_held_out_labels_none(tmp_path
     assert np.flatnonzero((teachers("c", y) != before).any(1)).tolist() == [0]
 
 
-def test_7_with_the_answers_fixed_no_published_byte_depends_on_the_records(
+def test_with_the_answers_fixed_no_published_byte_depends_on_the_records(
     tmp_path, monkeypatch
 ):
     hold_releases(monkeypatch)
@@ -160,7 +160,7 @@ def test_7_with_the_answers_fixed_no_published_byte_depends_on_the_records(
     assert set(cached) == {len(POOL)}
 
 
-def test_7_shards_are_secret(tmp_path):
+def test_shards_are_secret(tmp_path):
     for name in "ab":
         fit(tmp_path / name, public=X[:200], allow=["public-overlap"])
     assert (
@@ -473,7 +473,7 @@ def test_bad_settings_touch_nothing(tmp_path, options, cause):
 
 
 @pytest.mark.parametrize("pool", [X[:200], X[:200].copy()], ids=["a view", "a copy"])
-def test_7_a_pool_of_private_rows_is_refused(tmp_path, pool):
+def test_a_pool_of_private_rows_is_refused(tmp_path, pool):
     with pytest.raises(ldp.errors.DataError, match="both private and public"):
         fit(tmp_path / "a", public=pool)
     assert not [*tmp_path.iterdir()]

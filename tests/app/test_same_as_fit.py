@@ -124,8 +124,9 @@ def with_a_paid_prior(name):
 
 def by_steps(method):
     state = method.init(named_key(KEY, "weights"), named_key(NOISE, "weights"), X, Y)
+    step = jax.jit(method.step)
     for _ in range(24):
-        state, _ = method.step(state, X, Y)
+        state, _ = step(state, X, Y)
     weights = jax.flatten_util.ravel_pytree(state.train.average)[0]
     return {"weights": weights}, state.guarantee(), method.logits(state, X)
 

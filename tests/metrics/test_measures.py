@@ -1,5 +1,7 @@
 """The measures against scikit-learn's, and their intervals against their stated coverage."""
 
+import functools
+
 import numpy as np
 import pytest
 from helpers import chacha_key
@@ -44,6 +46,11 @@ def true_figures(scores, y):
         "log_loss": sk.log_loss(y, scores),
         "rate": y.mean(),
     }
+
+
+@functools.cache
+def population_figures(make):
+    return true_figures(*make(400_000, 999))
 
 
 def metric(scores, y):
@@ -111,7 +118,7 @@ def test_a_share_without_noise_has_wilsons_interval():
     ],
 )
 def test_intervals_cover_and_half_as_wide_ones_would_not(make, source):
-    truth = true_figures(*make(400_000, 999))
+    truth = population_figures(make)
     reaches = {name: [] for name in truth}
     for seed in range(150):
         scores, y = make(1500, seed)
@@ -153,9 +160,13 @@ def test_the_measures_of_a_rare_event_are_scikit_learns():
         )
 
 
+@pytest.fixture(scope="module")
+def truth():
+    return rare_figures(*rare(2_000_000, 999))
+
+
 @pytest.mark.parametrize("rows", [3000, 30_000])
-def test_the_intervals_of_a_rare_event_cover_and_half_as_wide_ones_would_not(rows):
-    truth = rare_figures(*rare(2_000_000, 999))
+def test_a_rare_events_intervals_cover_and_half_as_wide_ones_would_not(rows, truth):
     reaches = {name: [] for name in truth}
     for seed in range(150):
         scores, y = rare(rows, seed)
@@ -170,7 +181,7 @@ def test_the_intervals_of_a_rare_event_cover_and_half_as_wide_ones_would_not(row
 
 
 def test_intervals_allow_for_persons_whose_rows_are_alike():
-    truth = true_figures(*binary(400_000, 999))["auc"]
+    truth = population_figures(binary)["auc"]
     held = []
     for seed in range(150):
         scores, y = (part.repeat(5) for part in binary(300, seed))
