@@ -34,7 +34,7 @@ Say = Callable[[str], None]
 
 # All columns together have a variance of about 1, so unlike weights are cut apart first.
 _SCALE_OF_WEIGHTS = 4.0
-_NEARLY_ALL = 0.75  # `fit` leaves out fewer rows than this does, to score the model on.
+_NEARLY_ALL = 0.75  # Of the rows. `fit` passes on nine tenths or more.
 
 
 def silent(line: str) -> None:
