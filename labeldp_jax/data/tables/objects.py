@@ -253,5 +253,5 @@ def from_dicts(source: Dicts) -> pa.Table:
     rows = [{str(name): cell for name, cell in row.items()} for row in rows]
     header = names.united(map(tuple, rows))
     names.check_names(header)
-    columns = {name: [row.get(name) for row in rows] for name in header}
-    return _marked(pa.table([*map(_column, columns.values())], header), columns)
+    lists = {name: [row.get(name) for row in rows] for name in header}
+    return _marked(pa.table([*map(_column, lists.values())], header), lists)
