@@ -96,7 +96,7 @@ def is_foreign(model: object) -> bool:
     return predicts and not isinstance(model, Result)
 
 
-def classes_of(model: object) -> np.ndarray | None:
+def _own_classes(model: object) -> np.ndarray | None:
     """Returns a model's own classes, if it names them."""
     return (
         model.classes if isinstance(model, Result) else getattr(model, "classes_", None)
@@ -162,7 +162,7 @@ def _of_estimator(name: str, estimator: object, rows: Rows) -> np.ndarray:
     order = randomness.permutation(randomness.secret_key(), count)
     wanted = "predict" if rows.are_numbers else "predict_proba"
     if not hasattr(estimator, wanted) or (
-        rows.are_numbers and classes_of(estimator) is not None
+        rows.are_numbers and _own_classes(estimator) is not None
     ):
         raise DataError(f"{name} does not suit these labels, which need {wanted}.")
     shuffled = np.asarray(getattr(estimator, wanted)(_safe_indexing(x, order)))
@@ -203,7 +203,7 @@ def by_class(
     if scores.shape[1] == 1 and len(classes) == 2:
         return scores
     places = np.arange(scores.shape[1])
-    if (model_classes := classes_of(model)) is not None:
+    if (model_classes := _own_classes(model)) is not None:
         places = match_labels(classes.tolist(), class_values(model_classes))
     if sorted(places) != [*range(len(classes))] or scores.shape[1] != len(classes):
         raise DataError(

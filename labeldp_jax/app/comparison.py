@@ -126,12 +126,11 @@ def _inputs_of_own(x: Any, y: Any, options: Mapping[str, Any]) -> inputs.Inputs:
         )
     weighted_by = (name for name in WEIGHTS if options.get(name) is not None)
     own_training.check_options(weighted_by, ())
-    names = options.keys() & {field.name for field in dataclasses.fields(Reading)}
-    how = Reading(**{name: options[name] for name in names}).with_encoder(
+    reading = Reading(**Reading.among(options)).with_encoder(
         options.get("encoder"), options.get("bfloat16"), Progress()
     )
-    absent = {"public": None, "votes": None, "manifest": None}
-    return inputs.check(x, y, options["classes"], how, test=options["test"], **absent)
+    sources = {name: options.get(name) for name in ("test", "test_manifest")}
+    return inputs.check(x, y, options["classes"], reading, **sources)
 
 
 def _report_of_own(x: Any, y: Any, options: Mapping[str, Any]) -> Json:
@@ -145,10 +144,10 @@ def _report_of_own(x: Any, y: Any, options: Mapping[str, Any]) -> Json:
         model = own_training.call(
             options["train"], data.x, space.unscaled(data.y), **settings
         )
-        outputs = own_training.number_outputs(model, data.test[0], space)
+        outputs = own_training.number_outputs(model, data.test.x, space)
     else:
         model = own_training.call(options["train"], data.x, data.y, **settings)
-        outputs = own_training.log_probabilities(model, data.test[0], space.outputs)
+        outputs = own_training.log_probabilities(model, data.test.x, space.outputs)
     claimed = own_training.claim(options["epsilon"], options.get("delta"))
     return {
         "method": "custom",
@@ -193,7 +192,7 @@ def _checked(name: str, epsilon: float, x: Any, y: Any, options: Json) -> str:
     settings = {
         key: _described(value) for key, value in options.items() if key != "test"
     }
-    test = array_ops.digest(*map(np.asarray, data.test))
+    test = array_ops.digest(np.asarray(data.test.x), data.test.y)
     text = json.dumps([settings, data.digests(), test], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -304,7 +303,7 @@ def compare(
             keep()
         runs.append(stored[key])
         metric = _usual_metric(runs)
-        console.say(
-            f"{name}, epsilon {epsilon:g}: {metric} {runs[-1][metric] or 0:.4f}"
-        )
+        score = runs[-1][metric]
+        shown = "lost in the noise" if score is None else f"{score:.4f}"
+        console.say(f"{name}, epsilon {epsilon:g}: {metric} {shown}")
     return Comparison(runs)

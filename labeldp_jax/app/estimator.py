@@ -13,7 +13,7 @@ from sklearn import base, utils
 from sklearn.utils.validation import check_is_fitted
 
 from labeldp_jax import data, errors
-from labeldp_jax.app import fitting, inputs, label_reading, reading, wrapping
+from labeldp_jax.app import fitting, label_reading, reading, wrapping
 from labeldp_jax.app.handover.manifest import Manifest
 from labeldp_jax.app.result import Result
 from labeldp_jax.data.label_readers import (
@@ -21,10 +21,11 @@ from labeldp_jax.data.label_readers import (
     LabelReader,
     NumberReader,
 )
-from labeldp_jax.labels.class_values import Classes, class_values, encode_labels
+from labeldp_jax.labels.class_values import Classes, encode_labels
 from labeldp_jax.refusals import Allowed
 
-_PRIVATE_OPTIONS = ("group", "votes", "weight", "exposure")
+_PRIVATE_OPTIONS = ("id", "group", "votes", "weight", "exposure")
+_OPTIONAL_ATTRIBUTES = ("result_", "estimator_", "n_features_in_", "feature_names_in_")
 _WITHHELD = "(withheld from the copy of a fitted model)"
 
 
@@ -157,12 +158,10 @@ class _Estimator(base.BaseEstimator):
         if self.estimator is None:
             if sample_weight is not None:
                 label_options["weight"] = sample_weight
-            self._fitted = self.result_ = self._fit_ours(X, y, manifest, label_options)
+            self._fitted = self._fit_ours(X, y, manifest, label_options)
         else:
             self._fitted = self._fit_wrapped(X, y, space, manifest, sample_weight)
-            self.estimator_ = self._fitted.estimator
-        self.guarantee_ = self._fitted.guarantee
-        self._note_columns(X)
+        self._set_attributes(X)
 
     def _fit_ours(
         self,
@@ -224,10 +223,15 @@ class _Estimator(base.BaseEstimator):
             sample_weight=sample_weight,
         )
 
-    def _note_columns(self, X: Any) -> None:
-        """Sets the attributes by which scikit-learn describes the training features."""
-        for earlier in ("n_features_in_", "feature_names_in_"):
+    def _set_attributes(self, X: Any) -> None:
+        """Describes the latest fit alone: `guarantee_` does not cover an earlier fit's model."""
+        for earlier in _OPTIONAL_ATTRIBUTES:
             self.__dict__.pop(earlier, None)
+        self.guarantee_ = self._fitted.guarantee
+        if self.estimator is None:
+            self.result_ = self._fitted
+        else:
+            self.estimator_ = self._fitted.estimator
         if len(getattr(X, "shape", ())) == 2:
             self.n_features_in_ = X.shape[1]
         if data.is_table(X):
@@ -272,7 +276,7 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
         probabilities are corrected for that noise, and calibrated by three more fits. It sees
         the classes in sorted order, and the keys of its `class_weight` are classes.
       options: Further arguments of `labeldp_jax.fit`. A fitted model's pickle leaves out the
-        arrays of `group`, `votes`, `weight` and `exposure`, which can tell labels.
+        arrays of `id`, `group`, `votes`, `weight` and `exposure`, which can tell labels.
       manifest: If `y` is randomized already, the `Manifest` from `labeldp_jax.randomize`, or
         its path. `fit` then spends nothing, and needs neither `classes` nor `epsilon`. `X` must
         be the table that was handed over, by which the labels are verified.
@@ -324,11 +328,11 @@ class LabelDPClassifier(base.ClassifierMixin, _Estimator):
             raise errors.SettingsError(
                 f"The release has {manifest.space.kind}, not classes."
             )
-        dataset = data.Dataset(data.Split(X, None))
-        declared = inputs.with_classes(dataset, self.classes, manifest).classes
-        assert declared is not None
-        classes = class_values(declared)
-        self._fit(X, y, ClassReader(classes), manifest, sample_weight, classes=classes)
+        declared = reading.Reading().space(self.classes, manifest)
+        _, space = reading.with_space(data.Dataset(data.Split(X, None)), declared)
+        classes = space.spellings
+        assert classes is not None
+        self._fit(X, y, space, manifest, sample_weight, classes=classes)
         self._order = np.argsort(classes)
         self.classes_ = classes[self._order]
         return self

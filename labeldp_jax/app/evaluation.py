@@ -66,13 +66,12 @@ class Evaluation:
     @property
     def statement(self) -> str:
         """The privacy statement: a Markdown page for whoever must approve sharing the figures."""
-        is_on_release = self.report["labels"] == "randomized"
-        trusted = "Whoever ran the evaluation saw the true labels."
-        if is_on_release:
-            trusted = statement.ON_A_RELEASE
         report, ledger = self.report, self.report["ledger"]
+        is_on_release = report["labels"] == "randomized"
+        trusted = "Whoever ran the evaluation saw the true labels."
         method = "noisy sums of the labels"
         if is_on_release:
+            trusted = statement.ON_A_RELEASE
             method = "a correction for the noise of their release"
         facts = {
             "Date": report.get("date"),
@@ -82,7 +81,7 @@ class Evaluation:
             "Model": statement.listed([model["name"] for model in report["models"]]),
         }
         return statement.page(
-            f"figures and a plot on how well {self.report['rows']:,} labels are predicted",
+            f"figures and a plot on how well {report['rows']:,} labels are predicted",
             self.guarantee,
             facts=facts,
             allowed=report.get("allowed", ()),

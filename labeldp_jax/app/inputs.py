@@ -1,10 +1,8 @@
 """The inputs of `fit`: its data, read and checked, and the public facts about them."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,40 +10,25 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from labeldp_jax import array_ops, data, errors
-from labeldp_jax.app import label_reading, weighting
-from labeldp_jax.app.handover.manifest import Manifest, is_part_of
-from labeldp_jax.app.label_reading import Labelled
+from labeldp_jax import array_ops, errors
+from labeldp_jax.app import label_reading, public_rows, weighting
+from labeldp_jax.app.handover.manifest import Manifest
+from labeldp_jax.app.label_reading import Labelled, Votes
 from labeldp_jax.app.plans.base import DataInfo, HandedOver
-from labeldp_jax.app.reading import ManifestOrPath, Reading, find_manifest
+from labeldp_jax.app.reading import ManifestOrPath, Reading, find_manifest, with_space
 from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.array_ops.order import share_copied
 from labeldp_jax.base import Progress
-from labeldp_jax.data.featurizers import Layout
 from labeldp_jax.data.label_checks import check_features
-from labeldp_jax.data.label_readers import (
-    ClassReader,
-    LabelReader,
-    PairReader,
-)
+from labeldp_jax.data.label_readers import LabelReader, PairReader
 from labeldp_jax.data.sources import name_of
 from labeldp_jax.data.tables import columns, files
 from labeldp_jax.data.tables.schema import Schema, is_unnamed
 from labeldp_jax.features import ColumnMap
-from labeldp_jax.labels.class_values import Classes, class_values, match_labels
+from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.pretrained import checkpoint
 from labeldp_jax.pretrained.items import Embedder
 from labeldp_jax.refusals import Allowed
-
-Votes = ArrayLike | os.PathLike[str]
-"""[rows, classes] of teachers' votes, or their .npy file."""
-
-_OVERLAPS = {
-    "test-overlap": "Test rows repeat training rows. Test labels count as public, so the test "
-    "scores would reveal those labels. Give other rows as --test.",
-    "public-overlap": "Many rows are both private and public, so their features would not be "
-    "protected. Give other rows as --public.",
-}
 
 
 class Origin(NamedTuple):
@@ -54,14 +37,14 @@ class Origin(NamedTuple):
     Attributes:
       name: The name of their file or data set; None if they were in memory.
       label: The column of their labels, if they had one.
-      shared: The names in `_OVERLAPS` of other rows that came from the same file or memory.
+      shared: The `public_rows.OVERLAPS` of other rows that came from the same file or memory.
       has_unnamed_test: Whether the source has a test split that may be secret too.
     """
 
-    name: str | None = None
-    label: str | None = None
-    shared: tuple[str, ...] = ()
-    has_unnamed_test: bool = False
+    name: str | None
+    label: str | None
+    shared: tuple[str, ...]
+    has_unnamed_test: bool
 
 
 class Inputs(NamedTuple):
@@ -71,23 +54,19 @@ class Inputs(NamedTuple):
       y: The labels; or with `teachers` their votes, and with `manifest` a release.
       hides_features: Whether whole records are private, and not only their labels.
       sparse_x: The sparse features of `x`, if it has ids or text and they are public.
-      fingerprints: For tables with ids or text, what tells apart the rows of `features`,
-        `test` and `public`.
-      test_manifest: The manifest of the test labels, if they are randomized. They are then
-        as `space.score_release` takes them.
+      fingerprints: For tables with ids or text, what tells apart the rows of `features`
+        and of `public`.
       embedder: The pretrained encoder that made `x`, or a part of it.
       table: The table that `x` was read from, if any, with its labelled rows alone.
       weighted_by: The rows' "weight" and "exposure", as far as they have them.
       weight_columns: The columns that those came from.
       exposure: How the model takes exposures, if it does.
-      test_exposures: Those of the test rows.
       ids: Those of the rows, if they have true or remote labels.
     """
 
     x: np.ndarray
     y: np.ndarray
     space: LabelReader
-    test: tuple[np.ndarray, np.ndarray] | None
     public: np.ndarray | None
     schema: Schema | None
     groups: np.ndarray | None
@@ -95,17 +74,15 @@ class Inputs(NamedTuple):
     teachers: int | None
     hides_features: bool
     origin: Origin
-    sparse_x: sparse.csr_array | None = None
-    test_sparse_x: sparse.csr_array | None = None
-    fingerprints: Mapping[str, np.ndarray] = {}
-    test_manifest: Manifest | None = None
-    embedder: Embedder | None = None
-    table: pa.Table | None = None
+    sparse_x: sparse.csr_array | None
+    fingerprints: Mapping[str, np.ndarray | None]
+    embedder: Embedder | None
+    table: pa.Table | None
+    ids: Ids | None
+    test: public_rows.TestRows | None = None
     weighted_by: Mapping[str, np.ndarray] = {}
     weight_columns: Mapping[str, str] = {}
     exposure: weighting.Exposure | None = None
-    test_exposures: np.ndarray | None = None
-    ids: Ids | None = None
 
     @property
     def public_columns(self) -> list[str]:
@@ -115,10 +92,11 @@ class Inputs(NamedTuple):
 
     def comparable(self) -> dict[str, np.ndarray]:
         """Returns `features`, and any `test` and `public`, in a form that tells rows apart."""
-        test = None if self.test is None else self.test[0]
-        arrays = {"features": self.x, "test": test, "public": self.public}
-        present = {name: rows for name, rows in arrays.items() if rows is not None}
-        return {**present, **self.fingerprints}
+        forms = [("features", self.x), ("public", self.public)]
+        forms += self.fingerprints.items()
+        if self.test is not None:
+            forms += [("test", self.test.x), ("test", self.test.fingerprints)]
+        return {name: rows for name, rows in forms if rows is not None}
 
     def _columns(self) -> ColumnMap | None:
         if self.schema is not None:
@@ -224,14 +202,14 @@ class Inputs(NamedTuple):
         overlaps = {*self.origin.shared}
         if "test" in rows and share_copied(rows["test"], train) > 0.5:
             overlaps.add("test-overlap")
-        if self.manifest is not None and self.manifest == self.test_manifest:
+        if self.manifest and self.test and self.manifest == self.test.manifest:
             overlaps.discard("test-overlap")  # Both are noisy labels of one release.
         if (public := rows.get("public")) is not None:
             shares = share_copied(public, train), share_copied(train, public)
             if max(shares) > 0.25:
                 overlaps.add("public-overlap")
         for name in sorted(overlaps):
-            allowed.refuse(name, _OVERLAPS[name])
+            allowed.refuse(name, public_rows.OVERLAPS[name])
 
     def warn_of_unnamed_test(self) -> None:
         """Warns if a source's test split was left unscored."""
@@ -242,31 +220,6 @@ class Inputs(NamedTuple):
                 errors.DataWarning,
                 stacklevel=3,
             )
-
-
-def _labelled_rows(x: np.ndarray, labelled: Labelled, part: str = "") -> np.ndarray:
-    """Returns the rows of `x` that have a label. Raises if there are none, or too few labels."""
-    x = labelled.of(x)
-    if len(x) != len(labelled.y):
-        raise errors.DataError(
-            f"Got {len(x)} rows of {part}features and {len(labelled.y)} labels; each row needs one."
-        )
-    if not len(x):
-        raise errors.DataError(f"No {part}row has a label.")
-    return x
-
-
-def _fingerprints(
-    name: str,
-    layout: Layout,
-    source: object,
-    x: np.ndarray,
-    labelled: Labelled | None = None,
-) -> dict[str, np.ndarray]:
-    """Returns, under `name`, what tells the rows of `source` apart if their array `x` does not."""
-    if (hashes := layout.fingerprints(source, x)) is None:
-        return {}
-    return {name: hashes if labelled is None else labelled.of(hashes)}
 
 
 def _as_public_type(x: np.ndarray, public: np.ndarray) -> np.ndarray:
@@ -286,157 +239,30 @@ def _check_type_is_declared(x: np.ndarray, source: object) -> None:
         )
 
 
-def with_classes(
-    dataset: data.Dataset, classes: Classes | None, manifest: Manifest | None
-) -> data.Dataset:
-    """Returns the data under the class set of the release, the user or the source."""
-    if manifest is None:
-        return dataset.with_classes(classes)
-    if classes is not None:
-        places = match_labels(class_values(classes).tolist(), manifest.classes)
-        if sorted(places) != [*range(len(manifest.classes))]:
-            raise errors.SettingsError(
-                f"The release has the classes {[*manifest.classes]}. Leave out --classes."
-            )
-    return dataset.with_classes(manifest.classes)
-
-
-def _read_source(
-    source: object, classes: Classes | None, reading: Reading, manifest: Manifest | None
-) -> tuple[data.Dataset, LabelReader]:
-    """Returns the data set and its label space. Bad settings are refused before it is read."""
-    space = reading.space(classes, manifest)
-    dataset = reading.read(source)
-    if space is not None and space.kind != ClassReader.kind:
-        return dataclasses.replace(dataset.labelled(), classes=None), space
-    dataset = with_classes(dataset, classes, manifest)
-    assert dataset.classes is not None
-    return dataset, ClassReader(class_values(dataset.classes))
-
-
-def _bundled_test(dataset: data.Dataset) -> data.Split | None:
-    """Returns the source's own test split, if it has one with labels."""
-    test = dataset.test
-    has_labels = test is not None and (test.y is not None or data.is_table(test.x))
-    return test if has_labels else None
-
-
-def _test_split(
-    test: object, dataset: data.Dataset, reading: Reading
-) -> data.Split | None:
-    """Returns the rows that are declared public: those named, or a published set's own."""
-    if test is None:
-        return _bundled_test(dataset) if dataset.is_public else None
-    if isinstance(test, tuple | list):
-        are_dicts = test and all(isinstance(row, Mapping) for row in test)
-        if not are_dicts:
-            if len(test) != 2:
-                raise errors.DataError("test must be a pair of features and labels.")
-            return data.Split(reading.read(test[0]).train.x, test[1])
-    named = reading.read(test).labelled()
-    has_classes = dataset.classes is not None
-    return (named.with_classes(dataset.classes) if has_classes else named).split()
-
-
-def _cut_from(manifest: Manifest | None, test: data.Split) -> Manifest | None:
-    """Returns the manifest of the training labels, if the test labels are of that release."""
-    if manifest is None or not isinstance(table := test.x, pa.Table):
-        return None
-    if test.y is not None:
-        if not manifest.is_one_column or np.size(test.y) != len(table):
-            return None
-        table = label_reading.with_release(table, test.y, manifest)
-    return manifest if is_part_of(manifest, table) else None
-
-
-def _with_test(
-    inputs: Inputs,
-    split: data.Split,
-    column: str | None,
-    manifest: Manifest | None,
-    layout: Layout,
-    reading: Reading,
-) -> Inputs:
-    """Returns the inputs with an arranged test split, whose labels may have a `manifest`."""
-    rows = layout.rows(split.x, "test features")
-    manifest = manifest or _cut_from(inputs.manifest, split)
-    labelled = label_reading.read(
-        split,
-        column if split.y is None and manifest is None else None,
-        inputs.space,
-        manifest=manifest,
-        allow_unlabelled=reading.allow_unlabelled,
-        allowed=reading.allowed,
-        part="test ",
-    )
-    if manifest is not None:
-        labelled = labelled.unbiased(manifest, inputs.space)
-    test = _labelled_rows(rows, labelled, "test "), labelled.y
-    fingerprints = _fingerprints("test", layout, split.x, rows, labelled)
-    exposures = None
-    if (exposure := inputs.exposure) is not None:
-        if exposure.column is None:
-            raise errors.DataError(
-                "To score test rows, give the exposure as a column's name."
-            )
-        exposures = labelled.of(exposure.of(split.x, None, labelled.num_rows))
-    return inputs._replace(
-        test_exposures=exposures,
-        test=test,
-        test_sparse_x=labelled.of_sparse(layout.sparse_x(split.x)),
-        test_manifest=manifest,
-        fingerprints={**inputs.fingerprints, **fingerprints},
-    )
-
-
 def _with_weights(
     inputs: Inputs, x: object, labelled: Labelled, reading: Reading, *, are_true: bool
 ) -> Inputs:
     """Returns the inputs with any weights and exposures, if these do not tell true labels."""
-    found, columns = {}, {}
+    values, named = {}, {}
+    y = labelled.y if are_true else None
     for name, given in {"weight": reading.weight, "exposure": reading.exposure}.items():
         if given is None:
             continue
-        found[name] = labelled.of(weighting.read(x, given, name, labelled.num_rows))
+        values[name] = labelled.of(weighting.read(x, given, name, labelled.num_rows))
         if isinstance(given, str):
-            columns[name] = files.key(files.find(getattr(x, "column_names", ()), given))
-            if columns[name] == files.key(labelled.column or ""):
+            named[name] = files.key(files.find(getattr(x, "column_names", ()), given))
+            if named[name] == files.key(labelled.column or ""):
                 raise errors.DataError(
                     f"The label cannot be the {name}, which is public."
                 )
-        y = labelled.y if are_true else None
         weighting.check(
-            found[name], columns.get(name, name), y, reading.allowed, inputs.groups
+            values[name], named.get(name, name), y, reading.allowed, inputs.groups
         )
     exposure = None
-    if "exposure" in found:
-        unit = weighting.mean(found["exposure"])
-        exposure = weighting.Exposure(columns.get("exposure"), unit)
-    return inputs._replace(weighted_by=found, weight_columns=columns, exposure=exposure)
-
-
-def _is_shared(source: object, other: object) -> bool:
-    """Tells whether two sources are one file or overlap in memory, reading no row."""
-    if isinstance(source, np.ndarray) and isinstance(other, np.ndarray):
-        return np.shares_memory(source, other)
-    if isinstance(source, str | os.PathLike) and isinstance(other, str | os.PathLike):
-        return Path(source).resolve() == Path(other).resolve()
-    return source is other
-
-
-def _origin(
-    x: object, label: str | None, dataset: data.Dataset, test: object, public: object
-) -> Origin:
-    test_x = test[0] if isinstance(test, tuple | list) and test else test
-    shared = []
-    if dataset.test is None and _is_shared(x, test_x):
-        shared.append("test-overlap")
-    if _is_shared(x, public):
-        shared.append("public-overlap")
-    has_unnamed_test = (
-        test is None and _bundled_test(dataset) is not None and not dataset.is_public
-    )
-    return Origin(name_of(x), label, tuple(shared), has_unnamed_test)
+    if "exposure" in values:
+        unit = weighting.mean(values["exposure"])
+        exposure = weighting.Exposure(named.get("exposure"), unit)
+    return inputs._replace(weighted_by=values, weight_columns=named, exposure=exposure)
 
 
 def _unread(x: object, reading: Reading) -> list[str]:
@@ -478,36 +304,6 @@ def _check_exclusive(has_labels: bool, **arguments: object) -> None:
         )
 
 
-def _read_votes(
-    votes: Votes, x: object, column: str | None, space: LabelReader
-) -> Labelled:
-    """Returns [rows, classes] of teachers' votes. The labels in any `column` are not read."""
-    if column and isinstance(x, pa.Table):
-        column = files.find(x.column_names, column)
-    counts = data.read_votes(votes)
-    if counts.shape[1] != space.outputs:
-        raise errors.DataError(
-            f"The votes need a column for each of {space.outputs} classes."
-        )
-    return Labelled(counts, column=column)
-
-
-def _without_labels(
-    split: data.Split, column: str | None, space: LabelReader, reading: Reading
-) -> Labelled:
-    """Returns blank labels for rows whose own another party holds. Only test rows have `column`."""
-    rows = len(split.x)
-    own = label_reading.columns_named(split.x, [column] if column else [])
-    if split.y is not None or own:
-        raise errors.DataError(
-            "With --exchange the labels are the other party's, so leave them out of the data."
-        )
-    groups = None
-    if reading.group is not None:
-        groups = label_reading.groups_of(split.x, reading.group, rows)
-    return Labelled(np.zeros(rows, np.int32), groups=groups)
-
-
 def _label_columns(
     labelled: Labelled, manifest: Manifest | None, are_unread: bool
 ) -> Sequence[str]:
@@ -542,10 +338,10 @@ def check(
     classes: Classes | None,
     reading: Reading,
     *,
-    test: object,
-    public: object,
-    votes: Votes | None,
-    manifest: ManifestOrPath | None,
+    test: object = None,
+    public: object = None,
+    votes: Votes | None = None,
+    manifest: ManifestOrPath | None = None,
     test_manifest: ManifestOrPath | None = None,
 ) -> Inputs:
     """Reads the arguments of `fit` with these names. It raises before anything is drawn."""
@@ -560,7 +356,8 @@ def check(
     )
     by_id = {"--exchange or --update": reading.needs_ids or None}
     _check_exclusive(False, **by_id, manifest=manifest, votes=votes, public=public)
-    dataset, space = _read_source(x, classes, reading, manifest)
+    named_space = reading.space(classes, manifest)
+    dataset, space = with_space(reading.read(x), named_space)
     if isinstance(space, PairReader):
         if reading.needs_ids:
             raise errors.SettingsError(
@@ -586,11 +383,11 @@ def check(
         )
     train, column = label_reading.arranged(train, named_column, space, manifest)
     if reading.is_remote:
-        labelled = _without_labels(train, column, space, reading)
+        labelled = label_reading.blank(train, column, reading.group)
     elif votes is None:
         labelled = reading.labels(train, column, space, manifest)
     else:
-        labelled = _read_votes(votes, train.x, column, space)
+        labelled = label_reading.read_votes(votes, train.x, column, space)
 
     hides_features = reading.private_features or public is not None
     if hides_features:
@@ -600,17 +397,17 @@ def check(
     secret = _label_columns(labelled, manifest, not has_own_labels)
     layout = reading.layout(train.x, public_source, secret, space)
     public_x = None
-    fingerprints: dict[str, np.ndarray] = {}
+    fingerprints = {}
     if public_source is not None:
         public_x = layout.rows(public_source, "public features", row_by_row=True)
-        fingerprints |= _fingerprints("public", layout, public_source, public_x)
+        fingerprints["public"] = layout.fingerprints(public_source, public_x)
         layout = dataclasses.replace(layout, shape=public_x.shape[1:])
     rows = layout.rows(train.x, row_by_row=True)
-    features = _labelled_rows(rows, labelled)
+    features = labelled.of_features(rows)
     if has_true_labels:
         _check_labels_apart(train.x if is_table else features, labelled, space, reading)
     layout = dataclasses.replace(layout, shape=features.shape[1:])
-    fingerprints |= _fingerprints("features", layout, train.x, rows, labelled)
+    fingerprints["features"] = labelled.of_optional(layout.fingerprints(train.x, rows))
     ids = reading.ids(train.x, rows, labelled) if manifest is None else None
     del rows
     if public_x is not None:
@@ -618,38 +415,44 @@ def check(
     elif reading.private_features and reading.embedder is None:
         _check_type_is_declared(features, train.x)
 
-    label = labelled.column or label_reading.name_of_series(y)
+    has_secret_test = not dataset.is_public and public_rows.bundled_test(dataset)
+    sparse_x = None if hides_features else layout.sparse_x(train.x)
     inputs = Inputs(
         x=features,
         y=labelled.y,
         space=space,
-        test=None,
         public=public_x,
         schema=layout.schema,
         groups=labelled.of_groups(),
         manifest=manifest,
         teachers=None if votes is None else int(labelled.y[0].sum()),
         hides_features=hides_features,
-        origin=_origin(x, label, dataset, test, public),
-        sparse_x=None
-        if hides_features
-        else labelled.of_sparse(layout.sparse_x(train.x)),
+        origin=Origin(
+            name_of(x),
+            labelled.column or label_reading.name_of_series(y),
+            public_rows.shared_sources(x, dataset, test, public),
+            has_unnamed_test=test is None and bool(has_secret_test),
+        ),
+        sparse_x=labelled.of_optional(sparse_x),
         fingerprints=fingerprints,
         embedder=reading.embedder,
+        table=labelled.of_table(train.x),
         ids=ids,
     )
     inputs = _with_weights(inputs, train.x, labelled, reading, are_true=has_true_labels)
     test_manifest = find_manifest(test, test_manifest)
     if test_manifest is not None and test is None:
         raise errors.SettingsError("test_manifest describes the table given as test.")
-    if (split := _test_split(test, dataset, reading)) is not None:
-        split, _ = label_reading.arranged(split, named_column, space, test_manifest)
-        inputs = _with_test(
-            inputs,
-            split,
-            named_column if reading.is_remote else labelled.column,
-            test_manifest,
-            layout,
-            reading,
-        )
-    return inputs._replace(table=labelled.of_table(train.x))
+    if (split := public_rows.test_split(test, dataset, reading)) is None:
+        return inputs
+    split, _ = label_reading.arranged(split, named_column, space, test_manifest)
+    test_rows = public_rows.read_test(
+        split,
+        named_column if reading.is_remote else labelled.column,
+        space,
+        layout,
+        reading,
+        manifest=test_manifest or public_rows.cut_from(manifest, split),
+        exposure=inputs.exposure,
+    )
+    return inputs._replace(test=test_rows)

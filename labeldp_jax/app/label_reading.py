@@ -4,8 +4,9 @@
 guards them all.
 """
 
+import os
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,11 @@ from labeldp_jax.data.label_readers import LabelReader, PairReader
 from labeldp_jax.data.tables import cells, files, labels, multiline
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.refusals import NOTHING, Allowed
+
+_Array = TypeVar("_Array", np.ndarray, sparse.csr_array)
+
+Votes = ArrayLike | os.PathLike[str]
+"""[rows, classes] of teachers' votes, or their .npy file."""
 
 
 class Labelled(NamedTuple):
@@ -63,13 +69,24 @@ class Labelled(NamedTuple):
             return x
         return x.filter(self.has_label)
 
-    def of_sparse(self, sparse_x: sparse.csr_array | None) -> sparse.csr_array | None:
-        """Returns the rows of any sparse features that have a label."""
-        return None if sparse_x is None else self.of(sparse_x)
+    def of_optional(self, array: _Array | None) -> _Array | None:
+        """Returns the rows of an array that have a label, or None for None."""
+        return None if array is None else self.of(array)
+
+    def of_features(self, x: np.ndarray, part: str = "") -> np.ndarray:
+        """Returns the rows of `x` that have a label. Raises if none has, or the counts differ."""
+        x = self.of(x)
+        if len(x) != len(self.y):
+            raise DataError(
+                f"Got {len(x)} rows of {part}features and {len(self.y)} labels; each row needs one."
+            )
+        if not len(x):
+            raise DataError(f"No {part}row has a label.")
+        return x
 
     def of_groups(self) -> np.ndarray | None:
         """Returns uint64[labelled rows] of their people, if there are groups."""
-        return None if self.groups is None else self.of(self.groups)
+        return self.of_optional(self.groups)
 
     def unbiased(self, manifest: Manifest, space: LabelReader) -> "Labelled":
         """Returns a release as the estimates that `space.score_release` takes."""
@@ -176,7 +193,30 @@ def read(
         labelled = _read_column(split.x, column, space, allow_unlabelled)
     if group is None:
         return labelled
-    return labelled._replace(groups=groups_of(split.x, group, labelled.num_rows))
+    return labelled._replace(groups=_groups_of(split.x, group, labelled.num_rows))
+
+
+def read_votes(
+    votes: Votes, x: object, column: str | None, space: LabelReader
+) -> Labelled:
+    """Returns [rows, classes] of teachers' votes. The labels in any `column` are not read."""
+    if column and isinstance(x, pa.Table):
+        column = files.find(x.column_names, column)
+    counts = data.read_votes(votes)
+    if counts.shape[1] != space.outputs:
+        raise DataError(f"The votes need a column for each of {space.outputs} classes.")
+    return Labelled(counts, column=column)
+
+
+def blank(split: data.Split, column: str | None, group: object) -> Labelled:
+    """Returns blank labels for rows whose own another party holds. Only test rows have `column`."""
+    if split.y is not None or columns_named(split.x, [column] if column else []):
+        raise DataError(
+            "With --exchange the labels are the other party's, so leave them out of the data."
+        )
+    rows = len(split.x)
+    groups = None if group is None else _groups_of(split.x, group, rows)
+    return Labelled(np.zeros(rows, np.int32), groups=groups)
 
 
 def _check_row_bound(table: pa.Table, names: Sequence[str], label: str | None) -> None:
@@ -199,7 +239,7 @@ def _read_column(
     return Labelled(encoded[has_label], has_label, column)
 
 
-def groups_of(x: pa.Table, group: object, num_rows: int) -> np.ndarray:
+def _groups_of(x: pa.Table, group: object, num_rows: int) -> np.ndarray:
     """Returns uint64[rows] of hashes of each row's person."""
     if isinstance(group, str):
         name = files.find(x.column_names, group)

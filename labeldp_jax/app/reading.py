@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +20,12 @@ from labeldp_jax.app.weighting import PerRow
 from labeldp_jax.base import Json, Progress
 from labeldp_jax.data import featurizers, label_readers
 from labeldp_jax.data.images import Images
-from labeldp_jax.data.label_readers import LabelReader, PairReader
+from labeldp_jax.data.label_readers import ClassReader, LabelReader, PairReader
 from labeldp_jax.data.pair_layout import PairLayout
 from labeldp_jax.data.tables import columns, files, private
 from labeldp_jax.errors import DataError, SettingsError
 from labeldp_jax.labels import NumberSpace
-from labeldp_jax.labels.class_values import Classes
+from labeldp_jax.labels.class_values import Classes, class_values, match_labels
 from labeldp_jax.pretrained import checkpoint, choosing
 from labeldp_jax.pretrained.embedding import Pretrained
 from labeldp_jax.pretrained.items import Embedder
@@ -73,6 +74,12 @@ class Reading(options.Reading):
             if isinstance(names := getattr(self, name), str):
                 object.__setattr__(self, name, [names])
         object.__setattr__(self, "allow", Allowed.of(self.allow).names)
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns those arguments of `fit` that say how to read the data."""
+        names = options.keys() & {field.name for field in dataclasses.fields(cls)}
+        return {name: options[name] for name in names}
 
     @property
     def allowed(self) -> Allowed:
@@ -125,7 +132,14 @@ class Reading(options.Reading):
                 f"The release has {in_words(released)}, as its manifest says. Leave out "
                 "--classes, --range, --pair, --chosen and --rejected."
             )
-        return asked
+        if released.kind != ClassReader.kind:
+            return asked
+        places = match_labels(second["classes"], first["classes"])
+        if sorted(places) != [*range(released.outputs)]:
+            raise SettingsError(
+                f"The release has the classes {first['classes']}. Leave out --classes."
+            )
+        return released
 
     def _loss(self, ends: Sequence[float] | None) -> str | None:
         """Returns the user's loss, or the one whose predictions an exposure can multiply."""
@@ -274,6 +288,17 @@ class Reading(options.Reading):
             allow_unlabelled=self.allow_unlabelled,
             allowed=self.allowed,
         )
+
+
+def with_space(
+    dataset: data.Dataset, space: LabelReader | None
+) -> tuple[data.Dataset, LabelReader]:
+    """Returns the labelled data and their `space`, which by default is the source's classes."""
+    if space is not None and space.kind != ClassReader.kind:
+        return dataclasses.replace(dataset.labelled(), classes=None), space
+    dataset = dataset.with_classes(None if space is None else space.spellings)
+    assert dataset.classes is not None
+    return dataset, ClassReader(class_values(dataset.classes))
 
 
 def begun_with(private: Path | None) -> Json:

@@ -29,17 +29,18 @@ def versions() -> dict[str, str]:
 
 def test_scores(inputs: Inputs, logits: np.ndarray) -> Json:
     """Returns the report's fields on the test rows, corrected if their labels are noisy."""
-    assert inputs.test is not None
-    y, space = inputs.test[1], inputs.space
-    if inputs.exposure is not None and inputs.test_exposures is not None:
-        logits = logits + inputs.exposure.offsets(inputs.test_exposures)[:, None]
-    if inputs.test_manifest is None:
+    test, space = inputs.test, inputs.space
+    assert test is not None
+    y = test.y
+    if inputs.exposure is not None and test.exposures is not None:
+        logits = logits + inputs.exposure.offsets(test.exposures)[:, None]
+    if test.manifest is None:
         scores = space.score(logits, y)
         quality = space.quality(metrics.Exact(y), logits, "public test", math.inf)
     else:
-        persons = people.at_the_cap(len(y), inputs.test_manifest.max_rows_per_group)
+        persons = people.at_the_cap(len(y), test.manifest.max_rows_per_group)
         scores, quality = space.score_release(logits, y, "randomized test", persons)
-        quality["guarantee"] = dataclasses.asdict(inputs.test_manifest.guarantee)
+        quality["guarantee"] = dataclasses.asdict(test.manifest.guarantee)
     return {**dict.fromkeys(labels.SCORES), **scores, "test_quality": quality}
 
 
@@ -84,7 +85,7 @@ def build(
     scores = dict.fromkeys([*labels.SCORES, "test_quality"])
     if inputs.test is not None:
         logits = outcome.predictor.logits(
-            inputs.test[0], inputs.test_sparse_x, cache=storage.cached
+            inputs.test.x, inputs.test.sparse_x, cache=storage.cached
         )
         scores = test_scores(inputs, logits)
     seconds = round(time.perf_counter() - start, 2)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from labeldp_jax import data, metrics
 from labeldp_jax.app import candidates, label_reading
 from labeldp_jax.app.handover.manifest import Manifest, in_words
 from labeldp_jax.app.label_reading import Labelled
-from labeldp_jax.app.reading import Reading
+from labeldp_jax.app.reading import Reading, with_space
 from labeldp_jax.app.result import Result
 from labeldp_jax.app.run.ids import Ids
 from labeldp_jax.base import Json
@@ -26,7 +26,7 @@ from labeldp_jax.data.label_readers import (
 )
 from labeldp_jax.data.tables import files
 from labeldp_jax.errors import DataError, SettingsError
-from labeldp_jax.labels.class_values import Classes, class_values
+from labeldp_jax.labels.class_values import Classes
 
 Threshold = Callable[[np.ndarray], float | None]
 """Maps a model's scores for the second class to the one from which it flags a row, if any."""
@@ -40,7 +40,7 @@ class Scored(NamedTuple):
       y: Their encoded labels; or for a release, what `space.score_release` takes.
       features: Their table or array, if the models needed one.
       label: The column of the labels, if they had one.
-      columns: The columns that the models read.
+      columns: The columns that the models read, and those of scores.
       ids: Those of the rows, if they have any.
     """
 
@@ -96,12 +96,9 @@ class Scored(NamedTuple):
 
 
 def _space(
-    asked: LabelReader | None,
-    models: Sequence[object],
-    dataset: data.Dataset,
-    manifest: Manifest | None,
-) -> tuple[data.Dataset, LabelReader]:
-    """Returns the data and their label space, from the arguments, the runs or the manifest.
+    asked: LabelReader | None, models: Iterable[object], manifest: Manifest | None
+) -> LabelReader | None:
+    """Returns the label space that the arguments, the runs or the manifest name, if any.
 
     Another library's `classes_` were read from labels, so they are not used.
     """
@@ -116,11 +113,7 @@ def _space(
                 f"A model predicts {in_words(other)}, and cannot be scored on "
                 f"{in_words(space)}."
             )
-    if space is not None and space.kind != ClassReader.kind:
-        return dataset.labelled(), space
-    dataset = dataset.with_classes(space.spellings if space else None)
-    assert dataset.classes is not None
-    return dataset, ClassReader(class_values(dataset.classes))
+    return space
 
 
 def _check_not_labels(
@@ -241,8 +234,8 @@ def read(
 ) -> Scored:
     """Returns the labelled rows of a source's test split, or of its only one."""
     column, y = label_reading.column_or_labels(y)
-    asked = reading.space(classes)
-    dataset, space = _space(asked, [*models.values()], reading.read(x), manifest)
+    named = _space(reading.space(classes), models.values(), manifest)
+    dataset, space = with_space(reading.read(x), named)
     split = label_reading.with_labels(dataset.split(), y)
     if isinstance(reading.group, str):
         reading.check(split.x)
@@ -275,4 +268,7 @@ def read(
         if not isinstance(split.x, pa.Table):
             raise SettingsError("evaluate takes an id only with a table; leave it out.")
         ids = reading.ids(split.x, None, labelled)
+    for model in models.values():
+        if isinstance(model, candidates.Columns):
+            columns += model.names
     return Scored(scores, labelled.y, groups, space, features, label, columns, ids)

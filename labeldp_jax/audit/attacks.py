@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import threadpoolctl
 from scipy import special
 
 from labeldp_jax.audit import roc
@@ -85,10 +86,11 @@ def shadow(case: Case) -> np.ndarray:
     model = HistGradientBoostingClassifier(
         max_iter=30, max_depth=4, early_stopping=False, random_state=0
     )
-    model.fit(rows(case.references)[some], case.is_in.ravel()[some])
-    return model.decision_function(rows(case.targets.odds)).reshape(
-        case.targets.odds.shape
-    )
+    # On two columns, more threads only wait for each other.
+    with threadpoolctl.threadpool_limits(1, "openmp"):
+        model.fit(rows(case.references)[some], case.is_in.ravel()[some])
+        log_odds = model.decision_function(rows(case.targets.odds))
+    return log_odds.reshape(case.targets.odds.shape)
 
 
 def _standardized(

@@ -63,7 +63,7 @@ def canaries(
     labels[planted] = pairs[coins, np.arange(count)]
     with subject.store(audit="canaries", count=count) as store:
         log_p = subject.log_probabilities(
-            labels, np.arange(rows)[None], inputs.x[planted], store, together=False
+            labels, np.arange(rows)[None], planted, store, together=False
         )
         first, second = np.exp(log_p[0, np.arange(count), pairs].astype(float))
         # A model prefers the true class anyway, so what tells is leaning unusually far from it.

@@ -179,7 +179,7 @@ def membership(
     with subject.store(
         audit="membership", references=references, rows=rows, canaries=canaries
     ) as store:
-        asked = inputs.x[np.r_[attacked, unseen]]
+        asked = np.r_[attacked, unseen]
         logits = subject.log_probabilities(labels, members, asked, store, together=True)
         subject.progress.say("attacking")
         scores = attacks.scores(

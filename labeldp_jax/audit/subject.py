@@ -24,21 +24,14 @@ PRIVATE = (
     "are outside the guarantee."
 )
 
+_NOTE = "audit.json"
 _NOT_AUDITED = (
-    *("range", "loss", "pair", "chosen", "rejected"),
-    "votes",
-    "exchange",
-    "update",
-    "manifest",
-    "test_manifest",
-    "ledger",
-    "budget",
-    "composition",
-    "group",
-    "max_rows_per_group",
-    "weight",
-    "exposure",
+    *("range", "loss", "pair", "chosen", "rejected", "weight", "exposure"),
+    *("votes", "exchange", "update", "manifest", "test_manifest"),
+    *("ledger", "budget", "composition", "group", "max_rows_per_group"),
 )
+# The arguments of `fit` that may be a user's own code.
+_PARTS = ("method", "model", "teacher_model", "mechanism", "aggregator", "optimizer")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,10 +39,12 @@ class Subject:
     """Checked data, and either the arguments of `fit` or the user's own `train`.
 
     Attributes:
+      how: The arguments of `fit` that say how to read the data; `options` has the others.
       stated: The guarantees that the models from `train` have stated so far.
     """
 
     given: inputs.Inputs
+    how: reading.Reading
     train: Train | None
     options: dict[str, Any]
     out: Path | None
@@ -75,10 +70,9 @@ class Subject:
         options = {name: value for name, value in options.items() if value is not None}
         if refused := [name for name in _NOT_AUDITED if name in options]:
             raise errors.SettingsError(f"An audit takes no {refused[0]}; leave it out.")
-        names = [field.name for field in dataclasses.fields(reading.Reading)]
-        how = reading.Reading(
-            **{name: options.pop(name) for name in names if name in options}
-        )
+        of_reading = reading.Reading.among(options)
+        how = reading.Reading(**of_reading)
+        options = {name: options[name] for name in options if name not in of_reading}
         asked = Settings.of({name: options.get(name) for name in ("method", "protect")})
         is_hidden = train is None and asked.hides_features
         how = dataclasses.replace(how, private_features=is_hidden)
@@ -90,28 +84,25 @@ class Subject:
             options.pop("bfloat16", None)
             del options["encoder"]
         sources = {name: options.pop(name, None) for name in ("test", "public")}
-        given = inputs.check(
-            x,
-            y,
-            options.pop("classes", None),
-            how,
-            votes=None,
-            manifest=None,
-            **sources,
-        )
-        if given.manifest is not None or given.test_manifest is not None:
+        given = inputs.check(x, y, options.pop("classes", None), how, **sources)
+        if given.manifest or (given.test and given.test.manifest):
             raise errors.DataError(
                 "These labels are randomized already; an audit needs true ones."
             )
-        if train is None and given.info().is_embedded:
+        is_embedded = given.info().is_embedded and not references.reads_table(given)
+        if train is None and is_embedded:
             # An encoder that changes nothing tells each fit that the rows are embeddings.
             options["encoder"] = np.asarray
         out = options.pop("out", None)
         private = folders.private_folder(out, options.pop("private_dir", None))
+        if out is not None:
+            storage.check_replaceable(
+                Path(out, _NOTE), [x], lambda path: storage.read_json(path, "audit")
+            )
         if train is not None:
             own_training.check_options(options, ("epsilon", "delta", "seed"))
         options["seed"] = errors.integer("seed", options.get("seed", 0), 0, 2**31)
-        return cls(given, train, options, out and Path(out), private, progress)
+        return cls(given, how, train, options, out and Path(out), private, progress)
 
     @property
     def rng(self) -> np.random.Generator:
@@ -136,19 +127,8 @@ class Subject:
         if self.train is None:
             identity |= Settings.of(self.options).describe()
         with open_store(self.private, identity) as store:
-            parts = (
-                self.options.get(name)
-                for name in (
-                    "method",
-                    "model",
-                    "teacher_model",
-                    "mechanism",
-                    "aggregator",
-                    "optimizer",
-                )
-            )
             is_ours = self.train is None and all(
-                isinstance(part, str | None) for part in parts
+                isinstance(self.options.get(name), str | None) for name in _PARTS
             )
             yield store if is_ours else RunStore()
 
@@ -156,24 +136,25 @@ class Subject:
         self,
         labels: np.ndarray,
         rows: np.ndarray,
-        x: np.ndarray,
+        asked: np.ndarray,
         store: RunStore,
         *,
         together: bool,
     ) -> np.ndarray:
-        """Trains a model on each line of `rows`, and returns [models, len(x), classes]."""
+        """Trains a model on each line of `rows`, and returns [models, len(asked), classes]."""
         given = self.given._replace(y=labels)
         if self.train is None:
             return references.fit_many(
                 given,
+                self.how,
                 rows,
-                x,
+                asked,
                 self.options,
                 store,
                 self.progress,
                 together=together,
             )
-        outputs = []
+        outputs, x = [], given.x[asked]
         for own in rows:
             model = self.train(given.x[own], labels[own])
             outputs.append(
@@ -199,4 +180,4 @@ class Subject:
             )
         if self.out is not None:
             note = f"{PRIVATE} They are in the private folder, as {kind}.json and {kind}.png."
-            storage.write_json(self.out / "audit.json", "audit", {"note": note})
+            storage.write_json(self.out / _NOTE, "audit", {"note": note})

@@ -2,10 +2,12 @@ import functools
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import Erasure, blobs
+from helpers import Erasure, blobs, wedges
 
 import labeldp_jax as ldp
 
@@ -50,7 +52,7 @@ def test_a_comparison_needs_something_to_compare():
 
 
 def test_an_entry_cannot_spend_more_than_its_column():
-    methods = {"greedy": {"method": "rr", "epsilon": 8, "epochs": 1}}
+    methods = {"greedy": {"method": "rr", "epsilon": 2, "epochs": 2}}
     with pytest.raises(ValueError, match="spent more"):
         ldp.compare(
             *blobs(), classes=3, test=blobs(seed=1), methods=methods, epsilons=[1]
@@ -74,7 +76,7 @@ def test_a_training_function_is_scored_under_its_claim():
     assert (run["guarantee"]["epsilon"], run["guarantee"]["delta"]) == (1, 1e-6)
     with pytest.raises(ValueError, match="takes no epochs"):
         compare({"train": constant, "epochs": 3})
-    greedy = functools.partial(ldp.fit, classes=3, method="rr", epsilon=8, epochs=1)
+    greedy = functools.partial(ldp.fit, classes=3, method="rr", epsilon=2, epochs=2)
     with pytest.raises(ValueError, match="spent more"):
         compare({"train": greedy})
 
@@ -133,6 +135,18 @@ def test_finished_runs_are_kept_and_a_resume_makes_only_the_others(tmp_path):
         assert len(calls) == 8
 
 
+def test_a_training_function_is_scored_on_a_release_with_its_noise_allowed_for(capsys):
+    x, y = wedges(60)
+    table = pd.DataFrame({"a": x[:, 4], "y": y})
+    other = table.assign(a=x[:, 3])
+    release = ldp.randomize(other, classes=3, epsilon=0.01, noise_seed=0)
+    options = {"classes": 3, "epsilons": [1], "draws": 1, "progress": True}
+    options |= {"test": release.table, "test_manifest": release.manifest}
+    found = ldp.compare(table, "y", methods={"mine": {"train": constant}}, **options)
+    assert found.runs[0]["test_accuracy"] is None
+    assert "test_accuracy lost in the noise" in capsys.readouterr().err
+
+
 def test_a_stored_comparison_is_resumed(tmp_path):
     sample = Path(__file__).parents[1] / "samples/v1-comparison.json"
     path = shutil.copy(sample, tmp_path)
@@ -144,15 +158,16 @@ def test_a_stored_comparison_is_resumed(tmp_path):
 
 
 def test_an_epsilon_for_adding_or_removing_a_record_is_marked():
-    methods = {protect: {"protect": protect} for protect in ("record", "label")}
-    options = {
-        "method": "dp-sgd",
-        "delta": 1e-5,
-        "epochs": 1,
-        "epsilons": [2],
-        "draws": 1,
+    def stating(*terms):
+        guarantee = ldp.Guarantee(*terms, 1.0, 1e-5, True)
+        model = SimpleNamespace(predict_proba=constant(None, None), guarantee=guarantee)
+        return {"train": lambda x, y: model}
+
+    methods = {
+        "record": stating("record", "add-remove"),
+        "label": stating("label", "replace-one"),
     }
-    assert [*compare(methods, **options).scores()] == [
+    assert [*compare(methods, draws=1).scores()] == [
         "record (delta 1e-05) (add-remove)",
         "label (delta 1e-05)",
     ]

@@ -65,14 +65,14 @@ def test_our_own_methods_take_input_as_scikit_learn_expects(name):
     getattr(estimator_checks, name)("LabelDPClassifier", model)
 
 
-@pytest.mark.parametrize("table", [pd.DataFrame, pa.table])
-def test_it_has_the_feature_names_of_its_last_fit(table):
+def test_it_has_the_feature_names_of_its_last_fit():
     x, y = blobs()
     model = ldp.LabelDPClassifier(3, epsilon=5.0, options={"encoder": "whiten"})
-    model.fit(table({"b": x[:, 0], "a": x[:, 1]}), y)
-    assert model.feature_names_in_.tolist() == ["b", "a"]
-    assert model.n_features_in_ == 2
-    assert not hasattr(model.fit(x[:, :2], y), "feature_names_in_")
+    for table, names in ((pd.DataFrame, "edcba"), (pa.table, "vwxyz")):
+        model.fit(table(dict(zip(names, x.T, strict=True))), y)
+        assert model.feature_names_in_.tolist() == [*names]
+        assert model.n_features_in_ == 5
+    assert not hasattr(model.fit(x, y), "feature_names_in_")
 
 
 def test_an_error_shows_no_features():
@@ -179,3 +179,17 @@ def test_a_fitted_pickle_holds_no_votes():
     model = ldp.LabelDPClassifier(3, epsilon=5.0, method="pate", options=options)
     assert votes.tobytes() in pickle.dumps(model)
     assert votes.tobytes() not in pickle.dumps(model.fit(x, None))
+
+
+def test_a_fitted_pickle_holds_no_ids_and_no_model_of_an_earlier_fit():
+    x, y = blobs()
+    ids = y.argsort()  # Those of a table that was sorted by label.
+    options = {"id": ids, "encoder": "whiten"}
+    model = ldp.LabelDPClassifier(3, epsilon=5.0, options=options)
+    assert ids.tobytes() in pickle.dumps(model)
+    assert ids.tobytes() not in pickle.dumps(model.fit(x[ids], y[ids]))
+    model.set_params(epsilon=0.1, estimator=LogisticRegression(), options=None)
+    assert b"Result" in pickle.dumps(model)
+    assert b"Result" not in pickle.dumps(model.fit(x, y))
+    model.set_params(epsilon=5.0, estimator=None, options={"encoder": "whiten"})
+    assert b"LogisticRegression" not in pickle.dumps(model.fit(x, y))

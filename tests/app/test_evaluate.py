@@ -326,6 +326,25 @@ def test_labels_that_come_apart_cannot_be_scores_or_features_too():
         ldp.evaluate(table.age, y=table.age.to_numpy(), range=(-9, 9), epsilon=1)
 
 
+def test_an_earlier_secret_of_the_ledger_is_no_column_of_scores():
+    """The mean of the scores goes out without noise."""
+    table, options = patients(100), {"epsilon": 1, "ledger": "l.json", "budget": 2}
+    ldp.evaluate("age", table, "risk", range=(0, 1), **options)
+    with pytest.raises(errors.DataError, match="--allow column:risk"):
+        ldp.evaluate("risk", table, **ILL, **options)
+    assert ldp.evaluate("age", table, **ILL, **options).report["rows"] == 100
+
+
+def test_the_order_of_the_rows_shows_in_no_figure():
+    table = patients(1000)
+    for options in (ILL, {"y": "age", "range": (-2, 2)}):
+        first, second = (
+            ldp.evaluate("risk", rows, **options, epsilon=1, noise_seed=0).report
+            for rows in (table, table.sort_values(options["y"]))
+        )
+        assert first == second
+
+
 def test_true_labels_under_a_manifest_are_refused():
     table = patients(2000)
     options = {"label": "ill", "classes": CLASSES, "epsilon": 0.5, "keep_order": True}

@@ -3,6 +3,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import blobs, chacha_key
 from scipy import stats
@@ -56,6 +57,34 @@ def test_a_network_that_memorises_leaks_over_2_and_the_findings_stay_private(tmp
     assert {"canaries.json", "canaries.png"} <= {
         path.name for path in (tmp_path / "a.private").iterdir()
     }
+
+
+def test_the_ids_of_a_table_reach_the_model_that_is_attacked():
+    """Each user has two rows, so the weight of a user shows whether one was mislabelled."""
+    users = np.arange(4000) // 2
+    ill = np.random.default_rng(0).choice(["no", "yes"], 2000)[users]
+    table = pd.DataFrame({"user": [f"u{user}" for user in users], "ill": ill})
+    options = {"classes": ["no", "yes"], "method": "none", "model": "sparse-linear"}
+    found = ldp.audit.canaries(table, "ill", categorical="user", count=300, **options)
+    assert found.epsilon_lower_bound > 2
+
+
+@pytest.mark.parametrize("name", ["column:copy", "column:1"])
+def test_a_refusal_that_was_overruled_stays_so_in_training(name):
+    y = np.arange(200) % 2
+    table = pd.DataFrame({"a": np.arange(200.0) % 7, "copy": 1.0 - y})
+    x = table if name == "column:copy" else table.to_numpy()
+    # With this seed the canary keeps its label, so the column remains an exact copy.
+    options = {"classes": 2, "method": "none", "model": "sparse-linear", "seed": 1}
+    assert ldp.audit.canaries(x, y, count=1, allow=[name], **options).guesses == [1]
+
+
+def test_a_users_own_file_is_not_replaced_by_the_note(tmp_path):
+    (path := tmp_path / "out/audit.json").parent.mkdir()
+    path.write_text('{"mine": 1}')
+    with pytest.raises(ldp.errors.StorageError, match="not this command's"):
+        ldp.audit.canaries(*blobs(), classes=3, train=memorise, out=path.parent)
+    assert path.read_text() == '{"mine": 1}'
 
 
 def test_a_claim_for_adding_a_record_is_doubled_for_replacing_a_label():
