@@ -16,8 +16,8 @@ import pyarrow as pa
 from labeldp_jax import storage
 from labeldp_jax._exports import Deferred
 from labeldp_jax.data.images import Images
-from labeldp_jax.data.tables import files, parquet, writing
-from labeldp_jax.errors import DataError, DataWarning
+from labeldp_jax.data.tables import files, objects, parquet, sheets, writing
+from labeldp_jax.errors import DataError, DataWarning, StorageError
 from labeldp_jax.labels.class_values import match_labels
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ def _is_ours(path: Path, has_classes: bool) -> bool:
 
 
 def check_path(path: Path, inputs: Iterable[object], classes: np.ndarray) -> None:
-    """Raises if `path` is one of the `inputs`, or any file but earlier predictions."""
+    """Raises if `path` is of another format, an input, or any file but earlier predictions."""
+    if objects.is_json_lines(path) or sheets.is_workbook(path):
+        raise StorageError(f"End the name {path.name} in .csv, .tsv or .parquet.")
     storage.check_replaceable(path, inputs, lambda p: _is_ours(p, len(classes) > 0))
 
 

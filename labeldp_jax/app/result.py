@@ -36,8 +36,10 @@ from labeldp_jax.runtime import forks
 
 if TYPE_CHECKING:
     import chex
+    import flax.linen as nn
     import jax
     import jax.numpy as jnp
+    from matplotlib.figure import Figure
 
     import labeldp_jax.app.progress as console
     from labeldp_jax import training
@@ -54,11 +56,6 @@ else:
     console = Deferred("labeldp_jax.app.progress")
     choosing = Deferred("labeldp_jax.pretrained.choosing")
     hosts = Deferred("labeldp_jax.runtime.hosts")
-
-
-if TYPE_CHECKING:
-    import flax.linen as nn
-    from matplotlib.figure import Figure
 
 
 def _features_of(source: object, encoding: str | None, decimal: str | None) -> Any:
@@ -285,7 +282,7 @@ class Result:
         encoding: str | None = None,
         decimal: str | None = None,
     ) -> None:
-        """Writes the predictions for `x` to a table's file, such as a CSV or Parquet file.
+        """Writes the predictions for `x` to a CSV, TSV or Parquet file.
 
         Its columns are `prediction`, then `p_CLASS` for each class, then any `id`. It has a row
         for each row of `x`, and replaces no file but earlier predictions. If `x` has a folder for

@@ -75,6 +75,13 @@ def test_only_earlier_predictions_are_replaced(result, tmp_path, name):
         assert path.read_text() == TEXT
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.json.gz", "out.xlsx"])
+def test_no_csv_is_written_under_the_name_of_another_format(result, tmp_path, name):
+    with pytest.raises(StorageError, match="End the name"):
+        result.write_predictions(ROW, tmp_path / name)
+    assert not [*tmp_path.iterdir()]
+
+
 def test_an_encoding_reaches_training_and_prediction(tmp_path, capsys):
     lines = ["город,y", *(f"{('Тверь', 'Омск')[i % 2]},{i % 2}" for i in range(40))]
     (data := tmp_path / "a.csv").write_text("\n".join(lines), "cp1251")
