@@ -34,6 +34,7 @@ from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
 TEMPLATE = "Here are some examples:\n{records}\nWrite a typical one, and nothing else."
+_sharpen = jax.jit(mechanisms.sharpen, static_argnames=("contrast", "min_p", "top_p"))
 
 
 class Generation(NamedTuple):
@@ -254,7 +255,7 @@ def generate(
         ensemble,
         method,
         on_fail,
-        jax.jit(functools.partial(mechanisms.sharpen, **sharpness)),
+        functools.partial(_sharpen, **sharpness),
     )
     tokens = []
     for token in decoder.run(state, texts, max_tokens):

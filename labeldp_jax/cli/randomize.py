@@ -50,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _effect_and_advice(manifest: Manifest) -> tuple[str, list[str]]:
     """Returns what the noise did, and lines on how another tool should allow for it."""
-
     if manifest.range is not None:
         return f"with noise of standard deviation {manifest.noise_stddev:,.3g}", [
             "unbiased:     each one's mean is its label, clipped to the range. Train any tool",

@@ -5,12 +5,14 @@ import flax.linen as nn
 import numpy as np
 import pytest
 from helpers import Erasure, blobs, wedges
+from scipy.spatial import distance
 from sklearn import metrics
 
 import labeldp_jax as ldp
 
 X, Y = blobs(600)
 TEST = blobs(200, seed=1)
+NAMES = np.array(["no", "=maybe", "yes"])
 
 
 def fit(x=X, y=Y, **options):
@@ -50,7 +52,7 @@ def test_few_labels_are_not_enough_for_the_wedges():
     x, y = wedges()
     test_x, test_y = wedges(500, seed=1)
     examples = np.stack([x[y == c][:50] for c in range(3)], 1)
-    guesses = [metrics.pairwise_distances_argmin(test_x, three) for three in examples]
+    guesses = [distance.cdist(test_x, three).argmin(1) for three in examples]
     assert np.mean(guesses == test_y) < 0.65
 
 
@@ -81,14 +83,17 @@ def test_images_with_every_augmentation():
     assert np.mean(fit(x, y, classes=10, epsilon=8, **options).predict(x) == y) > 0.5
 
 
-def test_a_saved_result_comes_back_whole(tmp_path):
-    names = np.array(["no", "=maybe", "yes"])
-    result = fit(y=names[Y], classes=names)
+@pytest.fixture(scope="module")
+def result():
+    return fit(y=NAMES[Y], classes=NAMES)
+
+
+def test_a_saved_result_comes_back_whole(result, tmp_path):
     result.save(tmp_path / "run")
     loaded = ldp.load(tmp_path / "run")
     np.testing.assert_array_equal(loaded.predict_proba(X), result.predict_proba(X))
     assert (loaded.guarantee, loaded.report) == (result.guarantee, result.report)
-    assert np.mean(loaded.predict(X) == names[Y]) > 0.9
+    assert np.mean(loaded.predict(X) == NAMES[Y]) > 0.9
     loaded.write_predictions(X, tmp_path / "p.csv")
     assert "\n'=maybe," in (tmp_path / "p.csv").read_text()
     with pytest.raises(ldp.errors.StorageError, match="already holds"):
@@ -105,9 +110,9 @@ def test_your_own_module_is_needed_to_load(tmp_path):
         ldp.load(tmp_path / "run", model=Own([9, 3]))
 
 
-def test_weights_cannot_borrow_another_runs_guarantee(tmp_path):
-    fit(epochs=1, out=tmp_path / "a")
-    fit(epochs=1, method="none", epsilon=None, out=tmp_path / "b")
+def test_weights_cannot_borrow_another_runs_guarantee(result, tmp_path):
+    result.save(tmp_path / "a")
+    fit(y=NAMES[Y], classes=NAMES, noise_seed=1, out=tmp_path / "b")
     shutil.copy(tmp_path / "b/model.safetensors", tmp_path / "a")
     with pytest.raises(ldp.errors.StorageError, match="not those"):
         ldp.load(tmp_path / "a")

@@ -60,7 +60,8 @@ def test_train_then_predict(tmp_path, capsys):
 
 
 def test_the_summary_gives_accuracy_and_guarantee(capsys):
-    assert labeldp("train --method alibi --epsilon 4 --epochs 2 --out run") == 0
+    line = "train --method alibi --encoder none --model linear --epsilon 4 --epochs 2"
+    assert labeldp(f"{line} --out run") == 0
     summary = capsys.readouterr().out
     assert "epsilon = 4, delta = 0" in summary and "test:       accuracy" in summary
 
