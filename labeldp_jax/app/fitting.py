@@ -327,9 +327,10 @@ def fit(
       ValueError: a subclass from `labeldp_jax.errors`, for bad input, before any
         noise is drawn or file written.
     """
-    named = {name: value for name, value in locals().items() if name != "options"}
+    arguments: dict[str, Any] = {**locals()}
     start = time.perf_counter()
-    prepared = prepare(**named, **options)
+    further = arguments.pop("options")
+    prepared = prepare(**arguments, **further)
     pa.default_memory_pool().release_unused()  # A large table is no longer needed.
     data, plan = prepared.data, prepared.plan
     data.say_columns(prepared.progress)
