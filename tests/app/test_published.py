@@ -388,17 +388,22 @@ def test_one_record_changes_no_other_and_nothing_published(
         assert (changed[0] != features[0][0]).any()
 
 
-@pytest.mark.parametrize("method", [m for m in registry.METHODS if m != "none"])
-def test_a_resume_draws_nothing(tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "kind"), [case for case in dict(cases()).items() if case[0] != "none"]
+)
+@pytest.mark.filterwarnings("ignore:This model tells only")
+def test_a_resume_draws_nothing(tmp_path, monkeypatch, method, kind):
     """The noise is secret here, so a second draw would change the model."""
-    options = options_of(method, noise_seed=None, out=tmp_path / "run")
-    options |= about_labels(method)
-    labels = np.resize(options.get("classes", [0, 1, 2]), ROWS)
-    ldp.fit(PIXELS, labels, **options)
-    before = published(tmp_path / "run")
-    shutil.rmtree(tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    about = about_labels(method)
+    secret = next(secrets(method + kind, are_numbers="range" in about))
+    options = options_of(method, noise_seed=None, out="run") | about
+    options |= source_of(kind, *secret)
+    ldp.fit(**options)
+    before = published(Path("run"))
+    shutil.rmtree("run")
     for pattern in ("checkpoint*", "student*", "teachers-*"):
-        for path in (tmp_path / "run.private").glob(pattern):
+        for path in Path("run.private").glob(pattern):
             path.unlink()
-    ldp.fit(PIXELS, labels, **options)
-    assert published(tmp_path / "run") == before
+    ldp.fit(**options)
+    assert published(Path("run")) == before
