@@ -47,6 +47,10 @@ class Progress:
     def say(self, text: str) -> None:
         """Reports a line."""
 
+    def status(self, text: str) -> None:
+        """Reports a line that the next of its kind outdates, such as an epoch's loss."""
+        self.say(text)
+
     def record(self, figures: Json) -> None:
         """Reports an epoch's entry of the history, all of which may be published."""
 

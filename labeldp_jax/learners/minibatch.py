@@ -10,9 +10,12 @@ import numpy as np
 
 from labeldp_jax import array_ops, models, training
 from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, check_takes
+from labeldp_jax.learners.rare_classes import RareClasses
 from labeldp_jax.learners.targets import CountTargets, RowTargets, Targets
 from labeldp_jax.predictors.links import Affine
+from labeldp_jax.training import loop, shapes
 from labeldp_jax.training.loop import Trained
+from labeldp_jax.training.trainer import Loss
 
 Validate = Callable[[training.Variables], dict[str, float]]
 
@@ -77,6 +80,21 @@ class NetworkLearner(BuiltIn):
         is_own = models.describe(self.model)["kind"] == "custom"
         return None if is_own or self.store.get(targets.name) else targets.standard
 
+    def _begin(
+        self,
+        key: jax.Array,
+        x: np.ndarray,
+        targets: RowTargets,
+        loss: Loss | None = None,
+    ) -> tuple[training.Trainer, training.TrainState]:
+        """Returns the trainer and its first state. The `loss` is by default the targets'."""
+        rare = RareClasses.of(targets)
+        if loss is None:
+            loss = rare.with_floors(targets.row_loss) if rare else targets.row_loss
+        trainer = self.recipe.trainer(self.model, loss, len(targets.rows))
+        state = jax.jit(trainer.init)(key, x[:2])
+        return trainer, rare.at_base_rate(self.model, state) if rare else state
+
     def _train(
         self,
         key: jax.Array,
@@ -85,15 +103,18 @@ class NetworkLearner(BuiltIn):
         validate: Validate | None,
     ) -> Trained:
         assert isinstance(targets, RowTargets)
-        return training.train(
-            self.recipe.trainer(self.model, targets.row_loss, len(targets.rows)),
+        count = shapes.common_length("x and targets", (x, targets.values))
+        trainer, state = self._begin(key, x, targets)
+        return loop.run_epochs(
+            loop.plain_step(trainer),
+            state,
             self.recipe,
             key,
             x,
             targets.values,
-            rows=targets.rows,
+            rows=shapes.row_numbers(targets.rows, count),
             validate=validate,
-            workspace=self.store,
+            store=self.store,
             name=targets.name,
             progress=self.progress,
         )

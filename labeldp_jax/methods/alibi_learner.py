@@ -65,6 +65,9 @@ class RoundProgress(Progress):
     def say(self, text: str) -> None:
         self.whole.say(f"{self.title}, {text}")
 
+    def status(self, text: str) -> None:
+        self.whole.status(f"{self.title}, {text}")
+
     def record(self, figures: Json) -> None:
         self.whole.record(figures | {"epoch": figures["epoch"] + self.epochs_before})
 
@@ -190,8 +193,8 @@ class AlibiLearner(NetworkLearner):
         targets: RowTargets,
         mechanism: mechanisms.Randomizer,
     ) -> loop.Trained:
-        loss = targets.row_loss if self.prior is None else posterior_loss_of(mechanism)
-        trainer = self.recipe.trainer(self.model, loss, len(targets.rows))
+        loss = None if self.prior is None else posterior_loss_of(mechanism)
+        trainer, first = self._begin(key, x, targets, loss)
         method, weight = Alibi(trainer, mechanism), self._weight(len(targets.rows))
 
         def step(
@@ -211,7 +214,7 @@ class AlibiLearner(NetworkLearner):
             return state.train, StepInfo(info.loss)  # Unused figures are not computed.
 
         release = cast(tuple[np.ndarray, np.ndarray], targets.values)[0]
-        return run(step, jax.jit(trainer.init)(key, x[:2]), constants=release)
+        return run(step, first, constants=release)
 
     def _on_counts(
         self,
