@@ -15,7 +15,7 @@ from labeldp_jax.runtime import hosts
 _SECONDS_BETWEEN_LINES = 60
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class ConsoleProgress(Progress):
     """Prints lines and, on a terminal, a bar; or, when disabled, nothing.
 
@@ -29,6 +29,8 @@ class ConsoleProgress(Progress):
     callback: Callable[[Json], object] | None = None
     recorded: list[Json] = dataclasses.field(default_factory=list, repr=False)
     clock: Callable[[], float] = time.monotonic
+    _retitle: Callable[[str], None] | None = dataclasses.field(default=None, init=False)
+    _status_time: float = dataclasses.field(default=-math.inf, init=False)
 
     def __post_init__(self) -> None:
         if self.enabled not in (True, False, None):
@@ -50,6 +52,14 @@ class ConsoleProgress(Progress):
         """Prints a line."""
         if self.enabled and hosts.is_leader():
             print(errors.printable(text), file=sys.stderr, flush=True)
+
+    def status(self, text: str) -> None:
+        """Shows the line beside the bar. Without a bar it prints at most one a minute."""
+        if self._retitle is not None:
+            self._retitle(errors.printable(text))
+        elif (now := self.clock()) - self._status_time >= _SECONDS_BETWEEN_LINES:
+            self._status_time = now
+            self.say(text)
 
     def _by_lines(self, title: str, total: int, done: int) -> Callable[[], None]:
         """Returns what advances a bar that a log cannot show, and says the time left."""
@@ -76,10 +86,17 @@ class ConsoleProgress(Progress):
         if not (self.enabled and hosts.is_leader() and sys.stderr.isatty()):
             yield self._by_lines(title, total, done)
             return
-        from rich import console, progress
+        from rich import console, markup, progress
 
         with progress.Progress(
             console=console.Console(stderr=True), transient=True, redirect_stdout=False
         ) as display:
             task = display.add_task(title, total=total, completed=done)
-            yield lambda: display.advance(task)
+            outer = self._retitle
+            self._retitle = lambda text: display.update(
+                task, description=markup.escape(text)
+            )
+            try:
+                yield lambda: display.advance(task)
+            finally:
+                self._retitle = outer

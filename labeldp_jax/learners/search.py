@@ -126,7 +126,7 @@ def search(
         most = history[-1]["gain"] if is_capped else gains[-1]
         allowed.append(tuple(gain for gain in gains if gain <= most))
         losses = [entry["validation_loss"] for entry in history]
-        progress.say(f"prior scale {scale:g}: validation loss {losses[-1]:.4f}")
+        progress.status(f"prior scale {scale:g}: validation loss {losses[-1]:.4f}")
         best = int(np.argmin(losses))
         if scale >= 2 and len(history) - best > _PATIENCE:
             break

@@ -189,6 +189,6 @@ def run_epochs(
             best = average if chosen == epoch else so_far.variables
             so_far = Trained(best, chosen, history)
             _save(store, name, state, so_far)
-            progress.say(_line(entry, recipe.epochs))
+            progress.status(_line(entry, recipe.epochs))
             progress.record(entry)
     return so_far

@@ -56,6 +56,5 @@ def run_steps(
             store.put(
                 name, array_ops.flatten({"state": state, "means": np.array(means)})
             )
-            if len(means) % 4 == 0:
-                progress.say(f"step {end}/{steps}")
+            progress.status(f"step {end}/{steps}")
     return jax.device_get(state), dict(zip(ends, means, strict=True))

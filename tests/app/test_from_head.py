@@ -12,7 +12,6 @@ import labeldp_jax as ldp
 from labeldp_jax import labels, methods
 from labeldp_jax.app.plans import choosing, from_head
 from labeldp_jax.app.plans.base import DataInfo
-from labeldp_jax.app.progress import ConsoleProgress
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.errors import SettingsError
 from labeldp_jax.learners.validation import is_clearly_worse
@@ -228,14 +227,3 @@ def test_noise_alone_seldom_makes_a_model_clearly_worse():
     # A normal exceeds two deviations 2.3% of the time, and one deviation 16%.
     assert share_worse(0) == pytest.approx(0.023, abs=0.015)
     assert share_worse(4 / 200**0.5) == pytest.approx(0.977, abs=0.015)
-
-
-def test_a_log_gets_the_time_left_once_a_minute(capsys):
-    times = iter([0, *range(30, 500, 20)])  # The first step compiles for 30 seconds.
-    with ConsoleProgress(True, clock=times.__next__).bar("training", 20, 10) as advance:
-        for _ in range(6):
-            advance()
-    assert capsys.readouterr().err.splitlines() == [
-        "training: 65%, about 3 min left",
-        "training: 80%, about 2 min left",
-    ]

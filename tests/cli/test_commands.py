@@ -110,7 +110,7 @@ def test_a_killed_run_resumes_with_the_same_noisy_labels(tmp_path, capsys):
     line = "train --data a.npz --classes a,b,c --method alibi --epsilon 1 --epochs 200 --out run"
     command = [sys.executable, "-m", "labeldp_jax", *line.split()]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert any(text.startswith("epoch 2/") for text in process.stderr)
+        assert any(text.startswith("epoch 1/") for text in process.stderr)
         process.kill()
     release = (tmp_path / "run.private/release.safetensors").read_bytes()
     assert labeldp(line) == 0
