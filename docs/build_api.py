@@ -18,7 +18,7 @@ INTERNAL = re.compile(
     r"|Manifest\.(is_one_column|row_epsilon|paid)"
     r"|Pretrained\.(saved|under|matching|description|describe|showing|vectors)"
     r"|DpSgdMethod\.(begin|stepper|empty_ledger|event)|(PdSgd|HotPate)Method\.begin"
-    r"|Recipe\.(checked|describe)|Result\.space"
+    r"|Recipe\.(checked|describe)|Result\.space|Member\.step_with_info"
     r"|\w+\.(coupling|decay|lattice|moments|private_renyi_dp)"
     r"|(Dp|Pd)Sgd\.(?!step)\w+|\w+\.(weights|mu|step_key))"
 )

@@ -22,7 +22,7 @@ from labeldp_jax import (
 from labeldp_jax.app import candidates, reading, scored
 from labeldp_jax.app.evaluation import Evaluation, check_out, write
 from labeldp_jax.app.progress import ConsoleProgress
-from labeldp_jax.app.run import folders, history, migrations, people, private_run
+from labeldp_jax.app.run import folders, history, people, private_run
 from labeldp_jax.app.run.budget import RunBudget
 from labeldp_jax.app.run.labels import Records
 from labeldp_jax.app.run.ledger_file import LedgerFile
@@ -108,12 +108,10 @@ def _of_secret_labels(
     return _evaluation(rows, estimates, run.guarantee, fields)
 
 
-def _threshold_of(
-    asked: float | None, rows: scored.Scored, begun: migrations.Begun
-) -> scored.Threshold:
+def _threshold_of(asked: float | None, rows: scored.Scored) -> scored.Threshold:
     """Returns the user's threshold for every model, or else the usual one of a rare event."""
     if asked is None:
-        return (lambda _: None) if begun.is_of_first_plans else metrics.usual_threshold
+        return metrics.usual_threshold
     if rows.space.outputs != 2:
         raise errors.SettingsError("threshold is for two classes; leave it out.")
     if not (isinstance(asked, numbers.Real) and math.isfinite(asked)):
@@ -229,8 +227,7 @@ def evaluate(
     rows = scored.read(
         candidates.named(models), x, y, options, classes=classes, manifest=manifest
     )
-    begun = migrations.begun(private, is_alone=True)
-    threshold_of = _threshold_of(threshold, rows, begun)
+    threshold_of = _threshold_of(threshold, rows)
     fields: Json = {"data": name_of(x), "allowed": [*allowed.names], "warnings": []}
     console = ConsoleProgress(progress)
     if manifest is not None:
@@ -270,7 +267,6 @@ def evaluate(
         max_rows_per_group=cap,
         noise_seed=noise_seed,
         threshold=None if threshold is None else float(threshold),
-        **begun.identity,
     )
     with private_run.open_folders(
         out, check, private, identity, is_alone=True

@@ -160,6 +160,7 @@ def read(
     row_bound: Sequence[str] = (),
     allow_unlabelled: bool = False,
     allowed: Allowed = NOTHING,
+    decimal: str | None = None,
     part: str = "",
 ) -> Labelled:
     """Reads, checks and encodes the labels and the groups of an `arranged` split.
@@ -170,6 +171,7 @@ def read(
       manifest: If the labels are randomized already, what describes and verifies them.
       group: Each row's person, or the name of that column.
       row_bound: Further columns, such as ids, whose cells must not stray into another row.
+      decimal: The decimal mark of labels that come apart from a table, as text.
       part: Begins the words for these data in a message, as "test " does.
     """
     if manifest is not None:
@@ -177,7 +179,7 @@ def read(
     if split.y is not None:
         if column is not None:
             raise DataError("Only a table has a column of labels.")
-        labelled = Labelled(space.encode(split.y, name=f"{part}label"))
+        labelled = Labelled(space.encode(split.y, name=f"{part}label", decimal=decimal))
     elif isinstance(split.x, pa.Table):
         column = space.find(split.x, column)
         space.check_cells(split.x, column)

@@ -99,6 +99,7 @@ def read_test(
         manifest=manifest,
         allow_unlabelled=reading.allow_unlabelled,
         allowed=reading.allowed,
+        decimal=reading.decimal,
         part="test ",
     )
     if manifest is not None:

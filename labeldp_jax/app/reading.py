@@ -287,6 +287,7 @@ class Reading(options.Reading):
             group=self.group,
             allow_unlabelled=self.allow_unlabelled,
             allowed=self.allowed,
+            decimal=self.decimal,
         )
 
 

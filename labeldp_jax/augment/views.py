@@ -66,7 +66,7 @@ def rand_augment(key: jax.Array, images: jax.Array) -> jax.Array:
 def cutout(key: jax.Array, images: jax.Array) -> jax.Array:
     """Applies Cutout (DeVries and Taylor, 2017), which fills a random box in each image with grey.
 
-    The box spans about half of each side.
+    The box spans about half of each side. Pixels run from 0 to 255, so grey is 127.
     """
     spans = []
     for side, side_key in zip(images.shape[1:3], jax.random.split(key), strict=True):

@@ -140,6 +140,7 @@ class NumberReader(NumberSpace):
             bound=self._bound,
             first_row=first_row,
         )
+        label_cells.check_no_total(numbers, first_row)
         # Adding 0.0 drops the sign of a zero, which is only a spelling.
         scaled = self.scaled(numbers.clip(self.low, self.high)) + 0.0
         return np.nan_to_num(scaled, nan=label_cells.UNLABELLED)

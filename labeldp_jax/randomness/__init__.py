@@ -20,4 +20,4 @@ from labeldp_jax.randomness.samplers import (
     sample_table,
 )
 
-__all__ = ["is_secret", "named_key", "noise_key", "normal", "permutation"]
+__all__ = ["is_secret", "normal", "permutation"]

@@ -10,9 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import labeldp_jax as ldp
 from labeldp_jax.app.reading import Reading
 from labeldp_jax.data import records
-from labeldp_jax.data.label_readers import ClassReader
+from labeldp_jax.data.label_readers import ClassReader, NumberReader
 from labeldp_jax.data.tables import dialect, files, labels
 from labeldp_jax.data.tables.fields import Field
 from labeldp_jax.data.tables.schema import Schema
@@ -136,3 +137,23 @@ def test_a_named_decimal_comma_does_not_let_one_record_respell_the_others():
     private = files.read(pd.DataFrame({"a": ["1.234", "unknown"]}), decimal=",")
     with pytest.raises(DataError, match="two ways"):
         private_features(private, pa.table({"a": [1.5, 2.0]}), [])
+
+
+@pytest.mark.parametrize(("place", "row"), [(0, 1), (8, 9)])
+def test_a_row_of_totals_is_refused(place, row):
+    amounts = [0, 1.5, 0.25, 0, 2, 1, 0.5, 0]
+    about = {"range": (0, 10), "epsilon": 1}
+
+    def table(extra):
+        return {"shop": [*"abcdefghi"], "label": np.insert(amounts, place, extra)}
+
+    with pytest.raises(ldp.errors.DataError, match=f"row {row} is the sum"):
+        ldp.randomize(table(5.25), **about)
+    assert len(ldp.randomize(table(5.5), **about).table) == 9
+
+
+def test_labels_apart_from_the_table_follow_the_decimal_mark():
+    split = ldp.data.Split(np.zeros((2, 1)), np.array(["1,125", "2,5"]))
+    space = NumberReader.of((0, 2000), None)
+    read = Reading(decimal=",").labels(split, None, space)
+    np.testing.assert_allclose(space.unscaled(read.y), [1.125, 2.5], rtol=1e-6)

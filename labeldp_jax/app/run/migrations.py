@@ -85,11 +85,8 @@ def held_out_for_sums(rows: int, sums: mechanisms.Sums, begun: Begun) -> float:
     return fraction if says_enough and begun.method != "staged-counts" else 0.0
 
 
-def begun(folder: Path | None, *, is_alone: bool = False) -> Begun:
-    """Reads the leader's private folder, on every host unless one `is_alone`.
-
-    What it returns holds no label or noise.
-    """
+def begun(folder: Path | None) -> Begun:
+    """Reads the leader's private folder, on every host. The result holds no label or noise."""
 
     def read() -> files.Arrays | None:
         if folder is None or (identity := stored_identity(folder)) is None:
@@ -106,7 +103,7 @@ def begun(folder: Path | None, *, is_alone: bool = False) -> Begun:
             else {}
         )
 
-    if (stored := read() if is_alone else hosts.by_leader(read)) is None:
+    if (stored := hosts.by_leader(read)) is None:
         return Begun()
     found = json.loads(stored["json"].tobytes())
     return Begun(tuple(sorted(found["noise"])), **found)

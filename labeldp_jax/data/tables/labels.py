@@ -13,6 +13,7 @@ from labeldp_jax.data.tables import cells, files, multiline, names
 from labeldp_jax.errors import DataError
 from labeldp_jax.labels.class_values import Classes, match_labels, unknown_label
 
+_MIN_SUMMANDS = 5  # Fewer labels may add up to another by chance.
 UNLABELLED = -1
 _FAR_OUTSIDE = 10  # A label this many times the range is not meant.
 _FLOAT_OR_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}([eE][+-]?\d+)?\s*$"
@@ -269,6 +270,20 @@ def numbers(
         )
         raise DataError(f"The {name} in row {row + first_row} is {remedy}.")
     return values
+
+
+def check_no_total(values: np.ndarray, first_row: int = 1) -> None:
+    """Raises if the first or the last label is the sum of the others, which would count twice."""
+    rows = np.flatnonzero(np.isfinite(values) & (values != 0))
+    if len(rows) <= _MIN_SUMMANDS:
+        return
+    total = values[rows].sum()
+    for row in {rows[0], rows[-1]} & {0, len(values) - 1}:
+        if math.isclose(2 * values[row], total, rel_tol=1e-6):
+            raise DataError(
+                f"The label in row {row + first_row} is the sum of all others. Remove a row "
+                "of totals, since it tells of every label. If it is none, move it elsewhere."
+            )
 
 
 def may_be_numbers(
