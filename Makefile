@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)

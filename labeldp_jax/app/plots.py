@@ -28,8 +28,15 @@ def plot_history(history: History, choices: Json) -> "Figure":
         name for name in ("epoch", "step", "trees", "prior_scale") if name in series
     )
     steps, panels = series[along], 1 + ("accuracy" in series)
-    figure = Figure(figsize=(5 * panels, 3.6), layout="constrained")
-    axes = figure.subplots(1, panels, squeeze=False)[0]
+    figure = Figure(figsize=(5 * panels, 3.6))
+    # Every saved run draws this, and a computed layout would double the time that it takes.
+    margins = {
+        "left": 0.19 / panels,
+        "right": 1 - 0.04 / panels,
+        "bottom": 0.14,
+        "wspace": 0.28,
+    }
+    axes = figure.subplots(1, panels, squeeze=False, gridspec_kw=margins)[0]
 
     for name, label, colour in (
         ("train_loss", "training", "C0"),

@@ -194,7 +194,7 @@ def test_dp_sgd_learns_states_both_relations_and_resumes_without_drawing(tmp_pat
     ],
     ids=["dp", "pd"],
 )
-def test_7_with_the_weights_fixed_no_published_byte_depends_on_the_records(
+def test_with_the_weights_fixed_no_published_byte_depends_on_the_records(
     tmp_path, monkeypatch, options
 ):
     hold_releases(monkeypatch)
