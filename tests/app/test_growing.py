@@ -89,6 +89,28 @@ def test_rows_that_may_be_the_same_are_charged_as_such(again, options):
         scored(again, 0.6, **options)
 
 
+@pytest.mark.parametrize(("budget", "bound"), [(2, 1.5), (1.25, 1.25)])
+def test_no_label_changes_a_published_total_through_an_ignored_column(budget, bound):
+    exact, published = [], []
+    for label in (0, 1):
+        # A new row has the features of an old one. Its amount says whether it looks the same.
+        twin = cohort(0)[:1].assign(id="twin", y=label)
+        tables = cohort(0), pd.concat([cohort(1), twin]), cohort(2), cohort(3)
+        first, second, third, fourth = (t.assign(amount=9 * t.y) for t in tables)
+        book = {"ledger": f"{label}.json", "budget": budget}
+        scored(first, 0.5, **book)
+        scored(second, 0.5, **book)
+        evaluation = scored(third, 0.25, **book)
+        options = {"classes": 2, "id": "id", "drop": ["amount"]}
+        release = ldp.randomize(fourth, epsilon=0.25, **options, **book)
+        published.append((evaluation.report["ledger"], release.balance))
+        exact.append(LedgerFile.at(book["ledger"], None).summary()["spent"]["epsilon"])
+    assert sorted(exact) == [0.5, 1]
+    assert published[0] == published[1]
+    assert release.balance.startswith(f"epsilon {bound} of {budget}")
+    assert "or less" in release.balance
+
+
 def test_a_release_whose_ids_are_lost_counts_for_everyone():
     scored(cohort(0), 0.6)
     shutil.rmtree("ledger.json.ids")
@@ -148,6 +170,7 @@ def test_the_total_is_that_of_the_dearest_row(seed):
         assert deltas.any() or spent["epsilon"] == pytest.approx(epsilons.max())
 
 
+@pytest.mark.usefixtures("seeded_secret_keys")
 def test_weekly_updates_spend_one_epsilon_and_learn_from_all():
     table, result = cohort(0, 100), None
     for week in range(3):

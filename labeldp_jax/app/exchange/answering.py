@@ -22,7 +22,7 @@ from labeldp_jax.app.exchange.messages import Answer, Request
 from labeldp_jax.app.run import accounts, folders, history, statement
 from labeldp_jax.app.run.folders import PathLike
 from labeldp_jax.app.run.ids import Ids, match
-from labeldp_jax.app.run.ledger_file import LedgerFile, balance
+from labeldp_jax.app.run.ledger_file import LedgerFile, balance, public_totals
 from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers
 from labeldp_jax.data.label_readers import ClassReader, LabelReader
@@ -148,10 +148,14 @@ class _Holder:
             )
         return table.y[places], None if table.groups is None else table.groups[places]
 
-    def digest_of(self, request: Request) -> str:
-        """Tells an answer from all others. The same bags may be asked of another column."""
+    def digest_of(self, request: Request, releases: Json) -> str:
+        """Tells an answer from all others. The same bags may be asked of another column.
+
+        A column with a usual name need not be named, so the first such one is left out.
+        """
         label = self.label and files.key(self.label)
-        if label is None or label in files.LABEL_NAMES:
+        first = releases.get(f"answer {request.digest}", {}).get("label")
+        if label is None or (label in files.LABEL_NAMES and first in (None, label)):
             return request.digest
         return hashlib.sha256(f"{request.digest} {label}".encode()).hexdigest()
 
@@ -222,7 +226,7 @@ def _answer(
     noise_key: jax.Array,
 ) -> Answered:
     """Charges for a request, keeps its answer beside the ledger, and only then hands that over."""
-    digest = holder.digest_of(request)
+    digest = holder.digest_of(request, ledger_file.stored().get("releases", {}))
     name = f"answer {digest}"
     kept = messages.path_of(_beside(ledger_file, "answers"), _ANSWER, digest)
     is_repeated = name in ledger_file.exports() and kept.exists()
@@ -244,7 +248,7 @@ def _answer(
     entry = contents["releases"][name]
     fields = (field.name for field in dataclasses.fields(accounting.Guarantee))
     guarantee = accounting.Guarantee(**{field: entry[field] for field in fields})
-    return Answered(path, guarantee, balance(contents), is_repeated)
+    return Answered(path, guarantee, balance(public_totals(contents)), is_repeated)
 
 
 def _beside(ledger_file: LedgerFile, suffix: str) -> Path:
@@ -254,6 +258,7 @@ def _beside(ledger_file: LedgerFile, suffix: str) -> Path:
 def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
     """Returns the holder's privacy statement, which covers all that the ledger has paid for."""
     unit = contents["protects"], contents["neighbours"]
+    totals = public_totals(contents)
     columns = sorted(
         {entry.get("label") or "" for entry in contents["releases"].values()} - {""}
     )
@@ -266,7 +271,7 @@ def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
     return statement.page(
         "the answers to all requests, with every other release in this ledger, and all that "
         "anyone computes from them",
-        accounting.Guarantee(*unit, **contents["spent"]),
+        accounting.Guarantee(*unit, **totals["spent"]),
         facts={
             "Date": history.today(),
             "Data": statement.source(source),
@@ -280,7 +285,7 @@ def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
         unprotected=[
             "A row that is asked about under two ids, which pays for each by itself."
         ],
-        balance=balance(contents),
+        balance=balance(totals),
         hides_presence=holder.absent is not None,
     )
 

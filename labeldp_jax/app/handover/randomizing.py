@@ -24,7 +24,7 @@ from labeldp_jax.app.run import folders, history, people, private_run, statement
 from labeldp_jax.app.run.budget import PlannedGuarantee
 from labeldp_jax.app.run.folders import PathLike
 from labeldp_jax.app.run.ids import Ids, are_consecutive
-from labeldp_jax.app.run.ledger_file import LedgerFile, balance
+from labeldp_jax.app.run.ledger_file import LedgerFile, balance, public_totals
 from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers, sources
 from labeldp_jax.data.tables import files, names, objects, writing
@@ -329,7 +329,7 @@ def randomize(
         private_run.warn(concerns)
         export = drawing.Export(valid, manifest, run, in_series)
         noisy, entry = drawing.draw(export, allowed)
-        spent = balance(ledger_file.stored()) if ledger_file else None
+        spent = balance(public_totals(ledger_file.stored())) if ledger_file else None
     run.history.say_total(entry, ConsoleProgress(progress))
 
     held = collections.deque(

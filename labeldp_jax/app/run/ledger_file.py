@@ -225,6 +225,8 @@ class LedgerFile:
             releases = contents["releases"]
             may_be_by_id = name not in releases or "ids" in releases[name]
             self._add(contents, name, entry)
+            if ids is not None and ids.table is not None:
+                releases[name]["has_fingerprints"] = True
             rows_of = accounts.stored(self.path, releases)
             if ids is not None and may_be_by_id:
                 accounts.enter(contents, rows_of, name, ids)
@@ -322,8 +324,7 @@ class LedgerFile:
     ) -> Json:
         """Records a release before it is drawn. Returns the totals, which may be shared."""
         with self.locked():
-            contents = self.record(name, guarantee, fields, ids)
-        return {field: contents[field] for field in ("protects", "spent", "budget")}
+            return public_totals(self.record(name, guarantee, fields, ids))
 
     def summary(self) -> Json:
         """Returns the totals, the epsilon that is left, and who paid for each release."""
@@ -381,11 +382,36 @@ class LedgerFile:
                 self.write(contents)
 
 
+def public_totals(contents: Json) -> Json:
+    """Returns a ledger's unit, its budget and what is `spent`, in a form that may be shared.
+
+    Fingerprints decide who pays for a release, and they cover columns that may follow the labels.
+    So where they had a say, `spent` is a bound that holds whatever they said: the total if
+    everyone had paid for every release, or else the budget.
+    """
+    totals = {field: contents[field] for field in ("protects", "spent", "budget")}
+    entries = [*contents["releases"].values()]
+    if len(entries) == 1 or not any(e.get("has_fingerprints") for e in entries):
+        return totals
+    most = _spent(contents, entries, contents["composition"])
+    assert most.epsilon is not None and most.delta is not None
+    budget = stored_budget(**contents["budget"])
+    # A Gaussian epsilon holds only at its own delta.
+    is_within = most.epsilon <= budget.epsilon and most.delta <= budget.delta
+    bound = {
+        "epsilon": most.epsilon if is_within else budget.epsilon,
+        "delta": min(most.delta, budget.delta),
+    }
+    return totals | {"spent": totals["spent"] | bound, "is_bound": True}
+
+
 def balance(totals: Json) -> str:
-    """Returns what a ledger has spent, in words, from its totals or its whole contents."""
+    """Returns what a ledger has spent, in words, from its `public_totals` or its summary."""
     spent, budget = totals["spent"], totals["budget"]
     text = f"epsilon {accounting.rounded_up(spent['epsilon'])} of {budget['epsilon']:g}"
     if spent["delta"]:
         text += f" at delta {accounting.rounded_up(spent['delta'])}"
-    caveat = "" if spent["secret_noise"] else ", partly on noise that is not secret"
+    caveat = ", or less" if totals.get("is_bound") else ""
+    if not spent["secret_noise"]:
+        caveat += ", partly on noise that is not secret"
     return f"{text} is spent for each {totals['protects']}{caveat}"

@@ -225,14 +225,17 @@ def test_no_other_command_publishes_the_total_of_a_ledger_that_hides_presence():
     assert spent() == 0.2
 
 
-def test_the_same_bags_of_another_column_get_its_own_counts():
-    table = {"id": [*range(4)], "bought": [1, 1, 1, 0], "returned": [1, 0, 0, 0]}
+@pytest.mark.parametrize(
+    ("first", "second"), [("bought", "returned"), ("label", "target")]
+)
+def test_the_same_bags_of_another_column_get_its_own_counts(first, second):
+    table = {"id": [*range(4)], first: [1, 1, 1, 0], second: [1, 0, 0, 0]}
     asked = query(range(4), epsilon=50.0)
     counts = [
         answered(asked, table=table, label=label, budget=100)[0].tolist()
-        for label in ("bought", "returned", "bought")
+        for label in (first, second, first, second)
     ]
-    assert counts == [[[1, 3]], [[3, 1]], [[1, 3]]] and spent() == 100
+    assert counts == [[[1, 3]], [[3, 1]]] * 2 and spent() == 100
 
 
 def test_a_table_whose_label_is_not_named_is_not_taken_for_a_list_of_buyers():
