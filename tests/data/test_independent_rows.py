@@ -152,6 +152,15 @@ def test_a_row_of_totals_is_refused(place, row):
     assert len(ldp.randomize(table(5.5), **about).table) == 9
 
 
+def test_votes_of_both_signs_are_not_taken_for_their_total():
+    votes = np.array([1, -1] * 50 + [1, 1])
+    assert votes[0] == votes[1:].sum() and votes[-1] == votes[:-1].sum()
+    space = NumberReader.of((-1, 1), None)
+    np.testing.assert_array_equal(space.unscaled(space.encode(votes)), votes)
+    with pytest.raises(DataError, match="row 103 is the sum"):
+        space.encode(np.append(votes, 2))
+
+
 def test_labels_apart_from_the_table_follow_the_decimal_mark():
     split = ldp.data.Split(np.zeros((2, 1)), np.array(["1,125", "2,5"]))
     space = NumberReader.of((0, 2000), None)

@@ -279,7 +279,9 @@ def check_no_total(values: np.ndarray, first_row: int = 1) -> None:
         return
     total = values[rows].sum()
     for row in {rows[0], rows[-1]} & {0, len(values) - 1}:
-        if math.isclose(2 * values[row], total, rel_tol=1e-6):
+        # Votes of both signs often add up to one of their few values by chance.
+        is_unique = np.count_nonzero(values == values[row]) == 1
+        if is_unique and math.isclose(2 * values[row], total, rel_tol=1e-6):
             raise DataError(
                 f"The label in row {row + first_row} is the sum of all others. Remove a row "
                 "of totals, since it tells of every label. If it is none, move it elsewhere."
