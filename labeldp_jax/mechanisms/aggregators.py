@@ -143,7 +143,7 @@ class GNMax(_Analysed):
     def aggregate(self, key: jax.Array, votes: jax.Array) -> Answers:
         """Returns the class with the most noisy votes, for every query."""
         votes = as_votes(votes)
-        randomness.check_unshared(key, votes)
+        key = randomness.unshared(key, votes)
         return _all_answered(votes + self.sigma * randomness.normal(key, votes.shape))
 
     def _answer_rdp(self, votes: Array, orders: np.ndarray) -> Array:
@@ -178,7 +178,7 @@ class _Thresholded(_Analysed):
     def _answer(
         self, key: jax.Array, votes: jax.Array, scores: jax.Array, otherwise: ArrayLike
     ) -> Answers:
-        randomness.check_unshared(key, scores)
+        key = randomness.unshared(key, scores)
         check_key, answer_key = jax.random.split(key)
         noise = self.sigma1 * randomness.normal(check_key, scores.shape)
         passed = scores + noise >= self.threshold

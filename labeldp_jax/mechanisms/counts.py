@@ -35,7 +35,7 @@ def add_noise(
 ) -> jax.Array:
     """Returns the noisy counts."""
     chex.assert_type(counts, int)
-    randomness.check_unshared(key, counts)
+    key = randomness.unshared(key, counts)
     size = modulus(epsilon, most)
     noise = randomness.sample_table(
         key, tables.ring_weights(epsilon, size), counts.shape

@@ -64,7 +64,7 @@ class Gaussian:
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns the noisy one-hot vectors, float[rows, classes], of int[rows] labels."""
         chex.assert_type(labels, int)
-        randomness.check_unshared(key, labels)
+        key = randomness.unshared(key, labels)
         one_hot = jax.nn.one_hot(labels.astype(int), self.num_classes)
         return randomness.add_gaussian_noise(key, one_hot, self.stddev)
 

@@ -47,7 +47,7 @@ class Laplace:
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns the noisy one-hot vectors, uint8[rows, classes], of int[rows] labels."""
         chex.assert_type(labels, int)
-        randomness.check_unshared(key, labels)
+        key = randomness.unshared(key, labels)
         is_true = labels[..., None] == jnp.arange(self.num_classes)
         noise = randomness.sample_table(key, self.weights, is_true.shape)
         return jnp.where(is_true, GRID - noise, noise).astype(jnp.uint8)

@@ -38,7 +38,7 @@ class RandomizedResponse:
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns a noisy class for each of int[rows] labels."""
         chex.assert_type(labels, int)
-        randomness.check_unshared(key, labels)
+        key = randomness.unshared(key, labels)
         offsets = randomness.sample_table(key, self.weights, labels.shape)
         return (labels.astype(jnp.int32) + offsets) % self.num_classes
 

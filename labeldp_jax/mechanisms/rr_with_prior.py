@@ -63,7 +63,7 @@ class RRWithPrior:
         has been paid for.
         """
         chex.assert_type(labels, int)
-        randomness.check_unshared(key, (labels, prior))
+        key = randomness.unshared(key, (labels, prior))
         prior = jnp.ones(self.num_classes) if prior is None else jnp.asarray(prior)
         prior = jnp.broadcast_to(prior, (*labels.shape, self.num_classes))
         ranks = jnp.argsort(jnp.argsort(-prior, axis=-1), axis=-1)

@@ -59,7 +59,7 @@ class SubsetSelection:
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns a set of classes, bool[rows, classes], for each of int[rows] labels."""
         chex.assert_type(labels, int)
-        randomness.check_unshared(key, labels)
+        key = randomness.unshared(key, labels)
         ring_key, arc_key = jax.random.split(key)
         shape = (*labels.shape, self.num_classes)
         places = jnp.argsort(jax.random.bits(ring_key, shape, jnp.uint32), axis=-1)

@@ -86,7 +86,7 @@ class _Histogram:
     def _noisy(self, key: jax.Array, votes: jax.Array) -> jax.Array:
         votes = as_votes(votes)
         if self.epsilon is None:
-            randomness.check_unshared(key, votes)
+            key = randomness.unshared(key, votes)
             return votes + self.sigma * randomness.normal(key, votes.shape)
         return counts.add_noise(key, votes, self.epsilon, self.num_teachers)
 

@@ -3,11 +3,11 @@
 from labeldp_jax.randomness.discrete import discrete_laplace
 from labeldp_jax.randomness.keys import (
     check_public,
-    check_unshared,
     is_secret,
     named_key,
     noise_key,
     secret_key,
+    unshared,
 )
 from labeldp_jax.randomness.samplers import (
     MIN_RELATIVE_STDDEV,

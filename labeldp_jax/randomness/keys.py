@@ -122,24 +122,29 @@ def check_public(key: jax.Array) -> None:
 
 
 @jax.custom_batching.custom_vmap
-def _watch_lanes(key: jax.Array, private: chex.ArrayTree) -> None:
-    """Does nothing, but shows its rule what each `vmap` maps, in compiled code too."""
+def _watch_lanes(key: jax.Array, private: chex.ArrayTree) -> jax.Array:
+    """Returns the key, and shows its rule what each `vmap` maps, in compiled code too."""
+    return key
 
 
 @_watch_lanes.def_vmap
 def _check_lanes(
     _: int, is_mapped: list, key: jax.Array, private: chex.ArrayTree
-) -> tuple[None, None]:
+) -> tuple[jax.Array, bool]:
     if not is_mapped[0]:
         raise SettingsError(
             "Under vmap, one secret key would give every lane the same noise, which "
             "cancels between them. Split the key outside, and map over its parts too."
         )
-    return _watch_lanes(key, private), None
+    return _watch_lanes(key, private), True
 
 
-def check_unshared(key: jax.Array, private: chex.ArrayTree) -> None:
-    """Raises if a `vmap` maps the `private` values, but not the secret key of their noise."""
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(private))
-    if is_traced and is_secret(key):
-        _watch_lanes(key, private)
+def unshared(key: jax.Array, private: chex.ArrayTree) -> jax.Array:
+    """Returns the key, unless a `vmap` maps the `private` values and not their secret key.
+
+    Draw from the result: `grad` drops a check on which nothing depends.
+    """
+    traced = [x for x in jax.tree.leaves(private) if isinstance(x, jax.core.Tracer)]
+    if not (traced and is_secret(key)):
+        return key
+    return _watch_lanes(key, jax.lax.stop_gradient(traced))

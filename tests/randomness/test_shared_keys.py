@@ -74,6 +74,17 @@ def test_no_mechanism_gives_two_lanes_one_noise(name):
         jax.eval_shape(jax.vmap(DRAWS[name], (None, 0)), KEY, LANES)
 
 
+@pytest.mark.parametrize("name", DRAWS)
+def test_it_is_seen_in_the_gradient_of_a_compiled_loss(name):
+    @jax.jit
+    def loss(weight, key, y):
+        leaves = jax.tree.leaves(DRAWS[name](key, y))
+        return weight * sum(leaf.astype(float).sum() for leaf in leaves)
+
+    with pytest.raises(errors.SettingsError, match="same noise"):
+        jax.eval_shape(jax.vmap(jax.grad(loss), (None, None, 0)), 1.0, KEY, LANES)
+
+
 def test_it_is_seen_in_compiled_code_in_an_outer_map_and_with_a_key_drawn_inside():
     compiled, keys = jax.jit(RR.randomize), jax.random.split(KEY)
     compiled(KEY, LANES[0])

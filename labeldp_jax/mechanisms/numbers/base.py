@@ -95,7 +95,7 @@ class NumberRandomizer(abc.ABC):
 
     def randomize(self, key: jax.Array, labels: jax.Array) -> jax.Array:
         """Returns a noisy number for each of float[rows] labels, independently. It is pure."""
-        randomness.check_unshared(key, labels)
+        key = randomness.unshared(key, labels)
         rounding_key, noise_key = jax.random.split(key)
         last = len(self.grid) - 1
         places = jnp.interp(

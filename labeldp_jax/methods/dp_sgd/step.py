@@ -89,7 +89,7 @@ class DpSgd:
         self, key: jax.Array, state: training.TrainState, total: optax.Updates
     ) -> training.TrainState:
         """Adds the noise to a batch's `clipped_sum`, and takes the optimiser's step."""
-        randomness.check_unshared(key, total)
+        key = randomness.unshared(key, total)
         mean = self._noisy_mean(key, total, optax.tree.zeros_like(total))
         return self.trainer.update(state, mean, {})
 
@@ -107,7 +107,7 @@ class DpSgd:
         keeps no account; `dp_sgd` does.
         """
         keyed_state.check_bare_step(self.trainer, x, y)
-        randomness.check_unshared(key, (state, x, y))
+        key = randomness.unshared(key, (state, x, y))
         if not isinstance(key, jax.core.Tracer):
             key = self.team.copy(key)
         return self._compiled(key, state, x, y)

@@ -87,7 +87,7 @@ class PdSgd:
         It holds one other gradient at a time, and stops when the outcome is certain.
         """
         keyed_state.check_bare_step(self.trainer, x, targets)
-        randomness.check_unshared(key, (state, test, x, targets))
+        key = randomness.unshared(key, (state, test, x, targets))
         return self.propose(key, state, test, x, targets)
 
     def propose(
