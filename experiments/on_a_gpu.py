@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
-SPEED = "experiments/speed"
 TESTS = (
     "randomness",
     "models",
@@ -71,21 +70,21 @@ def main() -> None:
             f"tests/{t}"
             for t in (["augment/test_basic.py"] if options.rehearse else TESTS)
         )
-        work = "--work loss"
+        work = "--repeats 3 --skip compile --names loss"
         if not options.rehearse:  # The encoders are left out, since they download.
             work += " cnn wrn mlp-teachers cnn-teachers views"
         alibi = (
             "--method alibi --model wrn-28-4 --prior none --epsilon 2 --batch-size 128"
         )
         alibi += f" --epochs {1 if options.rehearse else 3}"
-        whole_run = ["-m", "workloads.whole_run"]
+        whole_run = ["-m", "experiments.speed.workloads.whole_run"]
         little = []
         if options.rehearse:
             few = _stand_in(Path(folder, "few.npz"), 64, test_rows=8)
             little = ["--data", few, "--epochs", "1"]
         parts = {
             "tests": f"-m pytest -q -n 4 {tests}".split(),
-            "benchmark": f"{SPEED}/benchmark.py --repeats 3 --skip compile {work}".split(),
+            "benchmark": ["-m", "experiments.speed.benchmark", *work.split()],
             "wrn": [
                 *f"-m labeldp_jax train {alibi}".split(),
                 *("--data", data, "--out", f"{folder}/run", *flags),
@@ -101,7 +100,7 @@ def main() -> None:
             start = time.perf_counter()
             status = subprocess.call(
                 ["timeout", str(LIMITS[name]), sys.executable, *parts[name]],
-                cwd=ROOT / SPEED if name.startswith("fast-cnn") else ROOT,
+                cwd=ROOT,
             )
             print(
                 f"{name}: status {status}, {time.perf_counter() - start:.0f} s",

@@ -1,17 +1,16 @@
 """The scripts in experiments/antipodes, on a few made-up images."""
 
-import importlib
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import special
 
 import labeldp_jax as ldp
+from experiments import recording
+from experiments.antipodes import alibi, pate_fm, table
 
-FOLDER = Path(__file__).parents[1] / "experiments/antipodes"
 Y = np.arange(200) % 10
 
 
@@ -22,24 +21,19 @@ def images(labels, seed):
 
 
 @pytest.fixture
-def table(monkeypatch):
-    monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setattr(ldp, "setup", lambda: None)
-    return importlib.import_module("table")
-
-
-@pytest.fixture
-def command(table, tmp_path, monkeypatch):
+def command(tmp_path, monkeypatch):
     """Returns what sets the command line."""
     data = tmp_path / "data.npz"
     test = {"x_test": images(Y[:20], 1), "y_test": Y[:20]}
     np.savez(data, x=images(Y, 0), y=Y, classes=10, **test)
-    usual = f"script --data {data} --runs {tmp_path}/runs --results {tmp_path}/results"
+    monkeypatch.setattr(ldp, "setup", lambda: None)
+    monkeypatch.setattr(recording, "RUNS", tmp_path)
+    usual = f"script --data {data} --runs {tmp_path}/runs"
     return lambda flags: monkeypatch.setattr(sys, "argv", f"{usual} {flags}".split())
 
 
 def test_jobs_share_the_runs_and_the_last_writes_the_table(
-    table, command, tmp_path, monkeypatch, capsys
+    command, tmp_path, monkeypatch, capsys
 ):
     made = []
 
@@ -48,11 +42,11 @@ def test_jobs_share_the_runs_and_the_last_writes_the_table(
         return None, {"guarantee": {"delta": 0}, "test_accuracy": 0.5}
 
     monkeypatch.setattr(table.Table, "fit", fit)
-    main = importlib.import_module("alibi").main
+    main = alibi.main
     command("--epsilon 1 2 --jobs 2 --job 1")
     with pytest.raises(SystemExit) as ended:
         main()
-    assert not ended.value.code and not (tmp_path / "results").exists()
+    assert not ended.value.code and not (tmp_path / "alibi.png").exists()
     assert made == [(2, "head"), (2, "none")]
     command("--epsilon 1 2 --jobs 2 --job 0")
     main()
@@ -60,23 +54,23 @@ def test_jobs_share_the_runs_and_the_last_writes_the_table(
     main()
     assert made[2:] == [(1, "head"), (1, "none")]
     assert "| plain ALIBI | 50.0 |\n" in capsys.readouterr().out
-    assert len([*(tmp_path / "results").iterdir()]) == 4
+    assert (tmp_path / "alibi.png").exists()
 
 
-def test_students_of_the_same_teachers_go_to_one_job(table):
+def test_students_of_the_same_teachers_go_to_one_job():
     methods = [("pate-fm", 0), ("pate-fm", 1), ("alibi", 0), ("pate-fm", 0)]
     runs = [table.Run("", {"method": name}, draw) for name, draw in methods]
     assert table.job_of_each(runs, 3) == [0, 1, 2, 0]
 
 
-def test_the_papers_alibi_is_plain_and_augmented(table, command):
+def test_the_papers_alibi_is_plain_and_augmented(command):
     command("--scale paper")
     settings = table.Table.begin("", "").alibi(1.0)
     assert (settings["flip"], settings["crop"], settings["prior"]) == (True, 4, "none")
 
 
 @pytest.mark.parametrize("epsilon", [0.1, 0.29, 1.6])
-def test_the_papers_noise_is_scaled_to_spend_the_epsilon(table, epsilon):
+def test_the_papers_noise_is_scaled_to_spend_the_epsilon(epsilon):
     noise = table.paper_noise(epsilon)
     assert noise["sigma1"] / noise["sigma2"] == pytest.approx(800 / 500)
     mu = np.sqrt(500 / noise["sigma1"] ** 2 + 2 * 250 / noise["sigma2"] ** 2)
@@ -87,7 +81,7 @@ def test_the_papers_noise_is_scaled_to_spend_the_epsilon(table, epsilon):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::labeldp_jax.errors.PrivacyWarning")
 def test_pate_fm_trains_its_teachers_once(
-    table, command, tmp_path, monkeypatch, capsys, seeded_secret_keys
+    command, tmp_path, monkeypatch, capsys, seeded_secret_keys
 ):
     votes, vote = [], ldp.methods.PateMethod.vote
 
@@ -99,11 +93,11 @@ def test_pate_fm_trains_its_teachers_once(
     monkeypatch.setitem(table.HEAD_TEACHERS, 10, 4)
     monkeypatch.setitem(table.PRESETS["small"].options, "steps", 20)
     command("--scale small --epsilon 50 100")
-    importlib.import_module("pate_fm").main()
+    pate_fm.main()
     assert len(votes) == 1
     assert "not safe to publish" in capsys.readouterr().out
-    lines = json.loads(next(tmp_path.glob("results/*.json")).read_text())
-    assert all(line["data_dependent_epsilon"] > 0 for line in lines)
+    lines = [json.loads(path.read_text()) for path in tmp_path.glob("runs/*.json")]
+    assert len(lines) == 2 and all(line["data_dependent_epsilon"] > 0 for line in lines)
     reports = [path.read_text() for path in tmp_path.glob("runs/*/report.json")]
     assert len(reports) == 2 and "data_dependent" not in "".join(reports)
 

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from baselines import advreg, dfkd, plain, selena
 from helpers import blobs
+
+from experiments.leakage.baselines import advreg, dfkd, plain, selena
 
 SETUP, KEY = plain.Setup((32,), 200, 20, 0.02, classes=3), jax.random.key(0)
 X, Y = blobs(120, columns=30)

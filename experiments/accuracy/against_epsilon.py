@@ -1,103 +1,82 @@
-"""Every method on Fashion-MNIST, on one encoder and a linear head, beside the literature.
+"""The methods on Fashion-MNIST, behind one encoder, beside the literature: test accuracy."""
 
-Runs are kept in the JSON file as they finish, and the script goes on from it.
-"""
-
-import argparse
-import json
-from pathlib import Path
+import functools
 
 import labeldp_jax as ldp
+from experiments import recording
 
-ROOT = Path(__file__).parents[2]
-EPSILONS = (0.1, 0.5, 1, 2, 4)
 DELTA = 1e-5
+HEAD = {"encoder": "patches", "model": "linear"}
+EPSILONS = 0.1, 0.5, 1, 2, 4
+# The arguments of `fit`, and the epsilons at which the entry is measured, if not at all.
 ENTRIES = {
-    "auto": {},
-    "auto with delta": {"delta": DELTA},
-    "cluster-counts": {"method": "cluster-counts"},
-    "label-sums": {"method": "label-sums", "delta": DELTA},
+    "auto": ({}, None),
+    "label-sums": ({"method": "label-sums", "delta": DELTA}, (0.5, 1, 2)),
     **{
-        name: {"method": name}
+        name: ({"method": name, **HEAD}, (0.5, 1, 2))
         for name in ("subset", "alibi", "rr", "lp-mst", "cluster-prior")
     },
+    **{
+        name: ({"method": name, "delta": DELTA}, (1,))
+        for name in ("pate", "pate-fm", "dp-sgd")
+    },
 }
-LINEAR = {"encoder": "patches", "model": "linear"}
 DRAWN = {"auto": "auto (the default)", "alibi": "ALIBI"}
 PUBLISHED = {
-    "LP-2ST (published)": {1: 83.26, 2: 91.24, 4: 94.10},
-    "LabelDP-Pro (published)": {0.1: 75.7, 0.5: 79.8, 1: 81.7, 2: 82.4},
+    "LP-2ST, published": {1: 83.26, 2: 91.24, 4: 94.10},
+    "LabelDP-Pro, published": {0.1: 75.7, 0.5: 79.8, 1: 81.7, 2: 82.4},
 }
+dataset = functools.cache(lambda: ldp.data.read("fashion_mnist"))
 
 
-def measure(
-    runs: list[dict], path: Path, names: list[str], epsilons: list[float], draws: int
-) -> None:
-    """Adds the runs that are missing. Where `auto` chose a method, its runs serve."""
-    dataset = ldp.data.read("fashion_mnist")
-    for name in names:
-        for epsilon in epsilons:
-            here = [run for run in runs if run["epsilon"] == epsilon]
-            if any(run["name"] == name for run in here):
-                continue
-            new = [{**run, "name": name} for run in here if run["method"] == name][
-                :draws
-            ]
-            if not new:
-                encoder = {} if name.startswith("auto") else {"encoder": "patches"}
-                new = ldp.compare(
-                    *dataset.train,
-                    classes=dataset.classes,
-                    test=dataset.test,
-                    methods={name: ENTRIES[name] | encoder},
-                    epsilons=[epsilon],
-                    draws=draws,
-                    progress=True,
-                ).runs
-            runs += [{k: v for k, v in run.items() if k != "seconds"} for run in new]
-            draft = path.with_suffix(".draft")
-            draft.write_text("[\n" + ",\n".join(map(json.dumps, runs)) + "\n]\n")
-            draft.replace(path)
+@recording.resumable
+def run(settings: dict, epsilon: float | None, draw: int) -> dict:
+    data = dataset()
+    about = {"classes": data.classes, "test": data.test, "seed": draw}
+    report = ldp.fit(*data.train, epsilon=epsilon, **about, **settings).report
+    return {name: report[name] for name in ("test_accuracy", "guarantee")}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--names", nargs="*", default=list(ENTRIES), choices=ENTRIES)
-    parser.add_argument("--epsilons", type=float, nargs="+", default=EPSILONS)
-    parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument(
-        "--runs", type=Path, default=ROOT / "experiments/results/fashion_mnist.json"
-    )
-    parser.add_argument("--plot", type=Path, default=ROOT / "docs/accuracy.png")
-    options = parser.parse_args()
-
-    options.runs.parent.mkdir(parents=True, exist_ok=True)
-    runs = json.loads(options.runs.read_text()) if options.runs.exists() else []
-    measure(runs, options.runs, options.names, options.epsilons, options.draws)
-    print(ldp.methods.Comparison(runs).table())
-    data = ldp.data.read("fashion_mnist")
-    plain = ldp.fit(
-        *data.train, classes=data.classes, test=data.test, method="none", **LINEAR
-    )
-    print(f"Without privacy: {100 * plain.report['test_accuracy']:.1f}")
-
-    shown = [
-        {**run, "name": DRAWN[run["name"]]} for run in runs if run["name"] in DRAWN
-    ]
+def plot(runs: list[dict]):
+    shown = [run | {"name": DRAWN[run["name"]]} for run in runs if run["name"] in DRAWN]
     figure = ldp.methods.Comparison(shown).plot()
     axes = figure.axes[0]
     for (name, points), marker in zip(PUBLISHED.items(), "s^", strict=True):
-        print(f"| {name} | {' | '.join(str(points.get(e, '')) for e in EPSILONS)} |")
-        axes.plot(
-            points.keys(),
-            [p / 100 for p in points.values()],
-            f"k{marker}:",
-            label=name,
-            markerfacecolor="none",
-        )
+        shares = [percent / 100 for percent in points.values()]
+        axes.plot([*points], shares, f"k{marker}:", label=name, markerfacecolor="none")
     axes.set(title="Fashion-MNIST: mean and standard deviation over noise draws")
     axes.legend(loc="lower right")
-    figure.savefig(options.plot, dpi=110)
+    return figure
+
+
+def main() -> None:
+    parser = recording.parser(__doc__, names=ENTRIES, epsilons=EPSILONS, draws=2)
+    options = recording.begin(parser)
+    runs = [
+        {"name": name, "epsilon": epsilon, **run(settings, epsilon, draw)}
+        for name, (settings, measured) in ENTRIES.items()
+        for epsilon in options.epsilons
+        for draw in range(options.draws)
+        if name in options.names and epsilon in (measured or options.epsilons)
+    ]
+    rows = [
+        {"Method": name}
+        | {
+            f"Epsilon {e:g}": recording.spread([100 * s for s in draws], 1)
+            for e, draws in scores.items()
+        }
+        for name, scores in ldp.methods.Comparison(runs).scores().items()
+    ]
+    rows += [
+        {"Method": name} | {f"Epsilon {e:g}": percent for e, percent in points.items()}
+        for name, points in PUBLISHED.items()
+    ]
+    ceiling = run({"method": "none", **HEAD}, None, 0)["test_accuracy"]
+    rows[0]["No privacy"] = f"{100 * ceiling:.1f}"
+    table = recording.markdown(rows)
+    recording.publish(
+        options, "accuracy", table, plot(runs), "Test accuracy against epsilon"
+    )
 
 
 if __name__ == "__main__":

@@ -1,79 +1,74 @@
-"""Deep networks on images with no outside data: test accuracy under pure DP, and minutes.
+"""Deep networks on images with no outside data, under pure DP: test accuracy.
 
-A run takes up to an hour on two cores, so name the ones to make. Each resumes if it was
-killed, and the table lists all that have finished.
-
-    python experiments/accuracy/from_scratch.py --cifar10 cifar10.npz cifar10-auto-1
+A run takes up to an hour on two cores, and resumes if it was killed. Finished ones are kept in
+from_scratch.json, with their minutes if they were made in one go. Remove one there to repeat it.
 """
 
-import argparse
 import json
-import os
-import platform
 from pathlib import Path
 
-import jax
-
 import labeldp_jax as ldp
+from experiments import recording
 from labeldp_jax import storage
 
 FAST = {"model": "fast-cnn"}
 ALIBI = {"method": "alibi", "effort": "high", **FAST}
 AUTO = {"effort": "high"}
 RUNS = {
-    "cifar10-counts-1": {"method": "cluster-counts", "epsilon": 1, "epochs": 5, **FAST},
-    **{f"cifar10-alibi-{e}": {"epsilon": e, **ALIBI} for e in (1, 8)},
-    "cifar10-alibi-2.1": {"epsilon": 2.1, "epochs": 40, **ALIBI},
     "cifar10-auto-1": {"epsilon": 1, **AUTO},
+    "cifar10-counts-1": {"method": "cluster-counts", "epsilon": 1, "epochs": 5, **FAST},
+    "cifar10-alibi-1": {"epsilon": 1, **ALIBI},
+    "cifar10-alibi-2.1": {"epsilon": 2.1, "epochs": 40, **ALIBI},
+    "cifar10-alibi-8": {"epsilon": 8, **ALIBI},
     "cifar100-auto-3": {"epsilon": 3, **AUTO},
-    **{f"fashion_mnist-auto-{e}": {"epsilon": e, **AUTO} for e in (1, 4)},
+    "fashion_mnist-auto-1": {"epsilon": 1, **AUTO},
+    "fashion_mnist-auto-4": {"epsilon": 4, **AUTO},
 }
-RESULTS = Path(__file__).parents[1] / "results" / "from-scratch.json"
+FINISHED = Path(__file__).with_suffix(".json")
 
 
-def measure(source: str, settings: dict, out: Path) -> dict:
-    """Trains, resumes or loads one run, and returns its line. All labels here are public."""
+def measure(name: str) -> dict:
+    """Trains, resumes or loads one run, and returns its figures."""
+    data, out = name.partition("-")[0], recording.RUNS / "from-scratch" / name
+    source = str(recording.DATA / f"{data}.npz") if "cifar" in data else data
+    is_fresh = not out.with_name(f"{name}.private").exists()
     if (out / "report.json").exists():
-        report, is_timed = ldp.load(out).report, False
+        report = ldp.load(out).report
     else:
-        is_timed = not out.with_name(f"{out.name}.private").exists()
-        report = ldp.fit(source, test=source, out=out, progress=True, **settings).report
+        report = ldp.fit(
+            source, test=source, out=out, progress=True, **RUNS[name]
+        ).report
     return {
-        "settings": settings,
         "test_accuracy": report["test_accuracy"],
-        "test_log_loss": report["test_log_loss"],
-        "minutes": round(report["seconds"] / 60, 1) if is_timed else None,
-        "chosen": report["chosen"],
-        "hardware": f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores",
+        "model": report["chosen"]["model"]["kind"],
+        "epochs": report["chosen"]["epoch"],
+        "minutes": round(report["seconds"] / 60, 1) if is_fresh else None,
+        "hardware": recording.hardware(),
+    }
+
+
+def row(name: str, figures: dict) -> dict:
+    return {
+        "Data": name.partition("-")[0],
+        "Method": f"`{RUNS[name].get('method', 'auto')}`",
+        "Epsilon": RUNS[name]["epsilon"],
+        "Model": f"`{figures['model']}`",
+        "Epochs": figures["epochs"],
+        "Test accuracy %": f"{100 * figures['test_accuracy']:.1f}",
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=", ".join(RUNS))
-    parser.add_argument("--cifar10", default="tfds:cifar10")
-    parser.add_argument("--cifar100", default="tfds:cifar100")
-    parser.add_argument("--runs", type=Path, default=Path("runs/from-scratch"))
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    options = parser.parse_args()
-    if unknown := {*options.names} - RUNS.keys():
-        parser.error(f"there is no run {min(unknown)}")
-    ldp.setup()
-
-    path = options.results
-    lines = json.loads(path.read_text()) if path.exists() else {}
+    options = recording.begin(recording.parser(__doc__, names=RUNS))
+    finished = json.loads(FINISHED.read_text()) if FINISHED.exists() else {}
     for name in options.names:
-        if name not in lines:
-            data = name.partition("-")[0]
-            source = getattr(options, data, data)
-            lines[name] = measure(source, RUNS[name], options.runs / name)
-            storage.write_bytes(path, f"{json.dumps(lines, indent=1)}\n".encode())
-
-    print("| Run | Model | Test accuracy % | Minutes |\n|-|-|-|-|")
-    for name in filter(lines.__contains__, RUNS):
-        line = lines[name]
-        kind, accuracy = line["chosen"]["model"]["kind"], line["test_accuracy"]
-        print(f"| {name} | {kind} | {100 * accuracy:.1f} | {line['minutes'] or ''} |")
+        if name not in finished:
+            finished[name] = measure(name)
+            storage.write_bytes(
+                FINISHED, f"{json.dumps(finished, indent=1)}\n".encode()
+            )
+    rows = [row(name, finished[name]) for name in RUNS if name in finished]
+    recording.publish(options, "from-scratch", recording.markdown(rows))
 
 
 if __name__ == "__main__":

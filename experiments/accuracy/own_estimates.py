@@ -1,23 +1,21 @@
 """How often the intervals that a default run prints hold its model's true score.
 
-    python experiments/accuracy/own_estimates.py [NAME ...] [--draws 100] [--epsilons 0.1 1 8]
-
 The population is a panel of young women's jobs, with up to five rows a person. Each draw samples
 rows, or whole persons, from it with replacement, and the truth is the score on all of it.
 
-`--methods runs` makes a whole run for each draw, which takes hours. By default a cell trains once.
-Each draw then scores that model as its run did, on as many new rows and with new noise; training
-never sees those rows, so the law is the same.
+A cell trains once. Each draw then scores that model as its run did, on as many new rows and with
+new noise; training never sees those rows, so the law is the same.
 """
 
 import itertools
 
 import numpy as np
 import pandas as pd
-import r_tables
 from sklearn import metrics as exact
 
 import labeldp_jax as ldp
+from experiments import recording
+from experiments.accuracy import tasks
 from labeldp_jax import mechanisms, metrics
 from labeldp_jax.labels import NumberSpace
 
@@ -28,6 +26,7 @@ LABELS = {
     "ten": ("occ_code", {"classes": 10}),
     "number": ("ln_wage", {"range": (0.5, 3)}),
 }
+TITLES = {"two": "Two classes", "ten": "Ten classes", "number": "A number"}
 CELLS = [
     f"{kind}-{rows}{grouped}"
     for kind, rows, grouped in itertools.product(
@@ -39,7 +38,7 @@ CELLS = [
 def population(kind):
     """Returns the features, the encoded labels, and the rows of each person."""
     label, about = LABELS[kind]
-    x, y = r_tables.table("sampleSelection", "nlswork", label, f"idcode {FEATURES}")
+    x, y = tasks.of_r("sampleSelection", "nlswork", label, f"idcode {FEATURES}")
     is_kept = x.groupby("idcode").cumcount() < CAP
     if "classes" in about:
         is_kept &= y.isin(y.value_counts().index[: about["classes"]])
@@ -96,22 +95,21 @@ def scored_again(result, outputs, y, groups, epsilon, draw):
     )[1]
 
 
-def draws_of(cell, epsilon, draws, is_refitted):
+def draws_of(cell, epsilon, draws):
     """Yields the `quality` of each draw, with the truth."""
     kind, count, *is_grouped = cell.split("-")
     x, y, persons = population(kind)
     for draw in range(draws):
         rng = np.random.default_rng(draw)
-        if is_refitted or not draw:
+        if not draw:
             rows, groups = sample(rng, persons, int(count), is_grouped)
             options = {
                 "group": groups,
                 "max_rows_per_group": CAP if is_grouped else None,
             }
             options |= LABELS[kind][1] | {"seed": draw, "noise_seed": draw}
-            options["allow"] = [
-                f"column:{name}" for name in x
-            ]  # Rows repeat with their labels.
+            # Rows repeat with their labels.
+            options["allow"] = [f"column:{name}" for name in x]
             result = ldp.fit(x.iloc[rows], y[rows], epsilon=epsilon, **options)
             figures, quality = truth(result, x, y), result.report["quality"]
             if len(result.classes):
@@ -137,21 +135,26 @@ def summary(name, draws):
         for e, true in found
         if None not in (e["low"], e["high"])
     ]
-    return f"{name} {sum(held)} of {len(held)}"
+    return f"{name} {sum(held)}/{len(held)}"
+
+
+@recording.resumable
+def coverage(cell, epsilon, draws):
+    found = [*draws_of(cell, epsilon, draws)]
+    return ", ".join(summary(name, found) for name in found[0][1])
 
 
 def main():
-    options = r_tables.arguments(__doc__, CELLS, draws=100, epsilons=[0.1, 1, 8])
-    print(f"| Cell | {' | '.join(f'Epsilon {e:g}' for e in options.epsilons)} |")
-    print("|-" * (1 + len(options.epsilons)) + "|")
+    parser = recording.parser(__doc__, names=CELLS, epsilons=[0.1, 1, 8], draws=100)
+    options, rows = recording.begin(parser), []
     for cell in options.names:
-        cells = []
+        kind, count, *is_grouped = cell.split("-")
+        row = {"Label": TITLES[kind], "Rows": f"{int(count):,}"}
+        row["Groups"] = "yes" if is_grouped else "no"
         for epsilon in options.epsilons:
-            draws = [
-                *draws_of(cell, epsilon, options.draws, options.methods == ["runs"])
-            ]
-            cells.append(", ".join(summary(name, draws) for name in draws[0][1]))
-        print(f"| {cell} | {' | '.join(cells)} |", flush=True)
+            row[f"Epsilon {epsilon:g}"] = coverage(cell, epsilon, options.draws)
+        rows.append(row)
+    recording.publish(options, "own-estimates", recording.markdown(rows))
 
 
 if __name__ == "__main__":

@@ -1,64 +1,59 @@
-"""`auto` on a pretrained encoder's embeddings, under pure DP.
+"""`auto` on a pretrained encoder's embeddings, under pure DP: test accuracy.
 
-    python experiments/accuracy/pretrained.py images cifar10.npz --epsilons 0.01 0.1 1 --bfloat16
-    python experiments/accuracy/pretrained.py banking77 FOLDER --epsilons 0.5 1 3
-
-FOLDER holds banking77_train.csv.gz, banking77_test.csv.gz and banking77_classes.txt. The first
-run encodes the data, which takes most of an hour for a CIFAR.
+The first run on a CIFAR encodes its images, which takes half an hour to two hours on two cores.
 """
 
-import argparse
-from pathlib import Path
-
-import numpy as np
-
 import labeldp_jax as ldp
+from experiments import recording
+from experiments.recording import DATA
+
+DINO, MINILM = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
+TASKS = {"cifar10": (DINO, (0.01, 0.1, 1)), "banking77": (MINILM, (0.5, 1, 3))}
 
 
-def images(path):
-    data = ldp.data.read(path)
-    encoder = "pretrained:facebook/dinov2-small"
-    return data.train, {"classes": data.classes, "test": data.test, "encoder": encoder}
+def _data(name: str) -> tuple[tuple, dict]:
+    if name == "cifar10":
+        data = ldp.data.read(DATA / "cifar10.npz")
+        return data.train, {"classes": data.classes, "test": data.test}
+    classes = (DATA / "banking77_classes.txt").read_text().split()
+    about = {"classes": classes, "test": DATA / "banking77_test.csv.gz"}
+    return (DATA / "banking77_train.csv.gz", "category"), about
 
 
-def banking77(folder):
-    return (folder / "banking77_train.csv.gz", "category"), {
-        "classes": (folder / "banking77_classes.txt").read_text().split(),
-        "test": folder / "banking77_test.csv.gz",
-        "encoder": "pretrained:sentence-transformers/all-MiniLM-L6-v2",
-    }
+@recording.resumable
+def accuracy(name: str, epsilon: float | None, draw: int, bfloat16: bool) -> float:
+    train, about = _data(name)
+    about |= {"encoder": f"pretrained:{TASKS[name][0]}", "bfloat16": bfloat16 or None}
+    privacy = (
+        {"epsilon": epsilon, "noise_seed": draw} if epsilon else {"method": "none"}
+    )
+    return 100 * ldp.fit(*train, seed=draw, **about, **privacy).report["test_accuracy"]
 
 
-def main():
-    tasks = {"images": images, "banking77": banking77}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=tasks)
-    parser.add_argument("path", type=Path)
-    parser.add_argument("--epsilons", type=float, nargs="+", default=[1, 3])
-    parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--bfloat16", action="store_true")
-    arguments = parser.parse_args()
-    ldp.setup()
-    train, options = tasks[arguments.task](arguments.path)
-    options["bfloat16"] = arguments.bfloat16 or None
-    print("| Epsilon | Method | Accuracy % | Log loss | Fastest, s |\n|-|-|-|-|-|")
-    for epsilon in [*arguments.epsilons, None]:
-        asked = {"epsilon": epsilon} if epsilon else {"method": "none"}
-        reports = [
-            ldp.fit(
-                *train, seed=draw, noise_seed=epsilon and draw, **asked, **options
-            ).report
-            for draw in range(arguments.draws if epsilon else 1)
-        ]
-        accuracy = [100 * report["test_accuracy"] for report in reports]
-        cells = [
-            epsilon or "",
-            reports[0]["chosen"].get("method", "none"),
-            f"{np.mean(accuracy):.1f} ± {np.std(accuracy):.1f}",
-            f"{np.mean([report['test_log_loss'] for report in reports]):.3f}",
-            f"{min(report['seconds'] for report in reports):.0f}",
-        ]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+def main() -> None:
+    parser = recording.parser(__doc__, names=TASKS, draws=3)
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="quicker on new processors"
+    )
+    options = recording.begin(parser)
+
+    def cell(name: str, epsilon: float | None) -> str:
+        draws = range(options.draws if epsilon else 1)
+        return recording.spread(
+            [accuracy(name, epsilon, d, options.bfloat16) for d in draws], 1
+        )
+
+    rows = [
+        {
+            "Data": name,
+            "Encoder": f"`{TASKS[name][0].partition('/')[2]}`",
+            "Epsilon": epsilon or "no privacy",
+            "Test accuracy %": cell(name, epsilon),
+        }
+        for name in options.names
+        for epsilon in (*TASKS[name][1], None)
+    ]
+    recording.publish(options, "pretrained", recording.markdown(rows))
 
 
 if __name__ == "__main__":

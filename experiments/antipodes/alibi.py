@@ -1,6 +1,6 @@
 """ALIBI's accuracy on CIFAR-10 or CIFAR-100, at three levels of epsilon."""
 
-from table import ALIBI_EPSILONS, Table
+from experiments.antipodes.table import ALIBI_EPSILONS, Table
 
 
 def main() -> None:

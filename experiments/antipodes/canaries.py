@@ -8,17 +8,17 @@ import warnings
 
 import numpy as np
 from matplotlib.figure import Figure
-from table import (
+
+import labeldp_jax as ldp
+from experiments import recording
+from experiments.antipodes.table import (
     ALIBI_EPSILONS,
     PATE_EPSILONS,
     Json,
     Run,
     Table,
-    markdown,
     plot_epsilons,
 )
-
-import labeldp_jax as ldp
 
 
 def attack(table: Table, run: Run) -> Json:
@@ -46,12 +46,12 @@ def attack(table: Table, run: Run) -> Json:
     return figures | {"epsilon_lower_bound": found.epsilon_lower_bound}
 
 
-def column(line: Json) -> dict[str, str]:
+def row(line: Json) -> dict[str, str]:
     proven, (low, high) = line["guarantee"]["epsilon"], line["published_estimator"]
     upper = "infinity" if high is None else f"{high:.2f}"
     lower_bound = math.floor(100 * line["epsilon_lower_bound"]) / 100
     return {
-        "With canaries": line["name"],
+        "Method": line["name"],
         "Proven epsilon": "none" if proven is None else f"{proven:.3g}",
         "Accuracy %": f"{100 * line['test_accuracy']:.1f}",
         "Canaries given their wrong label, %": f"{100 * line['memorised']:.1f}",
@@ -84,7 +84,7 @@ def main() -> None:
     entries += [("ALIBI", table.alibi(epsilon)) for epsilon in epsilons]
     entries += [("no privacy", {"method": "none", **table.model})]
     lines = table.measure(entries, attack)
-    table.write(lines, markdown([*map(column, lines)]), plot(lines))
+    table.write(lines, recording.markdown([*map(row, lines)]), plot(lines))
 
 
 if __name__ == "__main__":

@@ -5,16 +5,16 @@ smaller batch. The estimate is the images of a whole run, times the time that a 
 step takes for each image.
 """
 
-import argparse
 import statistics
 import time
 
 import jax
 import numpy as np
 import optax
-from table import DELTA, NETWORKS, PAPER_RECIPE
 
 import labeldp_jax as ldp
+from experiments import recording
+from experiments.antipodes.table import DELTA, NETWORKS, PAPER_RECIPE
 from labeldp_jax.app.plans.pate.fixmatch import PRESETS
 
 ROWS = 50_000
@@ -41,18 +41,16 @@ def seconds_per_image(classes: int, x: np.ndarray, y: np.ndarray) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.parser(__doc__)
     parser.add_argument(
         "--batch", type=int, default=30, help="images a step; 960 on a GPU"
     )
     parser.add_argument(
         "--classes", type=int, nargs="+", default=[*NETWORKS], choices=NETWORKS
     )
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    options, rng = recording.begin(parser), np.random.default_rng(0)
     batch = options.batch
-    ldp.setup()
-    print("| Preset | Network | Last loss | Images in a run | ms an image | Days |")
-    print("|-" * 6 + "|")
+    rows = []
     for classes in options.classes:
         x = rng.integers(256, size=(3 * batch, 32, 32, 3), dtype=np.uint8)
         y, preset = rng.integers(classes, size=len(x)), PRESETS[f"cifar{classes}"]
@@ -83,13 +81,17 @@ def main() -> None:
             "PATE-FM": (pate, epochs * ROWS * VIEWS),
         }
         for name, (settings, images) in runs.items():
-            report = ldp.fit(x, y, classes=classes, epsilon=8, **settings).report
-            print(
-                f"| {name}, CIFAR-{classes} | {NETWORKS[classes]} "
-                f"| {report['history'][-1]['train_loss']:.2f} | {images:.2g} "
-                f"| {1000 * each:.3g} | {each * images / 86_400:,.1f} |",
-                flush=True,
+            ldp.fit(x, y, classes=classes, epsilon=8, **settings)
+            rows.append(
+                {
+                    "Preset": f"{name}, CIFAR-{classes}",
+                    "Network": f"`{NETWORKS[classes]}`",
+                    "Images in a run": f"{images:.2g}",
+                    "ms an image": f"{1000 * each:.0f}",
+                    "Days": f"{each * images / 86_400:,.0f}",
+                }
             )
+    recording.publish(options, "cost", recording.markdown(rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """ALIBI with Laplace noise, which is pure, against Gaussian noise at the same epsilon."""
 
-from table import ALIBI_EPSILONS, DELTA, Table
+from experiments.antipodes.table import ALIBI_EPSILONS, DELTA, Table
 
 NOISES = {"Laplace": {}, "Gaussian": {"mechanism": "gaussian", "delta": DELTA}}
 

@@ -5,7 +5,9 @@ Beside each worst-case epsilon stands the data-dependent one, which is what the 
 
 import numpy as np
 from matplotlib.figure import Figure
-from table import DELTA, PATE_EPSILONS, Json, Table, markdown, plot_epsilons
+
+from experiments import recording
+from experiments.antipodes.table import DELTA, PATE_EPSILONS, Json, Table, plot_epsilons
 
 CAUTION = (
     "The data-dependent epsilon is computed from the votes, so it is not safe to publish "
@@ -26,7 +28,7 @@ def mean_over_draws(lines: list[Json]) -> list[Json]:
     ]
 
 
-def column(line: Json) -> dict[str, str]:
+def row(line: Json) -> dict[str, str]:
     return {
         f"Worst-case epsilon, delta {DELTA:g}": f"{line['guarantee']['epsilon']:.3g}",
         "Data-dependent epsilon": f"{line['data_dependent_epsilon']:.3g}",
@@ -52,7 +54,9 @@ def main() -> None:
     epsilons = table.epsilons(PATE_EPSILONS[table.classes])
     lines = table.measure([("PATE-FM", table.pate_fm(e)) for e in epsilons])
     means = mean_over_draws(lines)
-    table.write(lines, f"{markdown([*map(column, means)])}\n\n{CAUTION}", plot(means))
+    table.write(
+        lines, f"{recording.markdown([*map(row, means)])}\n\n{CAUTION}", plot(means)
+    )
 
 
 if __name__ == "__main__":

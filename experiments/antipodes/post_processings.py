@@ -1,6 +1,6 @@
 """ALIBI's posterior against other ways of turning a noisy label into a target."""
 
-from table import ALIBI_EPSILONS, Table
+from experiments.antipodes.table import ALIBI_EPSILONS, Table
 
 OTHERS = ("uniform-prior", "softmax", "min-max", "projection", "argmax")
 

@@ -21,6 +21,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import labeldp_jax as ldp
+from experiments import recording
 from labeldp_jax import array_ops, storage
 from labeldp_jax.app.plans.pate.fixmatch import PRESETS
 from labeldp_jax.cli import flags
@@ -69,9 +70,13 @@ class Run(NamedTuple):
 
 
 def _parser(about: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=about, allow_abbrev=False)
+    parser = recording.parser(about)
     add = parser.add_argument
-    add("--data", required=True, help="CIFAR-10 or -100: tfds:NAME, or an .npz file")
+    add(
+        "--data",
+        default=str(recording.DATA / "cifar10.npz"),
+        help="CIFAR-10 or -100: tfds:NAME, or an .npz file",
+    )
     add(
         "--scale",
         choices=("fast", "small", "paper"),
@@ -87,8 +92,7 @@ def _parser(about: str) -> argparse.ArgumentParser:
     add("--epsilon", type=float, nargs="+", help="in place of the paper's")
     add("--names", nargs="+", metavar="NAME", help="only these rows of the table")
     add("--draws", type=int, default=1)
-    add("--runs", type=Path, default=Path("runs/antipodes"), help="the models")
-    add("--results", type=Path, default=Path(__file__).parents[1] / "results")
+    add("--runs", type=Path, default=recording.RUNS / "antipodes", help="the models")
     add("--jobs", type=int, default=1, help="how many commands share the runs out")
     add("--job", type=int, default=0, help="this one's number, from 0")
     flags.add_options(parser, flags.Hosts)
@@ -345,31 +349,17 @@ class Table:
     def write(
         self, lines: list[Json], text: str | None = None, figure: Figure | None = None
     ) -> None:
-        """Prints the text, and writes the lines and the figure. Both default to accuracies."""
+        """Publishes the text and the figure, both of which default to the accuracies."""
         options = self.options
-        print(text or ldp.methods.Comparison(lines).table())
+        text = text or ldp.methods.Comparison(lines).table()
         figure = figure or _plot_accuracy(lines)
         scale = Path(options.encoder or options.scale).name
         about = scale if options.encoder else f"{scale} scale"
         if options.scale == "fast":
             about = f"fast-cnn, {self.model['epochs']} epochs"
-        figure.suptitle(f"CIFAR-{self.classes}, {about}")
-        parts = [self.name, f"cifar{self.classes}", scale]
-        if options.epochs:
-            parts += ["epochs", str(options.epochs)]
-        if options.epsilon:
-            parts += ["epsilon", *(f"{e:g}" for e in self.epsilons(()))]
-        stem = "-".join(parts)
-        content = "[\n" + ",\n".join(map(json.dumps, lines)) + "\n]\n"
-        storage.write_bytes(options.results / f"{stem}.json", content.encode())
-        storage.write_figure(options.results / f"{stem}.png", figure)
-
-
-def markdown(columns: Sequence[dict[str, str]]) -> str:
-    """Returns a table with a row for each key of the columns. The first is the heading."""
-    rows = [[key, *(column[key] for column in columns)] for key in columns[0]]
-    rows.insert(1, ["-"] * len(rows[0]))
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        title = f"CIFAR-{self.classes}, {about}"
+        figure.suptitle(title)
+        recording.publish(options, self.name, text, figure, title)
 
 
 def plot_epsilons(series: dict[str, list[float | None]], ticks: Iterable[str]) -> Axes:

@@ -1,10 +1,9 @@
 """Accuracy against membership leakage for six ways of training, on part of Fashion-MNIST.
 
-It goes on from the runs in its results file. The default scale has 1,000 members of 14x14
-pixels; --full has 5,000 of 28x28, and the baselines' published sizes.
+The default scale has 1,000 members of 14x14 pixels; --full has 5,000 of 28x28, and the
+baselines' published sizes.
 """
 
-import argparse
 import dataclasses
 import functools
 import itertools
@@ -15,13 +14,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from baselines import advreg, dfkd, noisy, plain, selena
 from matplotlib.figure import Figure
 
 import labeldp_jax as ldp
-from labeldp_jax import storage
+from experiments import recording
+from experiments.leakage.baselines import advreg, dfkd, noisy, plain, selena
 
-ROOT = Path(__file__).parents[2]
 LEVELS = {
     "undefended": [1, 0.25],  # The share of the steps.
     "PD-SGD": [0.25, 1, 3],  # Sigma, over the tuner's own choice.
@@ -32,7 +30,7 @@ LEVELS = {
 }
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Bench:
     """The audited rows, and other rows on which everything is tuned."""
 
@@ -164,100 +162,69 @@ class Bench:
             "ms_per_step": 1000 * float(np.median(seconds)) / steps,
         }
 
-    def rejections(self) -> dict[str, float]:
-        """Holds the test fixed, and changes the batch size."""
-        test, found = self.usual_test, {}
-        for size in (25, 35, 50, 70, 100, 200):
-            setup = dataclasses.replace(self.setup, batch_size=size)
-            found[str(size)] = float(
-                noisy.pd_sgd(setup, jax.random.key(0), *self.spare, test)[1]
+
+def plot(runs: dict[str, list[list[dict]]]) -> Figure:
+    """Draws a line for each method, through the means of its levels."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    panels = {"": "All rows", "canary_": "Mislabelled canaries"}
+    for axes, (prefix, title) in zip(
+        figure.subplots(1, 2), panels.items(), strict=True
+    ):
+        for name, levels in runs.items():
+            x, y = (
+                np.array([[run[prefix + key] for run in seeds] for seeds in levels])
+                for key in ("advantage", "accuracy")
             )
-        return found
+            axes.errorbar(
+                x.mean(1), y.mean(1), y.std(1), x.std(1), "o-", ms=4, label=name
+            )
+        axes.set(
+            title=title, xlabel="best attack's advantage (TPR - FPR)", ylabel="accuracy"
+        )
+    figure.axes[0].legend()
+    return figure
 
 
-def report(results: dict, path: Path) -> None:
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    axes = figure.subplots(1, 3, width_ratios=(3, 3, 2))
-    print(
-        "| Method | Level | Accuracy % | Worst class % | Advantage | On canaries | "
-        "ms a step |\n|-|-|-|-|-|-|-|"
-    )
-    for name, levels in LEVELS.items():
-        runs = [
-            [r for r in results["runs"] if (r["name"], r["level"]) == (name, level)]
-            for level in levels
-        ]
-        mean, spread = (
-            {
-                f: np.array([how([r[f] for r in own]) for own in runs])
-                for f in [*runs[0][0]][3:]
-            }
-            for how in (np.mean, np.std)
-        )
-        for panel, prefix in zip(axes, ("", "canary_"), strict=False):
-            x, y = f"{prefix}advantage", f"{prefix}accuracy"
-            panel.errorbar(
-                mean[x],
-                100 * mean[y],
-                100 * spread[y],
-                spread[x],
-                "o-",
-                markersize=4,
-                label=name,
-            )
-        for level, accuracy, worst, advantage, _, exposed, ms in zip(
-            levels, *mean.values(), strict=True
-        ):
-            print(
-                f"| {name} | {level:g} | {100 * accuracy:.1f} | {100 * worst:.0f} | "
-                f"{advantage:.3f} | {exposed:.2f} | {ms:.1f} |"
-            )
-    for panel, title in zip(axes, ("All rows", "Mislabelled canaries"), strict=False):
-        panel.set(
-            title=title,
-            xlabel="best attack's advantage (TPR - FPR)",
-            ylabel="accuracy, %",
-        )
-    axes[0].legend()
-    axes[2].plot(
-        [*map(int, results["rejections"])],
-        [*results["rejections"].values()],
-        "o-",
-        color="C1",
-    )
-    axes[2].set(
-        title="PD-SGD, one test",
-        xlabel="batch size",
-        ylabel="share of steps rejected",
-        ylim=(-0.03, 1.03),
-    )
-    figure.savefig(path, dpi=100)
+def row(name: str, level: float, seeds: list[dict]) -> dict[str, str]:
+    mean = {key: np.mean([run[key] for run in seeds]) for key in seeds[0]}
+    return {
+        "Method": name,
+        "Level": f"{level:g}",
+        "Accuracy %": f"{100 * mean['accuracy']:.1f}",
+        "Worst class %": f"{100 * mean['worst_class']:.0f}",
+        "Advantage": f"{mean['advantage']:.3f}",
+        "On canaries": f"{mean['canary_advantage']:.2f}",
+        "ms a step": f"{mean['ms_per_step']:.1f}",
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.parser(__doc__, names=LEVELS, draws=3)
     parser.add_argument("--full", action="store_true")
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    stem = "defences-full" if options.full else "defences"
-    path, bench = ROOT / f"experiments/results/{stem}.json", Bench(options.full)
-    results = json.loads(path.read_text()) if path.exists() else {"runs": []}
-    if "rejections" not in results:
-        results["rejections"] = bench.rejections()
+    options = recording.begin(parser)
+    bench = Bench(options.full)
     defence = functools.cache(bench.defence)
-    for seed, (name, levels) in itertools.product(range(options.seeds), LEVELS.items()):
-        for level in levels:
-            if not any(
-                (r["name"], r["level"], r["seed"]) == (name, level, seed)
-                for r in results["runs"]
-            ):
-                results["runs"].append(
-                    {"name": name, "level": level, "seed": seed}
-                    | bench.run(*defence(name, level), seed)
-                )
-                storage.write_bytes(path, json.dumps(results, indent=1).encode())
-                print(results["runs"][-1], flush=True)
-    report(results, ROOT / f"docs/{stem}.png")
+
+    @recording.resumable
+    def run(name: str, level: float, seed: int, _: bool) -> dict:
+        return bench.run(*defence(name, level), seed)
+
+    runs = {
+        name: [
+            [run(name, level, seed, options.full) for seed in range(options.draws)]
+            for level in LEVELS[name]
+        ]
+        for name in options.names
+    }
+    rows = [
+        row(name, level, seeds)
+        for name, levels in runs.items()
+        for level, seeds in zip(LEVELS[name], levels, strict=True)
+    ]
+    caption = "Accuracy against the best attack's advantage"
+    recording.publish(
+        options, "defences", recording.markdown(rows), plot(runs), caption
+    )
 
 
 if __name__ == "__main__":

@@ -1,26 +1,26 @@
-"""Every membership attack on overfitted Fashion-MNIST MLPs, with the time of the whole command."""
+"""Every membership attack, on MLPs that overfit 10,000 images of Fashion-MNIST."""
 
-import json
-import sys
-from pathlib import Path
+import labeldp_jax as ldp
+from experiments import recording
 
-sys.path.append(str(Path(__file__).parents[1] / "speed"))
-from whole_command import measure
+TRAINING = {"method": "none", "model": "mlp", "epochs": 25, "batch_size": 128}
 
-FLAGS = "--data fashion_mnist --method none --model mlp"
-FLAGS += " --epochs 25 --batch-size 128 --validation-fraction 0"
+
+def main() -> None:
+    options = recording.begin(recording.parser(__doc__))
+    x, y = ldp.data.read("fashion_mnist").train
+    found = ldp.audit.membership(x, y, classes=10, validation_fraction=0, **TRAINING)
+    rows = [
+        {
+            "Attack": name,
+            "AUC": f"{attack['auc']:.3f}",
+            "TPR at 1% FPR": f"{attack['tpr_at_1_percent_fpr']:.1%}",
+            "TPR at 0.1% FPR": f"{attack['tpr_at_0.1_percent_fpr']:.2%}",
+        }
+        for name, attack in found.attacks.items()
+    ]
+    recording.publish(options, "membership", recording.markdown(rows))
+
 
 if __name__ == "__main__":
-    output, seconds, memory = measure(
-        ["audit", "membership", "--json", *FLAGS.split(), *sys.argv[1:]]
-    )
-    found = json.loads(output)
-    print(
-        f"{found['models']} models, {found['examples']} rows: {seconds:.0f} s, {memory:.1f} GB\n"
-    )
-    print("| Attack | AUC | TPR at 1% FPR | TPR at 0.1% FPR |\n|-|-|-|-|")
-    for name, one in found["attacks"].items():
-        print(
-            f"| {name} | {one['auc']:.3f} | {one['tpr_at_1_percent_fpr']:.1%} | "
-            f"{one['tpr_at_0.1_percent_fpr']:.2%} |"
-        )
+    main()

@@ -1,27 +1,26 @@
 """Recomputes both canary statistics from the model outputs that Malek et al. published.
 
-The folder holds one .npz of `confidences` and labels for each model, and expected.json.
+The folder `canaries` of the data holds expected.json, and for each model an .npz of its
+`confidences` and labels.
 """
 
-import argparse
 import json
+import math
 import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 
+from experiments import recording
 from labeldp_jax import audit
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder, agrees = parser.parse_args().folder, True
-    print("| Model | Published estimator (not valid) | Valid 95% bound |\n|-|-|-|")
-    for name, expected in json.loads((folder / "expected.json").read_text())[
-        "cases"
-    ].items():
+    options = recording.parser(__doc__).parse_args()
+    folder, table = recording.DATA / "canaries", []
+    cases = json.loads((folder / "expected.json").read_text())["cases"]
+    for name, expected in cases.items():
         with np.load(folder / name) as arrays:
             p, rows = arrays["confidences"], np.arange(len(arrays["confidences"]))
             trained, other = (
@@ -36,9 +35,16 @@ def main() -> None:
             *expected["published_estimator_interval"],
             expected["clopper_pearson_epsilon_lower"],
         ]
-        agrees &= np.allclose([low, high, bound], wanted, atol=1e-3)
-        print(f"| {Path(name).stem} | {low:.2f} to {high:.2f} | {bound:.2f} |")
-    sys.exit(0 if agrees else "These differ from expected.json.")
+        if not np.allclose([low, high, bound], wanted, atol=1e-3):
+            sys.exit(f"The figures of {name} differ from those in expected.json.")
+        table.append(
+            {
+                "Model": Path(name).stem,
+                "The paper's estimator (not valid)": f"{low:.2f} to {high:.2f}",
+                "Valid 95% lower bound": f"{math.floor(100 * bound) / 100:g}",
+            }
+        )
+    recording.publish(options, "published-canaries", recording.markdown(table))
 
 
 if __name__ == "__main__":

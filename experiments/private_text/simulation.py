@@ -1,22 +1,18 @@
 """Hot and cold votes on synthetic distributions of growing diversity, without a model.
 
-    python experiments/private_text/simulation.py
-
 Each of 256 teachers puts 0.9 on some shared tokens and 0.1 on a token of its own, which stands
 for a secret. The weights of the shared tokens are equal, or differ between teachers by
 log-normal factors. The noise and the threshold are those of 256 attempts at epsilon 8.
 """
 
-import argparse
 import functools
-from pathlib import Path
 
-import corpora
 import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 import labeldp_jax as ldp
+from experiments import recording
 from labeldp_jax.methods.hot_pate import design
 
 TEACHERS, ATTEMPTS, TOP_K = 256, 256, 3
@@ -68,21 +64,26 @@ def measure(rule, vote, kept: int, spread: float) -> np.ndarray:
     return np.transpose(found)
 
 
-def main(path: Path) -> None:
+def main() -> None:
+    options = recording.begin(recording.parser(__doc__))
     rule = design.choose(
         teachers=TEACHERS,
         vocabulary=VOCABULARY,
         attempts=ATTEMPTS,
         aggregator="plurality",
-        **corpora.BUDGET | dict.fromkeys(("noise", "threshold", "max_hits")),
+        epsilon=8.0,
+        delta=1e-5,
+        **dict.fromkeys(("noise", "threshold", "max_hits")),
     ).aggregator
-    print(f"threshold {rule.threshold:.0f}; shared tokens {SHARED}")
+    table = []
     figure = Figure(figsize=(9, 6), layout="constrained")
     rows = figure.subplots(2, 2)
     for (left, right), (title, spread) in zip(rows, SPREADS.items(), strict=True):
         for name, (vote, kept, line) in METHODS.items():
             tokens, distinct, secrets = measure(rule, vote, kept, spread)
-            print(f"{title}, {name}: {tokens}, distinct {distinct}, secrets {secrets}")
+            row = {"Case": title, "Votes": name}
+            row |= {f"{n} shared": tokens[n == SHARED][0] for n in (2, 4, 8, 16, 256)}
+            table.append(row | {"Own tokens": secrets.sum()})
             left.plot(SHARED, tokens, line, label=name)
             right.plot(SHARED, distinct, line, label=name)
         left.set(ylabel=f"tokens released in {ATTEMPTS} attempts")
@@ -92,13 +93,11 @@ def main(path: Path) -> None:
             panel.set_xticks(SHARED, SHARED)
             panel.minorticks_off()
         right.legend()
-    figure.savefig(path, dpi=100)
+    caption = "Released and distinct tokens against the number of shared tokens"
+    recording.publish(
+        options, "hot-pate-simulation", recording.markdown(table), figure, caption
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    default = Path(__file__).parents[2] / "docs/hot-pate-simulation.png"
-    parser.add_argument("--figure", type=Path, default=default)
-    main(parser.parse_args().figure)
+    main()

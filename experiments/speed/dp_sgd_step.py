@@ -2,7 +2,6 @@
 
 import statistics
 import time
-import warnings
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 import labeldp_jax as ldp
+from experiments import recording
 
 ROWS, BATCH = 8192, 1024
 X, Y = np.random.default_rng(0).random((ROWS, 28, 28), np.float32), np.arange(ROWS) % 10
@@ -71,8 +71,8 @@ def theirs(mode: str, microbatch: int):
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    runs = {"ours": ours()} | {
+    options = recording.begin(recording.parser(__doc__))
+    runs = {"labeldp_jax": ours()} | {
         f"Opacus, {mode}, microbatch {size}": theirs(mode, size)
         for mode in ("hooks", "ghost")
         for size in (64, 256)
@@ -83,12 +83,14 @@ def main() -> None:
             start = time.perf_counter()
             next(run)
             times[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
-    for name, seconds in medians.items():
-        print(
-            f"{name}: {1000 * seconds:.0f} ms a step of {BATCH}, "
-            f"{seconds / medians['ours']:.2f} times ours"
-        )
+    rows = [
+        {
+            "Library": name,
+            f"ms for {BATCH:,} rows": f"{1000 * statistics.median(seconds[1:]):.0f}",
+        }
+        for name, seconds in times.items()
+    ]
+    recording.publish(options, "dp-sgd", recording.markdown(rows))
 
 
 if __name__ == "__main__":

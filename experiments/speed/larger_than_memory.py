@@ -4,7 +4,6 @@ The cap is RLIMIT_DATA. It counts all that the process allocates, and not the pa
 mapped files, which the kernel can drop. The same command must fail with streaming off.
 """
 
-import argparse
 import json
 import os
 import resource
@@ -16,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
+
+from experiments import recording
 
 COLUMNS, BATCH = 1024, 8192
 
@@ -68,27 +69,30 @@ def train(data: Path, test: Path, cap: int, **environment: str) -> dict | None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = recording.parser(__doc__, names=["npz", "parquet"])
     parser.add_argument("--cap", type=float, default=1.5, help="in GB")
-    parser.add_argument("--formats", nargs="+", default=["npz", "parquet"])
     options = parser.parse_args()
     cap = int(options.cap * 1e9)
     count = -(-2 * cap // (4 * BATCH * COLUMNS))
-    print("| Format | Data, GB | Cap, GB | Accuracy % | Seconds | Without streaming |")
-    print("|-" * 6 + "|")
-    for suffix in options.formats:
+    rows = []
+    for suffix in options.names:
         with tempfile.TemporaryDirectory() as folder:
             data = write(Path(folder, f"train.{suffix}"), range(1, count + 1))
             test = write(Path(folder, f"test.{suffix}"), range(1))
             if (report := train(data, test, cap)) is None:
                 sys.exit("The command failed under the cap.")
             held = train(data, test, cap, LABELDP_STREAM_MB="1000000")
-            print(
-                f"| {suffix} | {4e-9 * count * BATCH * COLUMNS:.1f} | {options.cap:g} "
-                f"| {100 * report['test_accuracy']:.1f} | {report['seconds']:.0f} "
-                f"| {'fails' if held is None else 'runs'} |",
-                flush=True,
-            )
+        rows.append(
+            {
+                "Format": suffix,
+                "Data, GB": f"{4e-9 * count * BATCH * COLUMNS:.1f}",
+                "Cap, GB": f"{options.cap:g}",
+                "Accuracy %": f"{100 * report['test_accuracy']:.1f}",
+                "Seconds": f"{report['seconds']:.0f}",
+                "Without streaming": "fails" if held is None else "runs",
+            }
+        )
+    recording.publish(options, "larger-than-memory", recording.markdown(rows))
 
 
 if __name__ == "__main__":

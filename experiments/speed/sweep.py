@@ -4,7 +4,6 @@ The runs have 8 epsilons and 4 seeds, and each has its own release. Both ways co
 little as they can: the loop once for each epsilon, and the sweep once.
 """
 
-import argparse
 import time
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 import optax
 
 import labeldp_jax as ldp
+from experiments import recording
 
 EPSILONS, SEEDS, BATCH = (0.5, 1, 1.5, 2, 3, 4, 6, 8), 4, 64
 MODELS = {"linear": ldp.models.Linear(10), "mlp": ldp.models.MLP(10)}
@@ -33,7 +33,7 @@ def timed(function):
     return result, seconds
 
 
-def compare(name: str, steps: int) -> None:
+def compare(name: str, steps: int) -> dict[str, str]:
     digits = ldp.data.read("digits")
     x, y = digits.train
     x = (x.reshape(len(x), -1) / 16).astype(np.float32)
@@ -62,23 +62,22 @@ def compare(name: str, steps: int) -> None:
     lanes, sweep = timed(swept)
     logits = [[methods[0].logits(state, x) for state in way] for way in (alone, lanes)]
     alike = np.equal(*np.argmax(logits, -1)).mean()
-    print(
-        f"{name}, {len(runs)} runs of {steps} steps; {alike:.2%} of predictions alike"
-    )
-    for when, slow, fast in zip(("first call", "compiled"), loop, sweep, strict=True):
-        print(
-            f"  {when}: loop {slow:.2f} s, sweep {fast:.2f} s, "
-            f"{slow / fast:.1f} times as fast"
-        )
+    return {
+        "Model": name,
+        "Loop, first call": f"{loop[0]:.1f}",
+        "Stack, first call": f"{sweep[0]:.1f}",
+        "Loop, compiled": f"{loop[1]:.1f}",
+        "Stack, compiled": f"{sweep[1]:.1f}",
+        "Same predictions": f"{alike:.0%}",
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
+    parser = recording.parser(__doc__, names=MODELS)
     parser.add_argument("--steps", type=int, default=500)
-    arguments = parser.parse_args()
-    for name in arguments.models:
-        compare(name, arguments.steps)
+    options = parser.parse_args()
+    rows = [compare(name, options.steps) for name in options.names]
+    recording.publish(options, "sweeps", recording.markdown(rows))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from baselines import plain
+from experiments.leakage.baselines import plain
 
 
 class Attacker(nn.Module):

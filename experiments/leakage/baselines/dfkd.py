@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from baselines import plain
+from experiments.leakage.baselines import plain
 
 BATCH, LATENTS, TEMPERATURE = 256, 64, 20.0
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 import labeldp_jax as ldp
-from baselines import plain
+from experiments.leakage.baselines import plain
 
 LOSS = optax.softmax_cross_entropy_with_integer_labels
 

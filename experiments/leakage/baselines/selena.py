@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from baselines import plain
+from experiments.leakage.baselines import plain
 
 
 @functools.partial(jax.jit, static_argnames=("setup", "models", "absent"))

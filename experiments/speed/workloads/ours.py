@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import labeldp_jax as ldp
-from workloads.work import CLASSES, DECAY, EPSILON, HIDDEN, RATE, Work
+from experiments.speed.workloads.work import CLASSES, DECAY, EPSILON, HIDDEN, RATE, Work
 
 OPTIMIZER = optax.adamw(RATE, weight_decay=DECAY)
 
@@ -85,11 +85,6 @@ def posterior_loss(work: Work):
 def cross_entropy(work: Work):
     loss = optax.softmax_cross_entropy_with_integer_labels
     return _loss_and_gradient(work, loss, jnp.asarray(work.data()[1]))
-
-
-def matrix_product(size: int):
-    a, product = jnp.ones((size, size)), jax.jit(jnp.matmul)
-    return lambda: product(a, a).block_until_ready()
 
 
 def prepare(name: str, work: Work):

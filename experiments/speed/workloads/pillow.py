@@ -6,7 +6,7 @@ import random
 import numpy as np
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
-from workloads.work import Work
+from experiments.speed.workloads.work import Work
 
 
 def _enhance(kind):

@@ -4,7 +4,7 @@ import torch
 from torch import func, nn
 from torch.nn import functional
 
-from workloads.work import CLASSES, DECAY, EPSILON, HIDDEN, RATE, Work
+from experiments.speed.workloads.work import CLASSES, DECAY, EPSILON, HIDDEN, RATE, Work
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True

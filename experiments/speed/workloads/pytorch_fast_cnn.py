@@ -6,8 +6,8 @@ from scipy import fft
 from torch import nn
 from torch.nn import functional
 
-from workloads.pytorch import DEVICE
-from workloads.work import CLASSES, EPSILON
+from experiments.speed.workloads.pytorch import DEVICE
+from experiments.speed.workloads.work import CLASSES, EPSILON
 
 WIDTHS, BATCH, SHIFT = (32, 96, 128), 256, 2
 RATE, BIAS_RATE, HEAD_RATE = 0.09, 0.6, 7.5  # The last two are factors on the first.

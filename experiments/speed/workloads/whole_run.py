@@ -1,7 +1,7 @@
 """Times a whole run of ALIBI on fast-cnn, in labeldp_jax or in PyTorch.
 
-Run it from experiments/speed, as `python -m workloads.whole_run`. Each side randomizes the
-labels, trains and scores the test images, twice: the first time includes compiling.
+Each side randomizes the labels, trains and scores the test images, twice: the first time
+includes compiling.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 import labeldp_jax as ldp
-from workloads.work import CLASSES, EPSILON
+from experiments.speed.workloads.work import CLASSES, EPSILON
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -41,7 +41,7 @@ def main() -> None:
     ldp.setup()
     data, run = ldp.data.read(options.data), ours
     if options.side == "pytorch":
-        from workloads.pytorch_fast_cnn import alibi as run
+        from experiments.speed.workloads.pytorch_fast_cnn import alibi as run
 
     train, test = (tuple(map(np.asarray, split)) for split in (data.train, data.test))
     for which in ("first", "second"):
