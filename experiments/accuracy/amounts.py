@@ -26,7 +26,7 @@ def main() -> None:
         y = comparison.split(name)[1].y
         for epsilon, row in zip(options.epsilons, comparison.rows(name), strict=True):
             mean = np.mean(comparison.draws(name, "`auto`", epsilon, "mean"))
-            row["Zeros"] = f"{np.mean(y == 0):.0%}"
+            row["Zeros"] = f"{np.mean(y == 0):.1%}"
             row["Mean prediction, true mean"] = f"{mean:#.3g}, {y.mean():#.3g}"
             rows.append(row)
     comparison.publish("amounts", rows)

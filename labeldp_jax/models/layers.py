@@ -133,10 +133,12 @@ class ConvPool(nn.Module):
         if self.batch_last:
             y = devices.on_own_rows(pooled.conv_pool, x, kernel, axis=3)
             return y + bias[:, None, None, None]
-        # XLA's CPU convolution is slow when the input has few channels.
-        thin = devices.on_cpu() and channels <= 3
-        form = conv_pool_by_patches if thin else conv_pool_by_convolution
-        return form(x, kernel) + bias
+        if not devices.on_cpu():
+            return conv_pool_by_convolution(x, kernel) + bias
+        # The gradient of XLA's CPU convolution is ten times slower, in DP-SGD above all.
+        if channels <= 3:
+            return conv_pool_by_patches(x, kernel) + bias
+        return max_pool(conv_by_patches(x, kernel, 1)) + bias
 
 
 class Dropout(nn.Module):

@@ -75,7 +75,7 @@ class LinearSolver:
         self._x = {x.shape[1]: self._team.deal(x)}  # By the number of leading columns.
         self._width = x.shape[1]
         self._num_classes = num_classes
-        self._squares = np.append(np.square(x[:: len(x) // 10_000 + 1]).mean(0), 1.0)
+        self._squares = np.append(np.square(x[:: len(x) // 10_000 + 1]).mean(0), [1.0])
 
         # A line search cannot follow the ten bits that an accelerator multiplies by default.
         @jax.default_matmul_precision("highest")

@@ -58,6 +58,17 @@ def test_fast_forms_agree_with_flax(form):
     np.testing.assert_allclose(found_grad, expected_grad, rtol=1e-3, atol=1e-3)
 
 
+def test_a_cnn_gives_one_row_what_a_batch_gets_and_avoids_slow_convolutions():
+    model, x = models.CNN(3), np.random.default_rng(0).normal(size=(16, 8, 8))
+    variables, apply = jax.jit(model.init)(jax.random.key(0), x), jax.jit(model.apply)
+    np.testing.assert_allclose(
+        apply(variables, x[:1]), apply(variables, x)[:1], atol=1e-5
+    )
+    if jax.default_backend() == "cpu":
+        gradient = jax.grad(lambda v: model.apply(v, x[:1]).sum())
+        assert "conv_general_dilated" not in str(jax.make_jaxpr(gradient)(variables))
+
+
 @pytest.mark.parametrize("name", ["vgg", "wrn", "wrn-27-4", "wrn-28-0"])
 def test_unknown_models(name):
     with pytest.raises(SettingsError):
