@@ -68,7 +68,12 @@ def main() -> None:
         for name, scores in ldp.methods.Comparison(runs).scores().items()
     ]
     rows += [
-        {"Method": name} | {f"Epsilon {e:g}": percent for e, percent in points.items()}
+        {"Method": name}
+        | {
+            f"Epsilon {e:g}": percent
+            for e, percent in points.items()
+            if e in options.epsilons
+        }
         for name, points in PUBLISHED.items()
     ]
     ceiling = run({"method": "none", **HEAD}, None, 0)["test_accuracy"]

@@ -107,7 +107,11 @@ CASES = {
         _nothing,
         "train --data fashion_mnist --epsilon 1 --out run",
     ),
-    "adult": ("Adult as CSV", _adult, f"train --data t.csv {_TWO} --out run"),
+    "adult": (
+        "Adult as CSV",
+        _adult,
+        f"train --data t.csv --label income {_TWO} --out run",
+    ),
     "rows": (
         "Parquet, 5 million rows of 30 columns",
         _wide,
