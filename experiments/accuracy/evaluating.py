@@ -43,8 +43,7 @@ def exact(scores: np.ndarray, y: np.ndarray, space: dict) -> dict[str, float]:
 def coverage(name: str, epsilon: float, draws: int) -> list[dict]:
     """Returns a row for each measure."""
     task = tasks.load(name)
-    scores, y = out_of_fold(task), task.y
-    space = {key: task.about[key] for key in task.about.keys() & {"classes", "range"}}
+    scores, y, space = out_of_fold(task), task.y, task.space
     whole, found = exact(scores, y, space), []
     for draw in range(draws):
         rows = np.random.default_rng(draw).integers(len(y), size=len(y) // 5)

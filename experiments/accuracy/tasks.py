@@ -21,6 +21,13 @@ class Task(NamedTuple):
     y: np.ndarray
     about: dict
 
+    @property
+    def space(self) -> dict:
+        """The arguments that name the classes or the range."""
+        return {
+            key: self.about[key] for key in self.about.keys() & {"classes", "range"}
+        }
+
     def split(self) -> tuple["Task", "Task"]:
         """Returns the first four fifths, and the last."""
         cut = len(self.y) * 4 // 5

@@ -19,7 +19,6 @@ def _with_ids(task: Task):
 
 def two_parties(task: Task, epsilon: float, draw: int) -> Predict:
     x = _with_ids(task)
-    kind = {name: task.about[name] for name in task.about.keys() & {"classes", "range"}}
     with tempfile.TemporaryDirectory() as scratch:
         post, ledger, out = (Path(scratch, name) for name in ("post", "ledger", "run"))
         asker = {"epsilon": epsilon, "seed": draw, "exchange": post, "out": out}
@@ -28,7 +27,9 @@ def two_parties(task: Task, epsilon: float, draw: int) -> Predict:
             try:
                 return comparing.predictor(ldp.fit(x, id="id", **task.about, **asker))
             except ldp.errors.WaitingError:
-                ldp.answer(post, x[["id"]].assign(y=task.y), id="id", **kind, **holder)
+                ldp.answer(
+                    post, x[["id"]].assign(y=task.y), id="id", **task.space, **holder
+                )
 
 
 def updates(task: Task, epsilon: float, draw: int) -> Predict:
