@@ -132,14 +132,26 @@ class NumberReader(NumberSpace):
     def encode_cells(
         self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
     ) -> np.ndarray:
+        numbers = self.numbers(
+            table, label, allow_empty=allow_empty, first_row=first_row
+        )
+        return self.encode_numbers(numbers, first_row)
+
+    def numbers(
+        self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
+    ) -> np.ndarray:
+        """Returns the column's labels as they are written, float64[rows]."""
         label_cells.check_unparsed(table, label)
-        numbers = label_cells.numbers(
+        return label_cells.numbers(
             table[label],
             files.notation(table.schema, label),
             allow_empty=allow_empty,
             bound=self._bound,
             first_row=first_row,
         )
+
+    def encode_numbers(self, numbers: np.ndarray, first_row: int = 1) -> np.ndarray:
+        """Clips and scales a whole column of `numbers`, unless one is the others' total."""
         label_cells.check_no_total(numbers, first_row)
         # Adding 0.0 drops the sign of a zero, which is only a spelling.
         scaled = self.scaled(numbers.clip(self.low, self.high)) + 0.0

@@ -25,7 +25,7 @@ from labeldp_jax.app.run.ids import Ids, match
 from labeldp_jax.app.run.ledger_file import LedgerFile, balance, public_totals
 from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers
-from labeldp_jax.data.label_readers import ClassReader, LabelReader
+from labeldp_jax.data.label_readers import ClassReader, LabelReader, NumberReader
 from labeldp_jax.data.sources import name_of
 from labeldp_jax.data.tables import files, labels, multiline
 from labeldp_jax.data.tables.request import Request as Reading
@@ -84,12 +84,14 @@ class _Holder:
         return label
 
     def _labels(self, batch: pa.Table, label: str | None, first_row: int) -> np.ndarray:
+        """Returns classes as positions. Numbers stay as written, so that a total can be found."""
         if label is None:
             assert self.absent is not None
             return np.repeat(1 - self.absent, len(batch))
         space = self.space
         space.check_cells(batch, label)
-        return space.encode_cells(batch, label, allow_empty=False, first_row=first_row)
+        read = space.numbers if isinstance(space, NumberReader) else space.encode_cells
+        return read(batch, label, allow_empty=False, first_row=first_row)
 
     def read(self, source: object, encoding: str | None, decimal: str | None) -> _Table:
         """Reads the table a batch at a time, and keeps only hashes and labels."""
@@ -113,6 +115,8 @@ class _Holder:
             return _Table(np.zeros(0, np.uint64), np.zeros(0), None, label)
         y, ids, *groups = map(np.concatenate, zip(*parts, strict=True))
         del parts
+        if isinstance(self.space, NumberReader):
+            y = self.space.encode_numbers(y)
         order = np.argsort(ids)
         if not np.diff(ids[order]).all():
             raise errors.DataError(str(labels.repeated_id(ids, self.id)))

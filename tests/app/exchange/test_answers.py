@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from scipy import stats
 
 import labeldp_jax as ldp
@@ -56,6 +57,17 @@ def test_the_same_request_gets_the_same_answer_whatever_has_changed():
     (first,) = answered(asked)
     (again,) = answered(asked, table={"id": [7], "y": [0]})
     assert (first == again).all() and spent() == 1
+
+
+def test_a_row_of_totals_is_found_in_a_table_of_several_parts():
+    amounts = np.arange(1, 41) / 100
+    Path("parts").mkdir()
+    for part, y in enumerate([amounts[:20], [*amounts[20:], amounts.sum()]]):
+        table = pa.table({"id": 20 * part + np.arange(len(y)), "y": y})
+        parquet.write_table(table, f"parts/{part}.parquet")
+    asked = query(range(41))
+    with pytest.raises(errors.DataError, match="row 41 is the sum"):
+        answered(asked, table="parts", space=RANGE)
 
 
 def test_a_lost_answer_is_not_drawn_again():
