@@ -24,13 +24,6 @@ from labeldp_jax.labels.class_values import Classes
 from labeldp_jax.refusals import Allowed
 from labeldp_jax.runtime import hosts
 
-# The arguments of `fit` that a `Reading` takes as they are.
-_OF_READING = (
-    *("range", "loss", "pair", "chosen", "rejected", "allow_unlabelled"),
-    *("ignore", "categorical", "text", "encoding", "decimal", "image_size"),
-    *("id", "group", "weight", "exposure"),
-)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prepared:
@@ -166,7 +159,8 @@ def prepare(
     begun = migrations.begun(private)
     begun_with = reading.begun_with(private)
     console = ConsoleProgress(progress, callback)
-    of_reading = {name: options.pop(name) for name in _OF_READING if name in options}
+    of_reading = reading.Reading.among(options)
+    options = {name: options[name] for name in options if name not in of_reading}
     group, is_remote = of_reading.get("group"), exchange is not None
     with hosts.all_or_none():
         earlier = None if update is None else Earlier.read(update)

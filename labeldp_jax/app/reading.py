@@ -34,6 +34,13 @@ from labeldp_jax.runtime import hosts
 
 ManifestOrPath = Manifest | str | os.PathLike[str]
 
+# The fields of a `Reading` that are arguments of `fit`. The others follow from the run.
+_ARGUMENTS = (
+    *("range", "loss", "pair", "chosen", "rejected", "allow_unlabelled"),
+    *("ignore", "categorical", "text", "encoding", "decimal", "image_size"),
+    *("id", "group", "weight", "exposure", "allow"),
+)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading(options.Reading):
@@ -78,8 +85,7 @@ class Reading(options.Reading):
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         """Returns those arguments of `fit` that say how to read the data."""
-        names = options.keys() & {field.name for field in dataclasses.fields(cls)}
-        return {name: options[name] for name in names}
+        return {name: options[name] for name in _ARGUMENTS if name in options}
 
     @property
     def allowed(self) -> Allowed:

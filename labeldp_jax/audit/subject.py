@@ -16,7 +16,7 @@ from labeldp_jax.app.run import folders
 from labeldp_jax.app.run.store import RunStore, open_store
 from labeldp_jax.app.settings import Settings
 from labeldp_jax.audit import references
-from labeldp_jax.base import Progress
+from labeldp_jax.base import Json, Progress
 from labeldp_jax.runtime import hosts
 
 PRIVATE = (
@@ -58,20 +58,25 @@ class Subject:
     ) -> "Subject":
         """Sorts the arguments of `fit` into those that read, train and store."""
         private = folders.private_path(options.get("out"), options.get("private_dir"))
-        subject = cls._of(x, y, train, options | reading.begun_with(private))
+        subject = cls._of(x, y, train, options, reading.begun_with(private))
         subject.given.say_columns(subject.progress)
         return subject
 
     @classmethod
     @hosts.all_or_none()
     def _of(
-        cls, x: Any, y: Any, train: Train | None, options: dict[str, Any]
+        cls,
+        x: Any,
+        y: Any,
+        train: Train | None,
+        options: dict[str, Any],
+        begun_with: Json,
     ) -> "Subject":
         options = {name: value for name, value in options.items() if value is not None}
         if refused := [name for name in _NOT_AUDITED if name in options]:
             raise errors.SettingsError(f"An audit takes no {refused[0]}; leave it out.")
         of_reading = reading.Reading.among(options)
-        how = reading.Reading(**of_reading)
+        how = reading.Reading(**of_reading, **begun_with)
         options = {name: options[name] for name in options if name not in of_reading}
         asked = Settings.of({name: options.get(name) for name in ("method", "protect")})
         is_hidden = train is None and asked.hides_features

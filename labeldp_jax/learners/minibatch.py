@@ -13,7 +13,6 @@ from labeldp_jax.learners.base import BuiltIn, Features, Fitted, Inputs, check_t
 from labeldp_jax.learners.rare_classes import RareClasses
 from labeldp_jax.learners.targets import CountTargets, RowTargets, Targets
 from labeldp_jax.predictors.links import Affine
-from labeldp_jax.training import loop, shapes
 from labeldp_jax.training.loop import Trained
 from labeldp_jax.training.trainer import Loss
 
@@ -103,18 +102,17 @@ class NetworkLearner(BuiltIn):
         validate: Validate | None,
     ) -> Trained:
         assert isinstance(targets, RowTargets)
-        count = shapes.common_length("x and targets", (x, targets.values))
         trainer, state = self._begin(key, x, targets)
-        return loop.run_epochs(
-            loop.plain_step(trainer),
-            state,
+        return training.train(
+            trainer,
             self.recipe,
             key,
             x,
             targets.values,
-            rows=shapes.row_numbers(targets.rows, count),
+            rows=targets.rows,
+            state=state,
             validate=validate,
-            store=self.store,
+            workspace=self.store,
             name=targets.name,
             progress=self.progress,
         )

@@ -83,5 +83,4 @@ class RareClasses(NamedTuple):
             "kernel": jnp.zeros_like(params[last]["kernel"]),
             "bias": jnp.log(self.shares.astype(np.float32)),
         }
-        start = {"params": params | {last: layer}}
-        return state._replace(variables=start, average=jax.tree.map(jnp.array, start))
+        return state.starting_from({"params": params | {last: layer}})

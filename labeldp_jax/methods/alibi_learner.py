@@ -281,21 +281,18 @@ class AlibiLearner(NetworkLearner):
             round_key = named_key(key, f"round {number}")
             state = jax.jit(trainer.init)(round_key, x[:2])
             if number:
-                variables, average = (
-                    jax.tree.map(jnp.array, so_far.variables) for _ in range(2)
-                )
-                state = state._replace(variables=variables, average=average)
+                state = state.starting_from(so_far.variables)
             fixed = functools.partial(posteriors, number)
-            trained = loop.run_epochs(
-                loop.plain_step(trainer),
-                state,
+            trained = training.train(
+                trainer,
                 recipe,
                 round_key,
                 x,
                 self.store.once(f"{name}-posteriors", fixed),
                 rows=targets.rows,
+                state=state,
                 validate=validate,
-                store=self.store,
+                workspace=self.store,
                 name=name,
                 progress=RoundProgress(
                     self.progress,

@@ -82,6 +82,7 @@ def train(
     targets: chex.ArrayTree,
     *,
     rows: np.ndarray,
+    state: TrainState | None = None,
     validate: Callable[[Variables], dict[str, float]] | None = None,
     workspace: Store | None = None,
     name: str = "checkpoint",
@@ -99,6 +100,7 @@ def train(
       x: The inputs: an array, or a pytree of arrays whose first axis is the rows.
       targets: A pytree of arrays with a row for each input.
       rows: The indices to train on.
+      state: The state to start from, in place of a new one. Training consumes its arrays.
       validate: Scores variables; its `validation_loss` chooses the epoch. Without
         it the last epoch is chosen.
       workspace: The `Store` in which each epoch is saved as `name`. A run that finds a
@@ -107,9 +109,11 @@ def train(
       progress: The `Progress` to report to.
     """
     rows = shapes.row_numbers(rows, shapes.common_length("x and targets", (x, targets)))
+    if state is None:
+        state = jax.jit(trainer.init)(key, shapes.take(x, slice(2)))
     return run_epochs(
-        plain_step(trainer),
-        jax.jit(trainer.init)(key, shapes.take(x, slice(2))),
+        lambda state, _, *batch: trainer.step(state, *batch),
+        state,
         recipe,
         key,
         x,
@@ -120,11 +124,6 @@ def train(
         name=name,
         progress=hooks.progress(progress),
     )
-
-
-def plain_step(trainer: Trainer) -> Step[TrainState]:
-    """Returns the trainer's step, which takes no constants."""
-    return lambda state, _, *batch: trainer.step(state, *batch)
 
 
 def run_epochs(

@@ -54,6 +54,11 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState
     key_data: jax.Array
 
+    def starting_from(self, variables: Variables) -> "TrainState":
+        """Returns the state with copies of `variables` as its weights and as their average."""
+        weights, average = (jax.tree.map(jnp.array, variables) for _ in range(2))
+        return self._replace(variables=weights, average=average)
+
 
 class StepInfo(NamedTuple):
     """The diagnostics of one training step.

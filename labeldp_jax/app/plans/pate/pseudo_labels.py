@@ -19,7 +19,6 @@ from labeldp_jax.app.plans.pate import protocol, views
 from labeldp_jax.app.plans.pipeline import Pipeline
 from labeldp_jax.learners import Network
 from labeldp_jax.methods.alibi_learner import RoundProgress
-from labeldp_jax.training import loop
 
 # Of the pool, in each round. They add up to 1, so an epoch of each costs one of the pool.
 _SHARES = (0.4, 0.6)
@@ -71,21 +70,20 @@ def _train_round(
     trainer = recipe.trainer(network.module, loss, len(rows))
     trainer = dataclasses.replace(trainer, augment=augment)
     state = jax.jit(trainer.init)(key, encoder(np.asarray(context.pool[:2])))
-    if start := network.variables:
-        state = state._replace(variables=start, average=jax.tree.map(np.copy, start))
+    if network.variables:
+        state = state.starting_from(network.variables)
     before = (number - 1) * recipe.epochs
     steps = recipe.epochs * recipe.steps_per_epoch(len(rows))
     title = f"round {number}/{len(_SHARES)}"
-    trained = loop.run_epochs(
-        loop.plain_step(trainer),
-        state,
+    trained = training.train(
+        trainer,
         recipe,
         key,
         array_ops.take(context.pool, rows),
         labels.astype(np.int32),
         rows=np.arange(len(rows)),
-        validate=None,
-        store=context.store,
+        state=state,
+        workspace=context.store,
         name=name,
         progress=RoundProgress(context.progress, title, before, 0, steps),
     )
