@@ -22,7 +22,12 @@ from labeldp_jax.app.exchange.messages import Answer, Request
 from labeldp_jax.app.run import accounts, folders, history, statement
 from labeldp_jax.app.run.folders import PathLike
 from labeldp_jax.app.run.ids import Ids, match
-from labeldp_jax.app.run.ledger_file import LedgerFile, balance, public_totals
+from labeldp_jax.app.run.ledger_file import (
+    LedgerFile,
+    balance,
+    hides_presence,
+    public_totals,
+)
 from labeldp_jax.base import Json
 from labeldp_jax.data import label_readers
 from labeldp_jax.data.label_readers import ClassReader, LabelReader, NumberReader
@@ -152,17 +157,6 @@ class _Holder:
             )
         return table.y[places], None if table.groups is None else table.groups[places]
 
-    def digest_of(self, request: Request, releases: Json) -> str:
-        """Tells an answer from all others. The same bags may be asked of another column.
-
-        A column with a usual name need not be named, so the first such one is left out.
-        """
-        label = self.label and files.key(self.label)
-        first = releases.get(f"answer {request.digest}", {}).get("label")
-        if label is None or (label in files.LABEL_NAMES and first in (None, label)):
-            return request.digest
-        return hashlib.sha256(f"{request.digest} {label}".encode()).hexdigest()
-
     def fields(self, table: _Table) -> Json:
         """Returns what the ledger keeps of an answer."""
         return {
@@ -172,6 +166,18 @@ class _Holder:
             "absent": None if self.absent is None else self.absent.item(),
             "allowed": [*self.allowed.names],
         }
+
+
+def _digest(request: Request, table: _Table, releases: Json) -> str:
+    """Tells an answer from all others. The same bags may be asked of another column.
+
+    The first column with a usual name is left out, as is that of a plain list of ids.
+    """
+    label = table.label and files.key(table.label)
+    first = releases.get(f"answer {request.digest}", {}).get("label")
+    if label is None or (label in files.LABEL_NAMES and first in (None, label)):
+        return request.digest
+    return hashlib.sha256(f"{request.digest} {label}".encode()).hexdigest()
 
 
 def described(space: LabelReader) -> Json:
@@ -230,7 +236,7 @@ def _answer(
     noise_key: jax.Array,
 ) -> Answered:
     """Charges for a request, keeps its answer beside the ledger, and only then hands that over."""
-    digest = holder.digest_of(request, ledger_file.stored().get("releases", {}))
+    digest = _digest(request, table, ledger_file.stored().get("releases", {}))
     name = f"answer {digest}"
     kept = messages.path_of(_beside(ledger_file, "answers"), _ANSWER, digest)
     is_repeated = name in ledger_file.exports() and kept.exists()
@@ -259,7 +265,7 @@ def _beside(ledger_file: LedgerFile, suffix: str) -> Path:
     return ledger_file.path.with_name(f"{ledger_file.path.name}.{suffix}")
 
 
-def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
+def _statement(contents: Json, source: str | None) -> str:
     """Returns the holder's privacy statement, which covers all that the ledger has paid for."""
     unit = contents["protects"], contents["neighbours"]
     totals = public_totals(contents)
@@ -270,7 +276,8 @@ def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
     allowed = {
         n for entry in contents["releases"].values() for n in entry.get("allowed", ())
     }
-    if holder.absent is not None:
+    is_presence_hidden = all(map(hides_presence, contents["releases"].values()))
+    if is_presence_hidden:
         secret += ", and whether an id that was asked about is in the table at all"
     return statement.page(
         "the answers to all requests, with every other release in this ledger, and all that "
@@ -290,7 +297,7 @@ def _statement(contents: Json, holder: _Holder, source: str | None) -> str:
             "A row that is asked about under two ids, which pays for each by itself."
         ],
         balance=balance(totals),
-        hides_presence=holder.absent is not None,
+        hides_presence=is_presence_hidden,
     )
 
 
@@ -405,7 +412,7 @@ def answer(
             except errors.LabelDPError as error:
                 refusals.append(type(error)(f"{path.name} was not answered. {error}"))
         if answered:
-            text = _statement(ledger_file.stored(), holder, name_of(table))
+            text = _statement(ledger_file.stored(), name_of(table))
             storage.write_bytes(page, text.encode())
     if refusals:
         said = [*map(str, refusals), *(f"Send back {one.path}." for one in answered)]

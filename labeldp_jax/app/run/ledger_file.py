@@ -60,6 +60,20 @@ def _spent(contents: Json, entries: list[Entry], rule: str) -> accounting.Guaran
     return min(summed, composed, key=lambda guarantee: guarantee.epsilon or 0.0)
 
 
+def _total(spent: accounting.Guarantee) -> Json:
+    return {name: getattr(spent, name) for name in ("epsilon", "delta", "secret_noise")}
+
+
+def _without_fingerprints(contents: Json, rows_of: dict[str, Arrays]) -> list[Entry]:
+    """Returns the entries of whoever pays most, if releases with fingerprints count for everyone.
+
+    A partner sees whether a request is refused, and fingerprints may follow the labels.
+    """
+    releases = contents["releases"]
+    kept = {n: r for n, r in rows_of.items() if not releases[n].get("has_fingerprints")}
+    return accounts.of_the_dearest(contents, kept)
+
+
 def _secret_column(name: str, entry: Entry) -> str | None:
     """Returns a release's label column. Before version 3, only a series' name told it."""
     return entry.get("label", name.rpartition(" by ")[0] or None)
@@ -69,7 +83,8 @@ def _people(entry: Entry) -> People:
     return People(entry.get("group"), **entry.get("people") or {})
 
 
-def _hides_presence(entry: Entry) -> bool:
+def hides_presence(entry: Entry) -> bool:
+    """Tells whether a release was an answer that kept secret who is in the table."""
     return entry.get("absent") is not None
 
 
@@ -231,12 +246,17 @@ class LedgerFile:
             if ids is not None and may_be_by_id:
                 accounts.enter(contents, rows_of, name, ids)
             spent = _spent(contents, accounts.of_the_dearest(contents, rows_of), rule)
+            checked = spent
+            if entry.get("command") == "answer":
+                checked = _spent(
+                    contents, _without_fingerprints(contents, rows_of), rule
+                )
             budget = stored_budget(**contents["budget"])
         except (KeyError, TypeError, AttributeError) as error:
             raise errors.StorageError(
                 f"{self.path} is damaged ({error}). Restore a copy."
             ) from error
-        epsilon, delta = spent.epsilon, spent.delta
+        epsilon, delta = checked.epsilon, checked.delta
         assert epsilon is not None and delta is not None
         if epsilon > budget.epsilon or delta > budget.delta:
             raise errors.BudgetExceededError(
@@ -244,7 +264,7 @@ class LedgerFile:
                 f"delta {delta:g}, past its budget of {budget.epsilon:g} and "
                 f"{budget.delta:g}. Nothing was released."
             )
-        total = {"epsilon": epsilon, "delta": delta, "secret_noise": spent.secret_noise}
+        total = _total(spent)
         contents |= storage.header("ledger") | {"composition": rule, "spent": total}
         return contents, None if ids is None else rows_of.get(name)
 
@@ -258,7 +278,7 @@ class LedgerFile:
             )
         others = [e for n, e in contents["releases"].items() if n != name]
         # The ids of any other release show who is in the table, and the total would pass that on.
-        if any(_hides_presence(other) != _hides_presence(entry) for other in others):
+        if any(hides_presence(other) != hides_presence(entry) for other in others):
             raise errors.SettingsError(
                 f"Answers with --absent need a ledger of their own, and {self.path.name} would "
                 "mix them with other releases."
@@ -338,9 +358,7 @@ class LedgerFile:
         return {
             "protects": contents["protects"],
             "budget": contents["budget"],
-            "spent": {
-                n: getattr(spent, n) for n in ("epsilon", "delta", "secret_noise")
-            },
+            "spent": _total(spent),
             "left": max(budget - (spent.epsilon or 0.0), 0.0),
             "left_for_new_ids": budget
             - (_spent(contents, for_all, rule).epsilon or 0.0),

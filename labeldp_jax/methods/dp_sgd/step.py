@@ -158,6 +158,7 @@ class DpSgd:
         """Returns a Poisson sample's noisy mean gradient, in units of `clip_norm`.
 
         With the trainer's `axis_name`, all devices must hold one `key` and one `params`.
+        The caller checks that no `vmap` shares the key among its lanes, as `step` does.
 
         Args:
           lanes: The noise multipliers of a sweep, and the index of the one to use.

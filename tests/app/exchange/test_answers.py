@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -248,6 +249,40 @@ def test_the_same_bags_of_another_column_get_its_own_counts(first, second):
         for label in (first, second, first, second)
     ]
     assert counts == [[[1, 3]], [[3, 1]]] * 2 and spent() == 100
+
+
+def test_columns_that_are_found_by_their_names_get_their_own_counts():
+    asked, ids = query(range(4), epsilon=50.0), [*range(4)]
+    (first,) = answered(asked, table={"id": ids, "label": [1, 1, 1, 0]}, budget=100)
+    (second,) = answered(asked, table={"id": ids, "target": [1, 0, 0, 0]}, budget=100)
+    assert (first.tolist(), second.tolist()) == ([[1, 3]], [[3, 1]])
+
+
+def test_a_repeated_answer_does_not_make_presence_a_secret_afterwards():
+    answered(asked := query(range(100)))
+    (page,) = Path().glob("ledger.json.*.md")
+    before = page.read_text()
+    answered(asked, absent=0)
+    assert page.read_text() == before
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_no_label_decides_a_refusal_through_an_ignored_column(label):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(
+        {"id": [*range(1000)], "a": rng.random(1000), "y": [0, 1] * 500}
+    )
+    # A new row has the features of an old one. Its amount says whether it looks the same.
+    twin = rows[:1].assign(id=1000, y=label)
+    book = {"classes": 2, "id": "id", "ledger": "ledger.json", "budget": 1.25}
+    for table in (rows[:500], pd.concat([rows[500:], twin])):
+        ldp.evaluate(
+            "a", table.assign(amount=9 * table.y, b=table.a), epsilon=0.5, **book
+        )
+    assert spent() == (0.5 if label else 1)
+    with pytest.raises(errors.BudgetExceededError):
+        answered(query([5], epsilon=0.5), budget=1.25)
+    answered(query([5], epsilon=0.25), budget=1.25)
 
 
 def test_a_table_whose_label_is_not_named_is_not_taken_for_a_list_of_buyers():
