@@ -168,12 +168,12 @@ class _Holder:
         }
 
 
-def _digest(request: Request, table: _Table, releases: Json) -> str:
+def _digest(request: Request, column: str | None, releases: Json) -> str:
     """Tells an answer from all others. The same bags may be asked of another column.
 
     The first column with a usual name is left out, as is that of a plain list of ids.
     """
-    label = table.label and files.key(table.label)
+    label = column and files.key(column)
     first = releases.get(f"answer {request.digest}", {}).get("label")
     if label is None or (label in files.LABEL_NAMES and first in (None, label)):
         return request.digest
@@ -236,7 +236,9 @@ def _answer(
     noise_key: jax.Array,
 ) -> Answered:
     """Charges for a request, keeps its answer beside the ledger, and only then hands that over."""
-    digest = _digest(request, table, ledger_file.stored().get("releases", {}))
+    # A table without rows has no column to find, and with `absent` that is a secret.
+    column = table.label if holder.absent is None else holder.label
+    digest = _digest(request, column, ledger_file.stored().get("releases", {}))
     name = f"answer {digest}"
     kept = messages.path_of(_beside(ledger_file, "answers"), _ANSWER, digest)
     is_repeated = name in ledger_file.exports() and kept.exists()
@@ -306,10 +308,13 @@ def _check_ids(ledger_file: LedgerFile, holder: _Holder, table: _Table) -> None:
     if holder.absent is not None:
         return  # Who is in the table is the secret, so nothing may turn on it.
     releases = ledger_file.stored().get("releases", {})
+    # Fingerprints decided whether these kept their ids, and a partner sees a refusal.
+    doubtful = accounts.with_fingerprints(releases)[1:]
     earlier = [
         rows["ids"]
         for name, rows in accounts.stored(ledger_file.path, releases).items()
         if releases[name]["ids"]["column"] == files.key(holder.id)
+        and name not in doubtful
     ]
     if earlier and not any(match(table.ids, ids)[0].any() for ids in earlier):
         holder.allowed.refuse(

@@ -39,6 +39,11 @@ def stored(ledger: Path, releases: Mapping[str, Json]) -> dict[str, Arrays]:
     return found
 
 
+def with_fingerprints(releases: Mapping[str, Json]) -> list[str]:
+    """Returns the releases, in order, in which fingerprints had a say in who pays."""
+    return [name for name, entry in releases.items() if entry.get("has_fingerprints")]
+
+
 def _are_trusted(ids: Ids, entry: Json, rows: Arrays) -> bool:
     """Tells whether a row that is in both `ids` and an earlier release is known to be."""
     if entry["ids"]["column"] != ids.column:
@@ -61,6 +66,9 @@ def enter(contents: Json, rows_of: dict[str, Arrays], name: str, ids: Ids) -> No
     is_trusted = all(
         _are_trusted(ids, releases[n], rows) for n, rows in rows_of.items()
     )
+    # An answer's persons would be compared with rows that fingerprints kept or dropped.
+    if ids.table is None and ids.groups is not None and with_fingerprints(releases):
+        is_trusted = False
     about = entry.pop("ids", None) or {"column": ids.column, "views": ids.views}
     before = rows_of.pop(name, None)
     has_lost_rows = "rows" in about and before is None

@@ -69,8 +69,8 @@ def _without_fingerprints(contents: Json, rows_of: dict[str, Arrays]) -> list[En
 
     A partner sees whether a request is refused, and fingerprints may follow the labels.
     """
-    releases = contents["releases"]
-    kept = {n: r for n, r in rows_of.items() if not releases[n].get("has_fingerprints")}
+    doubtful = accounts.with_fingerprints(contents["releases"])
+    kept = {name: rows for name, rows in rows_of.items() if name not in doubtful}
     return accounts.of_the_dearest(contents, kept)
 
 
@@ -409,7 +409,7 @@ def public_totals(contents: Json) -> Json:
     """
     totals = {field: contents[field] for field in ("protects", "spent", "budget")}
     entries = [*contents["releases"].values()]
-    if len(entries) == 1 or not any(e.get("has_fingerprints") for e in entries):
+    if len(entries) == 1 or not accounts.with_fingerprints(contents["releases"]):
         return totals
     most = _spent(contents, entries, contents["composition"])
     assert most.epsilon is not None and most.delta is not None

@@ -266,23 +266,51 @@ def test_a_repeated_answer_does_not_make_presence_a_secret_afterwards():
     assert page.read_text() == before
 
 
-@pytest.mark.parametrize("label", [0, 1])
-def test_no_label_decides_a_refusal_through_an_ignored_column(label):
+def scored_twice(label, **options):
+    """Returns a table whose halves were scored at 0.5. `label` decides who paid for the second."""
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(
         {"id": [*range(1000)], "a": rng.random(1000), "y": [0, 1] * 500}
     )
+    rows["who"] = rows.id
     # A new row has the features of an old one. Its amount says whether it looks the same.
     twin = rows[:1].assign(id=1000, y=label)
     book = {"classes": 2, "id": "id", "ledger": "ledger.json", "budget": 1.25}
     for table in (rows[:500], pd.concat([rows[500:], twin])):
-        ldp.evaluate(
-            "a", table.assign(amount=9 * table.y, b=table.a), epsilon=0.5, **book
-        )
+        table = table.assign(amount=9 * table.y, b=table.a)
+        ldp.evaluate("a", table, epsilon=0.5, **book, **options)
+    return {name: rows[name].tolist() for name in ("id", "y", "who")}
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_no_label_decides_a_refusal_through_an_ignored_column(label):
+    table = scored_twice(label)
     assert spent() == (0.5 if label else 1)
     with pytest.raises(errors.BudgetExceededError):
-        answered(query([5], epsilon=0.5), budget=1.25)
-    answered(query([5], epsilon=0.25), budget=1.25)
+        answered(query([5], epsilon=0.5), table=table, budget=1.25)
+    second_half = {name: column[500:] for name, column in table.items()}
+    with pytest.raises(errors.DataError, match="No id in the table"):
+        answered(query([505], epsilon=0.25), table=second_half, budget=1.25)
+    answered(query([5], epsilon=0.25), table=table, budget=1.25)
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_no_label_decides_a_refusal_through_a_changed_person(label):
+    table = scored_twice(label, group="who")
+    table["who"][505] = 2000
+    options = {"table": table, "budget": 1.25, "group": "who"}
+    answered(query([505], epsilon=0.25), **options)
+    with pytest.raises(errors.BudgetExceededError):
+        answered(query([6], epsilon=0.25), **options)
+
+
+@pytest.mark.parametrize("buyers", [0, 1])
+def test_a_repeated_request_does_not_tell_whether_the_table_is_empty(buyers):
+    asked = query(range(4))
+    (first,) = answered(asked, table={"id": [0], "label": [1]}, absent=0)
+    Path("buyers.csv").write_text("id,target\n" + "2,1\n" * buyers)
+    (again,) = answered(asked, table="buyers.csv", absent=0)
+    assert (first == again).all() and spent() == 1
 
 
 def test_a_table_whose_label_is_not_named_is_not_taken_for_a_list_of_buyers():
