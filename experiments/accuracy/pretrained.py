@@ -1,6 +1,6 @@
 """`auto` on a pretrained encoder's embeddings, under pure DP: test accuracy.
 
-The first run on a CIFAR encodes its images, which takes half an hour to two hours on two cores.
+It takes the first fifth of CIFAR-10, whose encoding needs about twenty minutes on two cores.
 """
 
 import labeldp_jax as ldp
@@ -8,13 +8,15 @@ from experiments import recording
 from experiments.recording import DATA
 
 DINO, MINILM = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
-TASKS = {"cifar10": (DINO, (0.01, 0.1, 1)), "banking77": (MINILM, (0.5, 1, 3))}
+TASKS = {"cifar10": (DINO, (0.05, 0.1, 1)), "banking77": (MINILM, (0.5, 1, 3))}
 
 
 def _data(name: str) -> tuple[tuple, dict]:
     if name == "cifar10":
         data = ldp.data.read(DATA / "cifar10.npz")
-        return data.train, {"classes": data.classes, "test": data.test}
+        train = tuple(part[:10_000] for part in data.train)
+        test = tuple(part[:2_000] for part in data.test)
+        return train, {"classes": data.classes, "test": test}
     classes = (DATA / "banking77_classes.txt").read_text().split()
     about = {"classes": classes, "test": DATA / "banking77_test.csv.gz"}
     return (DATA / "banking77_train.csv.gz", "category"), about
