@@ -135,7 +135,7 @@ class NumberReader(NumberSpace):
         numbers = self.numbers(
             table, label, allow_empty=allow_empty, first_row=first_row
         )
-        return self.encode_numbers(numbers, first_row)
+        return self.encode_numbers(numbers)
 
     def numbers(
         self, table: pa.Table, label: str, *, allow_empty: bool, first_row: int = 1
@@ -150,9 +150,9 @@ class NumberReader(NumberSpace):
             first_row=first_row,
         )
 
-    def encode_numbers(self, numbers: np.ndarray, first_row: int = 1) -> np.ndarray:
+    def encode_numbers(self, numbers: np.ndarray) -> np.ndarray:
         """Clips and scales a whole column of `numbers`, unless one is the others' total."""
-        label_cells.check_no_total(numbers, first_row)
+        label_cells.check_no_total(numbers)
         # Adding 0.0 drops the sign of a zero, which is only a spelling.
         scaled = self.scaled(numbers.clip(self.low, self.high)) + 0.0
         return np.nan_to_num(scaled, nan=label_cells.UNLABELLED)

@@ -64,16 +64,6 @@ def _total(spent: accounting.Guarantee) -> Json:
     return {name: getattr(spent, name) for name in ("epsilon", "delta", "secret_noise")}
 
 
-def _without_fingerprints(contents: Json, rows_of: dict[str, Arrays]) -> list[Entry]:
-    """Returns the entries of whoever pays most, if releases with fingerprints count for everyone.
-
-    A partner sees whether a request is refused, and fingerprints may follow the labels.
-    """
-    doubtful = accounts.with_fingerprints(contents["releases"])
-    kept = {name: rows for name, rows in rows_of.items() if name not in doubtful}
-    return accounts.of_the_dearest(contents, kept)
-
-
 def _secret_column(name: str, entry: Entry) -> str | None:
     """Returns a release's label column. Before version 3, only a series' name told it."""
     return entry.get("label", name.rpartition(" by ")[0] or None)
@@ -246,10 +236,13 @@ class LedgerFile:
             if ids is not None and may_be_by_id:
                 accounts.enter(contents, rows_of, name, ids)
             spent = _spent(contents, accounts.of_the_dearest(contents, rows_of), rule)
-            checked = spent
-            if entry.get("command") == "answer":
+            checked, doubtful = spent, accounts.with_fingerprints(releases)
+            # A partner sees a refusal, and fingerprints may follow the labels. So for an answer,
+            # the releases that have them count for everyone.
+            if doubtful and entry.get("command") == "answer":
+                kept = {n: rows for n, rows in rows_of.items() if n not in doubtful}
                 checked = _spent(
-                    contents, _without_fingerprints(contents, rows_of), rule
+                    contents, accounts.of_the_dearest(contents, kept), rule
                 )
             budget = stored_budget(**contents["budget"])
         except (KeyError, TypeError, AttributeError) as error:

@@ -272,7 +272,7 @@ def numbers(
     return values
 
 
-def check_no_total(values: np.ndarray, first_row: int = 1) -> None:
+def check_no_total(values: np.ndarray) -> None:
     """Raises if the first or the last label is the sum of the others, which would count twice."""
     rows = np.flatnonzero(np.isfinite(values) & (values != 0))
     if len(rows) <= _MIN_SUMMANDS:
@@ -283,7 +283,7 @@ def check_no_total(values: np.ndarray, first_row: int = 1) -> None:
         is_unique = np.count_nonzero(values == values[row]) == 1
         if is_unique and math.isclose(2 * values[row], total, rel_tol=1e-6):
             raise DataError(
-                f"The label in row {row + first_row} is the sum of all others. Remove a row "
+                f"The label in row {row + 1} is the sum of all others. Remove a row "
                 "of totals, since it tells of every label. If it is none, move it elsewhere."
             )
 
